@@ -1,0 +1,63 @@
+"""Policies, measured costs and bounds for Markov decision problems too large to enumerate."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+# Names load on first use, so that `lpadp --help` imports nothing heavy.
+_MODULES = ("alp", "basis", "models")
+_HOMES = {
+    "lpadp.alp.solve": ("solve_alp",),
+    "lpadp.exact.solve": ("solve_exact",),
+    "lpadp.formats.instances": ("bundled", "load"),
+    "lpadp.mdp.check": ("check_model",),
+    "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
+    "lpadp.mdp.functions": ("MDP",),
+    "lpadp.mdp.model": ("Model",),
+    "lpadp.mdp.solution": ("Solution",),
+    "lpadp.mdp.tabular": ("TabularMDP",),
+    "lpadp.simulation.estimate": ("Estimate",),
+    "lpadp.simulation.evaluate": ("evaluate",),
+    "lpadp.simulation.policies": ("RandomPolicy", "greedy"),
+    "lpadp.study.compare": ("Comparison", "compare"),
+    "lpadp.study.solve": ("solve",),
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+
+if TYPE_CHECKING:
+    from lpadp import alp as alp
+    from lpadp import basis as basis
+    from lpadp import models as models
+    from lpadp.alp.solve import solve_alp as solve_alp
+    from lpadp.exact.solve import solve_exact as solve_exact
+    from lpadp.formats.instances import bundled as bundled
+    from lpadp.formats.instances import load as load
+    from lpadp.mdp.check import check_model as check_model
+    from lpadp.mdp.errors import InputError as InputError
+    from lpadp.mdp.errors import LpadpError as LpadpError
+    from lpadp.mdp.errors import ModelError as ModelError
+    from lpadp.mdp.errors import SolveError as SolveError
+    from lpadp.mdp.errors import TooLargeError as TooLargeError
+    from lpadp.mdp.functions import MDP as MDP
+    from lpadp.mdp.model import Model as Model
+    from lpadp.mdp.solution import Solution as Solution
+    from lpadp.mdp.tabular import TabularMDP as TabularMDP
+    from lpadp.simulation.estimate import Estimate as Estimate
+    from lpadp.simulation.evaluate import evaluate as evaluate
+    from lpadp.simulation.policies import RandomPolicy as RandomPolicy
+    from lpadp.simulation.policies import greedy as greedy
+    from lpadp.study.compare import Comparison as Comparison
+    from lpadp.study.compare import compare as compare
+    from lpadp.study.solve import solve as solve
+else:
+    __all__ = sorted([*_MODULES, *_HOME_OF])
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return importlib.import_module(f"lpadp.{name}")
+        if name in _HOME_OF:
+            globals()[name] = getattr(importlib.import_module(_HOME_OF[name]), name)
+            return globals()[name]
+        raise AttributeError(f"module 'lpadp' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,6 @@
+"""Approximate linear programs: sampling and row generation."""
+
+from lpadp.alp.sampling import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
+from lpadp.alp.suggestion import AlpSuggestion
+
+__all__ = ["AllStates", "AlpSuggestion", "Geometric", "Mixture", "Sampler", "Uniform", "Visits"]

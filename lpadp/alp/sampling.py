@@ -1,0 +1,164 @@
+"""Where an approximate LP's constraints come from."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.enumeration import all_states
+from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy
+from lpadp.simulation.policies import RandomPolicy
+from lpadp.simulation.replications import Replications
+
+MAX_ENTRIES = 500_000_000
+"""The most states × coordinates in a sample, which is 4 GB."""
+
+
+class Sampler(ABC):
+    @abstractmethod
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        """`count` states, with shape (count, d)."""
+
+
+def _per_coordinate(values: FloatArray | IntArray, model: Model, name: str) -> None:
+    if values.shape not in ((), (model.dimension,)):
+        raise InputError(
+            f"{name} must be one number, or one for each of {model.dimension} coordinates"
+        )
+
+
+def _box(model: Model) -> Box:
+    """The model's box or, where it has none, the points with no negative coordinate."""
+    lower = np.zeros(model.dimension, np.int64)
+    return model.box or Box(lower, lower + UNBOUNDED)
+
+
+@dataclass(frozen=True)
+class Geometric(Sampler):
+    """Independent coordinates with P(x) ∝ ratio^x, within the model's box.
+
+    `ratio` is one number, or one for each coordinate.
+    """
+
+    ratio: ArrayLike = 0.95
+
+    def __post_init__(self) -> None:
+        ratios = as_floats(self.ratio, "ratio")
+        if not ((ratios > 0) & (ratios < 1)).all():
+            raise InputError(f"a geometric ratio must be above 0 and below 1, not {self.ratio}")
+
+    def _logs(self, model: Model) -> FloatArray:
+        logs = np.log(np.asarray(self.ratio, np.float64))
+        _per_coordinate(logs, model, "ratio")
+        return logs
+
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        box, logs = _box(model), self._logs(model)
+        levels = rng.random((count, model.dimension))
+        levels *= np.expm1(logs * (box.upper - box.lower + 1))
+        np.log1p(levels, out=levels)
+        levels /= logs
+        states = levels.astype(np.int64)
+        states += box.lower
+        return np.minimum(states, box.upper, out=states)
+
+    def density(self, model: Model, states: IntArray) -> FloatArray:
+        """Each state's probability, up to a factor."""
+        logs = (states * self._logs(model)).sum(axis=1)
+        return np.asarray(np.exp(logs - logs.max()))
+
+
+@dataclass(frozen=True)
+class Uniform(Sampler):
+    """Independent coordinates from `lower` to `upper` inclusive, within the model's box."""
+
+    upper: ArrayLike | None = None
+    lower: ArrayLike | None = None
+
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        box, ends = _box(model), []
+        for name, given, default in (
+            ("lower", self.lower, box.lower),
+            ("upper", self.upper, box.upper),
+        ):
+            end = default if given is None else as_integers(given, name)
+            _per_coordinate(end, model, name)
+            ends.append(end if model.box is None else np.clip(end, box.lower, box.upper))
+        lower, upper = ends
+        if (upper >= UNBOUNDED).any() or (lower > upper).any():
+            raise InputError("Uniform needs a finite upper end, at least the lower one, everywhere")
+        return rng.integers(lower, upper, (count, model.dimension), endpoint=True)
+
+
+@dataclass(frozen=True)
+class Visits(Sampler):
+    """The states that runs of a policy from the start visit, every `spacing` steps.
+
+    The default policy is random. There are 256 runs, or more when that keeps them from going
+    far past the horizon that a discount implies.
+    """
+
+    policy: AnyPolicy | None = None
+    spacing: int = 10
+
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        spacing = whole_number("spacing", self.spacing)
+        looks = math.ceil(count / 256)
+        if model.discount < 1:
+            looks = min(looks, math.ceil(5 / (1 - model.discount) / spacing))
+        policy = RandomPolicy(model) if self.policy is None else self.policy
+        runs = Replications(model, policy, rng, math.ceil(count / looks))
+        visited = []
+        # Uneven gaps, so that a periodic chain shows all its phases.
+        for t in np.cumsum(rng.integers(1, 2 * spacing, looks)).tolist():
+            while runs.t < t:
+                runs.advance(t)
+            visited.append(runs.states.copy())
+        return np.concatenate(visited)[:count]
+
+
+@dataclass(frozen=True)
+class Mixture(Sampler):
+    """Draws from each of `samplers` in proportion to `weights`, which are equal by default."""
+
+    samplers: Sequence[Sampler]
+    weights: Sequence[float] | None = None
+
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        given = [1.0] * len(self.samplers) if self.weights is None else self.weights
+        counts = rng.multinomial(count, as_shares(given, len(self.samplers), "a mixture's weights"))
+        pairs = zip(self.samplers, counts.tolist(), strict=True)
+        return np.concatenate([sampler.draw(model, n, rng) for sampler, n in pairs if n])
+
+
+@dataclass(frozen=True)
+class AllStates(Sampler):
+    """Every state of a finite model once, which makes the LP's solution a proved bound.
+
+    The states are the model's box in C order, or else those that the start leads to.
+    `relevance` weighs them by a geometric distribution, in place of equally.
+    """
+
+    relevance: Geometric | None = None
+
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        # Searching a Python model for more states than this would take minutes.
+        limit = 20_000_000 if model.parallel else 1_000_000
+        return all_states(model, min(limit, MAX_ENTRIES // model.dimension))
+
+
+def as_shares(weights: ArrayLike, count: int, name: str) -> FloatArray:
+    """`count` weights, rescaled to sum to 1."""
+    array = as_floats(weights, name)
+    if array.shape != (count,):
+        raise InputError(f"{name} must have shape ({count},), not {array.shape}")
+    if (array < 0).any() or not array.sum() > 0:
+        raise InputError(f"{name} must not be negative, and not all zero")
+    return np.asarray(array / array.sum())

@@ -1,0 +1,40 @@
+"""What a model knows about its own approximate LP."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from lpadp.alp.sampling import AllStates, Sampler, Visits
+from lpadp.basis import Basis, Indicator, PiecewiseLinear, Polynomial
+from lpadp.mdp.model import Model
+from lpadp.mdp.tabular import TabularMDP
+
+_TABULAR_COLUMNS = 200
+_LISTED_STATES = 200_000
+
+
+@dataclass(frozen=True)
+class AlpSuggestion:
+    basis: Basis
+    sampler: Sampler
+    discount: float | None = None
+    """For an average-cost model, a discount whose stand-in tends to give a better policy."""
+
+
+@runtime_checkable
+class SuggestsAlp(Protocol):
+    def suggest_alp(self) -> AlpSuggestion: ...
+
+
+def suggestion_for(model: Model) -> AlpSuggestion:
+    """The model's own suggestion, or a generic one."""
+    if isinstance(model, SuggestsAlp):
+        return model.suggest_alp()
+    if isinstance(model, TabularMDP):
+        count = model.state_count
+        if count <= _TABULAR_COLUMNS:
+            return AlpSuggestion(Indicator(count), AllStates())
+        knots = [count * knot // _TABULAR_COLUMNS for knot in range(1, _TABULAR_COLUMNS)]
+        return AlpSuggestion(PiecewiseLinear(knots), AllStates())
+    basis = Polynomial(3 if model.dimension <= 6 else 2)
+    listable = model.box is not None and model.box.size <= _LISTED_STATES
+    return AlpSuggestion(basis, AllStates() if listable else Visits())

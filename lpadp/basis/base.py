@@ -1,0 +1,138 @@
+"""What a basis is, sums and products of bases, and a user's own function as a basis."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.basis.layout import Layout
+from lpadp.basis.terms import Products, Term, multiply
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
+from lpadp.mdp.errors import InputError, TooLargeError
+
+MAX_COLUMNS = 50_000
+
+
+def check_size(basis: object, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise TooLargeError(f"{basis} has {columns:,} columns; the limit is {MAX_COLUMNS:,}")
+
+
+class ClosedForm:
+    """A basis's terms on d coordinates, with what kernels need of them."""
+
+    def __init__(self, terms: list[Term], dimension: int) -> None:
+        self.terms, self.dimension = terms, dimension
+        self.products = Products.of(terms)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.products, self.dimension)
+
+
+class Basis(ABC):
+    """K functions of the state. Calling it on states (n, d) gives their values, (n, K)."""
+
+    @abstractmethod
+    def terms(self, dimension: int) -> list[Term] | None:
+        """The functions in closed form, or None if they need Python."""
+
+    def evaluate(self, states: IntArray) -> FloatArray:
+        """The values at states (n, d), for a basis with no closed form."""
+        raise NotImplementedError
+
+    @cached_property
+    def _forms(self) -> dict[int, ClosedForm | None]:
+        return {}
+
+    def closed_form(self, dimension: int) -> ClosedForm | None:
+        if dimension not in self._forms:
+            terms = self.terms(dimension)
+            self._forms[dimension] = None if terms is None else ClosedForm(terms, dimension)
+        return self._forms[dimension]
+
+    def __call__(self, states: ArrayLike) -> FloatArray:
+        batch = as_rows(states, "states", None if np.ndim(states) > 1 else 1)
+        form = self.closed_form(batch.shape[1])
+        return self.evaluate(batch) if form is None else form.products.features(batch)
+
+    def __add__(self, other: "BasisLike") -> "Basis":
+        return Sum(self, as_basis(other))
+
+    def __mul__(self, other: "BasisLike") -> "Basis":
+        return Product(self, as_basis(other))
+
+
+BasisLike = Basis | Callable[[IntArray], ArrayLike]
+
+
+def as_basis(basis: BasisLike) -> Basis:
+    if isinstance(basis, Basis):
+        return basis
+    if not callable(basis) or isinstance(basis, type):
+        raise InputError(f"a basis is one such as Polynomial(2), or a function, not {basis!r}")
+    return Function(basis)
+
+
+@dataclass(frozen=True)
+class Function(Basis):
+    """A user's function from integer states (n, d) to values (n, K) or (n,)."""
+
+    function: Callable[[IntArray], ArrayLike]
+
+    def terms(self, dimension: int) -> None:
+        return None
+
+    def evaluate(self, states: IntArray) -> FloatArray:
+        values = as_floats(self.function(states.copy()), f"the values of {self}")
+        if values.ndim not in (1, 2) or len(values) != len(states):
+            raise InputError(f"{self} must return shape ({len(states)}, K), not {values.shape}")
+        return values[:, None] if values.ndim == 1 else values
+
+    def __repr__(self) -> str:
+        return f"Function({getattr(self.function, '__name__', self.function)})"
+
+
+@dataclass(frozen=True)
+class Sum(Basis):
+    """The columns of `left`, then those of `right`."""
+
+    left: Basis
+    right: Basis
+
+    def terms(self, dimension: int) -> list[Term] | None:
+        left, right = self.left.terms(dimension), self.right.terms(dimension)
+        return None if left is None or right is None else left + right
+
+    def evaluate(self, states: IntArray) -> FloatArray:
+        return np.hstack([self.left(states), self.right(states)])
+
+    def __repr__(self) -> str:
+        return f"({self.left} + {self.right})"
+
+
+@dataclass(frozen=True)
+class Product(Basis):
+    """Column i·K + j is column i of `left` times column j of the K in `right`."""
+
+    left: Basis
+    right: Basis
+
+    def terms(self, dimension: int) -> list[Term] | None:
+        left, right = self.left.terms(dimension), self.right.terms(dimension)
+        if left is None or right is None:
+            return None
+        check_size(self, len(left) * len(right))
+        return [multiply(one, other) for one in left for other in right]
+
+    def evaluate(self, states: IntArray) -> FloatArray:
+        left, right = self.left(states), self.right(states)
+        columns = left.shape[1] * right.shape[1]
+        check_size(self, columns)
+        return (left[:, :, None] * right[:, None, :]).reshape(len(states), columns)
+
+    def __repr__(self) -> str:
+        return f"{self.left} * {self.right}"

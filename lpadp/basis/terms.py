@@ -1,0 +1,127 @@
+"""Basis functions in closed form: products of functions of one coordinate each.
+
+Every built-in basis has this form, and so do sums and products of them. It is data, so one
+cached kernel evaluates them all.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
+from lpadp.mdp.compiled import kernel
+from lpadp.mdp.parallel import in_parallel
+
+POWER, DECAY, HINGE, EQUALS, BUMP = range(5)
+
+
+class Atom(NamedTuple):
+    """x^a, a^x, max(x − a, 0), [x = a] or exp(−(x − a)² / 2b²), of one coordinate x."""
+
+    coordinate: int
+    kind: int
+    a: float
+    b: float = 0.0
+
+
+Term = tuple[Atom, ...]
+"""A product of sorted atoms. The empty one is the constant 1."""
+
+
+def multiply(left: Term, right: Term) -> Term:
+    """The product, with powers and decays merged so that equal functions are equal terms."""
+    atoms: list[Atom] = []
+    for atom in sorted(left + right):
+        if atoms and atoms[-1][:2] == atom[:2] and atom.kind in (POWER, DECAY):
+            merged = atoms[-1].a + atom.a if atom.kind == POWER else atoms[-1].a * atom.a
+            atoms[-1] = atom._replace(a=merged)
+        else:
+            atoms.append(atom)
+    return tuple(atoms)
+
+
+@kernel
+def factor_value(atom_start: IndexArray, atoms: FloatArray, factor: int, level: int) -> float:
+    x, product = float(level), 1.0
+    for atom in range(atom_start[factor], atom_start[factor + 1]):
+        kind, a = atoms[atom, 0], atoms[atom, 1]
+        if kind == POWER:
+            for _ in range(int(a)):
+                product *= x
+        elif kind == DECAY:
+            product *= a**x
+        elif kind == HINGE:
+            product *= max(x - a, 0.0)
+        elif kind == EQUALS:
+            product *= x == a
+        else:
+            product *= math.exp(-0.5 * ((x - a) / atoms[atom, 2]) ** 2)
+    return product
+
+
+class Products(NamedTuple):
+    """Terms as products of *factors*, each the product of a term's atoms on one coordinate."""
+
+    coordinates: IndexArray
+    """Each factor's coordinate, in rising order."""
+    atom_start: IndexArray
+    atoms: FloatArray
+    """(kind, a, b) of the factors' atoms."""
+    factor_start: IndexArray
+    factors: IndexArray
+    """The terms' factors."""
+
+    @staticmethod
+    def of(terms: Sequence[Term]) -> "Products":
+        split = [
+            [
+                tuple(atom for atom in term if atom.coordinate == coordinate)
+                for coordinate in sorted({atom.coordinate for atom in term})
+            ]
+            for term in terms
+        ]
+        distinct = sorted({factor for term in split for factor in term})
+        numbers = {factor: number for number, factor in enumerate(distinct)}
+        return Products(
+            np.array([factor[0].coordinate for factor in distinct], np.uint32),
+            np.cumsum([0, *map(len, distinct)], dtype=np.uint32),
+            np.array([atom[1:] for f in distinct for atom in f], np.float64).reshape(-1, 3),
+            np.cumsum([0, *map(len, split)], dtype=np.uint32),
+            np.array([numbers[factor] for term in split for factor in term], np.uint32),
+        )
+
+    def features(self, states: IntArray) -> FloatArray:
+        """Every term at every state, (n, K)."""
+        out = np.empty((len(states), len(self.factor_start) - 1))
+
+        def work(rows: slice) -> None:
+            _features(self, states[rows], np.empty(len(self.coordinates)), out[rows])
+
+        in_parallel(work, len(states), grain=1 + 100_000 // out.shape[1])
+        return out
+
+    def factor_table(self, levels: int) -> FloatArray:
+        """Every factor at 0, 1, …, levels − 1, with shape (levels, factors)."""
+        count = len(self.coordinates)
+        alone = self._replace(
+            coordinates=np.zeros(count, np.uint32),
+            factor_start=np.arange(count + 1, dtype=np.uint32),
+            factors=np.arange(count, dtype=np.uint32),
+        )
+        points = np.arange(levels, dtype=np.int64).reshape(-1, 1)
+        return alone.features(points) if count else np.zeros((levels, 0))
+
+
+@kernel
+def _features(products: Products, states: IntArray, scratch: FloatArray, out: FloatArray) -> None:
+    for row in range(len(states)):
+        for factor in range(len(scratch)):
+            level = states[row, products.coordinates[factor]]
+            scratch[factor] = factor_value(products.atom_start, products.atoms, factor, level)
+        for term in range(out.shape[1]):
+            product = 1.0
+            for entry in range(products.factor_start[term], products.factor_start[term + 1]):
+                product *= scratch[products.factors[entry]]
+            out[row, term] = product

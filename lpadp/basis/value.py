@@ -1,0 +1,58 @@
+"""Value functions that are linear in a basis."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.basis.base import Basis, BasisLike, as_basis
+from lpadp.basis.layout import WeightedTerms
+from lpadp.mdp.arrays import FloatArray, as_floats, as_rows, scratch
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.policy import CompiledValue
+
+_ENTRIES_AT_ONCE = 1 << 21
+
+
+class LinearValue:
+    """value(X) = basis(X) @ weights."""
+
+    def __init__(self, basis: Basis, weights: FloatArray, dimension: int) -> None:
+        self.basis, self.weights, self.dimension = basis, weights, dimension
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = as_rows(states, "states", self.dimension)
+        values = np.empty(len(batch))
+        step = 1 + _ENTRIES_AT_ONCE // len(self.weights)
+        for first in range(0, len(batch), step):
+            features = self.basis(batch[first : first + step])
+            _check_count(self.basis, features.shape[1], self.weights)
+            values[first : first + step] = features @ self.weights
+        return values
+
+    def __repr__(self) -> str:
+        return f"<value function on {self.basis}, with {len(self.weights)} weights>"
+
+
+class _CompiledLinearValue(LinearValue, CompiledValue):
+    terms: WeightedTerms
+
+    def compiled(self) -> WeightedTerms:
+        own, shared = scratch(len(self.terms.own)), scratch(len(self.terms.shared))
+        shared[-1] = 1.0
+        return self.terms._replace(own=own, shared=shared)
+
+
+def _check_count(basis: Basis, columns: int, weights: FloatArray) -> None:
+    if weights.shape != (columns,):
+        raise InputError(f"{basis} needs {columns} weights, not an array of shape {weights.shape}")
+
+
+def linear_value(basis: BasisLike, weights: ArrayLike, dimension: int) -> LinearValue:
+    """The value function with these weights, compiled if the basis has a closed form."""
+    basis, vector = as_basis(basis), as_floats(weights, "weights")
+    form = basis.closed_form(dimension)
+    if form is None:
+        return LinearValue(basis, vector, dimension)
+    _check_count(basis, len(form.terms), vector)
+    value = _CompiledLinearValue(basis, vector, dimension)
+    value.terms = form.layout.weighted(vector)
+    return value

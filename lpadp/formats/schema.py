@@ -1,0 +1,66 @@
+"""Checking the fields of an instance file, with errors that name the field."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from lpadp.mdp.errors import InputError, suggestion
+
+NonNegative = Annotated[float, pydantic.Field(ge=0)]
+Positive = Annotated[float, pydantic.Field(gt=0)]
+Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+COMMON_KEYS = ("model", "description", "criterion", "discount", "horizon")
+
+
+@dataclass(frozen=True)
+class Instance:
+    """What a family's entry point is given."""
+
+    fields: Mapping[str, Any]
+    """The file's keys, less the common ones."""
+    path: Path
+    criterion_keywords: Mapping[str, Any]
+    """`discount`, `horizon` and `criterion`, after the user's overrides. Empty if none is given."""
+
+
+class Fields(pydantic.BaseModel):
+    """The base of a family's tables. Bad values raise an InputError."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _refuse_true_as_a_number(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("it cannot be true or false")
+        return value
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any], where: str = "", also: tuple[str, ...] = ()) -> Self:
+        """The checked table. `also` names keys that were taken out, for suggestions."""
+        for key in fields:
+            if key not in cls.model_fields:
+                known = suggestion(str(key), [*cls.model_fields, *also])
+                raise InputError(f"{where}unknown key {key!r}; {known}")
+        try:
+            return cls.model_validate(dict(fields))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(str(p + 1 if isinstance(p, int) else p) for p in first["loc"])
+            if first["type"] == "missing":
+                raise InputError(f"{where}{field} is missing") from None
+            problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+            raise InputError(f"{where}{field} is {first['input']!r}, but {problem}") from None

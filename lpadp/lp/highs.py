@@ -1,0 +1,207 @@
+"""A linear program in HiGHS that can change and be solved again from its last basis.
+
+HiGHS reports trouble by status codes, drops tiny entries, accepts NaN, and can call a solution
+optimal when it is not. So every input and call is checked, and so is every answer.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import highspy
+import numpy as np
+import scipy.sparse
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import BoolArray, FloatArray
+from lpadp.mdp.errors import SolveError, TooLargeError
+
+SMALLEST_ENTRY = 1e-12
+"""HiGHS treats matrix entries up to this size as zero. Callers scale so that they may be."""
+LARGEST_ENTRY = 1e15
+LARGEST_BOUND = 1e20
+MAX_NONZEROS = 2**31 - 1
+_RESIDUAL_TOLERANCE = 1e-6
+_INTERRUPTIBLE_NONZEROS = 200_000
+"""Larger LPs run in a thread that Ctrl-C can stop. For smaller ones that would cost too much."""
+
+Matrix = FloatArray | scipy.sparse.csr_array
+Status = Literal["optimal", "infeasible", "unbounded", "time_limit"]
+_STATUSES: dict[Any, Status] = {
+    highspy.HighsModelStatus.kOptimal: "optimal",
+    highspy.HighsModelStatus.kInfeasible: "infeasible",
+    highspy.HighsModelStatus.kUnbounded: "unbounded",
+    highspy.HighsModelStatus.kTimeLimit: "time_limit",
+}
+
+
+def _nothing() -> FloatArray:
+    return np.zeros(0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The arrays are filled only for an optimal LP.
+
+    A dual is the derivative of the objective by the active bound of its row or column.
+    """
+
+    status: Status
+    objective: float = math.nan
+    values: FloatArray = field(default_factory=_nothing)
+    activities: FloatArray = field(default_factory=_nothing)
+    row_duals: FloatArray = field(default_factory=_nothing)
+    column_duals: FloatArray = field(default_factory=_nothing)
+
+
+def _check(status: Any, call: str) -> None:
+    if status == highspy.HighsStatus.kError:
+        raise SolveError(f"HiGHS refused {call}")
+
+
+def _finite(values: FloatArray, limit: float, what: str) -> FloatArray:
+    if not np.abs(values).max(initial=0) < limit:
+        worst = values[~(np.abs(values) < limit)][0]
+        raise SolveError(
+            f"an LP's {what} is {worst:g}, but must be below {limit:g}; change the units"
+        )
+    return values
+
+
+def _bounds(values: ArrayLike, count: int) -> FloatArray:
+    bounds = np.empty(count)
+    bounds[:] = values
+    _finite(bounds[~np.isinf(bounds)], LARGEST_BOUND, "bound")
+    return bounds
+
+
+class LinearProgram:
+    """Optimise objective · x, with lower ≤ x ≤ upper and the rows that are added.
+
+    `options` are HiGHS's own. Its thread count is left alone, since the first run fixes it.
+    """
+
+    def __init__(
+        self,
+        objective: FloatArray,
+        lower: ArrayLike = -math.inf,
+        upper: ArrayLike = math.inf,
+        *,
+        maximise: bool = False,
+        **options: str | float,
+    ) -> None:
+        self._highs = highspy.Highs()
+        self._options = {"solver": "choose", "presolve": "choose", **options}
+        self._set(output_flag=False, small_matrix_value=SMALLEST_ENTRY, **self._options)
+        # HiGHS always minimises here: with some options, maximising crashes the process.
+        self._sign = -1.0 if maximise else 1.0
+        self._objective = _finite(np.asarray(objective, np.float64), LARGEST_BOUND, "cost")
+        count = len(objective)
+        self._columns = np.arange(count, dtype=np.int32)
+        _check(self._highs.addVars(count, _bounds(lower, count), _bounds(upper, count)), "columns")
+        _check(self._highs.changeColsCost(count, self._columns, self._sign * objective), "costs")
+        self.matrix: Matrix = np.zeros((0, count))
+        self.row_lower, self.row_upper = _nothing(), _nothing()
+
+    def _set(self, **options: str | float) -> None:
+        for name, value in options.items():
+            _check(self._highs.setOptionValue(name, value), f"the option {name} = {value!r}")
+
+    def set_bounds(self, lower: ArrayLike, upper: ArrayLike) -> None:
+        count = len(self._columns)
+        bounds = _bounds(lower, count), _bounds(upper, count)
+        _check(self._highs.changeColsBounds(count, self._columns, *bounds), "bounds")
+
+    def add_rows(
+        self, rows: Matrix, lower: ArrayLike = -math.inf, upper: ArrayLike = math.inf
+    ) -> None:
+        """Add lower ≤ rows @ x ≤ upper. The rows are dense or CSR."""
+        count, width = rows.shape
+        if width != len(self._columns):
+            raise SolveError(f"rows of {width} entries do not fit {len(self._columns)} columns")
+        if isinstance(rows, np.ndarray):
+            entries, starts = rows.ravel(), np.arange(count) * width
+            columns = np.tile(self._columns, count)
+        else:
+            entries, starts, columns = rows.data, rows.indptr[:-1], rows.indices
+        if self._highs.getNumNz() + len(entries) > MAX_NONZEROS:
+            raise TooLargeError(f"an LP can have at most {MAX_NONZEROS:,} nonzeros")
+        _finite(entries, LARGEST_ENTRY, "coefficient")
+        lowers, uppers = _bounds(lower, count), _bounds(upper, count)
+        indices = starts.astype(np.int32), columns.astype(np.int32, copy=False)
+        _check(self._highs.addRows(count, lowers, uppers, len(entries), *indices, entries), "rows")
+        if not self.matrix.shape[0]:
+            self.matrix = rows
+        elif isinstance(rows, np.ndarray) and isinstance(self.matrix, np.ndarray):
+            self.matrix = np.concatenate([self.matrix, rows])
+        else:
+            blocks = [scipy.sparse.csr_array(block) for block in (self.matrix, rows)]
+            self.matrix = scipy.sparse.vstack(blocks, format="csr")
+        self.row_lower = np.concatenate([self.row_lower, lowers])
+        self.row_upper = np.concatenate([self.row_upper, uppers])
+
+    def keep_rows(self, keep: BoolArray) -> None:
+        """Delete the other rows. If they are slack, the next solve still starts hot."""
+        gone = np.flatnonzero(~keep).astype(np.int32)
+        _check(self._highs.deleteRows(len(gone), gone), "to delete rows")
+        self.matrix = self.matrix[keep]
+        self.row_lower, self.row_upper = self.row_lower[keep], self.row_upper[keep]
+
+    def solve(self, seconds: float = math.inf) -> Outcome:
+        """Solve from the last basis. After a failure try cold, then by other means.
+
+        Ctrl-C raises KeyboardInterrupt.
+        """
+        self._set(time_limit=self._highs.getRunTime() + seconds)  # Its clock runs across solves.
+        last_resort = {"presolve": "off", "solver": "simplex", "simplex_scale_strategy": 2}
+        attempts: list[dict[str, Any]] = [{}, {}, {"solver": "ipm", "presolve": "off"}, last_resort]
+        for attempt in attempts:
+            self._set(**attempt)
+            outcome = self._run()
+            if attempt:
+                self._set(**self._options)
+            # Presolve can report a feasible LP as infeasible.
+            doubted = outcome and outcome.status == "infeasible" and attempt is not last_resort
+            if outcome and not doubted:
+                return outcome
+            status = self._highs.modelStatusToString(self._highs.getModelStatus())
+            _check(self._highs.clearSolver(), "to start cold")
+        raise SolveError(
+            f"HiGHS found no accurate solution (its last status: {status}). Likely causes are "
+            "nearly dependent columns, and coefficients of very different sizes"
+        )
+
+    def _run(self) -> Outcome | None:
+        """One attempt, or None if its answer cannot be trusted."""
+        highs = self._highs
+        if highs.getNumNz() < _INTERRUPTIBLE_NONZEROS:
+            highs.run()
+        else:
+            self._run_interruptibly()
+        status = _STATUSES.get(highs.getModelStatus())
+        if status != "optimal":
+            return None if status is None else Outcome(status)
+        solution = highs.getSolution()
+        values = np.array(solution.col_value)
+        activities = self.matrix @ values
+        excess = np.maximum(activities - self.row_upper, self.row_lower - activities)
+        if not excess.max(initial=0) <= _RESIDUAL_TOLERANCE:
+            sizes = 1 + abs(self.matrix) @ np.abs(values)
+            if not (excess <= _RESIDUAL_TOLERANCE * sizes).all():
+                return None
+        duals = self._sign * np.array(solution.row_dual), self._sign * np.array(solution.col_dual)
+        return Outcome("optimal", float(self._objective @ values), values, activities, *duals)
+
+    def _run_interruptibly(self) -> None:
+        highs = self._highs
+        highs.HandleUserInterrupt = True
+        highs.startSolve()
+        try:
+            while not highs.wait(0.1)[0]:
+                pass
+        except KeyboardInterrupt:
+            highs.cancelSolve()
+            highs.wait()
+            raise
+        finally:
+            highs.HandleUserInterrupt = False

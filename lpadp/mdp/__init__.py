@@ -1,0 +1,1 @@
+"""What a model is: protocols, criteria, storage, checks and the `Solution`."""

@@ -1,0 +1,41 @@
+"""The box that holds a model's states."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpadp.mdp.arrays import BoolArray, IntArray
+
+UNBOUNDED = 2**62
+"""The upper end of a coordinate that has none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """The integer points with lower ≤ state ≤ upper. Every one of them is a state."""
+
+    lower: IntArray
+    upper: IntArray
+
+    @property
+    def is_finite(self) -> bool:
+        return bool((self.upper < UNBOUNDED).all())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple((self.upper - self.lower + 1).tolist())
+
+    @property
+    def size(self) -> float:
+        """The number of states, infinite for an unbounded box."""
+        return math.prod(self.shape) if self.is_finite else math.inf
+
+    def holds(self, states: IntArray) -> BoolArray:
+        inside: BoolArray = np.all((states >= self.lower) & (states <= self.upper), axis=1)
+        return inside
+
+    def states(self) -> IntArray:
+        """Every state of a finite box, in C order."""
+        points = np.indices(self.shape, dtype=np.int64).reshape(len(self.lower), -1)
+        return np.ascontiguousarray(points.T + self.lower)

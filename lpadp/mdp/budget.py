@@ -1,0 +1,44 @@
+"""The time limit of a solve, and its reports of progress."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lpadp.mdp.errors import positive_number
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One report: the phase, a line about it, and the seconds since the call began."""
+
+    phase: str
+    detail: str
+    seconds: float
+
+
+ProgressCallback = Callable[[Progress], None]
+
+
+class Budget:
+    def __init__(self, time_limit: float | None, progress: ProgressCallback | None = None) -> None:
+        unlimited = time_limit is None or time_limit == math.inf
+        self._limit = math.inf if unlimited else positive_number("time_limit", time_limit)
+        self._progress = progress
+        self._began = time.perf_counter()
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._began
+
+    @property
+    def remaining(self) -> float:
+        return max(self._limit - self.elapsed, 0.0)
+
+    @property
+    def spent(self) -> bool:
+        return self.elapsed >= self._limit
+
+    def report(self, phase: str, detail: str) -> None:
+        if self._progress is not None:
+            self._progress(Progress(phase, detail, self.elapsed))

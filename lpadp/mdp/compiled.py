@@ -1,0 +1,147 @@
+"""The three decorators behind all compiled code.
+
+A `record` is a NamedTuple of arrays with methods. A `kernel` takes records as plain data and
+calls their methods, which Numba resolves by type and inlines. So one loop serves every kind of
+model, value function and policy at the speed of a hand-written one, and it can be cached, which
+a kernel that takes functions cannot.
+
+Compiled code allocates nothing: the caller passes in outputs and scratch. That removes Numba's
+reference counting, whose atomic updates would cost more than a simulation step.
+"""
+
+import functools
+import hashlib
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core import caching, types
+from numba.core.typing import templates
+from numba.extending import lower_builtin, models, register_model, typeof_impl
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
+Record = Any
+"""An instance of a `record` class."""
+
+signed = cast(Callable[[Any], int], np.int64)
+"""In compiled code `int` leaves an unsigned number unsigned, and mixing the two gives a float."""
+
+# Reordering sums lets loops use SIMD. Infinities and NaNs keep their meaning.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_INLINE = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+@functools.cache
+def _source_digest() -> str:
+    """A digest of every file with compiled code. Constants that kernels read must live in one."""
+    package = Path(__file__).parents[1]
+    families = package / "models" if (package / "models").is_dir() else package.parent / "models"
+    files = {path.resolve() for folder in (package, families) for path in folder.rglob("*.py")}
+    declares = re.compile(rb"^@(kernel|inlined|record|intrinsic|register_model)", re.MULTILINE)
+    sources = sorted(filter(declares.search, map(Path.read_bytes, files)))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
+
+
+class _RecordType(types.NamedTuple):  # type: ignore[misc]
+    """A type of its own, so that our methods never hide a field of a user's NamedTuple."""
+
+
+@register_model(_RecordType)
+class _RecordModel(models.TupleModel):  # type: ignore[misc]
+    pass
+
+
+def _is_ours(kind: Any) -> bool:
+    if not isinstance(kind, _RecordType):
+        return True
+    return kind.instance_class.__module__.startswith("lpadp.") and all(map(_is_ours, kind))
+
+
+class _KeyedCache(caching.FunctionCache):  # type: ignore[misc]
+    """Numba's cache watches only a kernel's own file; this one is keyed on all of them."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = caching.IndexDataCacheFile(
+            self.cache_path, f"{self._impl.filename_base}.{_source_digest()}", _source_digest()
+        )
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        # The digest does not cover another package's records.
+        if all(map(_is_ours, signature)):
+            super().save_overload(signature, compiled)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk."""
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    if function.__module__.startswith("lpadp."):
+        dispatcher._cache = _KeyedCache(function)
+    return cast(Function, dispatcher)
+
+
+def inlined(function: Function) -> Function:
+    """Compile a function that only compiled code may call."""
+    return cast(Function, numba.njit(**_INLINE)(function))
+
+
+_methods: dict[tuple[type, str], Any] = {}
+
+
+@functools.cache
+def _method_template(name: str) -> type:
+    """Teach Numba to type and compile `some_record.name(...)` as a call of the class's method."""
+
+    def resolve(typing_context: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+        method = types.Dispatcher(_methods[arguments[0].instance_class, name])
+        return method, typing_context.resolve_function_type(method, arguments, {})
+
+    class Template(templates.AbstractTemplate):  # type: ignore[misc]
+        key = (_RecordType, name)
+
+        def generic(self, arguments: tuple[Any, ...], keywords: Any) -> Any:
+            return resolve(self.context, (self.this, *arguments))[1].as_method()
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        call = context.get_function(*resolve(context.typing_context, signature.args))
+        context.add_linking_libs(getattr(call, "libs", ()))
+        return call(builder, arguments)
+
+    lower_builtin(Template.key, _RecordType, types.VarArg(types.Any))(lower)
+    return Template
+
+
+@templates.infer_getattr
+class _RecordMethods(templates.AttributeTemplate):  # type: ignore[misc]
+    key = _RecordType
+
+    def generic_resolve(self, kind: Any, name: str) -> Any:
+        if (kind.instance_class, name) not in _methods:
+            return None
+        return types.BoundFunction(_method_template(name), kind)
+
+
+def record(protocol: type = object) -> Callable[[Class], Class]:
+    """Make a NamedTuple's methods callable from kernels, with `protocol`'s as the defaults.
+
+    Fields are arrays, numbers and other records.
+    """
+
+    def register(cls: Class) -> Class:
+        for name, method in (vars(protocol) | vars(cls)).items():
+            if inspect.isfunction(method) and not name.startswith("_"):
+                if getattr(method, "__isabstractmethod__", False):
+                    raise TypeError(f"{cls.__name__} lacks {protocol.__name__}.{name}")
+                _methods[cls, name] = inlined(method)
+                _method_template(name)
+        typeof_impl.register(cls)(
+            lambda value, context: _RecordType([typeof_impl(v, context) for v in value], cls)
+        )
+        return cls
+
+    return register

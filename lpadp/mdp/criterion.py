@@ -1,0 +1,77 @@
+"""What a policy is judged by."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lpadp.mdp.errors import InputError, suggestion, whole_number
+
+_KINDS = ("discounted", "average", "total", "finite")
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """One of the four criteria. `discount` is 1 where nothing is discounted."""
+
+    kind: Literal["discounted", "average", "total", "finite"]
+    discount: float = 1.0
+    horizon: int | None = None
+
+    @staticmethod
+    def of(
+        discount: float | None = None, horizon: int | None = None, criterion: str | None = None
+    ) -> "Criterion":
+        """The criterion that these keywords state. A discount of 1 alone means total cost."""
+        if criterion is not None and criterion not in _KINDS:
+            raise InputError(
+                f"unknown criterion {criterion!r}; {suggestion(str(criterion), _KINDS)}"
+            )
+        if discount is not None and not (isinstance(discount, numbers.Real) and 0 <= discount <= 1):
+            raise InputError(f"discount must be between 0 and 1, not {discount!r}")
+        factor = 1.0 if discount is None else float(discount)
+        if horizon is not None:
+            if criterion == "average":
+                raise InputError("the average criterion takes no horizon")
+            return Criterion("finite", factor, whole_number("horizon", horizon))
+        if criterion == "finite":
+            raise InputError("the finite criterion needs a horizon")
+        if factor < 1:
+            if criterion in ("average", "total"):
+                raise InputError(f"the {criterion} criterion takes no discount, but got {discount}")
+            return Criterion("discounted", factor)
+        if criterion == "discounted":
+            raise InputError("the discounted criterion needs a discount below 1")
+        if criterion == "average":
+            return Criterion("average")
+        if criterion is None and discount is None:
+            raise InputError(
+                "no criterion: give a discount, a horizon, or the criterion 'average' or 'total'"
+            )
+        return Criterion("total")
+
+    def overridden(
+        self,
+        discount: float | None = None,
+        horizon: int | None = None,
+        criterion: str | None = None,
+    ) -> "Criterion":
+        """This criterion after a user's overrides. A discount or a horizon keeps the other."""
+        if discount is None and horizon is None and criterion in (None, self.kind):
+            return self
+        if criterion in (None, "finite"):
+            horizon = self.horizon if horizon is None else horizon
+        if discount is None and self.discount < 1 and criterion not in ("average", "total"):
+            discount = self.discount
+        return Criterion.of(discount, horizon, criterion)
+
+    def keywords(self) -> dict[str, Any]:
+        """The arguments of `of` that give this criterion."""
+        return {"discount": self.discount, "horizon": self.horizon, "criterion": self.kind}
+
+    def __str__(self) -> str:
+        if self.kind == "discounted":
+            return f"discounted at {self.discount:.10g}"
+        if self.kind == "finite":
+            discounted = f", discounted at {self.discount:.10g}" if self.discount < 1 else ""
+            return f"over {self.horizon} steps{discounted}"
+        return "on average" if self.kind == "average" else "in total"

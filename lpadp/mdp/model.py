@@ -1,0 +1,139 @@
+"""The model protocol."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import FloatArray, IntArray, as_rows
+from lpadp.mdp.box import Box
+from lpadp.mdp.compiled import Record
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.parallel import Result, in_parallel
+
+
+class Model(ABC):
+    """A Markov decision problem whose states are vectors of d integers.
+
+    A subclass states its dynamics once, as the record that `dynamics` gives. LP rows,
+    transition matrices, greedy decisions and simulation are all derived from it.
+    """
+
+    name: str = "model"
+    criterion: Criterion
+    sense: str = "min"
+    start: IntArray
+    """The start state, of shape (d,)."""
+    box: Box | None = None
+    """The state space, where it is known to be a box."""
+    action_shape: tuple[int, ...] = ()
+    """() for an integer action, (k,) for a vector."""
+    parts: int = 1
+    """The number of independent parts in a decision."""
+    varies_with_time: bool = False
+    parallel: bool = True
+    """False when the dynamics call Python, so that more threads would not help."""
+
+    @abstractmethod
+    def dynamics(self) -> AbstractContextManager[Record]:
+        """A `Dynamics` record for the calling thread. Leaving turns a `Fault` into a ModelError."""
+
+    def terminal(self, states: IntArray) -> FloatArray:
+        """The value of each state at the horizon, in the user's sense."""
+        return np.zeros(len(states))
+
+    def same_dynamics(self, other: "Model") -> bool:
+        """Whether a rule compiled for `other` can run on this model."""
+        return other is self
+
+    def check_criterion(self) -> None:
+        """Raise a ModelError if the model makes no sense under its criterion."""
+        return None
+
+    def state_name(self, state: IntArray) -> str:
+        return str(tuple(state.tolist()))
+
+    def action_name(self, action: IntArray) -> str:
+        return str(tuple(action.tolist()) if self.action_shape else action.item())
+
+    @property
+    def dimension(self) -> int:
+        return len(self.start)
+
+    @property
+    def action_size(self) -> int:
+        return math.prod(self.action_shape)
+
+    @property
+    def discount(self) -> float:
+        return self.criterion.discount
+
+    @property
+    def horizon(self) -> int | None:
+        return self.criterion.horizon
+
+    @property
+    def sign(self) -> float:
+        """The factor between the user's figures and costs."""
+        return 1.0 if self.sense == "min" else -1.0
+
+    @property
+    def payoff(self) -> str:
+        return "cost" if self.sense == "min" else "reward"
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the states are known to be finitely many."""
+        return self.box is not None and self.box.is_finite
+
+    def with_criterion(
+        self,
+        discount: float | None = None,
+        horizon: int | None = None,
+        criterion: str | None = None,
+    ) -> Self:
+        """The same dynamics under another criterion."""
+        changed = copy.copy(self)
+        changed.criterion = self.criterion.overridden(discount, horizon, criterion)
+        changed.check_criterion()
+        return changed
+
+    def as_states(self, states: ArrayLike) -> IntArray:
+        """A checked batch of shape (n, d). Kernels trust their states, so all pass through here."""
+        batch = as_rows(states, "states", self.dimension)
+        if self.box is not None and len(batch):
+            surely_inside = (
+                batch.min() >= self.box.lower.max() and batch.max() <= self.box.upper.min()
+            )
+            if not surely_inside and not (inside := self.box.holds(batch)).all():
+                stray = tuple(batch[np.argmin(inside)].tolist())
+                raise InputError(f"{stray} is not a state of {self.name}")
+        return batch
+
+    def as_time(self, t: int) -> int:
+        """A checked time at which a decision is taken."""
+        t = whole_number("t", t, 0)
+        if self.horizon is not None and t >= self.horizon:
+            raise InputError(f"decisions are taken at t = 0 to {self.horizon - 1}, not at {t}")
+        return t
+
+    def spread(
+        self, work: Callable[[Record, slice], Result], count: int, grain: int
+    ) -> list[Result]:
+        """Call `work(dynamics, rows)` on all cores, over slices that cover range(count)."""
+
+        def piece(rows: slice) -> Result:
+            with self.dynamics() as dynamics:
+                return work(dynamics, rows)
+
+        return in_parallel(piece, count, grain if self.parallel else count + 1)
+
+    def __repr__(self) -> str:
+        goal = "least cost" if self.sense == "min" else "most reward"
+        return f"<{type(self).__name__} {self.name}: {goal} {self.criterion}>"

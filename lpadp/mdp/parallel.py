@@ -1,0 +1,45 @@
+"""Spread kernels over the cores with threads, which are safe to fork and cheap to start."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import pairwise
+from typing import TypeVar
+
+import numba
+
+Result = TypeVar("Result")
+
+_worker = threading.local()
+
+
+def core_count() -> int:
+    """The cores that this process may use, or NUMBA_NUM_THREADS where that is set."""
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process, since a forked child inherits no threads."""
+    return ThreadPoolExecutor(core_count(), "lpadp", lambda: setattr(_worker, "busy", True))
+
+
+def in_parallel(work: Callable[[slice], Result], count: int, grain: int = 1) -> list[Result]:
+    """Call `work` on slices that cover range(count), one per core and none shorter than `grain`.
+
+    What `work` computes for an item must not depend on the slice that holds it, so that results
+    do not depend on the number of cores.
+    """
+    pieces = min(core_count(), count // grain)
+    if pieces <= 1 or getattr(_worker, "busy", False):
+        return [work(slice(0, count))]
+    first, *rest = (
+        slice(*ends) for ends in pairwise(count * i // pieces for i in range(pieces + 1))
+    )
+    futures = [_pool(os.getpid()).submit(work, piece) for piece in rest]
+    try:
+        return [work(first), *(future.result() for future in futures)]
+    finally:
+        wait(futures)

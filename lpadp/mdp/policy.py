@@ -1,0 +1,137 @@
+"""The protocols of policies and value functions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_integers
+from lpadp.mdp.compiled import Record, kernel, record
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.model import Model
+from lpadp.mdp.records import NONE, Dynamics, Rule, find_option, write_option
+
+
+class ValueFunction(Protocol):
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        """The value of each state of a batch, in the user's sense."""
+
+
+class CompiledValue(ABC):
+    """A value function that kernels can call."""
+
+    @abstractmethod
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray: ...
+
+    @abstractmethod
+    def compiled(self) -> Record:
+        """A `Values` record with scratch of its own."""
+
+
+class Policy(Protocol):
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        """The action in each state of a batch, with shape (n,) or (n, k)."""
+
+
+@runtime_checkable
+class PolicyWithMemory(Protocol):
+    """A Python policy that remembers. `memory` is any object that holds n replications' pasts."""
+
+    def start(self, states: IntArray) -> Any:
+        """The memory at the start."""
+
+    def __call__(self, states: IntArray, memory: Any) -> ArrayLike:
+        """The actions."""
+
+    def update(
+        self, memory: Any, states: IntArray, actions: IntArray, next_states: IntArray
+    ) -> Any:
+        """The memory after one transition."""
+
+
+class CompiledPolicy(ABC):
+    """A policy that runs inside kernels."""
+
+    model: Model
+
+    @abstractmethod
+    def compiled(self) -> Record:
+        """A `Rule` record with scratch of its own."""
+
+    def memory(self, states: IntArray, rng: np.random.Generator) -> IntArray:
+        """The first memory of replications that start in these states, one row each."""
+        return np.zeros((len(states), 0), np.int64)
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        batch = self.model.as_states(states)
+        return self.decide(batch, np.zeros((len(batch), 0), np.int64), self.model.as_time(t))
+
+    def decide(self, states: IntArray, memory: IntArray, t: int) -> IntArray:
+        """The actions in checked states, given each one's memory."""
+        actions = np.empty((len(states), self.model.action_size), np.int64)
+
+        def work(dynamics: Record, rows: slice) -> None:
+            _decide(dynamics, self.compiled(), states[rows], t, memory[rows], actions[rows])
+
+        self.model.spread(work, len(states), grain=4096)
+        return actions.reshape(len(states), *self.model.action_shape)
+
+
+AnyPolicy = CompiledPolicy | PolicyWithMemory | Callable[..., ArrayLike]
+
+
+@kernel
+def _decide(
+    dynamics: Dynamics, rule: Rule, states: IntArray, t: int, memory: IntArray, actions: IntArray
+) -> None:
+    for row in range(len(states)):
+        state = states[row]
+        dynamics.open(state, t)
+        rule.enter(dynamics, state, t, memory[row])
+        for part in range(dynamics.parts()):
+            option = rule.choose(dynamics, state, t, memory[row], part)
+            write_option(dynamics, state, part, option, actions[row])
+
+
+@record(Rule)
+class GivenAction(NamedTuple):
+    """Takes the action that the memory holds, which `as_actions` has checked."""
+
+    unused: int = 0
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        return find_option(dynamics, state, part, memory)
+
+
+@kernel
+def _mark_available(
+    dynamics: Dynamics, states: IntArray, t: int, actions: IntArray, available: BoolArray
+) -> None:
+    for row in range(len(states)):
+        dynamics.open(states[row], t)
+        for part in range(dynamics.parts()):
+            available[row] &= find_option(dynamics, states[row], part, actions[row]) != NONE
+
+
+def as_actions(model: Model, states: IntArray, actions: ArrayLike, t: int = 0) -> IntArray:
+    """One available action for each checked state, with shape (n, k), or an error naming both."""
+    batch = as_integers(actions, "a policy's actions")
+    wanted = (len(states), model.action_size)
+    if batch.shape != wanted and not (model.action_size == 1 and batch.shape == wanted[:1]):
+        shape = (len(states), *model.action_shape)
+        raise InputError(f"a policy must return actions of shape {shape}, not {batch.shape}")
+    batch = batch.reshape(wanted)
+    available = np.ones(len(states), np.bool_)
+    with model.dynamics() as dynamics:
+        _mark_available(dynamics, states, t, batch, available)
+    if not available.all():
+        row = np.argmin(available)
+        raise InputError(
+            f"the policy chose action {model.action_name(batch[row])}, "
+            f"which is not available in state {model.state_name(states[row])}"
+        )
+    return batch

@@ -1,0 +1,63 @@
+"""What every method returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import Policy, ValueFunction
+from lpadp.mdp.tabular import TabularMDP
+
+Status = Literal["solved", "time_limit", "iteration_limit", "interrupted"]
+
+
+@dataclass(frozen=True, eq=False)
+class Occupancy:
+    """An LP's duals: the state-action pairs with positive weight.
+
+    Under discounting a weight is the expected discounted number of visits, and they sum to
+    1 / (1 − discount). Under average cost it is a share of the steps, and they sum to 1.
+    """
+
+    states: IntArray
+    actions: IntArray
+    weights: FloatArray
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Solution:
+    """A value function, a policy and how they were reached, in the user's sense and units."""
+
+    model: Model
+    method: str
+    status: Status
+    value: ValueFunction
+    policy: Policy
+    seconds: float
+    iterations: int
+    gain: float | None = None
+    """The optimal average cost from the start state, from an exact solve."""
+    objective: float | None = None
+    """An approximate LP's objective. It is not a bound."""
+    weights: FloatArray | None = None
+    """An approximate LP's coefficients: value(X) = basis(X) @ weights."""
+    bound: float | None = None
+    """A proved bound on the optimum from the start state: lower for costs, upper for rewards."""
+    occupancy: Occupancy | None = None
+
+    @property
+    def values(self) -> FloatArray | None:
+        """For a tabular model, the value of every state at time 0."""
+        if not isinstance(self.model, TabularMDP):
+            return None
+        return self.value(np.arange(self.model.state_count))
+
+    def __repr__(self) -> str:
+        figures = {"gain": self.gain, "objective": self.objective, "bound": self.bound}
+        shown = "".join(f", {name} {x:.6g}" for name, x in figures.items() if x is not None)
+        return (
+            f"<Solution of {self.model.name} by {self.method}: "
+            f"{self.status} in {self.seconds:.3g} s{shown}>"
+        )

@@ -1,0 +1,113 @@
+"""The options and outcomes of a batch of states, listed in arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.compiled import inlined, kernel
+from lpadp.mdp.model import Model
+from lpadp.mdp.records import Dynamics, copy_state, find_option
+
+
+class Transitions(NamedTuple):
+    """What can happen in n states, with separable decisions kept apart.
+
+    Each state has `groups` = 1 + parts groups of options. The first holds a single option, for
+    the state's own cost and background; the others are the parts, with their available options.
+    Costs are to be minimised, and the probability left over keeps the state where it is.
+    """
+
+    groups: int
+    option_start: IntArray
+    """(n · groups + 1,): where each group's options begin."""
+    labels: IntArray
+    """(options, entries per part)."""
+    costs: FloatArray
+    outcome_start: IntArray
+    """(options + 1,): where each option's outcomes begin."""
+    probabilities: FloatArray
+    next_states: IntArray
+    """(outcomes, d)."""
+
+    def first_options(self) -> IntArray:
+        """(n + 1,): where each state's options begin."""
+        return self.option_start[:: self.groups]
+
+    def first_outcomes(self) -> IntArray:
+        """(n + 1,): where each state's outcomes begin."""
+        return self.outcome_start[self.first_options()]
+
+
+@inlined
+def _append_outcomes(
+    dynamics: Dynamics, state: IntArray, span: tuple[int, int], out: Transitions, count: int
+) -> int:
+    for outcome in range(span[0], span[1]):
+        chance = dynamics.chance(state, outcome)
+        if chance > 0:
+            if count < len(out.probabilities):
+                out.probabilities[count] = chance
+                copy_state(state, out.next_states[count])
+                dynamics.move(out.next_states[count], outcome)
+            count += 1
+    return count
+
+
+@kernel
+def _list(
+    dynamics: Dynamics, states: IntArray, t: int, actions: IntArray, out: Transitions
+) -> tuple[int, int]:
+    """Fill `out` as far as it has room, and return the numbers of options and outcomes."""
+    options = outcomes = 0
+    for row in range(len(states)):
+        state = states[row]
+        dynamics.open(state, t)
+        for part in range(-1, dynamics.parts()):
+            if part < 0:
+                first, end = 0, 1
+            elif len(actions):
+                first = find_option(dynamics, state, part, actions[row])
+                end = first + 1
+            else:
+                first, end = dynamics.options(state, part)
+            for option in range(first, end):
+                if part >= 0 and not dynamics.available(state, option):
+                    continue
+                span = dynamics.background() if part < 0 else dynamics.outcomes(option)
+                outcomes = _append_outcomes(dynamics, state, span, out, outcomes)
+                if options < len(out.costs):
+                    out.outcome_start[options + 1] = outcomes
+                    if part < 0:
+                        out.costs[options] = dynamics.state_cost(state)
+                    else:
+                        out.costs[options] = dynamics.option_cost(option)
+                        for entry in range(out.labels.shape[1]):
+                            out.labels[options, entry] = dynamics.label(state, option, entry)
+                options += 1
+            out.option_start[row * out.groups + part + 2] = options
+    return options, outcomes
+
+
+def transitions(
+    model: Model, states: IntArray, actions: IntArray | None = None, t: int = 0
+) -> Transitions:
+    """List every option of checked states, or only those of one checked action (n, k) in each."""
+    groups = model.parts + 1
+    chosen = np.zeros((0, model.action_size), np.int64) if actions is None else actions
+    options = outcomes = 0
+    while True:  # The first pass counts, and the second fills.
+        out = Transitions(
+            groups,
+            np.zeros(len(states) * groups + 1, np.int64),
+            np.zeros((options, model.action_size // model.parts), np.int64),
+            np.empty(options),
+            np.zeros(options + 1, np.int64),
+            np.empty(outcomes),
+            np.empty((outcomes, model.dimension), np.int64),
+        )
+        with model.dynamics() as dynamics:
+            needed = _list(dynamics, states, t, chosen, out)
+        if needed == (options, outcomes):
+            return out
+        options, outcomes = needed

@@ -1,0 +1,1 @@
+"""Greedy policies, simulation and confidence intervals."""

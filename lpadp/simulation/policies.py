@@ -1,0 +1,168 @@
+"""Policies that work on any model: greedy on a value function, and random."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, scratch
+from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.lookahead import IndexedValues, best_option, look_ahead
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator, hash_state, scramble, stream_keys, uniform
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue, Policy, ValueFunction
+from lpadp.mdp.records import NONE, Dynamics, Rule
+from lpadp.mdp.tabular import TabularMDP
+
+_REMEMBERED = 1 << 16
+_CHOICE_BITS = 21
+
+
+@record(Rule)
+class _Greedy(NamedTuple):
+    values: Record
+    weight: float
+    timed: bool
+    anchor_hash: IntArray
+    remembered: IntArray
+    """Recent choices. A state's hash picks the entry, and 43 other bits of it mark the entry."""
+
+    def enter(self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray) -> None:
+        self.values.at(state, t + 1)
+        self.anchor_hash[0] = hash_state(state)
+
+    def observe(self, dynamics: Dynamics, state: IntArray, memory: IntArray, outcome: int) -> bool:
+        dynamics.follow(self.values, state, outcome)
+        self.anchor_hash[0] = hash_state(state)
+        return False
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        first, end = dynamics.options(state, part)
+        question = part + dynamics.parts() * t * self.timed
+        key = np.int64(scramble(np.uint64(self.anchor_hash[0] + question)))
+        entry = key & (_REMEMBERED - 1)
+        mark = key >> _CHOICE_BITS << _CHOICE_BITS
+        offset = self.remembered[entry] ^ mark
+        if 0 <= offset < end - first:
+            return int(first + offset)
+        option, _ = best_option(dynamics, self.values, state, t, 0.0, self.weight, (first, end))
+        self.remembered[entry] = mark ^ (option - first)
+        return option
+
+
+class GreedyPolicy:
+    """Takes the first action that is best for cost + discount × E value(next state)."""
+
+    def __init__(self, model: Model, value: ValueFunction, discount: float) -> None:
+        self.model, self.value, self.discount = model, value, discount
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        model = self.model
+        batch, t = model.as_states(states), model.as_time(t)
+        actions = look_ahead(model, self.value, batch, self.discount, t=t).actions
+        return actions.reshape(len(batch), *model.action_shape)
+
+    def __repr__(self) -> str:
+        return f"<greedy policy for {self.value}>"
+
+
+class _CompiledGreedyPolicy(GreedyPolicy, CompiledPolicy):
+    value: CompiledValue
+
+    def compiled(self) -> Record:
+        return _Greedy(
+            self.value.compiled(),
+            self.model.sign * self.discount,
+            self.model.horizon is not None,
+            scratch(1, np.int64),
+            np.zeros(_REMEMBERED, np.int64),
+        )
+
+
+class _Tabulated(CompiledValue):
+    def __init__(self, value: ValueFunction, model: TabularMDP) -> None:
+        self._value = value
+        self._table = value(model.box.states())
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        return self._value(states)
+
+    def compiled(self) -> Record:
+        return IndexedValues(self._table)
+
+
+def _checked(model: Model, value: ValueFunction) -> ValueFunction:
+    def values(states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = model.as_states(states)
+        if t == model.horizon:
+            return model.terminal(batch)
+        result = as_floats(value(batch) if model.horizon is None else value(batch, t), "values")
+        if result.shape not in ((len(batch),), (len(batch), 1)):
+            raise InputError(f"values must have shape ({len(batch)},), not {result.shape}")
+        return result.ravel()
+
+    return values
+
+
+def greedy(model: Model, value: ValueFunction, discount: float | None = None) -> Policy:
+    """The policy that looks one step ahead on `value`, with the model's discount by default.
+
+    `value` maps states (n, d) to (n,). With a horizon it also takes the time.
+    """
+    factor = model.discount if discount is None else Criterion.of(discount).discount
+    if getattr(value, "dimension", model.dimension) != model.dimension:
+        raise InputError(f"{value} is not for states of {model.dimension} coordinates")
+    if not isinstance(value, CompiledValue):
+        value = _checked(model, value)
+        if not isinstance(model, TabularMDP) or model.horizon is not None:
+            return GreedyPolicy(model, value, factor)
+        value = _Tabulated(value, model)
+    return _CompiledGreedyPolicy(model, value, factor)
+
+
+@record(Rule)
+class _Random(NamedTuple):
+    """The memory holds the key of the replication's own random numbers."""
+
+    unused: int = 0
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        first, end = dynamics.options(state, part)
+        count = 0
+        for option in range(first, end):
+            count += dynamics.available(state, option)
+        skip = int(count * uniform(memory[0], t * dynamics.parts() + part))
+        for option in range(first, end):
+            skip -= dynamics.available(state, option)
+            if skip < 0:
+                return option
+        return NONE
+
+
+class RandomPolicy(CompiledPolicy):
+    """Takes each available action with equal probability.
+
+    `seed` is for direct calls. A simulation supplies its own random numbers.
+    """
+
+    def __init__(self, model: Model, seed: int = 0) -> None:
+        self.model, self._rng = model, generator(seed, "random policy")
+
+    def compiled(self) -> Record:
+        return _Random()
+
+    def memory(self, states: IntArray, rng: np.random.Generator) -> IntArray:
+        return stream_keys(rng, len(states)).reshape(-1, 1)
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        batch = self.model.as_states(states)
+        return self.decide(batch, self.memory(batch, self._rng), self.model.as_time(t))
+
+    def __repr__(self) -> str:
+        return "<random policy>"

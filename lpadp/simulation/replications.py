@@ -1,0 +1,173 @@
+"""The simulator: independent runs of one policy from the start state, advanced together."""
+
+import inspect
+import threading
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lpadp.mdp.arrays import FloatArray, IntArray, scratch
+from lpadp.mdp.compiled import Record, kernel
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import stream_keys, uniform
+from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, GivenAction, PolicyWithMemory, as_actions
+from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state
+
+_CALL_SECONDS = 0.05
+"""Kernels cannot be interrupted, so calls stop growing at about this length."""
+
+
+class _Runs(NamedTuple):
+    """One row for each replication."""
+
+    keys: IntArray
+    states: IntArray
+    memory: IntArray
+    times: IntArray
+    standing: FloatArray
+    """The state's own cost, or NaN before the first step."""
+    weights: FloatArray
+    costs: FloatArray
+    """Carried from call to call, so that where calls end has no effect on the sums."""
+
+
+@kernel
+def _simulate(
+    dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount: float, state: IntArray
+) -> None:
+    """Advance each run to time `until`, or until its rule needs more memory."""
+    for run in range(len(runs.keys)):
+        key, memory, t = runs.keys[run], runs.memory[run], runs.times[run]
+        copy_state(runs.states[run], state)
+        standing = runs.standing[run] if t else dynamics.state_cost(state)
+        weight, total = runs.weights[run], runs.costs[run]
+        dynamics.open(state, t)
+        rule.enter(dynamics, state, t, memory)
+        full = False
+        while t < until and not full:
+            dynamics.open(state, t)
+            cost, outcome = dynamics.draw(rule, state, t, memory, uniform(key, t))
+            total += weight * (standing + cost)
+            weight *= discount
+            t += 1
+            if outcome != NONE:
+                standing += dynamics.move(state, outcome)
+                full = rule.observe(dynamics, state, memory, outcome)
+        copy_state(state, runs.states[run])
+        runs.times[run], runs.standing[run] = t, standing
+        runs.weights[run], runs.costs[run] = weight, total
+
+
+def runs_compiled(model: Model, policy: AnyPolicy) -> bool:
+    return isinstance(policy, CompiledPolicy) and model.same_dynamics(policy.model)
+
+
+class _PythonPolicy:
+    """A function of a batch of states, with the time or a memory if it takes one."""
+
+    def __init__(self, model: Model, policy: Any, states: IntArray) -> None:
+        if not callable(policy):
+            hint = "; pass its .policy" if hasattr(policy, "policy") else ""
+            raise InputError(
+                f"a policy must be a function of a batch of states, not {policy!r}{hint}"
+            )
+        self._model, self._policy = model, policy
+        self._remembers = isinstance(policy, PolicyWithMemory)
+        self._memory = policy.start(states.copy()) if self._remembers else None
+        self._takes_time = model.horizon is not None and "t" in inspect.signature(policy).parameters
+
+    def act(self, states: IntArray, t: int) -> IntArray:
+        if self._remembers:
+            self._before = states.copy()
+            actions = self._policy(states.copy(), self._memory)
+        elif self._takes_time:
+            actions = self._policy(states.copy(), t=t)
+        else:
+            actions = self._policy(states.copy())
+        self._actions = actions
+        return as_actions(self._model, states, actions, t)
+
+    def observe(self, states: IntArray) -> None:
+        if self._remembers:
+            self._memory = self._policy.update(
+                self._memory, self._before, self._actions, states.copy()
+            )
+
+
+class Replications:
+    """`count` runs, each with its own random numbers, which do not depend on the policy."""
+
+    def __init__(
+        self,
+        model: Model,
+        policy: AnyPolicy,
+        rng: np.random.Generator,
+        count: int,
+        discount: float = 1.0,
+    ) -> None:
+        self.model, self.t, self._discount = model, 0, discount
+        keys, states = stream_keys(rng, count), np.tile(model.start, (count, 1))
+        policy_rng = np.random.default_rng(rng.integers(2**63))
+        self._policy: CompiledPolicy | _PythonPolicy
+        if isinstance(policy, CompiledPolicy) and runs_compiled(model, policy):
+            self._policy, memory = policy, policy.memory(states, policy_rng)
+        else:
+            self._policy, memory = (
+                _PythonPolicy(model, policy, states),
+                np.zeros((count, 0), np.int64),
+            )
+        times = np.zeros(count, np.int64)
+        self._runs = _Runs(
+            keys, states, memory, times, np.zeros(count), np.ones(count), np.zeros(count)
+        )
+        self._stride = 1
+        self._local = threading.local()
+
+    @property
+    def states(self) -> IntArray:
+        return self._runs.states
+
+    @property
+    def costs(self) -> FloatArray:
+        """Each run's discounted cost so far."""
+        return self._runs.costs
+
+    def actions(self) -> IntArray:
+        """The actions (n, k) of the last step for a Python policy, or else of the next."""
+        if isinstance(self._policy, _PythonPolicy):
+            return self._runs.memory
+        actions = self._policy.decide(self.states, self._runs.memory, self.t)
+        return actions.reshape(len(actions), -1)
+
+    def advance(self, until: int) -> None:
+        """Move all runs toward time `until`, in one short call. Repeat until `t` is there."""
+        if isinstance(self._policy, _PythonPolicy):
+            self._runs = self._runs._replace(memory=self._policy.act(self.states, self.t))
+            with self.model.dynamics() as dynamics:
+                self._run(dynamics, GivenAction(), self._runs, self.t + 1)
+            self._policy.observe(self.states)
+            self.t += 1
+            return
+        policy, began = self._policy, time.perf_counter()
+        until = min(until, self.t + self._stride)
+
+        def work(dynamics: Record, rows: slice) -> None:
+            if not hasattr(self._local, "rule"):
+                self._local.rule = policy.compiled()
+            self._run(dynamics, self._local.rule, _Runs(*(a[rows] for a in self._runs)), until)
+
+        while True:
+            self.model.spread(work, len(self.states), grain=1 + 4096 // (until - self.t))
+            if self._runs.times.min() == until:
+                break
+            memory = self._runs.memory
+            self._runs = self._runs._replace(memory=np.hstack([memory, np.zeros_like(memory)]))
+        if time.perf_counter() - began < _CALL_SECONDS / 4:
+            self._stride = max(self._stride, 4 * (until - self.t))
+        self.t = until
+
+    def _run(self, dynamics: Record, rule: Record, runs: _Runs, until: int) -> None:
+        state = scratch(self.model.dimension, np.int64)
+        _simulate(dynamics, rule, runs, until, self._discount, state)

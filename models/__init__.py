@@ -1,0 +1,6 @@
+"""Problem families. Each uses only the public model protocol."""
+
+from lpadp.models.controlled_queue import ControlledQueue
+from lpadp.models.queueing import Queue, QueueingNetwork
+
+__all__ = ["ControlledQueue", "Queue", "QueueingNetwork"]

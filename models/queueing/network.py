@@ -1,0 +1,168 @@
+"""The queueing network as a model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lpadp.alp.sampling import Geometric
+from lpadp.alp.suggestion import AlpSuggestion
+from lpadp.basis import Polynomial
+from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, Positive
+from lpadp.mdp.box import Box
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, ModelError, positive_number, suggestion
+from lpadp.mdp.events import Event, EventModel, Option
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import CompiledPolicy
+from lpadp.models.queueing.rules import FifoPolicy, IndexPolicy
+from lpadp.models.queueing.topology import Queue, Topology
+
+if TYPE_CHECKING:
+    import networkx
+
+IDLE = OUTSIDE = -1
+
+
+class QueueingNetwork(EventModel):
+    """The state is the queue lengths. An action gives each server a non-empty queue, or −1.
+
+    A step holds at most one arrival or completion, each with probability rate / clock_rate.
+    An arrival to a full queue is lost, and a job whose next queue is full stays where it is.
+    With `idling=False`, a server that has work must take some. The default criterion is average.
+    """
+
+    name = "network"
+
+    def __init__(
+        self,
+        queues: Sequence[Queue | Mapping[str, Any]],
+        *,
+        idling: bool = True,
+        clock_rate: float | None = None,
+        discount: float | None = None,
+        horizon: int | None = None,
+        criterion: str | None = None,
+    ) -> None:
+        self.topology = topology = Topology(queues)
+        self.idling = idling
+        least = topology.least_clock_rate
+        self.clock_rate = least if clock_rate is None else positive_number("clock_rate", clock_rate)
+        if self.clock_rate < least * (1 - 1e-12):
+            raise ModelError(
+                f"clock_rate is {clock_rate}, but must be at least {least:.10g}: "
+                "all arrival rates plus each server's fastest service rate"
+            )
+        self.routes: list[tuple[int, int]] = []
+        """Each event's source and target queue, in the event table's order."""
+        servers = [
+            [*map(self._service, served), Option(IDLE, last_resort=not idling)]
+            for served in topology.servers.values()
+        ]
+        arrivals = [
+            self._event(rate, OUTSIDE, queue)
+            for queue, rate in enumerate(topology.arrival_rates)
+            if rate
+        ]
+        super().__init__(
+            Box(np.zeros_like(topology.capacities), topology.capacities),
+            servers,
+            arrivals,
+            topology.holding_costs,
+            Criterion("average").overridden(discount, horizon, criterion),
+        )
+        self.check_criterion()
+
+    def _event(self, rate: float, source: int, target: int) -> Event:
+        self.routes.append((source, target))
+        change = {} if source == target else {source: -1, target: 1}
+        change.pop(OUTSIDE, None)
+        return Event(min(rate / self.clock_rate, 1.0), change)
+
+    def _service(self, queue: int) -> Option:
+        topology = self.topology
+        shares = {
+            int(t): topology.routing[queue, t] for t in np.flatnonzero(topology.routing[queue])
+        }
+        shares[OUTSIDE] = topology.leaving[queue]
+        rate = topology.service_rates[queue]
+        events = [self._event(rate * p, queue, target) for target, p in shares.items() if p]
+        return Option(queue, events, needs=queue)
+
+    @classmethod
+    def from_graph(cls, graph: "networkx.DiGraph[Any]", **options: Any) -> "QueueingNetwork":
+        """A network whose queues are the nodes, with a `Queue`'s fields as their attributes.
+
+        An edge routes jobs with its `probability`, which a node's only edge may leave at 1.
+        """
+        if not graph.is_directed() or graph.is_multigraph():
+            raise InputError("a network's graph must be a networkx.DiGraph")
+        queues = []
+        for node, attributes in graph.nodes(data=True):
+            edges = graph.adj[node]
+            for target, edge in edges.items():
+                if "probability" not in edge and (len(edges) > 1 or "weight" in edge):
+                    raise InputError(f"the edge from {node!r} to {target!r} needs a 'probability'")
+            routes = {str(target): edge.get("probability", 1.0) for target, edge in edges.items()}
+            # Graphs also carry what is for drawing, such as positions.
+            fields = {k: v for k, v in attributes.items() if k not in _DRAWING_ATTRIBUTES}
+            queues.append({**fields, "name": str(node), "next": routes})
+        return cls(queues, **options)
+
+    def check_criterion(self) -> None:
+        if self.criterion.kind == "average":
+            self.topology.check_stable()
+        elif self.criterion.kind == "total" and self.topology.arrival_rates.any():
+            raise ModelError("arrivals never stop, so the total cost is infinite")
+
+    def same_dynamics(self, other: Model) -> bool:
+        return super().same_dynamics(other) and getattr(other, "routes", None) == self.routes
+
+    def priority(self, order: Sequence[str | int]) -> CompiledPolicy:
+        """Serve the first non-empty queue in `order`, which has every queue's name or position."""
+        names = self.topology.names
+        positions: dict[str | int, int] = {key: i for i, n in enumerate(names) for key in (n, i)}
+        for queue in order:
+            if queue not in positions:
+                raise InputError(f"no queue is named {queue!r}; {suggestion(str(queue), names)}")
+        ranking = [positions[queue] for queue in order]
+        if sorted(ranking) != list(range(len(names))):
+            raise InputError(f"a priority order must hold each of the {len(names)} queues once")
+        return IndexPolicy(self, "priority", offsets=-np.argsort(ranking))
+
+    def heuristics(self) -> dict[str, CompiledPolicy]:
+        """The usual rules, by name. Ties go to the later queue."""
+        topology = self.topology
+        rates, costs = topology.service_rates, topology.holding_costs
+        identity = np.eye(self.dimension)
+        rules = [
+            IndexPolicy(self, "longest-queue", slopes=identity),
+            FifoPolicy(self),
+            IndexPolicy(self, "last-buffer-first", offsets=-topology.services_left.round(9)),
+            IndexPolicy(self, "c-mu", offsets=costs * rates),
+            IndexPolicy(
+                self, "max-pressure", slopes=rates[:, None] * (identity - topology.routing)
+            ),
+        ]
+        return {rule.name: rule for rule in rules}
+
+    def suggest_alp(self) -> AlpSuggestion:
+        cubic = math.comb(self.dimension + 3, 3) <= 100
+        return AlpSuggestion(Polynomial(3 if cubic else 2), Geometric(0.95), discount=0.99)
+
+
+_DRAWING_ATTRIBUTES = ("pos", "label", "color", "colour", "size", "shape", "subset", "layer")
+
+
+class _File(Fields):
+    queues: list[Any]
+    clock_rate: Positive | None = None
+    idling: bool = True
+
+
+def from_instance(instance: Instance) -> QueueingNetwork:
+    file = _File.read(instance.fields, also=COMMON_KEYS)
+    return QueueingNetwork(
+        file.queues, idling=file.idling, clock_rate=file.clock_rate, **instance.criterion_keywords
+    )

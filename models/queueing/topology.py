@@ -1,0 +1,143 @@
+"""A network's queues, servers and routes, and the traffic that they imply."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+
+from lpadp.formats.schema import Fields, NonNegative, Positive, Probability
+from lpadp.mdp.arrays import BoolArray, FloatArray
+from lpadp.mdp.box import UNBOUNDED
+from lpadp.mdp.errors import InputError, ModelError, TooLargeError, suggestion
+
+MAX_QUEUES = 2_000
+_ROUNDING = 1e-9
+
+
+class Queue(Fields):
+    """One class of jobs. `next` is a queue's name, or probabilities by name; the rest leave."""
+
+    name: str
+    server: str
+    service_rate: Positive
+    arrival_rate: NonNegative = 0.0
+    next: dict[str, Probability] = pydantic.Field(default_factory=dict)
+    holding_cost: NonNegative = 1.0
+    capacity: Annotated[int, pydantic.Field(ge=1, le=10**12)] | None = None
+
+    @pydantic.field_validator("next", mode="before")
+    @classmethod
+    def _one_name_is_certain(cls, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            raise ValueError("it must be one name, or probabilities such as { q2 = 0.7, q3 = 0.3 }")
+        return {} if value is None else {value: 1.0} if isinstance(value, (str, int)) else value
+
+
+def _read_queue(position: int, queue: Queue | Mapping[str, Any]) -> Queue:
+    if isinstance(queue, Queue):
+        return queue
+    if not isinstance(queue, Mapping):
+        raise InputError(f"queue number {position + 1} must be a table of keys, not {queue!r}")
+    label = repr(queue["name"]) if "name" in queue else f"number {position + 1}"
+    return Queue.read(queue, where=f"queue {label}: ")
+
+
+class Topology:
+    """Arrays over the queues, in the order given. Servers are in order of first appearance."""
+
+    def __init__(self, queues: Sequence[Queue | Mapping[str, Any]]) -> None:
+        if not queues:
+            raise InputError("a network needs at least one queue")
+        if len(queues) > MAX_QUEUES:
+            raise TooLargeError(f"{len(queues):,} queues are more than the limit of {MAX_QUEUES:,}")
+        self.queues = tuple(_read_queue(*numbered) for numbered in enumerate(queues))
+        self.names = [queue.name for queue in self.queues]
+        name, count = Counter(self.names).most_common(1)[0]
+        if count > 1:
+            raise InputError(f"{count} queues are named {name!r}")
+        self.servers: dict[str, list[int]] = {}
+        for position, queue in enumerate(self.queues):
+            self.servers.setdefault(queue.server, []).append(position)
+        self._refuse_near_twins()
+        self.arrival_rates = np.array([queue.arrival_rate for queue in self.queues])
+        self.service_rates = np.array([queue.service_rate for queue in self.queues])
+        self.holding_costs = np.array([queue.holding_cost for queue in self.queues])
+        self.capacities = np.array([queue.capacity or UNBOUNDED for queue in self.queues], np.int64)
+        self.routing = self._routing()
+        rest = 1 - self.routing.sum(axis=1)
+        self.leaving = np.where(rest > _ROUNDING, rest, 0.0)
+
+    def _refuse_near_twins(self) -> None:
+        """A slip in a server's name would otherwise add a server in silence."""
+        seen: dict[str, str] = {}
+        for server in self.servers:
+            if (twin := seen.setdefault(server.strip().casefold(), server)) != server:
+                raise InputError(
+                    f"the servers {twin!r} and {server!r} differ only in case or spaces; "
+                    "spell them alike, or give them different names"
+                )
+
+    def _routing(self) -> FloatArray:
+        positions = {name: position for position, name in enumerate(self.names)}
+        routing = np.zeros((len(positions), len(positions)))
+        for row, queue in zip(routing, self.queues, strict=True):
+            for name, probability in queue.next.items():
+                if name not in positions:
+                    raise InputError(
+                        f"queue {queue.name!r}: next names no queue {name!r}; "
+                        f"{suggestion(name, positions)}"
+                    )
+                row[positions[name]] = probability
+            if row.sum() > 1 + _ROUNDING:
+                raise InputError(f"queue {queue.name!r}: next sums to {row.sum():.10g}, above 1")
+            row /= max(row.sum(), 1.0)
+        return routing
+
+    @property
+    def least_clock_rate(self) -> float:
+        """All arrival rates plus each server's fastest service rate."""
+        fastest = sum(self.service_rates[queues].max() for queues in self.servers.values())
+        return float(self.arrival_rates.sum() + fastest)
+
+    @staticmethod
+    def _reached(sources: BoolArray, routing: FloatArray) -> BoolArray:
+        reached, frontier = sources.copy(), sources
+        while frontier.any():
+            frontier = routing[frontier].any(axis=0) & ~reached
+            reached |= frontier
+        return reached
+
+    @cached_property
+    def _can_leave(self) -> BoolArray:
+        return self._reached(self.leaving > 0, self.routing.T)
+
+    @cached_property
+    def _passing(self) -> FloatArray:
+        """I − routing, with queues that no job can leave cut off so that it has an inverse."""
+        return np.eye(len(self.queues)) - self.routing * self._can_leave[:, None]
+
+    @cached_property
+    def services_left(self) -> FloatArray:
+        """The expected number of services that a job in each queue has before it."""
+        return np.linalg.solve(self._passing, np.ones(len(self.queues))).astype(np.float64)
+
+    def loads(self, arrival_rates: FloatArray | None = None) -> dict[str, float]:
+        """The share of its time that each server must work if no arrival is lost."""
+        rates = self.arrival_rates if arrival_rates is None else arrival_rates
+        work = np.linalg.solve(self._passing.T, rates) / self.service_rates
+        return {server: float(work[queues].sum()) for server, queues in self.servers.items()}
+
+    def check_stable(self) -> None:
+        """Refuse a network that no policy keeps stable. Arrivals that can be lost do not count."""
+        certain = self.arrival_rates * (self.capacities == UNBOUNDED)
+        advice = "so no policy keeps the network stable and its average cost is infinite"
+        if (trapped := self._reached(certain > 0, self.routing) & ~self._can_leave).any():
+            raise ModelError(
+                f"jobs in queue {self.names[np.argmax(trapped)]!r} never leave, {advice}"
+            )
+        server, load = max(self.loads(certain).items(), key=lambda item: item[1])
+        if load >= 1 - 1e-12:
+            raise ModelError(f"server {server!r} has a load of {load:.4g}, {advice}")
