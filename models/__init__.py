@@ -1,6 +1,7 @@
 """Problem families. Each uses only the public model protocol."""
 
 from lpadp.models.controlled_queue import ControlledQueue
+from lpadp.models.lost_sales import LostSales
 from lpadp.models.queueing import Queue, QueueingNetwork
 
-__all__ = ["ControlledQueue", "Queue", "QueueingNetwork"]
+__all__ = ["ControlledQueue", "LostSales", "Queue", "QueueingNetwork"]
