@@ -14,6 +14,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
 from lpadp.mdp.errors import InputError, TooLargeError
 
 MAX_COLUMNS = 50_000
+_ENTRIES_AT_ONCE = 1 << 18
 
 
 def check_size(basis: object, columns: int) -> None:
@@ -58,6 +59,12 @@ class Basis(ABC):
         batch = as_rows(states, "states", None if np.ndim(states) > 1 else 1)
         form = self.closed_form(batch.shape[1])
         return self.evaluate(batch) if form is None else form.products.features(batch)
+
+    def weighted_sum(self, states: IntArray, weights: FloatArray) -> FloatArray:
+        """weights @ basis(states), without holding the matrix."""
+        step = 1 + _ENTRIES_AT_ONCE // self(states[:1]).shape[1]
+        pieces = (slice(first, first + step) for first in range(0, len(states), step))
+        return np.asarray(sum(weights[piece] @ self(states[piece]) for piece in pieces))
 
     def __add__(self, other: "BasisLike") -> "Basis":
         return Sum(self, as_basis(other))

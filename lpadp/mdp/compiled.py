@@ -24,6 +24,7 @@ from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model, typeof_impl
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 Class = TypeVar("Class", bound=type)
 Record = Any
 """An instance of a `record` class."""
@@ -77,12 +78,15 @@ class _KeyedCache(caching.FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
-def kernel(function: Function) -> Function:
-    """Compile a function that Python calls. It releases the GIL and is cached on disk."""
+def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk.
+
+    Its arguments go unchecked by mypy, which cannot see the default methods of a record.
+    """
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
     if function.__module__.startswith("lpadp."):
         dispatcher._cache = _KeyedCache(function)
-    return cast(Function, dispatcher)
+    return cast(Callable[..., Result], dispatcher)
 
 
 def inlined(function: Function) -> Function:

@@ -250,6 +250,7 @@ class EventModel(Model):
         return nullcontext(self.table)
 
     def same_dynamics(self, other: Model) -> bool:
-        return isinstance(other, EventModel) and (
-            other.table is self.table or all(map(np.array_equal, self.table, other.table))
-        )
+        if not isinstance(other, EventModel):
+            return False
+        pairs = zip(self.table, other.table, strict=True)
+        return all(np.array_equal(np.asarray(ours), np.asarray(theirs)) for ours, theirs in pairs)

@@ -79,7 +79,7 @@ class MDP(Model):
             raise ModelError(f"state {state}: {type(error).__name__}: {error}") from error
         if not first:
             raise ModelError(f"state {state} has no action")
-        return np.shape(first[0])[:1]
+        return tuple(np.shape(first[0])[:1])
 
     def _compile(self) -> Record | None:
         functions = self._functions

@@ -36,7 +36,8 @@ def integers(value: Any, length: int, what: str) -> tuple[int, ...]:
         numbers = tuple(map(operator.index, entries))
     except TypeError:
         whole = all(
-            isinstance(e, (int, float, np.number, np.bool_)) and e % 1 == 0 for e in entries
+            isinstance(e, (int, float, np.integer, np.floating, np.bool_)) and e % 1 == 0
+            for e in entries
         )
         numbers = tuple(map(int, entries)) if whole else ()
     if len(numbers) != length:

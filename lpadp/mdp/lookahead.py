@@ -88,7 +88,7 @@ class _Replay(NamedTuple):
     """Listed transitions as dynamics. A state is its row, followed by one state per outcome."""
 
     listed: Transitions
-    count: int
+    row_count: int
     fixed: IntArray
     """(1,): the open state's option for its own cost and background."""
 
@@ -124,7 +124,7 @@ class _Replay(NamedTuple):
         raise NotImplementedError
 
     def rise(self, values: Record, state: IntArray, t: int, here: float, outcome: int) -> float:
-        return float(values.table[self.count + outcome] - here)
+        return float(values.table[self.row_count + outcome] - here)
 
 
 @record(Values)

@@ -1,7 +1,7 @@
 """The protocols of policies and value functions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -135,3 +135,13 @@ def as_actions(model: Model, states: IntArray, actions: ArrayLike, t: int = 0) -
             f"which is not available in state {model.state_name(states[row])}"
         )
     return batch
+
+
+@runtime_checkable
+class HasHeuristics(Protocol):
+    def heuristics(self) -> Mapping[str, AnyPolicy]:
+        """The usual policies for a model, by name."""
+
+
+def heuristics_of(model: Model) -> dict[str, AnyPolicy]:
+    return dict(model.heuristics()) if isinstance(model, HasHeuristics) else {}

@@ -54,6 +54,10 @@ class Solution:
             return None
         return self.value(np.arange(self.model.state_count))
 
+    def describe(self) -> list[str]:
+        """Lines that tell a reader how the method reached this solution."""
+        return []
+
     def __repr__(self) -> str:
         figures = {"gain": self.gain, "objective": self.objective, "bound": self.bound}
         shown = "".join(f", {name} {x:.6g}" for name, x in figures.items() if x is not None)

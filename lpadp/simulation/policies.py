@@ -166,3 +166,9 @@ class RandomPolicy(CompiledPolicy):
 
     def __repr__(self) -> str:
         return "<random policy>"
+
+
+def random_actions(model: Model, states: IntArray, rng: np.random.Generator) -> IntArray:
+    """One random action (n, k) in each checked state."""
+    policy = RandomPolicy(model)
+    return policy.decide(states, policy.memory(states, rng), 0).reshape(len(states), -1)

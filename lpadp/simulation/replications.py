@@ -134,11 +134,13 @@ class Replications:
         """Each run's discounted cost so far."""
         return self._runs.costs
 
-    def actions(self) -> IntArray:
-        """The actions (n, k) of the last step for a Python policy, or else of the next."""
+    def step(self) -> IntArray:
+        """Take one step, and return its actions, (n, k)."""
         if isinstance(self._policy, _PythonPolicy):
+            self.advance(self.t + 1)
             return self._runs.memory
         actions = self._policy.decide(self.states, self._runs.memory, self.t)
+        self.advance(self.t + 1)
         return actions.reshape(len(actions), -1)
 
     def advance(self, until: int) -> None:
@@ -156,7 +158,7 @@ class Replications:
         def work(dynamics: Record, rows: slice) -> None:
             if not hasattr(self._local, "rule"):
                 self._local.rule = policy.compiled()
-            self._run(dynamics, self._local.rule, _Runs(*(a[rows] for a in self._runs)), until)
+            self._run(dynamics, self._local.rule, _Runs._make(a[rows] for a in self._runs), until)
 
         while True:
             self.model.spread(work, len(self.states), grain=1 + 4096 // (until - self.t))

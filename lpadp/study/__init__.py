@@ -1,0 +1,1 @@
+"""Method choice and comparisons."""

@@ -1,0 +1,3 @@
+from lpadp.cli import main
+
+main()

@@ -1,0 +1,23 @@
+"""The arguments that commands share."""
+
+from typing import Annotated
+
+import typer
+
+Instance = Annotated[
+    str, typer.Argument(metavar="INSTANCE", help="A name from `lpadp list`, or a file.")
+]
+Method = Annotated[str, typer.Option(help="auto, alp or exact.")]
+TimeLimit = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="For the solve. Evaluation comes on top.")
+]
+Seed = Annotated[int, typer.Option(help="For sampling and for simulation, which stay independent.")]
+Discount = Annotated[
+    float | None, typer.Option(help="Discount the model's costs by this each step.")
+]
+Horizon = Annotated[int | None, typer.Option(help="End the model after this many steps.")]
+CriterionName = Annotated[str | None, typer.Option("--criterion", help="average or total.")]
+Precision = Annotated[
+    float, typer.Option(help="The 95% half-width to reach, relative to the mean.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -1,0 +1,79 @@
+"""Results as tables for a terminal, and as plain data for JSON."""
+
+import math
+from typing import Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from lpadp.mdp.model import Model
+from lpadp.mdp.solution import Solution
+from lpadp.simulation.estimate import Estimate
+from lpadp.study.compare import Comparison
+
+
+def number(value: float | None) -> float | None:
+    """JSON has no infinity and no NaN."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def estimate_data(estimate: Estimate) -> dict[str, Any]:
+    return {
+        "mean": number(estimate.mean),
+        "half_width": number(estimate.half_width),
+        "stable": estimate.stable,
+        "converged": estimate.converged,
+    }
+
+
+def model_data(model: Model) -> dict[str, Any]:
+    return {"instance": model.name, "sense": model.sense, **model.criterion.keywords()}
+
+
+def solution_data(solution: Solution) -> dict[str, Any]:
+    return {
+        "status": solution.status,
+        "method": solution.method,
+        "objective": number(solution.objective),
+        "gain": number(solution.gain),
+        "bound": number(solution.bound),
+        "seconds": solution.seconds,
+    }
+
+
+def comparison_data(comparison: Comparison) -> list[dict[str, Any]]:
+    gaps = {name: estimate_data(gap) for name, gap in comparison.gaps.items()}
+    return [
+        {"name": name, **estimate_data(estimate), "worse_than_best_by": gaps.get(name)}
+        for name, estimate in comparison.items()
+    ]
+
+
+def model_text(model: Model) -> Text:
+    return Text.assemble((model.name, "bold"), f": {model.payoff} {model.criterion}")
+
+
+def solution_text(solution: Solution) -> Text:
+    lines = [f"{solution.method}: {solution.status.replace('_', ' ')} in {solution.seconds:.2f} s"]
+    lines += [f"  {line}" for line in solution.describe()]
+    if solution.bound is not None:
+        lines.append(f"  proved bound: no policy does better than {solution.bound:.7g}")
+    return Text("\n".join(lines))
+
+
+def comparison_table(model: Model, comparison: Comparison) -> Group:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column("policy")
+    table.add_column(model.payoff, justify="right")
+    if comparison.gaps:
+        table.add_column("worse than the best by", justify="right")
+    for name, estimate in comparison.items():
+        cells = [name, estimate, *[comparison.gaps.get(name, "")] * bool(comparison.gaps)]
+        table.add_row(
+            *(Text(str(cell)) for cell in cells), style="bold" * (name == comparison.best)
+        )
+    simulated = any(estimate.steps for estimate in comparison.values())
+    note = "± is a 95% interval, from simulation on fresh random numbers."
+    return Group(table, *[Text(note, "dim")] * simulated)

@@ -1,0 +1,104 @@
+"""Discounted, total and finite-horizon costs, from independent episodes."""
+
+import math
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.transitions import transitions
+from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
+from lpadp.simulation.replications import Replications
+
+_FIRST_BATCH, _LARGEST_BATCH = 512, 16_384
+_LEAST_EPISODES_IF_ALIKE = 8_192
+"""Episodes that all cost the same may yet have rare exceptions."""
+_STAGE_WEIGHT = 1 / 16
+"""A discounted episode runs in stages, over each of which the discount falls by this factor."""
+_LEAST_STAGES = 3
+_STALLED_STEPS = 1 << 18
+
+
+class Episodes:
+    def __init__(
+        self, model: Model, policy: AnyPolicy, rng: np.random.Generator, precision: float
+    ) -> None:
+        self._model, self._policy, self._rng, self._precision = model, policy, rng, precision
+        self._tail = 0.0
+        """An allowance for the discounted cost after the episodes' end."""
+        self.steps = 0
+        self.samples = np.zeros(0)
+        """Each episode's figure, in the user's sense."""
+        self.estimate = undecided(0)
+
+    @property
+    def length(self) -> int:
+        """Runs of equal length have used the same random numbers."""
+        return len(self.samples)
+
+    def extend(self) -> Iterator[None]:
+        """Add a batch of episodes and update the estimate, yielding often."""
+        model = self._model
+        count = min(max(self.length, _FIRST_BATCH), _LARGEST_BATCH)
+        runs = Replications(model, self._policy, self._rng, count, model.discount)
+        final: FloatArray | float = 0.0
+        if model.horizon is not None:
+            yield from self._run(runs, model.horizon)
+            final = model.discount**model.horizon * model.terminal(runs.states)
+        elif model.discount < 1:
+            yield from self._run_discounted(runs)
+        elif growth := (yield from self._run_to_the_end(runs)):
+            self.estimate = unstable(model.sign * growth, self.steps)
+            return
+        self.samples = np.concatenate([self.samples, model.sign * runs.costs + final])
+        alike = np.ptp(self.samples) == 0
+        mean = float(self.samples[0] if alike else self.samples.mean())
+        width = self._tail + (0.0 if alike else half_width(self.samples))
+        tried = not alike or self.length >= _LEAST_EPISODES_IF_ALIKE
+        done = tried and width <= self._precision * abs(mean)
+        self.estimate = Estimate(mean, width, True, done, self.steps)
+
+    def _run(self, runs: Replications, until: int) -> Iterator[None]:
+        while (before := runs.t) < until:
+            runs.advance(until)
+            self.steps += (runs.t - before) * len(runs.states)
+            yield
+
+    def _run_discounted(self, runs: Replications) -> Iterator[None]:
+        """Until the last stage adds next to nothing. What follows is about 1/15 of that."""
+        discount = self._model.discount
+        stage = math.ceil(math.log(_STAGE_WEIGHT) / math.log(discount)) if discount else 1
+        yield from self._run(runs, (_LEAST_STAGES - 1) * stage)
+        while True:
+            before = runs.costs.copy()
+            yield from self._run(runs, runs.t + stage)
+            added, total = abs((runs.costs - before).mean()), np.abs(runs.costs).mean()
+            # Costs that are all 0 so far may only be late.
+            if added < self._precision / 20 * total or discount**runs.t < 1e-16:
+                self._tail = max(self._tail, added / 4)
+                return
+
+    def _run_to_the_end(self, runs: Replications) -> Generator[None, None, float]:
+        """Until every episode has ended. If they stop ending, return the cost that they add."""
+        box = self._model.box
+        patience = max(_STALLED_STEPS, 4 * box.size if box is not None and box.is_finite else 0)
+        counts = [-1, -1]
+        while True:
+            costs, states = runs.costs.copy(), runs.states.copy()
+            yield from self._run(runs, max(2 * runs.t, 32))
+            last = runs.states.copy()
+            ended = _stays_for_free(self._model, last, runs.step())
+            ended &= (runs.costs == costs) & (last == states).all(axis=1)
+            counts.append(int(ended.sum()))
+            if ended.all() or (runs.t >= patience and counts[-1] == counts[-3]):
+                return float((runs.costs - costs).sum())
+
+
+def _stays_for_free(model: Model, states: IntArray, actions: IntArray) -> BoolArray:
+    listed = transitions(model, states, actions)
+    owners = np.repeat(np.arange(len(states)), np.diff(listed.first_outcomes()))
+    stays: BoolArray = listed.costs.reshape(len(states), -1).sum(axis=1) == 0
+    stays[owners[(listed.next_states != states[owners]).any(axis=1)]] = False
+    return stays

@@ -1,0 +1,50 @@
+"""A simulated figure with its confidence interval."""
+
+import math
+from dataclasses import dataclass
+
+from lpadp.mdp.arrays import FloatArray
+
+_NORMAL_QUANTILE = 1.959963984540054
+
+
+def half_width(samples: FloatArray) -> float:
+    """Of the 95% Student interval for the mean of independent samples, 30 or more of them."""
+    z, freedom = _NORMAL_QUANTILE, len(samples) - 1
+    # Fisher's expansion, good to 1e-4 here, spares a slow import of SciPy's special functions.
+    quantile = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    return quantile * float(samples.std(ddof=1)) / math.sqrt(len(samples))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A policy's cost or reward from the start state, under the model's criterion."""
+
+    mean: float
+    """Infinite for an unstable policy, and NaN when a run was cut short with no usable figure."""
+    half_width: float
+    """Of the 95% confidence interval."""
+    stable: bool | None = True
+    """None when a run was cut short before it could tell."""
+    converged: bool = True
+    """Whether the run reached the precision asked for, or found the policy unstable."""
+    steps: int = 0
+    interrupted: bool = False
+
+    def __str__(self) -> str:
+        if not self.stable:
+            return "unknown (cut short)" if self.stable is None else "unstable"
+        if self.half_width > 0:
+            digits = min(max(1 - math.floor(math.log10(self.half_width)), 0), 12)
+            text = f"{self.mean:.{digits}f} ± {self.half_width:.{digits}f}"
+        else:
+            text = f"{self.mean:.7g}"
+        return text if self.converged else f"{text} (not converged)"
+
+
+def unstable(sign: float, steps: int) -> Estimate:
+    return Estimate(math.copysign(math.inf, sign), math.inf, False, True, steps)
+
+
+def undecided(steps: int) -> Estimate:
+    return Estimate(math.nan, math.inf, None, False, steps)

@@ -1,0 +1,104 @@
+"""Policies side by side, on common random numbers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy, heuristics_of
+from lpadp.mdp.solution import Solution
+from lpadp.simulation.estimate import Estimate, half_width, undecided
+from lpadp.simulation.evaluate import (
+    DEFAULT_SECONDS,
+    DEFAULT_STEPS,
+    Measurement,
+    measure,
+    measurements,
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Mapping[str, Estimate]):
+    """Each policy's estimate by name, best first."""
+
+    estimates: dict[str, Estimate]
+    gaps: dict[str, Estimate]
+    """How much worse than the best each other stable policy is, from paired replications."""
+
+    @property
+    def best(self) -> str | None:
+        """None if no policy is stable."""
+        return next((name for name, estimate in self.items() if estimate.stable), None)
+
+    def __getitem__(self, name: str) -> Estimate:
+        return self.estimates[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.estimates)
+
+    def __len__(self) -> int:
+        return len(self.estimates)
+
+    def __repr__(self) -> str:
+        width = max(map(len, self))
+        return "\n".join(
+            f"{name:{width}}  {estimate}"
+            + (f"  (worse by {self.gaps[name]})" if name in self.gaps else "")
+            for name, estimate in self.items()
+        )
+
+
+def compare(
+    model: Model,
+    policies: Mapping[str, AnyPolicy | Solution] | None = None,
+    precision: float = 0.01,
+    seed: int = 0,
+    *,
+    time_limit: float | None = DEFAULT_SECONDS,
+    max_steps: int = DEFAULT_STEPS,
+    progress: ProgressCallback | None = None,
+) -> Comparison:
+    """Evaluate policies or solutions by name, by default the model's heuristics.
+
+    The limits are for each policy. Ctrl-C ends the whole comparison with what it has.
+    """
+    given = heuristics_of(model) if policies is None else policies
+    if not isinstance(given, Mapping) or not given:
+        raise InputError("give the policies to compare as a dict, by name")
+    max_steps = whole_number("max_steps", max_steps)
+    rules = [each.policy if isinstance(each, Solution) else each for each in given.values()]
+    runs = dict(zip(map(str, given), measurements(model, rules, precision, seed), strict=True))
+    estimates = {name: undecided(0) for name in runs}
+
+    def run(name: str, length: int = 0) -> None:
+        if not any(estimate.interrupted for estimate in estimates.values()):
+            estimates[name] = measure(
+                runs[name], Budget(time_limit, progress), max_steps, name, length
+            )
+
+    def ranked() -> list[str]:
+        stable = [name for name in runs if estimates[name].stable]
+        return sorted(stable, key=lambda name: model.sign * estimates[name].mean)
+
+    for name in runs:
+        run(name)
+    # Common random numbers cancel only between runs of one length, so even up the close ones.
+    close = [
+        name
+        for name in ranked()
+        if (gap := _gap(model, runs[name], runs[ranked()[0]])).mean <= gap.half_width
+        and estimates[name].converged
+    ]
+    for name in close:
+        run(name, max(runs[other].length for other in close))
+    order = ranked()
+    gaps = {name: _gap(model, runs[name], runs[order[0]]) for name in order[1:]}
+    return Comparison({name: estimates[name] for name in [*order, *runs]}, gaps)
+
+
+def _gap(model: Model, run: Measurement, best: Measurement) -> Estimate:
+    """Episodes that only one of the two has run are left out."""
+    count = min(len(run.samples), len(best.samples))
+    differences = model.sign * (run.samples[:count] - best.samples[:count])
+    return Estimate(float(differences.mean()), half_width(differences))
