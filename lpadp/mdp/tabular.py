@@ -1,6 +1,8 @@
 """A model from arrays."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +11,19 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, kernel_ready
 from lpadp.mdp.box import Box
-from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, whole_number
+from lpadp.mdp.errors import InputError, ModelError, suggestion, whole_number
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.model import Model
-from lpadp.mdp.records import Dynamics, Values
+from lpadp.mdp.parallel import in_parallel
+from lpadp.mdp.records import NONE, Dynamics, Values
+from lpadp.mdp.rows import read_rows, stochastic
+
+_ENTRIES_PER_THREAD = 200_000
+_ROUNDED_ZERO = -1e-12
+"""1 − p − q may round to just below 0."""
+_FINE, _NO_ACTION, _BAD_COST, _BAD_INDEX, _BAD_PROBABILITY, _BAD_SUM = range(6)
 
 
 @record(Dynamics)
@@ -53,28 +62,59 @@ class _Table(NamedTuple):
         return values.at(self.next_states[outcome], t) - here
 
 
-def _as_matrix(P: Any, states: int, actions: int) -> scipy.sparse.csr_array:
-    """Any of the three forms as a sparse matrix with row s·A + a."""
-    if isinstance(P, (list, tuple)):
-        matrices = [scipy.sparse.csr_array(matrix) for matrix in P]
-        if [matrix.shape for matrix in matrices] != [(states, states)] * actions:
-            raise InputError(f"as a list, P must hold {actions} matrices of {states} × {states}")
-        order = np.arange(states * actions).reshape(actions, states).T.ravel()
-        return scipy.sparse.csr_array(scipy.sparse.vstack(matrices, format="csr")[order])
-    wanted = (states * actions, states) if scipy.sparse.issparse(P) else (states, actions, states)
-    if np.shape(P) != wanted:
-        raise InputError(f"P must have shape {wanted}, not {np.shape(P)}")
-    return scipy.sparse.csr_array(P.reshape(states * actions, states))
+@kernel
+def _first_fault(
+    rows: Record, costs: FloatArray, first_state: int, end_state: int
+) -> tuple[int, int, float]:
+    """What is wrong with the first broken row of these states, the row, and its sum."""
+    states, actions = costs.shape
+    for state in range(first_state, end_state):
+        stuck = True
+        for action in range(actions):
+            row, cost = state * actions + action, costs[state, action]
+            first, end = rows.span(row)
+            if first > end or end > np.uint64(len(rows.entries)):
+                return _BAD_INDEX, row, 0.0
+            if cost == np.inf:
+                continue
+            stuck = False
+            total, negative, outside = 0.0, False, False
+            for entry in range(first, end):
+                total += rows.entries[entry]
+                negative |= rows.entries[entry] < _ROUNDED_ZERO
+                outside |= rows.column(first, entry) >= np.uint64(states)
+            if not cost > -np.inf:
+                return _BAD_COST, row, total
+            if outside | negative:
+                return _BAD_INDEX if outside else _BAD_PROBABILITY, row, total
+            if not abs(total - 1) <= SUM_TOLERANCE:
+                return _BAD_SUM, row, total
+        if stuck:
+            return _NO_ACTION, state * actions, 0.0
+    return _FINE, NONE, 0.0
+
+
+def _names(names: Sequence[str] | None, count: int, what: str) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    texts = tuple(map(str, names))
+    if len(texts) != count or len(set(texts)) != count:
+        raise InputError(f"{what} must hold {count} different names, not {len(set(texts))}")
+    return texts
 
 
 class TabularMDP(Model):
     """A model from transition probabilities `P` and `costs` or `rewards` of shape (S, A).
 
     `P` is a sparse matrix (S·A, S) with row s·A + a, an array (S, A, S), or a list of A matrices
-    (S, S). A cost of +inf or a reward of −inf marks an unavailable action.
+    (S, S). A cost of +inf or a reward of −inf marks an unavailable action. Rows that sum to within
+    1e-5 of 1 count as rescaled. A CSR matrix or an array is read in place, so do not change it
+    while the model is in use.
     """
 
     box: Box
+    costs: FloatArray
+    """(S, A), to be minimised: rewards have their sign changed."""
 
     def __init__(
         self,
@@ -86,57 +126,100 @@ class TabularMDP(Model):
         horizon: int | None = None,
         criterion: str | None = None,
         terminal: ArrayLike = 0.0,
-        start: int = 0,
+        start: int | str = 0,
         name: str = "model",
+        state_names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
     ) -> None:
         if (costs is None) == (rewards is None):
             raise InputError("give either costs or rewards")
         self.name, self.sense = name, "min" if rewards is None else "max"
         self.criterion = Criterion.of(discount, horizon, criterion)
-        table = self.sign * np.asarray(costs if rewards is None else rewards, np.float64)
-        if table.ndim != 2 or not table.size:
-            raise InputError(f"{self.payoff}s must have shape (S, A), not {table.shape}")
-        self.state_count, self.action_count = table.shape
+        try:
+            self.costs = np.array(costs if rewards is None else rewards, np.float64, order="C")
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{self.payoff}s must be an array of numbers: {error}") from error
+        if self.costs.ndim != 2 or not self.costs.size:
+            raise InputError(f"{self.payoff}s must have shape (S, A), not {self.costs.shape}")
+        if rewards is not None:
+            np.subtract(0.0, self.costs, out=self.costs)
+        self.state_count, self.action_count = self.costs.shape
+        self.state_names = _names(state_names, self.state_count, "state_names")
+        self.action_names = _names(action_names, self.action_count, "action_names")
         self.box = Box(np.zeros(1, np.int64), np.array([self.state_count - 1]))
-        self.start = np.array([whole_number("start", start, 0)])
-        self.as_states(self.start)
-        self._terminal = np.broadcast_to(as_floats(terminal, "terminal"), self.state_count)
-        matrix = _as_matrix(P, *table.shape).astype(np.float64)
-        lengths = np.diff(matrix.indptr)
-        sums = self._checked_sums(matrix, table)
-        self._table = _Table(
-            self.action_count,
-            kernel_ready(table.ravel(), np.float64),
-            kernel_ready(matrix.indptr, np.int64),
-            kernel_ready(matrix.indices[:, None], np.int64),
-            matrix.data / np.repeat(sums, lengths),
-        )
+        self.start = np.array([self._start_number(start)])
+        self._terminal = as_floats(terminal, "terminal")
+        if self._terminal.shape not in ((), (self.state_count,)):
+            raise InputError(f"terminal must be a number or have shape ({self.state_count},)")
+        self.rows = read_rows(P, self.state_count, self.action_count)
+        self._check()
 
-    def _checked_sums(self, matrix: scipy.sparse.csr_array, costs: FloatArray) -> FloatArray:
-        available = costs.ravel() != np.inf
-        sums = np.where(available, matrix.sum(axis=1), 1.0)
-        least = np.where(available, matrix.min(axis=1).toarray().ravel(), 0.0)
-        for broken, figures, problem in (
-            (~(costs.ravel() > -np.inf), self.sign * costs.ravel(), f"the {self.payoff} is"),
-            (~(least >= -1e-12), least, "a probability is"),
-            (~(np.abs(sums - 1) <= SUM_TOLERANCE), sums, "the probabilities sum to"),
-        ):
-            if broken.any():
-                row = int(np.argmax(broken))
-                state, action = divmod(row, self.action_count)
-                raise ModelError(f"state {state}, action {action}: {problem} {figures[row]:.10g}")
-        if (stuck := (costs == np.inf).all(axis=1)).any():
-            raise ModelError(f"state {np.argmax(stuck)} has no available action")
-        return sums
+    def _start_number(self, start: int | str) -> int:
+        if isinstance(start, str) and self.state_names is not None:
+            if start not in self.state_names:
+                advice = suggestion(start, self.state_names[:1000])
+                raise InputError(f"start names no state {start!r}; {advice}")
+            return self.state_names.index(start)
+        if (number := whole_number("start", start, 0)) >= self.state_count:
+            raise InputError(f"start is {start}, but the states are 0 to {self.state_count - 1}")
+        return number
+
+    def _check(self) -> None:
+        def check(states: slice) -> tuple[int, int, float]:
+            return _first_fault(self.rows, self.costs, states.start, states.stop)
+
+        grain = 1 + _ENTRIES_PER_THREAD * self.state_count // (1 + len(self.rows.entries))
+        for fault, row, total in in_parallel(check, self.state_count, grain):
+            if fault != _FINE:
+                raise self._explain(fault, row, total)
+
+    def _explain(self, fault: int, row: int, total: float) -> ModelError:
+        state, action = divmod(row, self.action_count)
+        place = f"state {self.state_name(np.array([state]))}"
+        if fault == _NO_ACTION:
+            return ModelError(f"{place} has no available action")
+        entries = self.rows.entries[slice(*self.rows.span(row))]
+        mark = "a cost of +inf" if self.sense == "min" else "a reward of -inf"
+        problem = {
+            _BAD_COST: f"the {self.payoff} is {self.sign * self.costs[state, action]}",
+            _BAD_INDEX: "the sparse matrix has an index out of range",
+            _BAD_PROBABILITY: f"a probability is {np.fmin.reduce(entries, initial=0):.10g}",
+            _BAD_SUM: f"the probabilities sum to {total:.10g}, not 1"
+            + f"; {mark} marks an action as unavailable" * (total == 0),
+        }[fault]
+        return ModelError(f"{place}, action {self.action_name(np.array([action]))}: {problem}")
+
+    @cached_property
+    def transition_matrix(self) -> scipy.sparse.csr_array:
+        """(S·A, S) in float64, with row s·A + a summing to 1, or empty if it is unavailable."""
+        return stochastic(self.rows, self.costs.ravel(), self.state_count)
+
+    @cached_property
+    def _table(self) -> _Table:
+        matrix = self.transition_matrix
+        return _Table(
+            self.action_count,
+            self.costs.ravel(),
+            kernel_ready(matrix.indptr, np.int64),
+            kernel_ready(matrix.indices, np.int64).reshape(-1, 1),
+            kernel_ready(matrix.data, np.float64),
+        )
 
     def dynamics(self) -> AbstractContextManager[Record]:
         return nullcontext(self._table)
 
     def terminal(self, states: IntArray) -> FloatArray:
-        return self._terminal[states[:, 0]]
+        return np.broadcast_to(self._terminal, self.state_count)[states[:, 0]]
 
     def same_dynamics(self, other: Model) -> bool:
-        return isinstance(other, TabularMDP) and other._table is self._table
+        return isinstance(other, TabularMDP) and other.rows is self.rows
 
     def state_name(self, state: IntArray) -> str:
-        return str(state.item())
+        return _name(self.state_names, state.item())
+
+    def action_name(self, action: IntArray) -> str:
+        return _name(self.action_names, action.item())
+
+
+def _name(names: Sequence[str] | None, number: int) -> str:
+    return repr(names[number]) if names is not None and 0 <= number < len(names) else str(number)

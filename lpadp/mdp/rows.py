@@ -1,0 +1,105 @@
+"""A transition matrix as kernels read it, in the user's own memory and precision."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from lpadp.mdp.arrays import FloatArray, kernel_ready
+from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.errors import InputError
+
+
+@record()
+class SparseRows(NamedTuple):
+    """CSR with unsigned indices. A row may repeat a column, and sums to 1 only roughly."""
+
+    starts: NDArray[Any]
+    columns: NDArray[Any]
+    entries: NDArray[Any]
+
+    def span(self, row: int) -> tuple[Any, Any]:
+        return np.uint64(self.starts[row]), np.uint64(self.starts[row + 1])
+
+    def column(self, first: Any, entry: Any) -> Any:
+        """The column of an entry of the row that begins at `first`."""
+        return np.uint64(self.columns[entry])
+
+
+@record()
+class DenseRows(NamedTuple):
+    width: int
+    entries: NDArray[Any]
+
+    def span(self, row: int) -> tuple[Any, Any]:
+        return np.uint64(row * self.width), np.uint64((row + 1) * self.width)
+
+    def column(self, first: Any, entry: Any) -> Any:
+        return entry - first
+
+
+def _real(entries: NDArray[Any]) -> NDArray[Any]:
+    if entries.dtype.kind not in "fiub":
+        raise InputError(f"P must hold real numbers, not {entries.dtype}")
+    return kernel_ready(entries, np.float32 if entries.dtype == np.float32 else np.float64)
+
+
+def sparse_rows(matrix: Any) -> SparseRows:
+    """A view of a CSR matrix."""
+    narrow = matrix.indptr.dtype == matrix.indices.dtype == np.int32
+    kind, unsigned = (np.int32, np.uint32) if narrow else (np.int64, np.uint64)
+    starts, columns = (
+        kernel_ready(indices, kind).view(unsigned) for indices in (matrix.indptr, matrix.indices)
+    )
+    return SparseRows(starts, columns, _real(matrix.data))
+
+
+def as_csr(rows: Record, width: int) -> scipy.sparse.csr_array:
+    """Rows as a SciPy matrix, which shares the memory of sparse ones."""
+    if isinstance(rows, DenseRows):
+        return scipy.sparse.csr_array(rows.entries.reshape(-1, width))
+    kind = np.int32 if rows.starts.itemsize == 4 else np.int64
+    arrays = rows.entries, rows.columns.view(kind), rows.starts.view(kind)
+    return scipy.sparse.csr_array(arrays, shape=(len(rows.starts) - 1, width))
+
+
+def stochastic(rows: Record, costs: FloatArray, width: int) -> scipy.sparse.csr_array:
+    """A float64 copy with sorted, positive entries that sum to 1. Unavailable rows are empty."""
+    matrix: scipy.sparse.csr_array = as_csr(rows, width).astype(np.float64)
+    unavailable = np.repeat(costs == np.inf, np.diff(matrix.indptr))
+    matrix.data[unavailable | (matrix.data < 0)] = 0.0
+    matrix.eliminate_zeros()
+    matrix.sum_duplicates()
+    matrix.data /= np.repeat(matrix @ np.ones(width), np.diff(matrix.indptr))
+    return matrix
+
+
+def read_rows(P: Any, states: int, actions: int) -> Record:
+    """Any of the three forms of P, with row s·A + a."""
+    if hasattr(P, "tocsr"):
+        if P.shape != (states * actions, states):
+            wanted = (states * actions, states)
+            raise InputError(f"as a sparse matrix, P must have shape {wanted}, not {P.shape}")
+        return sparse_rows(P.tocsr())
+    try:
+        if not isinstance(P, (list, tuple)):
+            dense = np.asarray(P)
+        elif [np.shape(matrix) for matrix in P] != [(states, states)] * actions:
+            raise InputError(f"as a list, P must hold {actions} matrices of {states} × {states}")
+        elif any(map(scipy.sparse.issparse, P)):
+            stacked = scipy.sparse.vstack(list(map(scipy.sparse.csr_array, P)), format="csr")
+            order = np.arange(states * actions).reshape(actions, states).T.ravel()
+            return sparse_rows(stacked[order])
+        else:
+            dense = np.stack(P, axis=1)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"P must be an array of numbers: {error}") from error
+    if dense.shape != (states, actions, states):
+        hint = "; pass list(P) for one matrix per action" * (
+            dense.shape == (actions, states, states)
+        )
+        raise InputError(f"P must have shape {(states, actions, states)}, not {dense.shape}{hint}")
+    return DenseRows(states, _real(dense).reshape(-1))
