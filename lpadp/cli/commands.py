@@ -83,9 +83,9 @@ def compare(
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
-        from lpadp.study.solve import METHODS
+        from lpadp.study.solve import methods_for
 
-        rules, methods = heuristics_of(model), ["auto", *METHODS]
+        rules, methods = heuristics_of(model), ["auto", *methods_for(model)]
         wanted = names or ["auto", *rules]
         policies: dict[str, AnyPolicy] = {}
         for name in wanted:
