@@ -3,5 +3,6 @@
 from lpadp.models.controlled_queue import ControlledQueue
 from lpadp.models.lost_sales import LostSales
 from lpadp.models.queueing import Queue, QueueingNetwork
+from lpadp.models.revenue import NetworkRevenue
 
-__all__ = ["ControlledQueue", "LostSales", "Queue", "QueueingNetwork"]
+__all__ = ["ControlledQueue", "LostSales", "NetworkRevenue", "Queue", "QueueingNetwork"]

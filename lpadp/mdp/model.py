@@ -5,10 +5,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_rows
 from lpadp.mdp.box import Box
@@ -34,6 +34,8 @@ class Model(ABC):
     """The state space, where it is known to be a box."""
     action_shape: tuple[int, ...] = ()
     """() for an integer action, (k,) for a vector."""
+    action_type: type[np.generic] = np.int64
+    """The type in which policies hand actions to the user. Kernels always use integers."""
     parts: int = 1
     """The number of independent parts in a decision."""
     varies_with_time: bool = False
@@ -115,6 +117,11 @@ class Model(ABC):
                 stray = tuple(batch[np.argmin(inside)].tolist())
                 raise InputError(f"{stray} is not a state of {self.name}")
         return batch
+
+    def for_user(self, actions: IntArray) -> NDArray[Any]:
+        """A batch of actions in the shape and type that a policy returns."""
+        shaped = actions.reshape(len(actions), *self.action_shape)
+        return shaped.astype(self.action_type, copy=False)
 
     def as_time(self, t: int) -> int:
         """A checked time at which a decision is taken."""

@@ -66,7 +66,8 @@ class CompiledPolicy(ABC):
 
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         batch = self.model.as_states(states)
-        return self.decide(batch, np.zeros((len(batch), 0), np.int64), self.model.as_time(t))
+        memory = np.zeros((len(batch), 0), np.int64)
+        return self.model.for_user(self.decide(batch, memory, self.model.as_time(t)))
 
     def decide(self, states: IntArray, memory: IntArray, t: int) -> IntArray:
         """The actions in checked states, given each one's memory."""

@@ -63,8 +63,7 @@ class GreedyPolicy:
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         model = self.model
         batch, t = model.as_states(states), model.as_time(t)
-        actions = look_ahead(model, self.value, batch, self.discount, t=t).actions
-        return actions.reshape(len(batch), *model.action_shape)
+        return model.for_user(look_ahead(model, self.value, batch, self.discount, t=t).actions)
 
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}>"
@@ -162,7 +161,8 @@ class RandomPolicy(CompiledPolicy):
 
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         batch = self.model.as_states(states)
-        return self.decide(batch, self.memory(batch, self._rng), self.model.as_time(t))
+        memory = self.memory(batch, self._rng)
+        return self.model.for_user(self.decide(batch, memory, self.model.as_time(t)))
 
     def __repr__(self) -> str:
         return "<random policy>"

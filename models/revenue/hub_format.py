@@ -1,0 +1,162 @@
+"""The text format of Topaloglu's (2009) hub-and-spoke test problems."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.models.revenue.network import MAX_SEATS, ROUNDING, check_size
+
+HUB = 0
+MAX_BYTES = 256 << 20
+_NO_BRACKETS = str.maketrans("[]", "  ")
+
+Leg = tuple[int, ...]
+"""From and to."""
+Itinerary = tuple[int, ...]
+"""From, to and class."""
+
+
+class _Lines:
+    """The lines that hold data, as words. `number` is that of the last one read."""
+
+    def __init__(self, text: str) -> None:
+        split = (line.partition("#")[0].translate(_NO_BRACKETS) for line in text.split("\n"))
+        self._rest = ((n, words) for n, line in enumerate(split, 1) if (words := line.split()))
+        self.number = 1
+
+    def take(self, what: str, count: int | None = None) -> list[str]:
+        self.number, words = next(self._rest, (self.number, []))
+        if not words:
+            raise InputError(f"the file ends here, before {what}")
+        if count not in (None, len(words)):
+            raise InputError(f"expected {what}, but found {' '.join(words)[:60]!r}")
+        return words
+
+    def count(self, what: str) -> int:
+        (word,) = self.take(f"the number of {what}", 1)
+        return _whole(word, f"the number of {what}", least=1)
+
+    def finish(self) -> None:
+        self.number, words = next(self._rest, (self.number, []))
+        if words:
+            raise InputError("this comes after the last period; check the number of periods")
+
+
+def _amount(word: str, what: str) -> float:
+    try:
+        number = float(word)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise InputError(f"{what} must be a number like 12 or 0.5, at least 0, not {word[:30]!r}")
+    return number
+
+
+def _whole(word: str, what: str, least: int = 0) -> int:
+    number = _amount(word, what)
+    if not number.is_integer() or not least <= number <= MAX_SEATS:
+        raise InputError(f"{what} must be whole, from {least} to {MAX_SEATS:,}, not {word!r}")
+    return int(number)
+
+
+def _key(words: list[str]) -> tuple[int, ...]:
+    return tuple(_whole(word, "a location or class") for word in words)
+
+
+def _name(key: tuple[int, ...]) -> str:
+    return f"[ {' '.join(map(str, key))} ]"
+
+
+def _read_legs(lines: _Lines) -> dict[Leg, int]:
+    capacities: dict[Leg, int] = {}
+    for _ in range(lines.count("legs")):
+        *ends, seats = lines.take("a leg as 'from to capacity'", 3)
+        leg = _key(ends)
+        if leg in capacities:
+            raise InputError(f"the leg {_name(leg)} is listed twice")
+        if leg.count(HUB) != 1:
+            raise InputError(f"the leg {_name(leg)} must join a spoke and the hub, location {HUB}")
+        capacities[leg] = _whole(seats, "a capacity")
+    return capacities
+
+
+def _route(itinerary: Itinerary) -> list[Leg]:
+    origin, destination, _ = itinerary
+    if HUB in (origin, destination):
+        return [(origin, destination)]
+    return [(origin, HUB), (HUB, destination)]
+
+
+def _read_itineraries(lines: _Lines, legs: dict[Leg, int]) -> dict[Itinerary, float]:
+    fares: dict[Itinerary, float] = {}
+    for _ in range(lines.count("itineraries")):
+        *words, fare = lines.take("an itinerary as 'from to class fare'", 4)
+        itinerary = _key(words)
+        if itinerary in fares:
+            raise InputError(f"the itinerary {_name(itinerary)} is listed twice")
+        for leg in _route(itinerary):
+            if leg not in legs:
+                raise InputError(f"this itinerary needs the leg {_name(leg)}, which is not listed")
+        fares[itinerary] = _amount(fare, "a fare")
+    return fares
+
+
+def _read_periods(lines: _Lines, periods: int, itineraries: list[Itinerary]) -> FloatArray:
+    table, first = np.zeros((periods, len(itineraries))), 0
+    for t in range(periods):
+        index, *words = lines.take(f"all {periods} periods are given")
+        if t == 0 and _whole(index, "a period's index") == 1:
+            first = 1
+        if _whole(index, "a period's index") != first + t:
+            raise InputError(f"expected period {first + t}, but found {index}")
+        if len(words) != 4 * len(itineraries):
+            raise InputError(
+                f"a period needs '[ from to class ] probability' for {len(itineraries)} "
+                f"itineraries: {4 * len(itineraries)} numbers after its index, not {len(words)}"
+            )
+        given = {
+            _key(words[at : at + 3]): _amount(words[at + 3], "a probability")
+            for at in range(0, len(words), 4)
+        }
+        if missing := [itinerary for itinerary in itineraries if itinerary not in given]:
+            raise InputError(f"the itinerary {_name(missing[0])} has no probability")
+        table[t] = [given[itinerary] for itinerary in itineraries]
+        if table[t].sum() > 1 + ROUNDING:
+            raise InputError(f"the probabilities sum to {table[t].sum():.7g}, which is above 1")
+    return table
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise TooLargeError(f"{path}: a data file may have at most {MAX_BYTES >> 20} MB")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    """The arguments of `NetworkRevenue`, with legs and itineraries in file order."""
+    lines = _Lines(_text(path))
+    try:
+        periods = lines.count("periods")
+        capacities = _read_legs(lines)
+        fares = _read_itineraries(lines, capacities)
+        check_size(periods, len(fares))
+        probabilities = _read_periods(lines, periods, list(fares))
+        lines.finish()
+    except InputError as error:
+        raise type(error)(f"{path}, line {lines.number}: {error}") from None
+    routes = [_route(itinerary) for itinerary in fares]
+    return {
+        "capacities": list(capacities.values()),
+        "incidence": [[leg in route for route in routes] for leg in capacities],
+        "fares": list(fares.values()),
+        "probabilities": probabilities,
+    }

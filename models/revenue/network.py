@@ -1,0 +1,155 @@
+"""The network revenue management model."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import BoolArray, FloatArray, as_floats, as_integers, kernel_ready, scratch
+from lpadp.mdp.box import Box
+from lpadp.mdp.compiled import Record
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, ModelError, TooLargeError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.models.revenue.dynamics import Bookings
+
+MAX_PROBABILITIES = 20_000_000
+"""The limit on periods × itineraries."""
+MAX_SEATS = 10**9
+ROUNDING = 1e-6
+"""How far above 1 a period's probabilities may sum. They are then scaled down."""
+
+
+def check_size(periods: int, itineraries: int) -> None:
+    if periods * itineraries > MAX_PROBABILITIES:
+        raise TooLargeError(
+            f"{periods:,} periods × {itineraries:,} itineraries is over the limit "
+            f"of {MAX_PROBABILITIES:,}"
+        )
+
+
+def _as_incidence(incidence: ArrayLike, legs: int, itineraries: int) -> BoolArray:
+    matrix = as_integers(incidence, "incidence")
+    if matrix.shape != (legs, itineraries):
+        raise InputError(
+            f"incidence must have shape (legs, itineraries) = {(legs, itineraries)}, "
+            f"not {matrix.shape}"
+        )
+    if not np.isin(matrix, (0, 1)).all():
+        raise InputError("incidence must hold only 0 and 1: a sale takes one seat on each leg")
+    if not matrix.any(axis=0).all():
+        raise InputError(f"itinerary {np.argmin(matrix.any(axis=0))} uses no leg")
+    return matrix.astype(np.bool_)
+
+
+def _as_probabilities(given: ArrayLike, itineraries: int, horizon: int | None) -> FloatArray:
+    table = as_floats(given, "probabilities")
+    if table.shape == (itineraries,):
+        if horizon is None:
+            raise InputError("probabilities that do not vary with time need a horizon")
+        check_size(whole_number("horizon", horizon), itineraries)
+        table = np.tile(table, (int(horizon), 1))
+    if table.shape[1:] != (itineraries,) or not len(table):
+        raise InputError(
+            f"probabilities must have shape (periods, {itineraries}), not {table.shape}"
+        )
+    check_size(*table.shape)
+    if table.min() < 0:
+        raise InputError(f"probabilities cannot be negative, but one is {table.min():g}")
+    totals = table.sum(axis=1)
+    if totals.max() > 1 + ROUNDING:
+        raise InputError(
+            f"the probabilities of period {totals.argmax()} sum to {totals.max():.7g}, but at "
+            "most one request arrives in a period; use more, shorter periods"
+        )
+    return kernel_ready(table / np.maximum(totals, 1)[:, None], np.float64)
+
+
+class NetworkRevenue(Model):
+    """Sell seats on legs to requests for itineraries, for the most revenue before departure.
+
+    In period t a request for itinerary j arrives with probability `probabilities[t, j]`, and at
+    most one arrives. A sale earns `fares[j]` and takes a seat on each leg i with
+    `incidence[i, j]` = 1. The state is the seats left, and the action says for each itinerary
+    whether to accept it. A request that finds a leg full is lost, whatever the action says.
+
+    Probabilities of shape (itineraries,) hold for `horizon` periods. With a table, a shorter
+    `horizon` keeps its first periods.
+    """
+
+    name = "network revenue"
+    sense = "max"
+    varies_with_time = True
+    action_type = np.bool_
+    box: Box
+
+    def __init__(
+        self,
+        capacities: ArrayLike,
+        incidence: ArrayLike,
+        fares: ArrayLike,
+        probabilities: ArrayLike,
+        *,
+        discount: float | None = None,
+        horizon: int | None = None,
+        criterion: str | None = None,
+    ) -> None:
+        self.capacities = as_integers(capacities, "capacities").copy()
+        self.fares = as_floats(fares, "fares").copy()
+        for name, array in (("capacities", self.capacities), ("fares", self.fares)):
+            if array.ndim != 1 or not len(array):
+                raise InputError(f"{name} must be a list of numbers, not of shape {array.shape}")
+            if array.min() < 0:
+                raise InputError(f"{name} cannot be negative, but one is {array.min():g}")
+        if self.capacities.max() > MAX_SEATS:
+            raise TooLargeError(f"a leg may have at most {MAX_SEATS:,} seats")
+        self.parts, self.action_shape = len(self.fares), self.fares.shape
+        self.incidence = _as_incidence(incidence, len(self.capacities), self.parts)
+        table = _as_probabilities(probabilities, self.parts, horizon)
+        self.start = self.capacities
+        self.box = Box(np.zeros_like(self.start), self.capacities)
+
+        longest = self.incidence.sum(axis=0).max()
+        legs = np.argsort(~self.incidence.T, axis=1, kind="stable")[:, :longest]
+        used = np.take_along_axis(self.incidence.T, legs, axis=1)
+        self._bookings = Bookings(
+            self.fares,
+            table,
+            table.cumsum(axis=1),
+            kernel_ready(legs, np.uint32),
+            kernel_ready(np.where(used, -1, 0), np.int64),
+            period=np.zeros(0, np.int64),
+            seats=np.zeros(0, np.int64),
+        )
+        self.criterion = Criterion.of(horizon=len(table)).overridden(discount, horizon, criterion)
+        self.check_criterion()
+
+    @property
+    def probabilities(self) -> FloatArray:
+        """(periods, itineraries), up to the horizon."""
+        return self._bookings.probabilities[: self.horizon]
+
+    @property
+    def periods(self) -> int:
+        return len(self.probabilities)
+
+    def dynamics(self) -> AbstractContextManager[Record]:
+        period, seats = scratch(1, np.int64), scratch(self.dimension, np.int64)
+        return nullcontext(self._bookings._replace(period=period, seats=seats))
+
+    def same_dynamics(self, other: Model) -> bool:
+        """A policy's tables must reach this model's horizon too."""
+        if not isinstance(other, NetworkRevenue) or other.periods < self.periods:
+            return False
+        pairs = zip(self._data(), other._data(), strict=True)
+        return all(ours is theirs or np.array_equal(ours, theirs) for ours, theirs in pairs)
+
+    def _data(self) -> tuple[ArrayLike, ...]:
+        return self.capacities, self.incidence, self.fares, self._bookings.probabilities
+
+    def check_criterion(self) -> None:
+        periods = len(self._bookings.probabilities)
+        if self.horizon is None:
+            raise ModelError(f"selling ends after {periods} periods, so the horizon is finite")
+        if self.horizon > periods:
+            raise ModelError(f"the horizon is {self.horizon}, but demand has {periods} periods")
