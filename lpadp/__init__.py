@@ -8,7 +8,11 @@ _MODULES = ("alp", "basis", "models")
 _HOMES = {
     "lpadp.alp.solve": ("solve_alp",),
     "lpadp.exact.solve": ("solve_exact",),
+    "lpadp.formats.archive": ("save_model",),
+    "lpadp.formats.environments": ("from_gymnasium",),
+    "lpadp.formats.graphs": ("from_graph",),
     "lpadp.formats.instances": ("bundled", "load"),
+    "lpadp.formats.policies": ("policy_table", "write_policy"),
     "lpadp.mdp.check": ("check_model",),
     "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
     "lpadp.mdp.functions": ("MDP",),
@@ -29,8 +33,13 @@ if TYPE_CHECKING:
     from lpadp import models as models
     from lpadp.alp.solve import solve_alp as solve_alp
     from lpadp.exact.solve import solve_exact as solve_exact
+    from lpadp.formats.archive import save_model as save_model
+    from lpadp.formats.environments import from_gymnasium as from_gymnasium
+    from lpadp.formats.graphs import from_graph as from_graph
     from lpadp.formats.instances import bundled as bundled
     from lpadp.formats.instances import load as load
+    from lpadp.formats.policies import policy_table as policy_table
+    from lpadp.formats.policies import write_policy as write_policy
     from lpadp.mdp.check import check_model as check_model
     from lpadp.mdp.errors import InputError as InputError
     from lpadp.mdp.errors import LpadpError as LpadpError

@@ -1,5 +1,6 @@
 """The commands."""
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,8 +9,10 @@ import lpadp
 from lpadp.cli import options
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError, positive_number, suggestion
+from lpadp.mdp.files import check_writable
 
 if TYPE_CHECKING:
+    from lpadp.mdp.model import Model
     from lpadp.mdp.policy import AnyPolicy
 
 app = typer.Typer(
@@ -18,6 +21,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _check_policy_out(model: "Model", instance: str, path: str) -> None:
+    """Refuse before the solve what would fail after it."""
+    from lpadp.formats.policies import table_states
+
+    target = check_writable(path)
+    if target.exists() and os.path.exists(instance) and target.samefile(instance):
+        raise InputError(f"--policy-out would overwrite the model in {instance}")
+    table_states(model)
 
 
 @app.command()
@@ -31,6 +44,9 @@ def solve(
     criterion: options.CriterionName = None,
     precision: options.Precision = 0.01,
     heuristics: Annotated[bool, typer.Option(help="Measure the model's heuristics too.")] = True,
+    policy_out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write each state's action and value as CSV.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Find a policy, and measure it beside the usual heuristics."""
@@ -40,7 +56,11 @@ def solve(
         from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
 
+        if policy_out is not None:
+            _check_policy_out(model, instance, policy_out)
         solution = lpadp.solve(model, method, time_limit=time_limit, seed=seed, progress=progress)
+        if policy_out is not None:
+            lpadp.write_policy(solution, policy_out)
         rivals = heuristics_of(model) if heuristics and solution.status != "interrupted" else {}
         policies = {solution.method: solution, **rivals}
         comparison = lpadp.compare(model, policies, precision, seed, progress=progress)

@@ -1,1 +1,1 @@
-"""Readers of instance files."""
+"""Readers and writers: instance files, tables, arrays, graphs and environments."""

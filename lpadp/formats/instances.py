@@ -1,4 +1,4 @@
-"""Instance files in TOML, and the bundled ones."""
+"""Loading a model from a file or by name, and instance files in TOML."""
 
 import os
 import re
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lpadp.mdp.model import Model
 
 MAX_BYTES = 16 << 20
+MAX_TABLE_BYTES = 2 << 30
 
 
 def _bundled_paths() -> dict[str, Path]:
@@ -32,13 +33,7 @@ def bundled() -> dict[str, str]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise TooLargeError(f"an instance file may have at most {MAX_BYTES >> 20} MB")
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(error.strerror) from None
-    except UnicodeDecodeError:
-        raise InputError("this is not UTF-8 text; save the file as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"this is not valid TOML: {error}") from None
 
@@ -68,12 +63,33 @@ def _build(path: Path, overrides: dict[str, Any]) -> "Model":
     family = str(common["model"]).casefold()
     if family not in known:
         raise InputError(f"unknown model {common['model']!r}; {suggestion(family, known)}")
-    keywords = {key: value for key, value in overrides.items() if value is not None}
-    if stated := {key: common[key] for key in overrides if key in common}:
-        keywords = Criterion.of(**stated).overridden(**overrides).keywords()
-    model: Model = families[family].load()(Instance(fields, path, keywords))
-    model.name = path.stem
+    stated = {key: common[key] for key in overrides if key in common}
+    instance = Instance(fields, path, Criterion.keywords_after(stated, overrides))
+    model: Model = families[family].load()(instance)
     return model
+
+
+def _check_size(path: Path, most_bytes: int) -> None:
+    if path.stat().st_size > most_bytes:
+        raise TooLargeError(f"a file of this kind may have at most {most_bytes >> 20:,} MB")
+
+
+def _read_any(path: Path, overrides: dict[str, Any]) -> "Model":
+    """Each reader is imported when it is needed, to keep the others out of the start-up."""
+    suffix = path.suffix.casefold()
+    if suffix == ".npz":
+        from lpadp.formats.archive import read_archive
+
+        return read_archive(path, overrides)
+    if suffix in (".csv", ".tsv", ".txt"):
+        from lpadp.formats.table import read_table
+
+        _check_size(path, MAX_TABLE_BYTES)
+        return read_table(path, overrides)
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError("this is a workbook; save its sheet as CSV UTF-8")
+    _check_size(path, MAX_BYTES)
+    return _build(path, overrides)
 
 
 def load(
@@ -83,9 +99,15 @@ def load(
     horizon: int | None = None,
     criterion: str | None = None,
 ) -> "Model":
-    """A bundled instance by name, or a file. The keywords override its criterion."""
+    """A bundled instance by name, or a TOML, CSV or .npz file. Keywords override its criterion."""
     path = _locate(source)
     try:
-        return _build(path, {"discount": discount, "horizon": horizon, "criterion": criterion})
+        model = _read_any(path, {"discount": discount, "horizon": horizon, "criterion": criterion})
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{source}: this is not UTF-8 text; save the file as UTF-8") from None
     except InputError as error:
         raise type(error)(f"{source}: {error}") from None
+    model.name = path.stem
+    return model

@@ -64,6 +64,13 @@ class Criterion:
             discount = self.discount
         return Criterion.of(discount, horizon, criterion)
 
+    @staticmethod
+    def keywords_after(stated: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """The keywords that a file states, after a user's overrides. Empty if there are none."""
+        if stated:
+            return Criterion.of(**stated).overridden(**overrides).keywords()
+        return {key: value for key, value in overrides.items() if value is not None}
+
     def keywords(self) -> dict[str, Any]:
         """The arguments of `of` that give this criterion."""
         return {"discount": self.discount, "horizon": self.horizon, "criterion": self.kind}

@@ -1,0 +1,134 @@
+"""Tabular models in NumPy's .npz files. Nothing is pickled."""
+
+import os
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from lpadp.formats.assembly import OwnActionsMDP
+from lpadp.mdp.arrays import as_integers
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, TooLargeError, suggestion
+from lpadp.mdp.files import PathLike, replacing
+from lpadp.mdp.tabular import TabularMDP
+
+MAX_UNPACKED_BYTES = 16 << 30
+
+_SPARSE = ("data", "indices", "indptr", "shape")
+_SCIPY_MARKS = ("format", "_is_array")
+_CRITERION = ("discount", "horizon", "criterion")
+_NAMES = ("state_names", "action_names")
+_FIGURES = ("costs", "rewards", "terminal")
+_KEYS = ("P", *_SPARSE, *_FIGURES, *_CRITERION, "start", *_NAMES, "action_labels")
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),  # In the archive.
+    *(ValueError, TypeError, SyntaxError, tokenize.TokenError, MemoryError),  # In an array.
+)
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def _key(member: str) -> str:
+    key = member.removesuffix(".npy")
+    if key not in (*_KEYS, *_SCIPY_MARKS):
+        unnamed = "save each array by name, as in np.savez(path, P=P, costs=c)"
+        advice = unnamed if key == "arr_0" else suggestion(key, _KEYS)
+        raise InputError(f"unknown array {key!r}; {advice}")
+    return key
+
+
+def _unpack(path: Path) -> Arrays:
+    arrays, what = {}, "this is not a readable .npz file"
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                    raise TooLargeError(f"its arrays take over {MAX_UNPACKED_BYTES >> 30} GB")
+                for key, member in [(_key(member), member) for member in archive.namelist()]:
+                    what = f"{key} is not a plain array of numbers or text"
+                    with archive.open(member) as stream:
+                        arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
+        except InputError:
+            raise
+        except _DAMAGE as error:
+            raise InputError(f"{what} ({error})") from None
+    return arrays
+
+
+def _plain(array: NDArray[Any]) -> Any:
+    """As Python's numbers and strings."""
+    return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()
+
+
+def _single(arrays: Arrays, key: str) -> Any:
+    if arrays[key].size != 1:
+        raise InputError(f"{key} must be one value, not an array of shape {arrays[key].shape}")
+    return _plain(arrays[key].reshape(()))
+
+
+def _matrix(arrays: Arrays) -> Any:
+    missing = [key for key in _SPARSE if key not in arrays]
+    if "P" in arrays:
+        if len(missing) < len(_SPARSE):
+            raise InputError("give either P or data, indices, indptr and shape, not both")
+        return arrays["P"]
+    if missing:
+        raise InputError(f"P is missing, and so is {missing[0]} of its sparse form")
+    if "format" in arrays and (layout := _single(arrays, "format")) != "csr":
+        raise InputError(f"the sparse form must be csr, not {layout}; save P.tocsr()")
+    indices, indptr, shape = (
+        arrays[key] if arrays[key].dtype == np.int32 else as_integers(arrays[key], key)
+        for key in _SPARSE[1:]
+    )
+    try:
+        return scipy.sparse.csr_array((arrays["data"], indices, indptr), tuple(shape.tolist()))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"data, indices, indptr and shape are not a CSR matrix: {error}") from None
+
+
+def read_archive(path: Path, overrides: dict[str, Any]) -> TabularMDP:
+    """The model in an .npz file. `overrides` change its criterion."""
+    arrays = _unpack(path)
+    stated = {key: _single(arrays, key) for key in _CRITERION if key in arrays}
+    keywords = Criterion.keywords_after(stated, overrides)
+    for key in arrays.keys() & _FIGURES:
+        if arrays[key].dtype.kind not in "fiub":
+            raise InputError(f"{key} must hold real numbers, not {arrays[key].dtype}")
+        keywords[key] = arrays[key]
+    for key in arrays.keys() & _NAMES:
+        keywords[key] = list(map(str, _plain(arrays[key].ravel())))
+    if "start" in arrays:
+        keywords["start"] = _single(arrays, "start")
+    if "action_labels" not in arrays:
+        return TabularMDP(_matrix(arrays), **keywords)
+    labels, table = keywords.pop("action_names", ()), arrays["action_labels"]
+    return OwnActionsMDP(_matrix(arrays), labels=labels, action_labels=table, **keywords)
+
+
+def save_model(model: TabularMDP, path: PathLike) -> None:
+    """Write a tabular model as an .npz file that `load` reads back."""
+    if not isinstance(model, TabularMDP):
+        raise InputError(f"only a tabular model can be saved as arrays, not {model!r}")
+    if Path(path).suffix.casefold() != ".npz":
+        raise InputError(f"{os.fspath(path)}: the name of a saved model must end in .npz")
+    matrix = model.transition_matrix
+    terminal = model.terminal(model.box.states())
+    fields = {
+        **{key: getattr(matrix, key) for key in _SPARSE},
+        f"{model.payoff}s": model.sign * model.costs + 0.0,
+        **model.criterion.keywords(),
+        "start": model.start.item(),
+        "terminal": terminal if terminal.any() else None,
+        "state_names": model.state_names,
+        "action_names": model.action_names,
+    }
+    if isinstance(model, OwnActionsMDP):
+        fields |= {"action_names": model.labels, "action_labels": model.action_labels}
+    with replacing(path) as file:
+        np.savez(file, **{key: value for key, value in fields.items() if value is not None})

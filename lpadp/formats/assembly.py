@@ -1,0 +1,137 @@
+"""A tabular model from a list of transitions, which is what tables, graphs and Gymnasium give."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
+from lpadp.mdp.errors import InputError, ModelError, TooLargeError
+from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.tabular import TabularMDP
+
+MAX_CELLS = 250_000_000
+"""The most states × actions, which takes about 4 GB."""
+
+Kind = TypeVar("Kind", bound=TabularMDP)
+
+
+class OwnActionsMDP(TabularMDP):
+    """A model whose states each number their own actions from 0.
+
+    Action a of state s is called `labels[action_labels[s, a]]`. So the table is as wide as the
+    most actions in one state, however many names there are.
+    """
+
+    def __init__(
+        self, P: Any, *, labels: Sequence[str], action_labels: ArrayLike, **keywords: Any
+    ) -> None:
+        super().__init__(P, **keywords)
+        self.labels = tuple(labels)
+        self.action_labels = table = as_integers(action_labels, "action_labels")
+        if table.shape != self.costs.shape or not 0 <= table.min() <= table.max() < len(labels):
+            raise InputError(
+                f"action_labels must have shape {self.costs.shape}, "
+                f"and hold positions among the {len(labels)} action names"
+            )
+
+
+@dataclass(frozen=True)
+class TransitionList:
+    """One entry for each transition. Its cost or reward is paid when it happens."""
+
+    states: IntArray
+    actions: IntArray
+    next_states: IntArray
+    probabilities: FloatArray
+    payoffs: FloatArray
+    payoff: str
+    """The word: cost or reward."""
+    state_names: Sequence[str]
+    action_names: Sequence[str]
+    locate: Callable[[int], str] | None = None
+    """Where a transition is in its source, such as a line."""
+
+    def fault(self, transition: int, problem: str) -> ModelError:
+        place = f"{self.locate(transition)}: " if self.locate else ""
+        state = self.state_names[self.states[transition]]
+        action = self.action_names[self.actions[transition]]
+        return ModelError(f"{place}state {state!r}, action {action!r}: {problem}")
+
+
+def _check_figures(listed: TransitionList) -> None:
+    chances, sign = listed.probabilities, 1 if listed.payoff == "cost" else -1
+    for name, figures, fine in (
+        ("probability", chances, (chances >= -1e-12) & (chances <= 1 + SUM_TOLERANCE)),
+        (listed.payoff, listed.payoffs, sign * listed.payoffs > -np.inf),
+    ):
+        if not fine.all():
+            first = int(np.argmin(fine))
+            hint = ", not between 0 and 1" * (name == "probability")
+            raise listed.fault(first, f"the {name} is {figures[first]:.10g}{hint}")
+
+
+def _own_numbers(listed: TransitionList) -> IntArray:
+    """Each transition's action, numbered within its state by first appearance."""
+    pairs = listed.states * len(listed.action_names) + listed.actions
+    _, firsts, pair_of = np.unique(pairs, return_index=True, return_inverse=True)
+    owners = listed.states[firsts]
+    numbers = np.empty(len(firsts), np.int64)
+    numbers[np.lexsort((firsts, owners))] = np.arange(len(firsts)) - np.searchsorted(owners, owners)
+    return numbers[pair_of]
+
+
+def _expected_payoffs(listed: TransitionList, rows: IntArray, count: int) -> FloatArray:
+    """For each row of the table, infinite where there is no such action."""
+    totals = np.bincount(rows, listed.probabilities, count)
+    if (off := np.abs(totals[rows] - 1) > SUM_TOLERANCE).any():
+        first = int(np.argmax(off))
+        total = totals[rows[first]]
+        hint = "; were they rounded when saved?" * bool(abs(total - 1) < 0.02)
+        raise listed.fault(first, f"the probabilities sum to {total:.10g}, not 1{hint}")
+    paid = np.where(listed.probabilities > 0, listed.payoffs, 0.0) * listed.probabilities
+    payoffs = np.bincount(rows, paid, count)
+    payoffs[totals == 0] = np.inf if listed.payoff == "cost" else -np.inf
+    return np.divide(payoffs, totals, out=payoffs, where=totals > 0)
+
+
+def _repeat(listed: TransitionList, rows: IntArray) -> ModelError:
+    order = np.lexsort((listed.next_states, rows))
+    same = (np.diff(rows[order]) == 0) & (np.diff(listed.next_states[order]) == 0)
+    earliest = np.argmin(order[1:][same])
+    first, again = int(order[:-1][same][earliest]), int(order[1:][same][earliest])
+    name = listed.state_names[listed.next_states[again]]
+    where = f" from {listed.locate(first)}" if listed.locate else ""
+    return listed.fault(again, f"the next state {name!r} is repeated{where}")
+
+
+def assemble(
+    listed: TransitionList, kind: type[Kind], *, add_repeats: bool = True, **keywords: Any
+) -> Kind:
+    """A model of this class, with `TabularMDP`'s keywords."""
+    own_actions = issubclass(kind, OwnActionsMDP)
+    _check_figures(listed)
+    numbers = _own_numbers(listed) if own_actions else listed.actions
+    shape = states, width = len(listed.state_names), int(numbers.max()) + 1
+    if states * width > MAX_CELLS:
+        busiest = listed.state_names[listed.states[np.argmax(numbers)]]
+        raise TooLargeError(
+            f"{states:,} states times the {width:,} actions of state {busiest!r} is over the "
+            f"limit of {MAX_CELLS:,}; split that state's choice into steps"
+        )
+    rows = listed.states * width + numbers
+    places = rows.astype(np.int32), listed.next_states.astype(np.int32)
+    matrix = scipy.sparse.csr_array((listed.probabilities, places), shape=(states * width, states))
+    if matrix.nnz < len(rows) and not add_repeats:
+        raise _repeat(listed, rows)
+    keywords[f"{listed.payoff}s"] = _expected_payoffs(listed, rows, states * width).reshape(shape)
+    keywords["state_names"] = listed.state_names
+    if not own_actions:
+        return kind(matrix, action_names=listed.action_names, **keywords)
+    labels = np.zeros(shape, np.int64)
+    labels[listed.states, numbers] = listed.actions
+    keywords |= {"labels": listed.action_names, "action_labels": labels}
+    return kind(matrix, **keywords)
