@@ -62,6 +62,13 @@ class TransitionList:
         return ModelError(f"{place}state {state!r}, action {action!r}: {problem}")
 
 
+def spelling_hint(name: str, names: Sequence[str]) -> str:
+    """The end of a message, if another of the names differs from this one only in letter case."""
+    folded = name.casefold()
+    twin = next((other for other in names if other != name and other.casefold() == folded), None)
+    return "" if twin is None else f"; {name!r} and {twin!r} are different names"
+
+
 def _check_figures(listed: TransitionList) -> None:
     chances, sign = listed.probabilities, 1 if listed.payoff == "cost" else -1
     for name, figures, fine in (
@@ -90,7 +97,12 @@ def _expected_payoffs(listed: TransitionList, rows: IntArray, count: int) -> Flo
     if (off := np.abs(totals[rows] - 1) > SUM_TOLERANCE).any():
         first = int(np.argmax(off))
         total = totals[rows[first]]
-        hint = "; were they rounded when saved?" * bool(abs(total - 1) < 0.02)
+        hint = "; were they rounded when saved?" if abs(total - 1) < 0.02 else ""
+        for names, numbers in (
+            (listed.state_names, listed.states),
+            (listed.action_names, listed.actions),
+        ):
+            hint = hint or spelling_hint(names[numbers[first]], names)
         raise listed.fault(first, f"the probabilities sum to {total:.10g}, not 1{hint}")
     paid = np.where(listed.probabilities > 0, listed.payoffs, 0.0) * listed.probabilities
     payoffs = np.bincount(rows, paid, count)

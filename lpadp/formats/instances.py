@@ -32,10 +32,14 @@ def bundled() -> dict[str, str]:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    text = path.read_text(encoding="utf-8-sig")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"this is not valid TOML: {error}") from None
+        # Quoting the line shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1][:80] if place else None
+        raise InputError(f"this is not valid TOML: {error}" + f": {line!r}" * bool(line)) from None
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:

@@ -1,6 +1,7 @@
 """A model from a CSV file with one row for each transition."""
 
 import itertools
+import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.formats.assembly import MAX_CELLS, OwnActionsMDP, TransitionList, assemble
+from lpadp.formats.assembly import MAX_CELLS, OwnActionsMDP, TransitionList, assemble, spelling_hint
 from lpadp.formats.numerals import NumberColumn
 from lpadp.formats.sheet import Sheet, read_name
 from lpadp.mdp.arrays import IntArray
@@ -37,10 +38,14 @@ class _NameColumn:
         """Each cell's number, and the names."""
         numbers, cells = np.frombuffer(self._numbers, np.int64), list(self._known)
         names = list(map(read_name, cells))
-        if names == cells:
+        # An accent may be typed as one character or as two. The first spelling is kept.
+        keys = [unicodedata.normalize("NFC", name) for name in names]
+        if keys == cells == names:
             return numbers, names
-        merged = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        return np.array([merged[name] for name in names])[numbers], list(merged)
+        firsts: dict[str, int] = {}
+        merged = [firsts.setdefault(key, number) for number, key in enumerate(keys)]
+        kept, renumbered = np.unique(merged, return_inverse=True)
+        return renumbered[numbers], [names[number] for number in kept]
 
 
 def _transitions(sheet: Sheet) -> TransitionList:
@@ -97,16 +102,12 @@ def _check_every_state_has_rows(listed: TransitionList) -> None:
     if not has_rows.all():
         missing = int(np.argmin(has_rows))
         name = listed.state_names[missing]
-        others = itertools.compress(listed.state_names, has_rows)
-        twin = next((other for other in others if other.casefold() == name.casefold()), None)
-        advice = (
-            f"a final state needs a row that leads back to it, with a {listed.payoff} of 0"
-            if twin is None
-            else f"did you mean {twin!r}?"
+        advice = spelling_hint(name, listed.state_names) or (
+            f"; a final state needs a row that leads back to it, with a {listed.payoff} of 0"
         )
         raise listed.fault(
             int(np.argmax(listed.next_states == missing)),
-            f"the next state {name!r} has no rows of its own; {advice}",
+            f"the next state {name!r} has no rows of its own{advice}",
         )
 
 

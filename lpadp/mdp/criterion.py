@@ -67,6 +67,8 @@ class Criterion:
     @staticmethod
     def keywords_after(stated: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         """The keywords that a file states, after a user's overrides. Empty if there are none."""
+        if isinstance(stated.get("criterion"), str):
+            stated = {**stated, "criterion": stated["criterion"].casefold()}
         if stated:
             return Criterion.of(**stated).overridden(**overrides).keywords()
         return {key: value for key, value in overrides.items() if value is not None}
