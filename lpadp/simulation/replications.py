@@ -45,10 +45,12 @@ def _simulate(
         weight, total = runs.weights[run], runs.costs[run]
         dynamics.open(state, t)
         rule.enter(dynamics, state, t, memory)
-        full = False
+        full, upcoming = False, uniform(key, t)
         while t < until and not full:
             dynamics.open(state, t)
-            cost, outcome = dynamics.draw(rule, state, t, memory, uniform(key, t))
+            # Drawn a step ahead, so that a mispredicted branch does not wait for it.
+            number, upcoming = upcoming, uniform(key, t + 1)
+            cost, outcome = dynamics.draw(rule, state, t, memory, number)
             total += weight * (standing + cost)
             weight *= discount
             t += 1
