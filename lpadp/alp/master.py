@@ -12,12 +12,14 @@ from lpadp.mdp.errors import SolveError
 
 _FIRST_BOX, _BOX_GROWTH, _LARGEST_BOX = 1e2, 100.0, 1e10
 _LP_TOLERANCE = 1e-9
-_SLACK_ROUNDS = 2
+_SLACK_ROUNDS = 3
 """A row is dropped after this many solves in which it was slack."""
-_MOST_COSINE = 0.95
+_MOST_COSINE = 0.85
 _OPTIONS: dict[str, str | float] = {
     "solver": "simplex",
     "presolve": "off",
+    # The rows have length 1, so Devex pivots well. Exact edge weights are costly to restart.
+    "simplex_dual_edge_weight_strategy": 1,
     "simplex_scale_strategy": 0,
     "primal_feasibility_tolerance": _LP_TOLERANCE,
     "dual_feasibility_tolerance": _LP_TOLERANCE,

@@ -17,6 +17,7 @@ TOLERANCE = 1e-9
 _STATES_AT_ONCE = 1 << 17
 _KEPT_BYTES = 1 << 29
 _SHORTLIST_PER_VARIABLE = 30
+_LEAST_SHORTLIST = 3_000
 _PILOT_PER_VARIABLE = 4
 
 
@@ -47,7 +48,7 @@ class Scan:
         rng: np.random.Generator,
     ) -> None:
         self._rows, self._states, self._actions, self._rng = rows, states, actions, rng
-        self._size = max(_SHORTLIST_PER_VARIABLE * rows.count, 500)
+        self._size = max(_SHORTLIST_PER_VARIABLE * rows.count, _LEAST_SHORTLIST)
         self._kept: dict[tuple[bool, int], tuple[Transitions, FloatArray]] = {}
         self._shortlist: IntArray | None = None
         if len(states) > 2 * self._size:

@@ -21,6 +21,7 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
+from lpadp.mdp.parallel import serial_blas
 from lpadp.mdp.solution import Occupancy, Solution
 from lpadp.simulation.policies import greedy, random_actions
 
@@ -96,7 +97,8 @@ def solve_alp(
         scan = Scan(rows, *_with_decisions(model, batch, decisions, rng), rng)
         pilot = scan.pilot(None if relevance is None or decisions else shares)
         try:
-            found = generate_rows(objective, pilot, scan, budget)
+            with serial_blas():
+                found = generate_rows(objective, pilot, scan, budget)
             break
         except Unbounded:
             tried = len(batch)

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 
 from lpadp.basis.terms import Products, factor_value
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import record
+from lpadp.mdp.compiled import Fixed, assume, fixed, record, signed
 from lpadp.mdp.records import Values
 
 _LANES = 4
@@ -55,6 +55,8 @@ def _dot(typing_context: Any, left: Any, right: Any) -> Any:
 class WeightedTerms(NamedTuple):
     """Shared factor k of coordinate c has slot k·d + c. The last slot always holds 1."""
 
+    pairs_only: Fixed
+    """The shared factors per coordinate if they are one or two and there are no links, else 0."""
     constant: float
     atom_start: IndexArray
     atoms: FloatArray
@@ -79,9 +81,14 @@ class WeightedTerms(NamedTuple):
     shared: FloatArray
     """The anchor's own values and slots."""
 
+    def ranks(self) -> int:
+        if len(self.pairs_only):
+            assume(self.shared_table.shape[2] == len(self.pairs_only))
+        return int(self.shared_table.shape[2])
+
     def own_at(self, coordinate: int, level: int) -> float:
-        if 0 <= level < self.own_table.shape[1]:
-            return float(self.own_table[coordinate, level])
+        if np.uint64(level) < np.uint64(self.own_table.shape[1]):
+            return float(self.own_table[coordinate, np.uint64(level)])
         total = 0.0
         for factor in range(self.factor_start[coordinate], self.factor_start[coordinate + 1]):
             if self.own_weights[factor]:
@@ -90,8 +97,8 @@ class WeightedTerms(NamedTuple):
         return total
 
     def shared_at(self, coordinate: int, level: int, rank: int) -> float:
-        if 0 <= level < self.own_table.shape[1]:
-            return float(self.shared_table[coordinate, level, rank])
+        if np.uint64(level) < np.uint64(self.own_table.shape[1]):
+            return float(self.shared_table[coordinate, np.uint64(level), rank])
         factor = self.slot_factors[rank * len(self.own) + coordinate]
         return factor_value(self.atom_start, self.atoms, factor, level) if factor >= 0 else 0.0
 
@@ -101,16 +108,28 @@ class WeightedTerms(NamedTuple):
             product *= self.shared[self.link_slots[link, other]]
         return float(product)
 
+    def links(self, slot: int) -> tuple[int, int]:
+        if len(self.pairs_only):
+            return 0, 0
+        return signed(self.link_start[slot]), signed(self.link_start[slot + 1])
+
+    def paired(self, slot: int) -> float:
+        if len(self.pairs_only) or slot < len(self.pairs):
+            return float(_dot(self.pairs[slot], self.shared))
+        return 0.0
+
     def slope(self, slot: int) -> float:
-        total: float = _dot(self.pairs[slot], self.shared) if slot < len(self.pairs) else 0.0
-        for link in range(self.link_start[slot], self.link_start[slot + 1]):
-            total += self.link(link)
+        total, (first, end) = self.paired(slot), self.links(slot)
+        for link in range(first, end):
+            total += self.link(np.uint32(link))
         return total
 
     def place(self, coordinate: int, level: int) -> None:
         self.own[coordinate] = self.own_at(coordinate, level)
-        for rank in range(self.shared_table.shape[2]):
-            self.shared[rank * len(self.own) + coordinate] = self.shared_at(coordinate, level, rank)
+        for rank in range(self.ranks()):
+            self.shared[np.uint32(rank * len(self.own) + coordinate)] = self.shared_at(
+                coordinate, level, rank
+            )
 
     def at(self, state: IntArray, t: int) -> float:
         total = self.constant
@@ -119,29 +138,30 @@ class WeightedTerms(NamedTuple):
             total += self.own[coordinate]
         for slot in range(len(self.link_start) - 1):
             if self.shared[slot]:
-                share = _dot(self.pairs[slot], self.shared) / 2 if slot < len(self.pairs) else 0.0
-                for link in range(self.link_start[slot], self.link_start[slot + 1]):
+                share, (first, end) = self.paired(slot) / 2, self.links(slot)
+                for link in range(first, end):
                     share += self.link_shares[link] * self.link(link)
                 total += self.shared[slot] * share
         return total
 
     def shift(self, state: IntArray, t: int, coordinates: IndexArray, deltas: IntArray) -> float:
-        total, moved = 0.0, 0
-        while moved < len(deltas) and deltas[moved]:
-            coordinate = coordinates[moved]
-            level = state[coordinate] + deltas[moved]
-            moved += 1
-            more = moved < len(deltas) and deltas[moved] != 0
-            total += self.own_at(coordinate, level) - self.own[coordinate]
-            for rank in range(self.shared_table.shape[2]):
-                slot = rank * len(self.own) + coordinate
-                value = self.shared_at(coordinate, level, rank)
-                if value != self.shared[slot]:
-                    total += (value - self.shared[slot]) * self.slope(slot)
-                    if more:
-                        self.shared[slot] = value
-        for entry in range(moved - 1):
-            self.place(coordinates[entry], state[coordinates[entry]])
+        total = 0.0
+        for entry in range(len(deltas)):
+            if deltas[entry]:
+                coordinate = coordinates[entry]
+                level = state[coordinate] + deltas[entry]
+                more = entry + 1 < len(deltas) and deltas[entry + 1] != 0
+                total += self.own_at(coordinate, level) - self.own[coordinate]
+                for rank in range(self.ranks()):
+                    slot = np.uint32(rank * len(self.own) + coordinate)
+                    value = self.shared_at(coordinate, level, rank)
+                    if len(self.pairs_only) or value != self.shared[slot]:
+                        total += (value - self.shared[slot]) * self.slope(slot)
+                        if more:
+                            self.shared[slot] = value
+        for entry in range(len(deltas) - 1):
+            if deltas[entry + 1]:
+                self.place(coordinates[entry], state[coordinates[entry]])
         return total
 
 
@@ -171,6 +191,8 @@ class Layout:
         linked = np.setdiff1d(np.flatnonzero(orders >= 2), pairs)
         self._link(ranks * dimension, {k: [slots[f] for f in terms[k]] for k in linked.tolist()})
 
+        self._pairs_only = fixed(ranks if ranks <= 2 and not len(linked) else 0)
+
         widest = max(len(products.coordinates), self._slot_count)
         self._factor_table = products.factor_table(min(_MOST_LEVELS, _TABLE_ENTRIES // widest))
         self._slot_factors = np.full(ranks * dimension, -1, np.int64)
@@ -189,7 +211,9 @@ class Layout:
             coordinate = int(self._products.coordinates[factor])
             slots[factor] = ranks[coordinate] * self._dimension + coordinate
             ranks[coordinate] += 1
-        return slots, max((slots[factor] + 1 for factor in paired), default=0)
+        return slots, self._dimension * max(
+            (slots[f] // self._dimension + 1 for f in paired), default=0
+        )
 
     def _link(self, slot_count: int, terms: dict[int, list[int]]) -> None:
         links = sorted((slot, term) for term, slots in terms.items() for slot in slots)
@@ -213,6 +237,7 @@ class Layout:
         for first, second in (self._pair_slots.T, self._pair_slots.T[::-1]):
             np.add.at(pairs, (first, second), weights[self._pair_terms])
         return WeightedTerms(
+            self._pairs_only,
             float(weights[self._constants].sum()),
             products.atom_start,
             products.atoms,

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.basis.layout import WeightedTerms
-from lpadp.mdp.arrays import FloatArray, as_floats, as_rows, scratch
+from lpadp.mdp.arrays import FloatArray, as_floats, as_rows, private_copy
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.policy import CompiledValue
 
@@ -36,8 +36,7 @@ class _CompiledLinearValue(LinearValue, CompiledValue):
     terms: WeightedTerms
 
     def compiled(self) -> WeightedTerms:
-        own, shared = scratch(len(self.terms.own)), scratch(len(self.terms.shared))
-        shared[-1] = 1.0
+        own, shared = private_copy(self.terms.own), private_copy(self.terms.shared)
         return self.terms._replace(own=own, shared=shared)
 
 

@@ -58,3 +58,10 @@ def as_floats(values: ArrayLike, name: str) -> FloatArray:
 def scratch(size: int, dtype: type[np.generic] = np.float64) -> NDArray[Any]:
     """Zeros for one thread to write, padded so that no other thread's share a cache line."""
     return np.zeros(size + 32, dtype)[16:-16]
+
+
+def private_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy in `scratch`."""
+    copy = scratch(array.size, array.dtype.type).reshape(array.shape)
+    copy[...] = array
+    return copy

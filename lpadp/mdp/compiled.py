@@ -21,13 +21,24 @@ import numba
 import numpy as np
 from numba.core import caching, types
 from numba.core.typing import templates
-from numba.extending import lower_builtin, models, register_model, typeof_impl
+from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 Class = TypeVar("Class", bound=type)
 Record = Any
 """An instance of a `record` class."""
+
+Fixed = tuple[int, ...]
+"""A record's field from `fixed`, whose `len` is known when a kernel is compiled.
+
+Short loops run about twice as fast with a known length. Each new length compiles kernels again.
+"""
+
+
+def fixed(length: int) -> Fixed:
+    return (0,) * length
+
 
 signed = cast(Callable[[Any], int], np.int64)
 """In compiled code `int` leaves an unsigned number unsigned, and mixing the two gives a float."""
@@ -92,6 +103,29 @@ def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
 def inlined(function: Function) -> Function:
     """Compile a function that only compiled code may call."""
     return cast(Function, numba.njit(**_INLINE)(function))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def select(typing_context: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen if condition else otherwise` for integers, never compiled as a branch."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        choice = builder.select(*arguments)
+        choice.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return choice
+
+    return types.int64(types.boolean, types.int64, types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def assume(typing_context: Any, fact: Any) -> Any:
+    """Tell the compiler something that is always true."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.assume(arguments[0])
+        return context.get_dummy_value()
+
+    return types.none(types.boolean), generate
 
 
 _methods: dict[tuple[type, str], Any] = {}

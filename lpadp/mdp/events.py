@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray, as_floats
-from lpadp.mdp.box import Box
-from lpadp.mdp.compiled import Record, record, signed
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.compiled import Fixed, Record, assume, fixed, record, select, signed
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import ModelError
 from lpadp.mdp.model import Model
@@ -57,21 +57,30 @@ class EventTable(NamedTuple):
     """An option is available only if none from here up to it is."""
     event_start: IndexArray
     probabilities: FloatArray
+    width: Fixed
     coordinates: IndexArray
     deltas: IntArray
     cost_changes: FloatArray
     priced: BoolArray
     any_priced: bool
     slot_ends: FloatArray
-    """Each part, then the background, owns a fixed slot of [0, 1). So two policies that share
-    random numbers see the same arrivals, and a draw needs the decision of one part only."""
+    """Each part, each background event and then the lack of one owns a fixed slot of [0, 1).
+    So two policies that share random numbers see the same arrivals, and a draw needs the
+    decision of one part only."""
     event_ends: FloatArray
-    """Where each event ends within its part's slot."""
+    events: IndexArray
+    """For each option, and then each slot after the parts: where its events end within the slot,
+    and which they are. The rows are padded with the table's last event, which changes nothing."""
+    can_block: bool
+    """Whether an event of an available option can ever leave the box."""
     guide: IndexArray
     """The first slot that overlaps each of equal cells of [0, 1)."""
 
     def parts(self) -> int:
         return len(self.option_start) - 1
+
+    def is_light(self) -> bool:
+        return True
 
     def state_cost(self, state: IntArray) -> float:
         total = 0.0
@@ -100,50 +109,67 @@ class EventTable(NamedTuple):
     def outcomes(self, option: int) -> tuple[int, int]:
         return signed(self.event_start[option]), signed(self.event_start[option + 1])
 
+    def changes(self) -> int:
+        """The number of changes in an event, which the compiler learns here."""
+        width = len(self.width)
+        assume(self.coordinates.shape[1] == width)
+        assume(self.deltas.shape[1] == width)
+        return width
+
     def fits(self, state: IntArray, event: int) -> bool:
         inside = True
-        for entry in range(self.deltas.shape[1]):
+        for entry in range(self.changes()):
             coordinate = self.coordinates[event, entry]
             level = state[coordinate] + self.deltas[event, entry]
             inside &= (level >= self.lower[coordinate]) & (level <= self.upper[coordinate])
         return inside
 
     def chance(self, state: IntArray, outcome: int) -> float:
-        return float(self.probabilities[outcome]) if self.fits(state, outcome) else 0.0
+        return (
+            float(self.probabilities[outcome])
+            if not self.can_block or self.fits(state, outcome)
+            else 0.0
+        )
 
     def move(self, state: IntArray, outcome: int) -> float:
-        for entry in range(self.deltas.shape[1]):
-            state[self.coordinates[outcome, entry]] += self.deltas[outcome, entry]
-        return float(self.cost_changes[outcome])
+        event = np.uint32(outcome)
+        for entry in range(self.changes()):
+            state[self.coordinates[event, entry]] += self.deltas[event, entry]
+        return float(self.cost_changes[event])
 
     def rise(self, values: Values, state: IntArray, t: int, here: float, outcome: int) -> float:
+        self.changes()
         return values.shift(state, t, self.coordinates[outcome], self.deltas[outcome])
 
     def follow(self, values: Values, state: IntArray, outcome: int) -> None:
-        for entry in range(self.deltas.shape[1]):
+        for entry in range(self.changes()):
             coordinate = signed(self.coordinates[outcome, entry])
             values.place(coordinate, state[coordinate])
 
     def draw(
         self: Record, rule: Rule, state: IntArray, t: int, memory: IntArray, uniform: float
     ) -> tuple[float, int]:
-        slot = signed(self.guide[np.uint32(uniform * _GUIDE_CELLS)])
+        slot = self.guide[np.uint32(uniform * _GUIDE_CELLS)]
         while uniform >= self.slot_ends[slot]:
-            slot += 1
-        cost, option = 0.0, len(self.labels)
-        if slot < self.parts():
-            option = rule.choose(self, state, t, memory, slot)
-            cost = self.costs[option]
+            slot = np.uint32(slot + 1)
+        parts, nothing = self.parts(), len(self.deltas) - 1
+        row = len(self.labels) + slot - parts
+        if rule.is_light() or slot < parts:
+            option = rule.choose(self, state, t, memory, select(slot < parts, slot, 0))
+            row = select(slot < parts, option, row)
+        cost = 0.0
         if self.any_priced:
-            for part in range(self.parts()):
-                if self.priced[part] and part != slot:
-                    cost += self.costs[rule.choose(self, state, t, memory, part)]
-        if slot <= self.parts():
-            first, end = self.outcomes(option)
-            for event in range(first, end):
-                if uniform < self.event_ends[event]:
-                    return cost, event if self.fits(state, event) else NONE
-        return cost, NONE
+            for part in range(parts):
+                if self.priced[part]:
+                    option = row if part == slot else rule.choose(self, state, t, memory, part)
+                    cost += self.costs[option]
+        passed = signed(uniform >= self.event_ends[np.uint32(row), 0])
+        for entry in range(1, self.event_ends.shape[1]):
+            passed += uniform >= self.event_ends[np.uint32(row), entry]
+        event = signed(self.events[np.uint32(row), np.uint32(passed)])
+        if self.can_block:
+            event = select(self.fits(state, event), event, nothing)
+        return cost, event if rule.is_light() or event != nothing else NONE
 
 
 def _offsets(groups: Sequence[Sequence[object]]) -> IndexArray:
@@ -153,22 +179,43 @@ def _offsets(groups: Sequence[Sequence[object]]) -> IndexArray:
 def _moves(events: Sequence[Event]) -> tuple[IndexArray, IntArray]:
     """Each event's coordinates and deltas, padded with zeros to one width."""
     changes = [[item for item in event.change.items() if item[1]] for event in events]
-    padded = np.zeros((len(events), max([1, *map(len, changes)]), 2), np.int64)
+    padded = np.zeros((len(events), max([2, *map(len, changes)]), 2), np.int64)
     for row, change in zip(padded, changes, strict=True):
         row[: len(change)] = np.reshape(change, (-1, 2))
     return padded[:, :, 0].astype(np.uint32), padded[:, :, 1].copy()
 
 
-def _slots(owners: Sequence[Sequence[Sequence[Event]]]) -> tuple[FloatArray, FloatArray]:
-    """The ends of the slots and of the events, given each slot's alternative lists of events."""
-    slot_ends, event_ends = [0.0], []
+def _slots(
+    owners: Sequence[Sequence[Sequence[Event]]],
+) -> tuple[FloatArray, FloatArray, IndexArray]:
+    """The table's `slot_ends`, `event_ends` and `events`, from each slot's lists of events."""
+    lists = [events for alternatives in owners for events in alternatives]
+    starts, width = _offsets(lists), max(1, *map(len, lists))
+    event_ends = np.full((len(lists), width), np.inf)
+    numbers = np.full((len(lists), width + 1), starts[-1], np.uint32)
+    slot_ends, row = [0.0], 0
     for alternatives in owners:
-        ends = [slot_ends[-1] + np.cumsum([0, *(e.probability for e in es)]) for es in alternatives]
-        event_ends += [end[1:] for end in ends]
-        slot_ends.append(max(end[-1] for end in ends))
+        slot_start = slot_end = slot_ends[-1]
+        for events in alternatives:
+            ends = slot_start + np.cumsum([event.probability for event in events])
+            event_ends[row, : len(ends)] = ends
+            numbers[row, : len(ends)] = range(starts[row], starts[row + 1])
+            slot_end, row = ends.max(initial=slot_end), row + 1
+        slot_ends.append(slot_end)
     if slot_ends[-1] > 1 + 1e-9:
         raise ModelError(f"the events of one step have a total probability of {slot_ends[-1]:.6g}")
-    return np.array([*slot_ends[1:], np.inf]), np.concatenate(event_ends)
+    return np.array([*slot_ends[1:-1], np.inf]), event_ends, numbers
+
+
+def _can_block(box: Box, options: Sequence[Option]) -> bool:
+    return any(
+        box.upper[coordinate] < UNBOUNDED
+        if delta > 0
+        else delta < 0 and (coordinate != option.needs or 1 + delta < box.lower[coordinate])
+        for option in options
+        for event in option.events
+        for coordinate, delta in event.change.items()
+    )
 
 
 def _check(box: Box, parts: Sequence[Sequence[Option]], events: Sequence[Event]) -> None:
@@ -215,10 +262,9 @@ class EventModel(Model):
         self.parts, self.action_shape = len(parts), (len(parts),)
 
         costs_per_unit = as_floats(np.broadcast_to(unit_costs, box.lower.shape), "unit costs")
-        coordinates, deltas = _moves(events)
-        slot_ends, event_ends = _slots(
-            [*([o.events for o in part] for part in parts), [background]]
-        )
+        coordinates, deltas = _moves([*events, Event(0.0, {})])
+        owners = [*([o.events for o in part] for part in parts), *([[e]] for e in background), [[]]]
+        slot_ends, event_ends, event_numbers = _slots(owners)
         option_start = _offsets(parts)
         part_starts = np.repeat(option_start[:-1], np.diff(option_start))
         last_resort = [option.last_resort for option in options]
@@ -236,6 +282,7 @@ class EventModel(Model):
             rivals_start=np.where(last_resort, part_starts, range(len(options))).astype(np.uint32),
             event_start=_offsets(event_lists),
             probabilities=np.array([event.probability for event in events], np.float64),
+            width=fixed(deltas.shape[1]),
             coordinates=coordinates,
             deltas=deltas,
             cost_changes=(costs_per_unit[coordinates] * deltas).sum(axis=1),
@@ -243,6 +290,8 @@ class EventModel(Model):
             any_priced=bool(priced.any()),
             slot_ends=slot_ends,
             event_ends=event_ends,
+            events=event_numbers,
+            can_block=_can_block(box, [*options, Option(0, background)]),
             guide=np.searchsorted(slot_ends, cells, side="right").astype(np.uint32),
         )
 

@@ -5,8 +5,9 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 
@@ -24,6 +25,19 @@ def core_count() -> int:
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool per process, since a forked child inherits no threads."""
     return ThreadPoolExecutor(core_count(), "lpadp", lambda: setattr(_worker, "busy", True))
+
+
+@functools.cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  (It brings a second BLAS, which must be loaded to be found.)
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """For work on small matrices between kernels, where BLAS's idle threads would hog the cores."""
+    return cast(AbstractContextManager[Any], _blas().limit(limits=1, user_api="blas"))
 
 
 def in_parallel(work: Callable[[slice], Result], count: int, grain: int = 1) -> list[Result]:

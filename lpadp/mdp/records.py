@@ -32,6 +32,10 @@ class Dynamics(Protocol):
     def parts(self) -> int:
         return 1
 
+    def is_light(self) -> bool:
+        """True if `open` keeps nothing, so that a simulation may take turns between runs."""
+        return False
+
     def open(self, state: IntArray, t: int) -> None:
         """Prepare to answer for this state and time."""
         return None
@@ -134,6 +138,10 @@ class Rule(Protocol):
 
     `memory` is one replication's own row of integers.
     """
+
+    def is_light(self) -> bool:
+        """True if it keeps nothing, and asking it in vain costs less than a mispredicted branch."""
+        return False
 
     def enter(self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray) -> None:
         """Called when the state has changed by anything but an observed move."""

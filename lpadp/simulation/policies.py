@@ -6,18 +6,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, scratch
-from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.compiled import Record, record, signed
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.lookahead import IndexedValues, best_option, look_ahead
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator, hash_state, scramble, stream_keys, uniform
+from lpadp.mdp.noise import generator, scramble, stream_keys, uniform
 from lpadp.mdp.policy import CompiledPolicy, CompiledValue, Policy, ValueFunction
 from lpadp.mdp.records import NONE, Dynamics, Rule
 from lpadp.mdp.tabular import TabularMDP
 
-_REMEMBERED = 1 << 16
-_CHOICE_BITS = 21
+_LOW_BITS = (1 << 16) - 1
 
 
 @record(Rule)
@@ -25,17 +24,24 @@ class _Greedy(NamedTuple):
     values: Record
     weight: float
     timed: bool
+    multipliers: IntArray
     anchor_hash: IntArray
     remembered: IntArray
-    """Recent choices. A state's hash picks the entry, and 43 other bits of it mark the entry."""
+    """Recent choices. The low bits of a state's hash pick the entry, and the other 48 mark it."""
+
+    def rehash(self, state: IntArray) -> None:
+        total = np.uint64(0)
+        for coordinate in range(len(state)):
+            total += np.uint64(self.multipliers[coordinate]) * np.uint64(state[coordinate])
+        self.anchor_hash[0] = total
 
     def enter(self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray) -> None:
         self.values.at(state, t + 1)
-        self.anchor_hash[0] = hash_state(state)
+        self.rehash(state)
 
     def observe(self, dynamics: Dynamics, state: IntArray, memory: IntArray, outcome: int) -> bool:
         dynamics.follow(self.values, state, outcome)
-        self.anchor_hash[0] = hash_state(state)
+        self.rehash(state)
         return False
 
     def choose(
@@ -43,14 +49,15 @@ class _Greedy(NamedTuple):
     ) -> int:
         first, end = dynamics.options(state, part)
         question = part + dynamics.parts() * t * self.timed
-        key = np.int64(scramble(np.uint64(self.anchor_hash[0] + question)))
-        entry = key & (_REMEMBERED - 1)
-        mark = key >> _CHOICE_BITS << _CHOICE_BITS
-        offset = self.remembered[entry] ^ mark
-        if 0 <= offset < end - first:
-            return int(first + offset)
+        key = signed(scramble(np.uint64(self.anchor_hash[0]) + np.uint64(question)))
+        entry = key & _LOW_BITS
+        mark = key ^ entry
+        rank = self.remembered[entry] ^ mark
+        if 0 < rank <= end - first and dynamics.available(state, first + rank - 1):
+            return int(first + rank - 1)
         option, _ = best_option(dynamics, self.values, state, t, 0.0, self.weight, (first, end))
-        self.remembered[entry] = mark ^ (option - first)
+        if end - first <= _LOW_BITS:
+            self.remembered[entry] = mark | (option - first + 1)
         return option
 
 
@@ -77,8 +84,9 @@ class _CompiledGreedyPolicy(GreedyPolicy, CompiledPolicy):
             self.value.compiled(),
             self.model.sign * self.discount,
             self.model.horizon is not None,
+            stream_keys(generator(0, "hashing"), self.model.dimension) | 1,
             scratch(1, np.int64),
-            np.zeros(_REMEMBERED, np.int64),
+            np.zeros(_LOW_BITS + 1, np.int64),
         )
 
 

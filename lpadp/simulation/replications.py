@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray, scratch
+from lpadp.mdp.arrays import FloatArray, IntArray, private_copy
 from lpadp.mdp.compiled import Record, kernel
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import stream_keys, uniform
 from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, GivenAction, PolicyWithMemory, as_actions
-from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state
+from lpadp.mdp.records import NONE, Dynamics, Rule
 
+_INTERLEAVED = 16
 _CALL_SECONDS = 0.05
 """Kernels cannot be interrupted, so calls stop growing at about this length."""
 
@@ -27,39 +28,39 @@ class _Runs(NamedTuple):
     memory: IntArray
     times: IntArray
     standing: FloatArray
-    """The state's own cost, or NaN before the first step."""
+    """The state's own cost."""
     weights: FloatArray
     costs: FloatArray
     """Carried from call to call, so that where calls end has no effect on the sums."""
 
 
 @kernel
-def _simulate(
-    dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount: float, state: IntArray
-) -> None:
-    """Advance each run to time `until`, or until its rule needs more memory."""
-    for run in range(len(runs.keys)):
-        key, memory, t = runs.keys[run], runs.memory[run], runs.times[run]
-        copy_state(runs.states[run], state)
-        standing = runs.standing[run] if t else dynamics.state_cost(state)
-        weight, total = runs.weights[run], runs.costs[run]
-        dynamics.open(state, t)
-        rule.enter(dynamics, state, t, memory)
-        full, upcoming = False, uniform(key, t)
+def _simulate(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount: float) -> None:
+    """Advance each run to time `until`, or until its rule needs more memory.
+
+    Each step waits for the one before, so where it can the loop takes turns between runs.
+    """
+    group = _INTERLEAVED if dynamics.is_light() and rule.is_light() else 1
+    for first in range(0, len(runs.keys), group):
+        t, weight, full = runs.times[first], runs.weights[first], False
+        end = first + 1 if group == 1 else min(first + group, len(runs.keys))
+        for run in range(first, end):
+            dynamics.open(runs.states[run], t)
+            rule.enter(dynamics, runs.states[run], t, runs.memory[run])
+            if t == 0:
+                runs.standing[run] = dynamics.state_cost(runs.states[run])
         while t < until and not full:
-            dynamics.open(state, t)
-            # Drawn a step ahead, so that a mispredicted branch does not wait for it.
-            number, upcoming = upcoming, uniform(key, t + 1)
-            cost, outcome = dynamics.draw(rule, state, t, memory, number)
-            total += weight * (standing + cost)
-            weight *= discount
-            t += 1
-            if outcome != NONE:
-                standing += dynamics.move(state, outcome)
-                full = rule.observe(dynamics, state, memory, outcome)
-        copy_state(state, runs.states[run])
-        runs.times[run], runs.standing[run] = t, standing
-        runs.weights[run], runs.costs[run] = weight, total
+            for run in range(np.uint64(first), np.uint64(end)):
+                state, memory = runs.states[run], runs.memory[run]
+                dynamics.open(state, t)
+                cost, outcome = dynamics.draw(rule, state, t, memory, uniform(runs.keys[run], t))
+                runs.costs[run] += weight * (runs.standing[run] + cost)
+                if outcome != NONE:
+                    runs.standing[run] += dynamics.move(state, outcome)
+                    full = rule.observe(dynamics, state, memory, outcome)
+            t, weight = t + 1, weight * discount
+        for run in range(first, end):
+            runs.times[run], runs.weights[run] = t, weight
 
 
 def runs_compiled(model: Model, policy: AnyPolicy) -> bool:
@@ -150,7 +151,7 @@ class Replications:
         if isinstance(self._policy, _PythonPolicy):
             self._runs = self._runs._replace(memory=self._policy.act(self.states, self.t))
             with self.model.dynamics() as dynamics:
-                self._run(dynamics, GivenAction(), self._runs, self.t + 1)
+                _simulate(dynamics, GivenAction(), self._runs, self.t + 1, self._discount)
             self._policy.observe(self.states)
             self.t += 1
             return
@@ -160,7 +161,13 @@ class Replications:
         def work(dynamics: Record, rows: slice) -> None:
             if not hasattr(self._local, "rule"):
                 self._local.rule = policy.compiled()
-            self._run(dynamics, self._local.rule, _Runs._make(a[rows] for a in self._runs), until)
+            shared = self._runs
+            written = (shared.states[rows], shared.standing[rows], shared.costs[rows])
+            states, standing, costs = map(private_copy, written)
+            own = _Runs._make(array[rows] for array in shared)
+            own = own._replace(states=states, standing=standing, costs=costs)
+            _simulate(dynamics, self._local.rule, own, until, self._discount)
+            shared.states[rows], shared.standing[rows], shared.costs[rows] = states, standing, costs
 
         while True:
             self.model.spread(work, len(self.states), grain=1 + 4096 // (until - self.t))
@@ -171,7 +178,3 @@ class Replications:
         if time.perf_counter() - began < _CALL_SECONDS / 4:
             self._stride = max(self._stride, 4 * (until - self.t))
         self.t = until
-
-    def _run(self, dynamics: Record, rule: Record, runs: _Runs, until: int) -> None:
-        state = scratch(self.model.dimension, np.int64)
-        _simulate(dynamics, rule, runs, until, self._discount, state)

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, as_floats
-from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.compiled import Record, inlined, record
+from lpadp.mdp.compiled import Fixed, Record, fixed, inlined, record, select
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.events import EventTable
 from lpadp.mdp.policy import CompiledPolicy
@@ -20,7 +19,7 @@ from lpadp.mdp.records import Rule
 if TYPE_CHECKING:
     from lpadp.models.queueing.network import QueueingNetwork
 
-_EMPTY, _BLOCKED = -2e300, -1e300
+_BLOCKED = -1e300
 
 
 @inlined
@@ -28,32 +27,38 @@ def _highest(rule: Record, table: EventTable, state: IntArray, memory: IntArray,
     """The server's option with the highest `rule.score`. Ties go to the later queue."""
     first, end = table.options(state, part)
     best, highest = end - 1, _BLOCKED  # The last option is to idle.
-    for option in range(first, end - 1):
-        queue = table.needed[option]
+    for position in range(rule.served.shape[1]):
+        queue = rule.served[np.uint32(part), position]
+        option = min(first + position, end - 2)
         score = rule.score(state, memory, queue)
-        if rule.can_block:
+        if len(rule.can_block):
             events, movable = table.outcomes(option), False
             for event in range(events[0], events[1]):
                 movable |= table.fits(state, event)
             score = score if movable else _BLOCKED
-        score = score if state[queue] > 0 else _EMPTY
-        best = option if score >= highest else best
+        score = score if state[queue] else -np.inf
+        best = select(score >= highest, option, best)
         highest = max(score, highest)
-    return best
+    return int(best)
 
 
 @record(Rule)
 class _Index(NamedTuple):
     """A queue's score is its offset plus a weighted sum of a few queue lengths."""
 
-    can_block: bool
+    served: IndexArray
+    can_block: Fixed
     offsets: FloatArray
+    width: Fixed
     queues: IndexArray
     slopes: FloatArray
 
+    def is_light(self) -> bool:
+        return True
+
     def score(self, state: IntArray, memory: IntArray, queue: int) -> float:
         total = self.offsets[queue]
-        for entry in range(self.slopes.shape[1]):
+        for entry in range(self.slopes.shape[1] if len(self.width) > 2 else len(self.width)):
             total += self.slopes[queue, entry] * state[self.queues[queue, entry]]
         return float(total)
 
@@ -66,7 +71,13 @@ class _Index(NamedTuple):
 class _Heuristic(CompiledPolicy):
     def __init__(self, network: "QueueingNetwork", name: str) -> None:
         self.model, self.name = network, name
-        self._can_block = bool((network.box.upper < UNBOUNDED).any())
+        servers = network.topology.servers.values()
+        most = max(map(len, servers))
+        # Repeating a last queue gives every server's loop one length, which is predictable.
+        served = np.array(
+            [queues + queues[-1:] * (most - len(queues)) for queues in servers], np.uint32
+        )
+        self._servers = served, fixed(network.table.can_block)
 
     def __repr__(self) -> str:
         return f"<{self.name} policy>"
@@ -88,8 +99,9 @@ class IndexPolicy(_Heuristic):
         width = np.count_nonzero(matrix, axis=1).max()
         queues = np.argsort(matrix == 0, axis=1, kind="stable")[:, :width]
         self._rule = _Index(
-            self._can_block,
+            *self._servers,
             np.broadcast_to(as_floats(offsets, "offsets"), count).copy(),
+            fixed(min(width, 3)),
             queues.astype(np.uint32, order="C"),
             np.take_along_axis(matrix, queues, axis=1).copy(),
         )
@@ -105,7 +117,8 @@ _TURN, _FREE, _USED, _QUEUE_ENDS = range(4)
 
 @record(Rule)
 class _Fifo(NamedTuple):
-    can_block: bool
+    served: IndexArray
+    can_block: Fixed
     sources: IntArray
     targets: IntArray
     """The queue that each event takes a job from and puts it in, or −1."""
@@ -145,7 +158,7 @@ class FifoPolicy(_Heuristic):
 
     def __init__(self, network: "QueueingNetwork") -> None:
         super().__init__(network, "fifo")
-        self._rule = _Fifo(self._can_block, *np.array(network.routes, np.int64).T.copy())
+        self._rule = _Fifo(*self._servers, *np.array(network.routes, np.int64).T.copy())
 
     def compiled(self) -> Record:
         return self._rule
