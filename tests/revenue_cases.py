@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from hypothesis import strategies as st
+from scipy import optimize, sparse
 
 from lpadp.models import NetworkRevenue
 
@@ -53,3 +54,36 @@ def values(model, policy=None):
 def revenue(model, policy=None):
     """The expected revenue from the start."""
     return values(model, policy)[0, -1]
+
+
+def approximate_lp(model, features):
+    """The optimum of the approximate LP over `features` (states, K), with every row listed.
+
+    The columns are the weights of each period, then each request's gain in each state.
+    """
+    states, periods = every_state(model), model.horizon
+    after = states[:, None] - model.incidence.T
+    state, itinerary = np.nonzero((after >= 0).all(axis=2))
+    following = np.ravel_multi_index(after[state, itinerary].T, model.capacities + 1)
+    owner = sparse.csr_array(np.arange(len(states))[:, None] == state, dtype=float)
+    later = model.discount * sparse.eye_array(periods, k=1)
+    expected_gain = sparse.block_diag([owner * row[itinerary] for row in model.probabilities])
+    bellman = [sparse.kron(later - sparse.eye_array(periods), features), expected_gain]
+    gain = [
+        sparse.kron(later, features[following] - features[state]),
+        -sparse.eye_array(periods * len(state)),
+    ]
+    rows, weights = sparse.block_array([bellman, gain]), periods * features.shape[1]
+    limits = np.append(np.zeros(periods * len(states)), -np.tile(model.fares[itinerary], periods))
+    objective = np.pad(features[-1], (0, rows.shape[1] - features.shape[1]))
+    bounds = [(None, None)] * weights + [(0, None)] * (rows.shape[1] - weights)
+    return optimize.linprog(objective, rows, limits, bounds=bounds).fun
+
+
+def affine_features(model):
+    return np.pad(every_state(model), ((0, 0), (1, 0)), constant_values=1).astype(float)
+
+
+def separable_features(model):
+    columns = zip(every_state(model).T, model.capacities, strict=True)
+    return np.hstack([np.eye(capacity + 1)[seats] for seats, capacity in columns])

@@ -10,8 +10,14 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, TooLargeError, whole_number
+from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
+from lpadp.mdp.policy import Policy
+from lpadp.models.revenue.affine import solve_affine, solve_deterministic
 from lpadp.models.revenue.dynamics import Bookings
+from lpadp.models.revenue.prices import first_come
+from lpadp.models.revenue.separable import fits, solve_piecewise_linear
+from lpadp.models.revenue.subnetworks import solve_subnetworks
 
 MAX_PROBABILITIES = 20_000_000
 """The limit on periods × itineraries."""
@@ -108,6 +114,11 @@ class NetworkRevenue(Model):
         table = _as_probabilities(probabilities, self.parts, horizon)
         self.start = self.capacities
         self.box = Box(np.zeros_like(self.start), self.capacities)
+        self.uses = np.nonzero(self.incidence.T)
+        """The itinerary and the leg of each entry of the incidence, sorted by itinerary."""
+        requests = table.sum(axis=0)
+        self.typical_fare = float(requests @ self.fares / max(requests.sum(), 1e-300)) or 1.0
+        """The unit of money inside the solvers."""
 
         longest = self.incidence.sum(axis=0).max()
         legs = np.argsort(~self.incidence.T, axis=1, kind="stable")[:, :longest]
@@ -132,6 +143,24 @@ class NetworkRevenue(Model):
     @property
     def periods(self) -> int:
         return len(self.probabilities)
+
+    @property
+    def present_fares(self) -> FloatArray:
+        """(periods, itineraries): each fare, discounted to the start."""
+        return np.outer(self.discount ** np.arange(self.periods), self.fares)
+
+    def methods(self) -> dict[str, Method]:
+        """The best first. That is "affine" only where tables by leg would be too large."""
+        tabled: dict[str, Method] = {
+            "subnetworks": solve_subnetworks,
+            "piecewise-linear": solve_piecewise_linear,
+        }
+        linear: dict[str, Method] = {"affine": solve_affine, "deterministic": solve_deterministic}
+        return tabled | linear if fits(self) else linear | tabled
+
+    def heuristics(self) -> dict[str, Policy]:
+        """First come, first served, and the bid prices of the deterministic LP."""
+        return {"first-come": first_come(self), "fixed-prices": solve_deterministic(self).policy}
 
     def dynamics(self) -> AbstractContextManager[Record]:
         period, seats = scratch(1, np.int64), scratch(self.dimension, np.int64)

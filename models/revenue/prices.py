@@ -1,0 +1,209 @@
+"""Value functions of the seats left, and the policy that charges their differences."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, kernel_ready
+from lpadp.mdp.compiled import Record, kernel, record, signed
+from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue
+from lpadp.mdp.records import Rule, Values
+from lpadp.models.revenue.dynamics import Bookings
+
+if TYPE_CHECKING:
+    from lpadp.models.revenue.network import NetworkRevenue
+
+_TIE = 1e-7
+"""A fare within this share of its bid price counts as equal, so that rounding decides nothing."""
+
+Term = tuple[Sequence[int], FloatArray]
+"""Some legs, and a table of present values by time and the seats on each of them."""
+
+
+@record(Values)
+class _Affine(NamedTuple):
+    constants: FloatArray
+    prices: FloatArray
+
+    def at(self, state: IntArray, t: int) -> float:
+        total = self.constants[t]
+        for leg in range(len(state)):
+            total += self.prices[t, leg] * state[leg]
+        return float(total)
+
+    def shift(self, state: IntArray, t: int, coordinates: IndexArray, deltas: IntArray) -> float:
+        total = 0.0
+        for entry in range(len(deltas)):
+            total += self.prices[t, coordinates[entry]] * deltas[entry]
+        return total
+
+
+@record(Values)
+class _Tables(NamedTuple):
+    """A sum of terms, each a table over a few legs. Past a table's edge it stays level."""
+
+    entries: FloatArray
+    """(periods + 1, cells): the terms' tables side by side."""
+    origins: IntArray
+    legs: IndexArray
+    """(terms, most legs), padded with legs whose top is 0."""
+    strides: IntArray
+    tops: IntArray
+    term_start: IntArray
+    terms: IntArray
+    """Each leg's terms, from its `term_start` on."""
+
+    def at(self, state: IntArray, t: int) -> float:
+        total = 0.0
+        for term in range(len(self.origins)):
+            cell = self.origins[term]
+            for axis in range(self.legs.shape[1]):
+                seats = state[self.legs[term, axis]]
+                cell += self.strides[term, axis] * min(seats, self.tops[term, axis])
+            total += self.entries[t, cell]
+        return total
+
+    def shift(self, state: IntArray, t: int, coordinates: IndexArray, deltas: IntArray) -> float:
+        """Moves one leg after another, so a term that holds several of them is counted once."""
+        total = 0.0
+        for entry in range(len(deltas)):
+            if deltas[entry] == 0:
+                break
+            moved = signed(coordinates[entry])
+            for term in self.terms[self.term_start[moved] : self.term_start[moved + 1]]:
+                before = after = self.origins[term]
+                for axis in range(self.legs.shape[1]):
+                    leg, top = signed(self.legs[term, axis]), self.tops[term, axis]
+                    seats = state[leg]
+                    for earlier in range(entry):
+                        seats += deltas[earlier] * (coordinates[earlier] == leg)
+                    before += self.strides[term, axis] * min(seats, top)
+                    seats += deltas[entry] * (leg == moved)
+                    after += self.strides[term, axis] * min(seats, top)
+                total += self.entries[t, after] - self.entries[t, before]
+        return total
+
+
+@kernel
+def _evaluate(values: Values, states: IntArray, t: int, out: FloatArray) -> None:
+    for row in range(len(states)):
+        out[row] = values.at(states[row], t)
+
+
+class SeatValue(CompiledValue):
+    """An approximation of the revenue to come, for t from 0 to the horizon."""
+
+    def __init__(self, model: "NetworkRevenue", values: Record) -> None:
+        self.model, self.dimension, self._values = model, model.dimension, values
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch, t = self.model.as_states(states), whole_number("t", t, 0)
+        if t > self.model.periods:
+            raise InputError(f"values are for t = 0 to {self.model.periods}, not for {t}")
+        out = np.empty(len(batch))
+        _evaluate(self._values, batch, t, out)
+        return out
+
+    def compiled(self) -> Record:
+        return self._values
+
+    def __repr__(self) -> str:
+        return f"<value of the seats of {self.model.name}>"
+
+
+def _in_money_of_the_day(model: "NetworkRevenue", present: FloatArray) -> FloatArray:
+    """Undo the discounting of a table whose rows are times. The table is overwritten."""
+    table = kernel_ready(present, np.float64)
+    table /= np.maximum(model.discount ** np.arange(len(table)), 1e-200)[:, None]
+    return table
+
+
+def affine_value(model: "NetworkRevenue", present: FloatArray) -> tuple[SeatValue, FloatArray]:
+    """From (periods, 1 + legs) present values of a constant and of a seat. Also its weights."""
+    table = _in_money_of_the_day(model, np.pad(present, ((0, 1), (0, 0))))
+    return SeatValue(model, _Affine(table[:, 0].copy(), table[:, 1:].copy())), table[:-1]
+
+
+def tabled_value(model: "NetworkRevenue", terms: Sequence[Term]) -> SeatValue:
+    """The sum of the terms."""
+    width = max(len(legs) for legs, _ in terms)
+    members, strides, tops = np.zeros((3, len(terms), width), np.int64)
+    holds = np.zeros((model.dimension, len(terms)), np.bool_)
+    for term, (legs, table) in enumerate(terms):
+        axes, shape = slice(len(legs)), table.shape[1:]
+        members[term, axes], tops[term, axes] = legs, np.subtract(shape, 1)
+        strides[term, axes] = strides_of(shape)
+        holds[list(legs), term] = True
+    entries = np.hstack([table.reshape(len(table), -1) for _, table in terms])
+    tables = _Tables(
+        _in_money_of_the_day(model, entries),
+        np.cumsum([0, *(table[0].size for _, table in terms[:-1])]),
+        members.astype(np.uint32),
+        strides,
+        tops,
+        np.cumsum([0, *holds.sum(axis=1)]),
+        kernel_ready(np.nonzero(holds)[1], np.int64),
+    )
+    return SeatValue(model, tables)
+
+
+def strides_of(shape: Sequence[int]) -> IntArray:
+    """The distance between neighbours along each axis, in C order."""
+    return np.cumprod([1, *shape[:0:-1]])[::-1]
+
+
+@record(Rule)
+class _BidPrices(NamedTuple):
+    values: Record
+    discount: float
+    reserves: FloatArray
+
+    def choose(
+        self, bookings: Bookings, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        if not bookings.has_seats(state, part):
+            return 2 * part
+        price = -self.discount * bookings.rise(self.values, state, t + 1, 0.0, part)
+        accept = bookings.fares[part] >= price * (1 - _TIE)
+        if len(self.reserves) and bookings.fares[part] <= price * (1 + _TIE):
+            for entry, leg in enumerate(bookings.legs[part]):
+                if bookings.deltas[part, entry]:
+                    accept &= state[leg] - 0.5 > self.reserves[t, leg]
+        return 2 * part + int(accept)
+
+
+class BidPricePolicy(CompiledPolicy):
+    """Accepts a request if its legs have seats and its fare is at least what they are worth.
+
+    A fare that equals its price is refused where it would cut into `reserves` (periods, legs).
+    """
+
+    def __init__(self, value: SeatValue, reserves: FloatArray | None = None) -> None:
+        self.model, self.value = value.model, value
+        self.reserves = kernel_ready(np.zeros((0, 0)) if reserves is None else reserves, np.float64)
+
+    def compiled(self) -> Record:
+        return _BidPrices(self.value.compiled(), self.model.discount, self.reserves)
+
+    def __repr__(self) -> str:
+        return f"<bid-price policy for {self.model.name}>"
+
+
+def reserves_for(model: "NetworkRevenue", prices: FloatArray) -> FloatArray:
+    """The seats that later requests are expected to take at fares above `prices` (periods, legs).
+
+    An LP prices a leg at the very fare that it accepts in part. Accepting all such requests
+    would sell the leg out early, and refusing them all could leave it empty.
+    """
+    charged = model.discount * np.pad(prices[1:], ((0, 1), (0, 0))) @ model.incidence
+    taken = (model.probabilities * (model.fares > charged * (1 + _TIE))) @ model.incidence.T
+    reserves: FloatArray = taken.sum(axis=0) - taken.cumsum(axis=0)
+    return reserves
+
+
+def first_come(model: "NetworkRevenue") -> BidPricePolicy:
+    """Accepts every request that finds seats."""
+    return BidPricePolicy(affine_value(model, np.zeros((model.periods, 1 + model.dimension)))[0])

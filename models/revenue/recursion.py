@@ -1,0 +1,194 @@
+"""The dynamic program of a few legs, which earn only their shares of the fares.
+
+A table has one more level below 0 on every leg, with a hugely negative value. So a sale is a
+fixed step back through the flat table, and no loop has to ask whether seats are left.
+
+With a smoothing s > 0, a sale that gains z is accepted with chance a = (z + s) / 2s, cut to
+[0, 1], and counts a(z + s − sa). That is differentiable, and never below max(z, 0).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, kernel_ready
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.compiled import inlined, kernel
+from lpadp.mdp.parallel import in_parallel
+from lpadp.models.revenue.prices import strides_of
+
+if TYPE_CHECKING:
+    from lpadp.models.revenue.network import NetworkRevenue
+
+_OVERSOLD = -1e200
+_BLOCK = 1024
+"""Cells that stay in the fastest cache while every itinerary passes over them."""
+_CELLS_PER_CORE = 1 << 16
+_NEGLIGIBLE_CHANCE = 1e-14
+"""Dropping less likely states keeps clear of subnormal numbers, which are slow."""
+
+
+class OutOfTime(Exception):
+    """Unwinds a search, which then returns the best that it has."""
+
+
+class _Problem(NamedTuple):
+    is_state: BoolArray
+    first_state: int
+    steps: IntArray
+    """How far back in the table each itinerary's sale leads."""
+    probabilities: FloatArray
+    fares: FloatArray
+    smoothing: float
+
+
+@inlined
+def _acceptance(raised_gain: float, slope: float) -> float:
+    chance = raised_gain * slope
+    chance = chance if chance > 0 else 0.0
+    return chance if chance < 1 else 1.0
+
+
+@inlined
+def _add_gains(
+    out: FloatArray,
+    kept: FloatArray,
+    sold: FloatArray,
+    chance: float,
+    fare: float,
+    smoothing: float,
+) -> None:
+    if smoothing == 0:
+        for cell in range(len(out)):
+            gain = fare + sold[cell] - kept[cell]
+            out[cell] += chance * (gain if gain > 0 else 0.0)
+    else:
+        slope = 0.5 / smoothing
+        for cell in range(len(out)):
+            raised = fare + smoothing + sold[cell] - kept[cell]
+            accepted = _acceptance(raised, slope)
+            out[cell] += chance * accepted * (raised - smoothing * accepted)
+
+
+@kernel
+def _back_up(
+    problem: _Problem, tables: FloatArray, earliest: int, latest: int, first: int, end: int
+) -> None:
+    """Fill cells `first` to `end` for t from `latest` down. Time t has row t mod len(tables)."""
+    for t in range(latest, earliest - 1, -1):
+        now, later = tables[t % len(tables)], tables[(t + 1) % len(tables)]
+        for low in range(max(first, problem.first_state), end, _BLOCK):
+            high = min(low + _BLOCK, end)
+            out, kept, is_state = now[low:high], later[low:high], problem.is_state[low:high]
+            for cell in range(len(out)):
+                out[cell] = kept[cell]
+            for j, step in enumerate(problem.steps):
+                chance, fare = problem.probabilities[t, j], problem.fares[t, j]
+                if chance > 0:
+                    sold = later[low - step : high - step]
+                    _add_gains(out, kept, sold, chance, fare, problem.smoothing)
+            for cell in range(len(out)):
+                out[cell] = out[cell] if is_state[cell] else _OVERSOLD
+
+
+@kernel
+def _count_sales(
+    problem: _Problem, tables: FloatArray, work: FloatArray, sales: FloatArray
+) -> None:
+    """Carry the distribution of the state forward from a full last cell. `work` is 3 rows of 0."""
+    first, slope = problem.first_state, 0.5 / problem.smoothing
+    now, following, flow = work[0, first:], work[1, first:], work[2, first:]
+    following[-1] = 1.0
+    for t in range(len(sales)):
+        kept = tables[t + 1, first:]
+        for cell in range(len(now)):
+            now[cell] = following[cell] if following[cell] > _NEGLIGIBLE_CHANCE else 0.0
+            following[cell] = now[cell]
+        for j, step in enumerate(problem.steps):
+            chance, raised_fare = (
+                problem.probabilities[t, j],
+                problem.fares[t, j] + problem.smoothing,
+            )
+            sold, arrivals = tables[t + 1, first - step :], work[1, first - step :]
+            total = 0.0
+            for cell in range(len(now)):
+                accepted = _acceptance(raised_fare + sold[cell] - kept[cell], slope)
+                flow[cell] = chance * accepted * now[cell]
+                following[cell] -= flow[cell]
+                total += flow[cell]
+            for cell in range(len(now)):
+                arrivals[cell] += flow[cell]
+            sales[t, j] = total
+
+
+def cells_by_leg(model: "NetworkRevenue") -> IntArray:
+    """The length of each leg's axis. Seats beyond one for each period change nothing."""
+    return np.minimum(model.capacities, model.periods) + 2
+
+
+class Subnetwork:
+    """`shares` is (periods, uses): the part of a fare that goes to each of `model.uses`."""
+
+    def __init__(self, model: "NetworkRevenue", legs: Sequence[int]) -> None:
+        self.legs = list(legs)
+        self.uses = np.flatnonzero(np.isin(model.uses[1], self.legs))
+        itineraries, self._use_start = np.unique(model.uses[0][self.uses], return_index=True)
+        self._shape = cells_by_leg(model)[self.legs].tolist()
+        self._states = (slice(1, None),) * len(self.legs)
+        self._strides = strides_of(self._shape)
+        self._steps = self._strides @ model.incidence[self.legs][:, itineraries]
+        self._probabilities = kernel_ready(model.probabilities[:, itineraries], np.float64)
+        self.cells: int = math.prod(self._shape)
+        self.work: int = self.cells * (int(np.count_nonzero(self._probabilities)) + model.periods)
+        """The cell updates in one solve."""
+
+    def _problem(self, shares: FloatArray, smoothing: float) -> _Problem:
+        is_state = np.zeros(self._shape, np.bool_)
+        is_state[self._states] = True
+        fares = shares[:, self.uses]
+        if len(self._use_start) < len(self.uses):
+            fares = np.add.reduceat(fares, self._use_start, axis=1)
+        return _Problem(
+            is_state.ravel(),
+            int(self._strides.sum()),
+            self._steps,
+            self._probabilities,
+            kernel_ready(fares, np.float64),
+            smoothing,
+        )
+
+    def _solve(self, problem: _Problem, rows: int, budget: Budget | None) -> FloatArray:
+        tables = np.tile(np.where(problem.is_state, 0.0, _OVERSOLD), (rows, 1))
+        # Cores can share a table only within a period, and a call must be short enough to stop.
+        stride = 1 if self.cells > _CELLS_PER_CORE else 16 * _CELLS_PER_CORE // self.cells
+        for latest in range(len(self._probabilities) - 1, -1, -stride):
+            if budget is not None and budget.spent:
+                raise OutOfTime
+
+            def work(cells: slice, latest: int = latest) -> None:
+                earliest = max(latest - stride + 1, 0)
+                _back_up(problem, tables, earliest, latest, cells.start, cells.stop)
+
+            in_parallel(work, self.cells, _CELLS_PER_CORE)
+        return tables
+
+    def revenue(self, shares: FloatArray, budget: Budget) -> float:
+        """The best expected revenue from the start. It keeps two periods in memory."""
+        return float(self._solve(self._problem(shares, 0.0), 2, budget)[0, -1])
+
+    def values(self, shares: FloatArray, budget: Budget | None = None) -> FloatArray:
+        """The best expected revenue to come, by time and the seats on each leg."""
+        tables = self._solve(self._problem(shares, 0.0), len(self._probabilities) + 1, budget)
+        return tables.reshape(-1, *self._shape)[:, *self._states]
+
+    def smoothed(
+        self, shares: FloatArray, smoothing: float, budget: Budget
+    ) -> tuple[float, FloatArray]:
+        """The smoothed revenue, and its derivative by each fare: the expected sales."""
+        problem = self._problem(shares, smoothing)
+        tables = self._solve(problem, len(self._probabilities) + 1, budget)
+        sales = np.empty_like(self._probabilities)
+        _count_sales(problem, tables, np.zeros((3, self.cells)), sales)
+        return float(tables[0, -1]), sales

@@ -1,0 +1,163 @@
+"""The separable piecewise-linear approximate LP, as a search for the best split of the fares.
+
+Split each fare among its legs, differently in each period, and let every leg sell on its own.
+The sum of the legs' value functions satisfies every Bellman inequality, whatever the split
+(Topaloglu 2009), and the best split gives the LP's optimum (Kunnumkal and Talluri 2016).
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse
+
+from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.errors import TooLargeError, positive_number
+from lpadp.mdp.parallel import in_parallel
+from lpadp.mdp.solution import Status
+from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, tabled_value
+from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
+from lpadp.models.revenue.solution import RevenueSolution
+
+if TYPE_CHECKING:
+    from lpadp.models.revenue.network import NetworkRevenue
+
+MAX_ENTRIES = 50_000_000
+"""The limit on periods × seats, over all legs."""
+MAX_SHARES = 5_000_000
+"""The limit on periods × the legs of all itineraries. L-BFGS holds about 35 numbers for each."""
+_FIRST_SMOOTHING = 0.2
+"""As a share of the typical fare."""
+_SHARPENING = 3.0
+_STAGES, _STEPS_PER_STAGE = 30, 150
+_WORK_PER_CORE = 2_000_000
+
+
+def fits(model: "NetworkRevenue") -> bool:
+    entries, shares = cells_by_leg(model).sum(), len(model.uses[0])
+    return bool(model.periods * entries <= MAX_ENTRIES and model.periods * shares <= MAX_SHARES)
+
+
+class FareSplit:
+    """The best split so far, with each leg's `tables` and the `bound` that they prove."""
+
+    def __init__(self, model: "NetworkRevenue") -> None:
+        if not fits(model):
+            raise TooLargeError(
+                f"tables by leg are limited to {MAX_ENTRIES:,} periods × seats and "
+                f"{MAX_SHARES:,} periods × legs of itineraries; use the method 'affine'"
+            )
+        self.model, self.steps, self.bound = model, 0, math.inf
+        self._legs = [Subnetwork(model, [leg]) for leg in range(model.dimension)]
+        lengths = model.incidence.sum(axis=0)
+        self._latest: FloatArray = (model.present_fares / lengths)[:, model.uses[0]]
+        self._keep_if_better()
+
+    def value(self) -> SeatValue:
+        return tabled_value(self.model, [([leg], table) for leg, table in enumerate(self.tables)])
+
+    def _keep_if_better(self) -> float:
+        tables = [leg.values(self._latest) for leg in self._legs]
+        bound = float(sum(table[0, -1] for table in tables))
+        if bound < self.bound:
+            self.shares, self.tables, self.bound = self._latest, tables, bound
+        return bound
+
+    def improve(self, tol: float, budget: Budget) -> Status:
+        """Minimise an ever less smoothed bound, until neither step nor smoothing matters."""
+        if len(self.model.uses[0]) == self.model.parts:
+            return "solved"
+        smoothing = _FIRST_SMOOTHING * self.model.typical_fare
+        try:
+            for _ in range(_STAGES):
+                before = self.bound
+                smoothed = self._descend(smoothing, budget)
+                excess = smoothed - self._keep_if_better()
+                budget.report("Splitting the fares", f"bound {self.bound:.7g}")
+                allowance = tol * max(self.bound, 1e-9 * self.model.typical_fare)
+                if excess > allowance:
+                    smoothing /= _SHARPENING
+                elif before - self.bound <= allowance:
+                    return "solved"
+        except (OutOfTime, KeyboardInterrupt) as stop:
+            self._keep_if_better()
+            return "time_limit" if isinstance(stop, OutOfTime) else "interrupted"
+        return "iteration_limit"
+
+    def _smoothed(
+        self, shares: FloatArray, smoothing: float, budget: Budget
+    ) -> tuple[float, FloatArray]:
+        revenues, sales = np.empty(len(self._legs)), np.empty_like(shares)
+
+        def work(legs: slice) -> None:
+            for number, leg in enumerate(self._legs[legs], legs.start):
+                revenues[number], sales[:, leg.uses] = leg.smoothed(shares, smoothing, budget)
+
+        in_parallel(work, len(self._legs), 1 + _WORK_PER_CORE // self._legs[0].work)
+        return float(revenues.sum()), sales
+
+    def _descend(self, smoothing: float, budget: Budget) -> float:
+        """Take L-BFGS steps from the latest split, and return the least smoothed bound."""
+        from scipy.optimize import minimize
+
+        start, unit, least = self._latest, self.model.typical_fare, math.inf
+        transfers, scales = _transfers(self.model)
+
+        def bound_and_slope(point: FloatArray) -> tuple[float, FloatArray]:
+            nonlocal least
+            shares = start + (point.reshape(scales.shape) * scales * unit) @ transfers
+            bound, sales = self._smoothed(shares, smoothing, budget)
+            self.steps += 1
+            if bound < least:
+                least, self._latest = bound, shares
+            return bound / unit, ((sales @ transfers.T) * scales).ravel()
+
+        options: Any = {"maxiter": _STEPS_PER_STAGE, "ftol": 1e-11, "gtol": 1e-11}
+        minimize(
+            bound_and_slope, np.zeros(scales.size), jac=True, method="L-BFGS-B", options=options
+        )
+        return least
+
+
+def _transfers(model: "NetworkRevenue") -> tuple[Any, FloatArray]:
+    """Orthonormal ways to move money among the legs of one itinerary, and a scale for each period.
+
+    The bound's curvature grows with the chance of a request, which the scales even out.
+    """
+    from scipy.linalg import helmert
+
+    lengths = model.incidence.sum(axis=0)
+    contrasts = {length: helmert(length) for length in np.unique(lengths)}
+    transfers: Any = scipy.sparse.block_diag([contrasts[length] for length in lengths], "csr")
+    chances = np.repeat(model.probabilities, lengths - 1, axis=1)
+    return transfers, (chances + 1e-3 * chances.mean() + 1e-12) ** -0.5
+
+
+def solve_piecewise_linear(
+    model: "NetworkRevenue",
+    *,
+    tol: float = 1e-5,
+    time_limit: float | None = None,
+    seed: int = 0,
+    progress: ProgressCallback | None = None,
+) -> RevenueSolution:
+    """The approximate LP with V_t(x) = Σ_i v_ti(x_i) for any functions v, over all states.
+
+    It stops when a stage of the search lowers the bound by less than the share `tol`.
+    """
+    budget, tol = Budget(time_limit, progress), positive_number("tol", tol, below=1)
+    split = FareSplit(model)
+    status = split.improve(tol, budget)
+    value = split.value()
+    return RevenueSolution(
+        model=model,
+        method="piecewise-linear",
+        status=status,
+        value=value,
+        policy=BidPricePolicy(value),
+        iterations=split.steps,
+        objective=split.bound,
+        bound=split.bound,
+        seconds=budget.elapsed,
+    )
