@@ -19,8 +19,18 @@ if TYPE_CHECKING:
 _TIE = 1e-7
 """A fare within this share of its bid price counts as equal, so that rounding decides nothing."""
 
-Term = tuple[Sequence[int], FloatArray]
-"""Some legs, and a table of present values by time and the seats on each of them."""
+
+class Term(NamedTuple):
+    """Present values for some legs. Between the `times` it takes those of the nearest one."""
+
+    legs: Sequence[int]
+    times: IntArray
+    table: FloatArray
+    """By time, and then by the seats on each leg."""
+
+    @property
+    def at_start(self) -> float:
+        return float(self.table[0].flat[-1])
 
 
 @record(Values)
@@ -46,8 +56,8 @@ class _Tables(NamedTuple):
     """A sum of terms, each a table over a few legs. Past a table's edge it stays level."""
 
     entries: FloatArray
-    """(periods + 1, cells): the terms' tables side by side."""
     origins: IntArray
+    """(periods + 1, terms): where each table begins in `entries`."""
     legs: IndexArray
     """(terms, most legs), padded with legs whose top is 0."""
     strides: IntArray
@@ -58,12 +68,12 @@ class _Tables(NamedTuple):
 
     def at(self, state: IntArray, t: int) -> float:
         total = 0.0
-        for term in range(len(self.origins)):
-            cell = self.origins[term]
+        for term in range(len(self.legs)):
+            cell = self.origins[t, term]
             for axis in range(self.legs.shape[1]):
                 seats = state[self.legs[term, axis]]
                 cell += self.strides[term, axis] * min(seats, self.tops[term, axis])
-            total += self.entries[t, cell]
+            total += self.entries[cell]
         return total
 
     def shift(self, state: IntArray, t: int, coordinates: IndexArray, deltas: IntArray) -> float:
@@ -74,7 +84,7 @@ class _Tables(NamedTuple):
                 break
             moved = signed(coordinates[entry])
             for term in self.terms[self.term_start[moved] : self.term_start[moved + 1]]:
-                before = after = self.origins[term]
+                before = after = self.origins[t, term]
                 for axis in range(self.legs.shape[1]):
                     leg, top = signed(self.legs[term, axis]), self.tops[term, axis]
                     seats = state[leg]
@@ -83,7 +93,7 @@ class _Tables(NamedTuple):
                     before += self.strides[term, axis] * min(seats, top)
                     seats += deltas[entry] * (leg == moved)
                     after += self.strides[term, axis] * min(seats, top)
-                total += self.entries[t, after] - self.entries[t, before]
+                total += self.entries[after] - self.entries[before]
         return total
 
 
@@ -114,39 +124,35 @@ class SeatValue(CompiledValue):
         return f"<value of the seats of {self.model.name}>"
 
 
-def _in_money_of_the_day(model: "NetworkRevenue", present: FloatArray) -> FloatArray:
-    """Undo the discounting of a table whose rows are times. The table is overwritten."""
-    table = kernel_ready(present, np.float64)
-    table /= np.maximum(model.discount ** np.arange(len(table)), 1e-200)[:, None]
-    return table
+def _discounts(model: "NetworkRevenue", times: IntArray) -> FloatArray:
+    """A column that turns present values back into those of each time, when it divides them."""
+    return kernel_ready(np.maximum(model.discount ** times[:, None], 1e-200), np.float64)
 
 
 def affine_value(model: "NetworkRevenue", present: FloatArray) -> tuple[SeatValue, FloatArray]:
     """From (periods, 1 + legs) present values of a constant and of a seat. Also its weights."""
-    table = _in_money_of_the_day(model, np.pad(present, ((0, 1), (0, 0))))
-    return SeatValue(model, _Affine(table[:, 0].copy(), table[:, 1:].copy())), table[:-1]
+    weights = present / _discounts(model, np.arange(model.periods))
+    table = np.pad(weights, ((0, 1), (0, 0)))
+    return SeatValue(model, _Affine(table[:, 0].copy(), table[:, 1:].copy())), weights
 
 
 def tabled_value(model: "NetworkRevenue", terms: Sequence[Term]) -> SeatValue:
     """The sum of the terms."""
-    width = max(len(legs) for legs, _ in terms)
-    members, strides, tops = np.zeros((3, len(terms), width), np.int64)
+    members, strides, tops = np.zeros((3, len(terms), max(len(t.legs) for t in terms)), np.int64)
     holds = np.zeros((model.dimension, len(terms)), np.bool_)
-    for term, (legs, table) in enumerate(terms):
+    origins = np.empty((model.periods + 1, len(terms)), np.int64)
+    entries, filled = np.empty(sum(term.table.size for term in terms)), 0
+    for number, (legs, times, table) in enumerate(terms):
         axes, shape = slice(len(legs)), table.shape[1:]
-        members[term, axes], tops[term, axes] = legs, np.subtract(shape, 1)
-        strides[term, axes] = strides_of(shape)
-        holds[list(legs), term] = True
-    entries = np.hstack([table.reshape(len(table), -1) for _, table in terms])
-    tables = _Tables(
-        _in_money_of_the_day(model, entries),
-        np.cumsum([0, *(table[0].size for _, table in terms[:-1])]),
-        members.astype(np.uint32),
-        strides,
-        tops,
-        np.cumsum([0, *holds.sum(axis=1)]),
-        kernel_ready(np.nonzero(holds)[1], np.int64),
-    )
+        members[number, axes], tops[number, axes] = legs, np.subtract(shape, 1)
+        strides[number, axes], holds[list(legs), number] = strides_of(shape), True
+        nearest = np.searchsorted((times[:-1] + times[1:]) / 2, np.arange(len(origins)))
+        origins[:, number] = filled + nearest * table[0].size
+        rows = table.reshape(len(times), -1) / _discounts(model, times)
+        entries[filled : filled + table.size], filled = rows.ravel(), filled + table.size
+    term_start = np.cumsum([0, *holds.sum(axis=1)])
+    by_leg = kernel_ready(np.nonzero(holds)[1], np.int64)
+    tables = _Tables(entries, origins, members.astype(np.uint32), strides, tops, term_start, by_leg)
     return SeatValue(model, tables)
 
 

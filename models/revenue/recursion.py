@@ -17,7 +17,7 @@ from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import inlined, kernel
 from lpadp.mdp.parallel import in_parallel
-from lpadp.models.revenue.prices import strides_of
+from lpadp.models.revenue.prices import Term, strides_of
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue
@@ -74,11 +74,17 @@ def _add_gains(
 
 @kernel
 def _back_up(
-    problem: _Problem, tables: FloatArray, earliest: int, latest: int, first: int, end: int
+    problem: _Problem,
+    tables: FloatArray,
+    rows: IntArray,
+    earliest: int,
+    latest: int,
+    first: int,
+    end: int,
 ) -> None:
-    """Fill cells `first` to `end` for t from `latest` down. Time t has row t mod len(tables)."""
+    """Fill cells `first` to `end` for t from `latest` down. Time t is in tables[rows[t]]."""
     for t in range(latest, earliest - 1, -1):
-        now, later = tables[t % len(tables)], tables[(t + 1) % len(tables)]
+        now, later = tables[rows[t]], tables[rows[t + 1]]
         for low in range(max(first, problem.first_state), end, _BLOCK):
             high = min(low + _BLOCK, end)
             out, kept, is_state = now[low:high], later[low:high], problem.is_state[low:high]
@@ -140,6 +146,7 @@ class Subnetwork:
         self._strides = strides_of(self._shape)
         self._steps = self._strides @ model.incidence[self.legs][:, itineraries]
         self._probabilities = kernel_ready(model.probabilities[:, itineraries], np.float64)
+        self._times = np.arange(model.periods + 1)
         self.cells: int = math.prod(self._shape)
         self.work: int = self.cells * (int(np.count_nonzero(self._probabilities)) + model.periods)
         """The cell updates in one solve."""
@@ -159,8 +166,8 @@ class Subnetwork:
             smoothing,
         )
 
-    def _solve(self, problem: _Problem, rows: int, budget: Budget | None) -> FloatArray:
-        tables = np.tile(np.where(problem.is_state, 0.0, _OVERSOLD), (rows, 1))
+    def _solve(self, problem: _Problem, rows: IntArray, budget: Budget | None) -> FloatArray:
+        tables = np.tile(np.where(problem.is_state, 0.0, _OVERSOLD), (rows.max() + 1, 1))
         # Cores can share a table only within a period, and a call must be short enough to stop.
         stride = 1 if self.cells > _CELLS_PER_CORE else 16 * _CELLS_PER_CORE // self.cells
         for latest in range(len(self._probabilities) - 1, -1, -stride):
@@ -169,26 +176,31 @@ class Subnetwork:
 
             def work(cells: slice, latest: int = latest) -> None:
                 earliest = max(latest - stride + 1, 0)
-                _back_up(problem, tables, earliest, latest, cells.start, cells.stop)
+                _back_up(problem, tables, rows, earliest, latest, cells.start, cells.stop)
 
             in_parallel(work, self.cells, _CELLS_PER_CORE)
         return tables
 
     def revenue(self, shares: FloatArray, budget: Budget) -> float:
         """The best expected revenue from the start. It keeps two periods in memory."""
-        return float(self._solve(self._problem(shares, 0.0), 2, budget)[0, -1])
+        return float(self._solve(self._problem(shares, 0.0), self._times % 2, budget)[0, -1])
 
-    def values(self, shares: FloatArray, budget: Budget | None = None) -> FloatArray:
-        """The best expected revenue to come, by time and the seats on each leg."""
-        tables = self._solve(self._problem(shares, 0.0), len(self._probabilities) + 1, budget)
-        return tables.reshape(-1, *self._shape)[:, *self._states]
+    def values(
+        self, shares: FloatArray, budget: Budget | None = None, times: IntArray | None = None
+    ) -> Term:
+        """The best expected revenue to come, at `times` or at all of them."""
+        kept = self._times if times is None else times
+        rows = len(kept) + self._times % 2
+        rows[kept] = np.arange(len(kept))
+        tables = self._solve(self._problem(shares, 0.0), rows, budget)[: len(kept)]
+        return Term(self.legs, kept, tables.reshape(-1, *self._shape)[:, *self._states])
 
     def smoothed(
         self, shares: FloatArray, smoothing: float, budget: Budget
     ) -> tuple[float, FloatArray]:
         """The smoothed revenue, and its derivative by each fare: the expected sales."""
         problem = self._problem(shares, smoothing)
-        tables = self._solve(problem, len(self._probabilities) + 1, budget)
+        tables = self._solve(problem, self._times, budget)
         sales = np.empty_like(self._probabilities)
         _count_sales(problem, tables, np.zeros((3, self.cells)), sales)
         return float(tables[0, -1]), sales

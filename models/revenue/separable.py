@@ -16,7 +16,7 @@ from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import TooLargeError, positive_number
 from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.solution import Status
-from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, tabled_value
+from lpadp.models.revenue.prices import BidPricePolicy, tabled_value
 from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
 from lpadp.models.revenue.solution import RevenueSolution
 
@@ -30,7 +30,11 @@ MAX_SHARES = 5_000_000
 _FIRST_SMOOTHING = 0.2
 """As a share of the typical fare."""
 _SHARPENING = 3.0
-_STAGES, _STEPS_PER_STAGE = 30, 150
+_STAGES, _USUAL_STAGES = 30, 5
+_STEPS_PER_STAGE = 15, 150
+"""The fewest, when work is short, and the most."""
+_SOLVES_PER_STEP, _UPDATES_PER_SHARE = 6, 500
+"""What a step costs, in the cell updates of a plain solve: smoothing and slopes, then L-BFGS."""
 _WORK_PER_CORE = 2_000_000
 
 
@@ -40,7 +44,7 @@ def fits(model: "NetworkRevenue") -> bool:
 
 
 class FareSplit:
-    """The best split so far, with each leg's `tables` and the `bound` that they prove."""
+    """The best split so far, with the legs' value functions as `terms`, and their `bound`."""
 
     def __init__(self, model: "NetworkRevenue") -> None:
         if not fits(model):
@@ -54,25 +58,27 @@ class FareSplit:
         self._latest: FloatArray = (model.present_fares / lengths)[:, model.uses[0]]
         self._keep_if_better()
 
-    def value(self) -> SeatValue:
-        return tabled_value(self.model, [([leg], table) for leg, table in enumerate(self.tables)])
-
     def _keep_if_better(self) -> float:
-        tables = [leg.values(self._latest) for leg in self._legs]
-        bound = float(sum(table[0, -1] for table in tables))
+        terms = [leg.values(self._latest) for leg in self._legs]
+        bound = sum(term.at_start for term in terms)
         if bound < self.bound:
-            self.shares, self.tables, self.bound = self._latest, tables, bound
+            self.shares, self.terms, self.bound = self._latest, terms, bound
         return bound
 
-    def improve(self, tol: float, budget: Budget) -> Status:
+    def improve(self, tol: float, budget: Budget, most_work: float = math.inf) -> Status:
         """Minimise an ever less smoothed bound, until neither step nor smoothing matters."""
         if len(self.model.uses[0]) == self.model.parts:
             return "solved"
         smoothing = _FIRST_SMOOTHING * self.model.typical_fare
+        step_work = _SOLVES_PER_STEP * sum(leg.work for leg in self._legs)
+        steps_allowed = most_work / (step_work + _UPDATES_PER_SHARE * self.shares.size)
+        stage_steps = int(np.clip(steps_allowed / _USUAL_STAGES, *_STEPS_PER_STAGE))
         try:
             for _ in range(_STAGES):
+                if self.steps > steps_allowed:
+                    break
                 before = self.bound
-                smoothed = self._descend(smoothing, budget)
+                smoothed = self._descend(smoothing, stage_steps, budget)
                 excess = smoothed - self._keep_if_better()
                 budget.report("Splitting the fares", f"bound {self.bound:.7g}")
                 allowance = tol * max(self.bound, 1e-9 * self.model.typical_fare)
@@ -97,7 +103,7 @@ class FareSplit:
         in_parallel(work, len(self._legs), 1 + _WORK_PER_CORE // self._legs[0].work)
         return float(revenues.sum()), sales
 
-    def _descend(self, smoothing: float, budget: Budget) -> float:
+    def _descend(self, smoothing: float, steps: int, budget: Budget) -> float:
         """Take L-BFGS steps from the latest split, and return the least smoothed bound."""
         from scipy.optimize import minimize
 
@@ -113,7 +119,7 @@ class FareSplit:
                 least, self._latest = bound, shares
             return bound / unit, ((sales @ transfers.T) * scales).ravel()
 
-        options: Any = {"maxiter": _STEPS_PER_STAGE, "ftol": 1e-11, "gtol": 1e-11}
+        options: Any = {"maxiter": steps, "ftol": 1e-11, "gtol": 1e-11}
         minimize(
             bound_and_slope, np.zeros(scales.size), jac=True, method="L-BFGS-B", options=options
         )
@@ -149,7 +155,7 @@ def solve_piecewise_linear(
     budget, tol = Budget(time_limit, progress), positive_number("tol", tol, below=1)
     split = FareSplit(model)
     status = split.improve(tol, budget)
-    value = split.value()
+    value = tabled_value(model, split.terms)
     return RevenueSolution(
         model=model,
         method="piecewise-linear",

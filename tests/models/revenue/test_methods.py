@@ -132,12 +132,13 @@ def test_groups_give_a_bound_between_the_optimum_and_that_of_single_legs(seed, m
     assert revenue(model) - 1e-9 <= joined.bound <= single.bound + 1e-9
 
 
-def test_pairs_of_legs_recover_most_of_what_single_legs_lose():
+@pytest.mark.parametrize("room", [10**6, 5200], ids=["every period", "every other period"])
+def test_pairs_of_legs_recover_most_of_what_single_legs_lose(room):
     incidence = np.hstack([np.eye(4), [[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [0, 1, 0, 1]]])
     fares = incidence.sum(axis=0) * [9, 11, 10, 12, 9, 10, 8, 9]
     chances = np.kron(np.linspace([1, 0], [0, 0.6], 40), np.full(8, 0.12))
     model = NetworkRevenue([6, 5, 7, 5], np.tile(incidence, 2), [*fares, *4 * fares], chances)
-    with mock.patch.object(subnetworks, "_GROUP_ENTRIES", 1):
+    with mock.patch.multiple(subnetworks, _GROUP_ENTRIES=1, _PAIR_ENTRIES=room):
         paired = lpadp.solve(model, max_states=1)
     single, best = lpadp.solve(model, "piecewise-linear"), revenue(model)
     assert best - revenue(model, paired.policy) < (best - revenue(model, single.policy)) / 2
