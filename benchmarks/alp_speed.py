@@ -18,6 +18,7 @@ from common import best_time
 import lpadp
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Polynomial
+from lpadp.mdp.criterion import Criterion
 
 CASES = {
     "four": ("four-queue", 3, 40_000, 0.99),
@@ -35,14 +36,16 @@ WAYS = [
 
 def whole_lp(model, basis, states, discount):
     """Every action's row at every state, with the columns scaled to a largest entry of 1."""
-    rows, blocks = BellmanRows(model, basis, discount), []
+    rows, blocks = BellmanRows(model, basis, Criterion.of(discount)), []
     servers = list(model.topology.servers.values())
     for action in itertools.product(*([*queues, -1] for queues in servers)):
         available = np.ones(len(states), bool)
         for queue, queues in zip(action, servers, strict=True):
             available &= states[:, queue] > 0 if queue >= 0 else ~states[:, queues].any(axis=1)
         if available.any():
-            blocks.append(rows.build(states[available], np.tile(action, (available.sum(), 1))))
+            count = available.sum()
+            times, actions = np.zeros(count, int), np.tile(action, (count, 1))
+            blocks.append(rows.build(times, states[available], actions))
     matrix = np.concatenate([block.matrix for block in blocks])
     scales = np.abs(matrix).max(axis=0)
     costs = np.concatenate([block.costs for block in blocks])

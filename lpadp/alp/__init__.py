@@ -1,6 +1,18 @@
 """Approximate linear programs: sampling and row generation."""
 
 from lpadp.alp.sampling import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
+from lpadp.alp.search import Answer, Oracle, Question
 from lpadp.alp.suggestion import AlpSuggestion
 
-__all__ = ["AllStates", "AlpSuggestion", "Geometric", "Mixture", "Sampler", "Uniform", "Visits"]
+__all__ = [
+    "AllStates",
+    "AlpSuggestion",
+    "Answer",
+    "Geometric",
+    "Mixture",
+    "Oracle",
+    "Question",
+    "Sampler",
+    "Uniform",
+    "Visits",
+]

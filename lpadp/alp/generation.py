@@ -1,82 +1,132 @@
-"""Row generation: solve a small LP, add the rows that its solution violates, and repeat."""
+"""Row generation: solve a small LP, add the rows that its solution violates, and repeat.
+
+In the dual this is column generation, where a violated row is a column with a good price.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
 
-from lpadp.alp.master import Master, Unbounded
+from lpadp.alp.master import Master
 from lpadp.alp.rows import Rows
-from lpadp.alp.scan import Finding
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import SolveError
 from lpadp.mdp.solution import Status
 
+TOLERANCE = 1e-9
+"""A row may be violated by this share of the size of its terms."""
 ACCEPTED_VIOLATION = 1e-6
-"""Where HiGHS's precision ends before the scan's, rows may stay violated by this share."""
-_MOST_ROUNDS = 5_000
-_CANDIDATES_PER_VARIABLE, _ROWS_PER_VARIABLE = 4, 1
+"""Or by this share, where HiGHS's precision ends first."""
+_MOST_ROUNDS = 20_000
+_CANDIDATES_PER_ROW = 4
 
 
-class Oracle(Protocol):
-    def search(
-        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
-    ) -> Finding:
-        """Violated rows. Unless `complete` is set, it may look at only some of the rows."""
+class Unbounded(SolveError):
+    """The rows leave the objective unbounded."""
 
 
 @dataclass(frozen=True)
-class Generated:
-    status: Status
-    variables: FloatArray
-    rounds: int
-    violation: float | None = None
-    """The largest violation of any row, where all were looked at."""
-    duals: tuple[IntArray, FloatArray] | None = None
+class Finding:
+    """What a search for violated rows found. Only a complete one fills the last three."""
+
+    rows: Rows | None
+    complete: bool
+    violation: float = 0.0
+    """The largest, in the units of one step's cost."""
+    relative_violation: float = 0.0
+    bound: float | None = None
+    """A proved lower bound on the optimal cost, from the variables that were searched."""
 
 
-def generate_rows(objective: FloatArray, pilot: Rows, oracle: Oracle, budget: Budget) -> Generated:
-    """Maximise objective · variables over all the oracle's rows, starting from `pilot`."""
-    master = Master(objective, pilot)
-    typical_cost = master.scaling.typical_cost
-    candidates = int(_CANDIDATES_PER_VARIABLE * len(objective)) + 20
-    most = int(_ROWS_PER_VARIABLE * len(objective)) + 5
-    latest: Generated | None = None
-    status: Status = "iteration_limit"
-    try:
-        for rounds in range(1, _MOST_ROUNDS + 1):
-            variables = master.solve(budget.remaining)
+class RowFinder(Protocol):
+    @property
+    def smoothing(self) -> float:
+        """The weight of the past in the running mean that is searched first."""
+
+    def search(
+        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
+    ) -> Finding:
+        """Up to `most` violated rows. Unless `complete` is set, it may skip some of the rows."""
+
+
+class Generation:
+    """The loop, and the best that it has found. `bound` is as a cost."""
+
+    def __init__(self, master: Master, finder: RowFinder, budget: Budget) -> None:
+        self.master, self._finder, self._budget = master, finder, budget
+        self.status: Status = "iteration_limit"
+        self.rounds = 0
+        self.variables: FloatArray | None = None
+        self.violation: float | None = None
+        self.bound: float | None = None
+        self._best: tuple[FloatArray, float] | None = None
+        """The variables that proved `bound`, and their violation."""
+        self._centre: FloatArray | None = None
+
+    def run(self) -> FloatArray:
+        """The optimal variables, or the best so far at a limit or on Ctrl-C."""
+        try:
+            self.status = self._iterate()
+            if self.status != "solved" and self.variables is not None and self.bound is None:
+                self._search(self.variables, complete=True)
+        except KeyboardInterrupt:
+            self.status = "interrupted"
+        if self.status != "solved" and self._finder.smoothing and self._best is not None:
+            self.variables, self.violation = self._best
+        if self.variables is None:
+            reason = self.status.replace("_", " ")
+            raise SolveError(f"the solve stopped ({reason}) before it had any weights")
+        return self.variables
+
+    def _iterate(self) -> Status:
+        master, budget = self.master, self._budget
+        while self.rounds < _MOST_ROUNDS:
+            variables = master.solve(budget.remaining if self.rounds else float("inf"))
             if variables is None:
-                status = "time_limit"
-                break
-            latest = Generated(status, variables, rounds)
-            budget.report(
-                "Solving the LP",
-                f"round {rounds}, {master.row_count} rows, objective {objective @ variables:.6g}",
-            )
-            for complete in (False, True):
-                finding = oracle.search(variables, typical_cost, candidates, complete)
-                added = 0 if finding.rows is None else master.add(finding.rows, most)
-                if finding.complete:
-                    latest = Generated(status, variables, rounds, finding.violation)
-                if added or finding.complete:
-                    break
-            if not added and master.box_binds:
+                return "time_limit"
+            self.variables, self.violation, self.rounds = variables, None, self.rounds + 1
+            budget.report("Solving the LP", f"round {self.rounds}, {master.row_count} rows")
+            last = self._add_rows(variables)
+            if last is not None and not last.complete:  # Only time cuts a last search short.
+                return "time_limit"
+            if last is not None and master.box_binds:
                 if not master.widen_box():
                     raise Unbounded("the LP is unbounded")
-            elif not added:
-                if finding.relative_violation > ACCEPTED_VIOLATION:
+            elif last is not None:
+                if last.relative_violation > ACCEPTED_VIOLATION:
                     raise SolveError(
-                        f"a row stays violated by {finding.relative_violation:.1e} of its size, "
+                        f"a row stays violated by {last.relative_violation:.1e} of its size, "
                         "at the limit of the arithmetic; try a basis of lower degree or range"
                     )
-                return Generated("solved", variables, rounds, finding.violation, master.duals())
+                return "solved"
             if budget.spent:
-                status = "time_limit"
+                return "time_limit"
+        return "iteration_limit"
+
+    def _add_rows(self, variables: FloatArray) -> Finding | None:
+        """Cut the LP's solution off, or return the search that could not.
+
+        The solution swings wildly, so rows found at a running mean of its values are of more
+        lasting use. The solution itself is searched when those do not cut it off.
+        """
+        searches = [(variables, False), (variables, True)]
+        if weight := self._finder.smoothing:
+            centre = self._centre if self._centre is not None else variables
+            self._centre = weight * centre + (1 - weight) * variables
+            searches.insert(0, (self._centre, False))
+        for point, complete in searches:
+            finding = self._search(point, complete)
+            if finding.rows is not None and self.master.add(finding.rows):
+                return None
+            if finding.complete and point is variables:
                 break
-    except KeyboardInterrupt:
-        status = "interrupted"
-    if latest is None:
-        raise SolveError(
-            f"the solve stopped ({status.replace('_', ' ')}) before it had any weights"
-        )
-    return Generated(status, latest.variables, latest.rounds, latest.violation)
+        return finding
+
+    def _search(self, point: FloatArray, complete: bool) -> Finding:
+        typical_cost, most = self.master.scaling.typical_cost, self.master.rows_per_round
+        finding = self._finder.search(point, typical_cost, _CANDIDATES_PER_ROW * most, complete)
+        if finding.complete and point is self.variables:
+            self.violation = max(finding.violation, 0.0)
+        if finding.bound is not None and (self.bound is None or finding.bound > self.bound):
+            self.bound, self._best = finding.bound, (point, max(finding.violation, 0.0))
+        return finding

@@ -1,11 +1,11 @@
 """The small LP that row generation keeps: the rows found so far, inside a temporary box."""
 
 import numpy as np
-import scipy.sparse
 
-from lpadp.alp.rows import Rows
-from lpadp.alp.scaling import Scaling
+from lpadp.alp.rows import BellmanRows, Rows
+from lpadp.alp.scaling import Scaling, dense
 from lpadp.lp import LinearProgram, Outcome
+from lpadp.lp.highs import Matrix
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.compiled import kernel
 from lpadp.mdp.errors import SolveError
@@ -26,10 +26,6 @@ _OPTIONS: dict[str, str | float] = {
 }
 
 
-class Unbounded(SolveError):
-    """The rows leave the objective unbounded."""
-
-
 @kernel
 def _pick_unlike(cosines: FloatArray, order: IntArray, limit: float, picked: IntArray) -> int:
     """Take rows in order, passing over those nearly parallel to one taken. Return the count."""
@@ -45,19 +41,41 @@ def _pick_unlike(cosines: FloatArray, order: IntArray, limit: float, picked: Int
 
 
 class Master:
-    def __init__(self, objective: FloatArray, pilot: Rows) -> None:
-        self.scaling = Scaling(pilot, objective)
-        (direction,), (self._objective_length,) = self.scaling.rows(objective[None])
-        self._program = LinearProgram(direction, 0.0, 0.0, maximise=True, **_OPTIONS)
+    """Maximise objective · variables. `pilot` sets the scaling, and is the default first rows."""
+
+    def __init__(
+        self,
+        problem: BellmanRows,
+        objective: FloatArray,
+        pilot: Rows,
+        first_rows: Rows | None = None,
+    ) -> None:
+        self.problem, self.objective, self.rows_per_round = problem, objective, problem.count + 5
+        # The objective sums over all states, so it has columns that the pilot may have missed.
+        like_a_row = objective[None] * ((1 - problem.discount) or 1.0)
+        self._pilot = Rows.joined([pilot, problem.side_rows(like_a_row, np.zeros(1))])
         self._box = _FIRST_BOX
+        self._build(first_rows or pilot)
+
+    def _build(self, rows: Rows) -> None:
+        self.scaling = Scaling(self.problem, self._pilot)
+        scaled, (self._objective_length,) = self.scaling.rows(self.objective[None])
+        direction = dense(scaled)[0]
+        self._program = LinearProgram(direction, 0.0, 0.0, maximise=True, **_OPTIONS)
         self._used = direction != 0
         """A variable that nothing mentions stays at 0, not at an arbitrary side of the box."""
-        self._outcome = Outcome("optimal", -np.inf, np.zeros(len(objective)))
-        self._labels, self._lengths = pilot.labels[:0], np.zeros(0)
+        self._outcome = Outcome("optimal", -np.inf, np.zeros(len(direction)))
+        self.rows, self._lengths = rows[:0], np.zeros(0)
         self._slack_rounds = np.zeros(0, np.int64)
         self._dropped_at = np.inf
-        self._append(pilot, *self.scaling.rows(pilot.matrix), np.arange(len(pilot.costs)))
+        self._append(rows, *self.scaling.rows(rows.matrix))
         self._set_box()
+
+    def start_from(self, narrower: "Master") -> None:
+        """Start hot from a solved LP with the same rows and fewer variables."""
+        self._box = narrower._box
+        self._set_box()
+        self._program.start_from(narrower._program)
 
     @property
     def row_count(self) -> int:
@@ -67,30 +85,30 @@ class Master:
         reach = np.where(self._used, self._box, 0.0)
         self._program.set_bounds(-reach, reach)
 
-    def _append(
-        self, rows: Rows, matrix: FloatArray, lengths: FloatArray, picked: IntArray
-    ) -> None:
-        matrix, lengths = matrix[picked], lengths[picked]
-        block = scipy.sparse.csr_array(matrix) if self.scaling.is_sparse else matrix
-        self._program.add_rows(block, upper=rows.costs[picked] / lengths)
-        self._labels = np.concatenate([self._labels, rows.labels[picked]])
+    def _append(self, rows: Rows, matrix: Matrix, lengths: FloatArray) -> None:
+        self._program.add_rows(matrix, upper=rows.costs / lengths)
+        self.rows = Rows.joined([self.rows, rows])
         self._lengths = np.concatenate([self._lengths, lengths])
-        self._slack_rounds = np.concatenate([self._slack_rounds, np.zeros(len(picked), np.int64)])
+        self._slack_rounds = np.concatenate([self._slack_rounds, np.zeros(len(lengths), np.int64)])
         if not self._used.all():
-            self._used |= matrix.any(axis=0)
+            self._used |= abs(matrix).sum(axis=0) > 0
             self._set_box()
 
-    def add(self, rows: Rows, most: int) -> int:
-        """Add up to `most` of the rows that cut deepest and are unlike each other."""
+    def add(self, rows: Rows) -> int:
+        """Add the rows that cut deepest and are unlike each other, and return how many."""
         matrix, lengths = self.scaling.rows(rows.matrix)
+        if len(strays := self.scaling.strays(rows, lengths)):
+            self._pilot = Rows.joined([self._pilot, rows[strays]])
+            self._build(Rows.joined([self.rows, rows[strays]]))
+            return len(strays)
         depths = matrix @ self._outcome.values - rows.costs / lengths
         order = np.argsort(-depths, kind="stable")[: np.count_nonzero(depths > 2 * _LP_TOLERANCE)]
-        picked = order[:most].copy()
-        if len(order) and not self.scaling.is_sparse:
+        picked = order[: self.rows_per_round].copy()
+        if len(order) and isinstance(matrix, np.ndarray):
             picked = picked[: _pick_unlike(matrix @ matrix.T, order, _MOST_COSINE, picked)]
         if len(picked):
             self._drop_slack_rows()
-            self._append(rows, matrix, lengths, picked)
+            self._append(rows[picked], matrix[picked], lengths[picked])
         return len(picked)
 
     def _drop_slack_rows(self) -> None:
@@ -99,7 +117,7 @@ class Master:
         objective = self._outcome.objective
         if not keep.all() and objective < self._dropped_at - _LP_TOLERANCE * abs(objective):
             self._program.keep_rows(keep)
-            self._labels, self._lengths = self._labels[keep], self._lengths[keep]
+            self.rows, self._lengths = self.rows[keep], self._lengths[keep]
             self._slack_rounds, self._dropped_at = self._slack_rounds[keep], objective
 
     def solve(self, seconds: float) -> FloatArray | None:
@@ -107,8 +125,8 @@ class Master:
         while (outcome := self._program.solve(seconds)).status == "infeasible":
             if not self.widen_box():
                 raise SolveError(
-                    "no weights satisfy the constraints; add a constant to the basis, "
-                    "for example with + Polynomial(0)"
+                    "no weights satisfy the constraints. If the basis has no constant, add one "
+                    "with + Polynomial(0)"
                 )
         if outcome.status != "optimal":
             return None
@@ -129,8 +147,6 @@ class Master:
         self._set_box()
         return True
 
-    def duals(self) -> tuple[IntArray, FloatArray]:
-        """The labels of the rows with a positive dual, and those duals in the LP's own units."""
-        duals = self._outcome.row_duals
-        active = np.flatnonzero(duals > 0)
-        return self._labels[active], duals[active] * self._objective_length / self._lengths[active]
+    def duals(self) -> FloatArray:
+        """Each row's dual at the last solve, in the LP's own units."""
+        return np.asarray(self._outcome.row_duals * self._objective_length / self._lengths)

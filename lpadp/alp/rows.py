@@ -1,109 +1,202 @@
 """The LP's rows, as the Bellman inequalities of states and actions.
 
-The variables are a weight for each distinct column of the basis, as costs, and under average
-cost a last one for the gain g. With V = Σ weight × column, state x and action a give
+The variables are a weight for each distinct column of the basis, as costs. With
+V = Σ weight × column, state x and action a give
 
-    V(x) − discount × E V(x′) [+ g]  ≤  cost(x, a).
+    discounted      V(x) − discount × E V(x′) ≤ cost(x, a)
+    average         V(x) − E V(x′) + g ≤ cost(x, a), with g one more variable
+    total           V(x) − E V(x′) ≤ cost(x, a), or V(x) ≤ 0 if a stays at x for free
+    finite horizon  V_t(x) − discount × E V_t+1(x′) ≤ cost(x, a), with weights for each period
 """
 
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.sparse
 
 from lpadp.basis import Basis, linear_value
-from lpadp.basis.value import LinearValue
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.basis.value import LinearValue, StagedValue
+from lpadp.lp.highs import Matrix, stacked
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.mdp.compiled import kernel
+from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import TooLargeError
 from lpadp.mdp.model import Model
-from lpadp.mdp.transitions import transitions
+from lpadp.mdp.transitions import Transitions, free_stays, transitions
 
 MAX_COLUMNS = 5_000
+MAX_VARIABLES = 200_000
+SIDE_ROW = -1
+"""The time in the label of a row that is not a Bellman inequality."""
 _ENTRIES_AT_ONCE = 1 << 18
+_WIDEST_DENSE = 500
 
 
 @dataclass(frozen=True)
 class Rows:
-    """matrix @ variables ≤ costs, with each row's state and action side by side in `labels`."""
+    """matrix @ variables ≤ costs. A row's label is its time, state and action side by side."""
 
-    matrix: FloatArray
+    matrix: Matrix
     costs: FloatArray
     labels: IntArray
+
+    def __getitem__(self, rows: IntArray | BoolArray | slice) -> "Rows":
+        return Rows(self.matrix[rows], self.costs[rows], self.labels[rows])
+
+    @staticmethod
+    def joined(blocks: Sequence["Rows"]) -> "Rows":
+        if len(blocks) == 1:
+            return blocks[0]
+        return Rows(
+            stacked([block.matrix for block in blocks]),
+            np.concatenate([block.costs for block in blocks]),
+            np.concatenate([block.labels for block in blocks]),
+        )
+
+
+def runs_of(times: IntArray, longest: int) -> list[tuple[int, slice]]:
+    """Slices of at most `longest` entries over which `times` is constant, each with its time."""
+    edges = [0, *(np.flatnonzero(np.diff(times)) + 1).tolist(), len(times)]
+    return [
+        (int(times[first]), slice(first, min(first + longest, end)))
+        for start, end in itertools.pairwise(edges)
+        for first in range(start, end, longest)
+    ]
 
 
 @kernel
 def _combine(
-    here: FloatArray,
-    after: FloatArray,
-    starts: IntArray,
-    probabilities: FloatArray,
-    discount: float,
-    out: FloatArray,
+    features: FloatArray, starts: IntArray, chances: FloatArray, discount: float, out: FloatArray
 ) -> None:
-    for row in range(len(here)):
-        for column in range(here.shape[1]):
-            out[row, column] = (1 - discount) * here[row, column]
+    """φ(x) − discount × E φ(x′), from the features of the states and then of their outcomes."""
+    for row in range(len(out)):
+        here = features[row]
+        for column in range(len(here)):
+            out[row, column] = (1 - discount) * here[column]
         for outcome in range(starts[row], starts[row + 1]):
-            weight = discount * probabilities[outcome]
-            for column in range(here.shape[1]):
-                out[row, column] -= weight * (after[outcome, column] - here[row, column])
+            weight, after = discount * chances[outcome], features[len(out) + outcome]
+            for column in range(len(here)):
+                out[row, column] -= weight * (after[column] - here[column])
 
 
 class BellmanRows:
-    """A discount of 1 means average cost."""
+    """`criterion` is the LP's own. `extra` variables, for other rows to use, come last."""
 
-    def __init__(self, model: Model, basis: Basis, discount: float) -> None:
-        self.model, self.basis, self.discount = model, basis, discount
-        self.has_gain = discount == 1
+    def __init__(self, model: Model, basis: Basis, criterion: Criterion, extra: int = 0) -> None:
+        self.model, self.basis, self.criterion = model, basis, criterion
+        self.discount, self.periods = criterion.discount, criterion.horizon or 1
+        self.has_gain = criterion.kind == "average"
         form = basis.closed_form(model.dimension)
         if form is None:
             self._width = basis(model.start[None]).shape[1]
-            self._columns = np.arange(self._width)
+            self.columns = np.arange(self._width)
         else:
             self._width = len(form.terms)
             first = {term: column for column, term in reversed(list(enumerate(form.terms)))}
-            self._columns = np.sort(list(first.values()))
-        if len(self._columns) > MAX_COLUMNS:
-            raise TooLargeError(
-                f"{basis} has {len(self._columns):,} distinct columns; "
-                f"an approximate LP takes at most {MAX_COLUMNS:,}"
-            )
-        self.count = len(self._columns) + self.has_gain
+            self.columns = np.sort(list(first.values()))
+        self.weight_count = self.periods * len(self.columns)
+        self.count = self.weight_count + self.has_gain + extra
         """The number of variables."""
-
-    def _variables(self, columns: FloatArray, gain: float) -> FloatArray:
-        distinct = columns if len(self._columns) == self._width else columns[..., self._columns]
-        return np.insert(distinct, len(self._columns), gain, axis=-1) if self.has_gain else distinct
+        if len(self.columns) > MAX_COLUMNS or self.count > MAX_VARIABLES:
+            raise TooLargeError(
+                f"{basis} has {len(self.columns):,} distinct columns, giving {self.count:,} "
+                f"variables; the limits are {MAX_COLUMNS:,} and {MAX_VARIABLES:,}"
+            )
 
     def weights(self, variables: FloatArray) -> FloatArray:
-        """One for each column of the basis, in the user's sense."""
-        weights = np.zeros(self._width)
-        weights[self._columns] = self.model.sign * variables[: len(self._columns)]
-        return weights
+        """In the user's sense, with shape (K,), or (horizon, K)."""
+        weights = np.zeros((self.periods, self._width))
+        by_period = variables[: self.weight_count].reshape(self.periods, -1)
+        weights[:, self.columns] = self.model.sign * by_period
+        return weights if self.criterion.horizon else weights[0]
 
     def gain(self, variables: FloatArray) -> float:
-        return float(variables[-1]) if self.has_gain else 0.0
+        return float(variables[self.weight_count]) if self.has_gain else 0.0
 
-    def value(self, variables: FloatArray) -> LinearValue:
+    def value(self, variables: FloatArray) -> LinearValue | StagedValue:
+        if self.criterion.horizon:
+            return StagedValue(self.model, self.basis, self.weights(variables))
         return linear_value(self.basis, self.weights(variables), self.model.dimension)
 
-    def objective(self, states: IntArray, relevance: FloatArray) -> FloatArray:
-        """The relevance-weighted mean of V, or g."""
-        if self.has_gain:
-            return self._variables(np.zeros(self._width), 1.0)
-        return self._variables(self.basis.weighted_sum(states, relevance), 0.0)
+    def objective(self, times: IntArray, states: IntArray, relevance: FloatArray) -> FloatArray:
+        """Σ relevance × V, or g."""
+        means = np.zeros((self.periods, self._width))
+        if not self.has_gain:
+            for t, piece in runs_of(times, len(times)):
+                means[t] += self.basis.weighted_sum(states[piece], relevance[piece])
+        return self.objective_from(means)
 
-    def build(self, states: IntArray, actions: IntArray) -> Rows:
-        listed = transitions(self.model, states, actions)
+    def objective_from(self, means: FloatArray) -> FloatArray:
+        """The objective, given each column's relevance-weighted sum in each period."""
+        objective = np.zeros(self.count)
+        if self.has_gain:
+            objective[self.weight_count] = 1.0
+        else:
+            objective[: self.weight_count] = means[:, self.columns].ravel()
+        return objective
+
+    def build(self, times: IntArray, states: IntArray, actions: IntArray) -> Rows:
+        """The rows of checked states and actions (n, k), fastest when `times` is sorted."""
+        step = 1 + _ENTRIES_AT_ONCE // self._width
+        pieces = runs_of(times, step)
+        return Rows.joined([self._build(t, states[each], actions[each]) for t, each in pieces])
+
+    def rebuild(self, labels: IntArray) -> Rows:
+        times, states, actions = np.split(labels, [1, 1 + self.model.dimension], axis=1)
+        return self.build(times.ravel(), states.copy(), actions.copy())
+
+    def side_rows(self, matrix: Matrix, limits: FloatArray) -> Rows:
+        """Any other rows, matrix @ variables ≤ limits."""
+        width = 1 + self.model.dimension + self.model.action_size
+        return Rows(matrix, limits, np.full((len(limits), width), SIDE_ROW, np.int64))
+
+    def _build(self, t: int, states: IntArray, actions: IntArray) -> Rows:
+        model, count = self.model, len(states)
+        listed = transitions(model, states, actions, t)
+        costs = listed.costs.reshape(count, -1).sum(axis=1)
+        here, change = self._differences(self.basis, states, listed)
+        if self.criterion.kind == "total":
+            ends = free_stays(listed, states).some
+            change[ends] = here[ends]
+        if t + 1 == self.criterion.horizon:
+            final, fall = self._differences(lambda x: model.terminal(x)[:, None], states, listed)
+            costs += model.sign * (final - fall).ravel()
+            blocks = here[:, self.columns]
+        elif self.criterion.horizon:
+            blocks = np.hstack([here[:, self.columns], (change - here)[:, self.columns]])
+        else:
+            blocks = change if len(self.columns) == self._width else change[:, self.columns]
+            blocks = np.hstack([blocks, np.ones((count, 1))]) if self.has_gain else blocks
+        labels = np.hstack([np.full((count, 1), t), states, actions])
+        return Rows(self._placed(blocks, t * len(self.columns)), costs, labels)
+
+    def _differences(
+        self, function: Callable[[IntArray], FloatArray], states: IntArray, listed: Transitions
+    ) -> tuple[FloatArray, FloatArray]:
+        """f(x), and f(x) − discount × E f(x′)."""
         starts = listed.first_outcomes()
-        matrix = np.empty((len(states), self._width))
         step = 1 + _ENTRIES_AT_ONCE * len(states) // (self._width * (starts[-1] + len(states)))
+        heres, changes = [], []
         for first in range(0, len(states), step):
             ends = starts[first : first + step + 1]
-            rows, outcomes = slice(first, first + step), slice(ends[0], ends[-1])
-            features = self.basis(np.concatenate([states[rows], listed.next_states[outcomes]]))
-            here, after = features[: len(ends) - 1], features[len(ends) - 1 :]
-            chances = listed.probabilities[outcomes]
-            _combine(here, after, ends - ends[0], chances, self.discount, matrix[rows])
-        costs = listed.costs.reshape(len(states), -1).sum(axis=1)
-        return Rows(self._variables(matrix, 1.0), costs, np.hstack([states, actions]))
+            outcomes = slice(ends[0], ends[-1])
+            points = np.concatenate([states[first : first + step], listed.next_states[outcomes]])
+            features = kernel_ready(function(points), np.float64)
+            heres.append(features[: len(ends) - 1].copy())
+            changes.append(np.empty_like(heres[-1]))
+            _combine(
+                features, ends - ends[0], listed.probabilities[outcomes], self.discount, changes[-1]
+            )
+        return np.concatenate(heres), np.concatenate(changes)
+
+    def _placed(self, block: FloatArray, first: int) -> Matrix:
+        """Rows over all the variables, with `block` from column `first` on."""
+        if block.shape[1] == self.count <= _WIDEST_DENSE:
+            return block
+        if self.count <= _WIDEST_DENSE:
+            return np.pad(block, ((0, 0), (first, self.count - first - block.shape[1])))
+        own = scipy.sparse.csr_array(block)
+        parts = own.data, own.indices + first, own.indptr
+        return scipy.sparse.csr_array(parts, shape=(len(block), self.count))

@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.enumeration import all_states
-from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.errors import InputError, TooLargeError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.transitions import transitions
 from lpadp.simulation.policies import RandomPolicy
 from lpadp.simulation.replications import Replications
 
@@ -25,6 +26,11 @@ class Sampler(ABC):
     @abstractmethod
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
         """`count` states, with shape (count, d)."""
+
+    def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
+        """The states of each period, about `count` in all. With no horizon there is one period."""
+        periods = model.horizon or 1
+        return [self.draw(model, math.ceil(count / periods), rng) for _ in range(periods)]
 
 
 def _per_coordinate(values: FloatArray | IntArray, model: Model, name: str) -> None:
@@ -113,15 +119,25 @@ class Visits(Sampler):
         looks = math.ceil(count / 256)
         if model.discount < 1:
             looks = min(looks, math.ceil(5 / (1 - model.discount) / spacing))
-        policy = RandomPolicy(model) if self.policy is None else self.policy
-        runs = Replications(model, policy, rng, math.ceil(count / looks))
-        visited = []
         # Uneven gaps, so that a periodic chain shows all its phases.
-        for t in np.cumsum(rng.integers(1, 2 * spacing, looks)).tolist():
+        times = np.cumsum(rng.integers(1, 2 * spacing, looks)).tolist()
+        return np.concatenate(self._states_at(model, times, math.ceil(count / looks), rng))[:count]
+
+    def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
+        if model.horizon is None:
+            return [self.draw(model, count, rng)]
+        return self._states_at(model, range(model.horizon), math.ceil(count / model.horizon), rng)
+
+    def _states_at(
+        self, model: Model, times: Sequence[int], count: int, rng: np.random.Generator
+    ) -> list[IntArray]:
+        policy = RandomPolicy(model) if self.policy is None else self.policy
+        runs, visited = Replications(model, policy, rng, count), []
+        for t in times:
             while runs.t < t:
                 runs.advance(t)
             visited.append(runs.states.copy())
-        return np.concatenate(visited)[:count]
+        return visited
 
 
 @dataclass(frozen=True)
@@ -132,10 +148,18 @@ class Mixture(Sampler):
     weights: Sequence[float] | None = None
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        return np.concatenate(
+            [sampler.draw(model, n, rng) for sampler, n in self._split(count, rng)]
+        )
+
+    def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
+        drawn = [sampler.draw_periods(model, n, rng) for sampler, n in self._split(count, rng)]
+        return [np.concatenate(period) for period in zip(*drawn, strict=True)]
+
+    def _split(self, count: int, rng: np.random.Generator) -> list[tuple[Sampler, int]]:
         given = [1.0] * len(self.samplers) if self.weights is None else self.weights
         counts = rng.multinomial(count, as_shares(given, len(self.samplers), "a mixture's weights"))
-        pairs = zip(self.samplers, counts.tolist(), strict=True)
-        return np.concatenate([sampler.draw(model, n, rng) for sampler, n in pairs if n])
+        return [pair for pair in zip(self.samplers, counts.tolist(), strict=True) if pair[1]]
 
 
 @dataclass(frozen=True)
@@ -149,9 +173,22 @@ class AllStates(Sampler):
     relevance: Geometric | None = None
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        return all_states(model, self._limit(model))
+
+    def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
+        if model.horizon is None or model.box is not None:
+            return [self.draw(model, count, rng)] * (model.horizon or 1)
+        periods = [model.start[None]]
+        for t in range(model.horizon - 1):
+            periods.append(np.unique(transitions(model, periods[-1], t=t).next_states, axis=0))
+            if sum(map(len, periods)) > self._limit(model):
+                raise TooLargeError(f"{model.name} has too many states to list by period {t + 1}")
+        return periods
+
+    @staticmethod
+    def _limit(model: Model) -> int:
         # Searching a Python model for more states than this would take minutes.
-        limit = 20_000_000 if model.parallel else 1_000_000
-        return all_states(model, min(limit, MAX_ENTRIES // model.dimension))
+        return min(20_000_000 if model.parallel else 1_000_000, MAX_ENTRIES // model.dimension)
 
 
 def as_shares(weights: ArrayLike, count: int, name: str) -> FloatArray:

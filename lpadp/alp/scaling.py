@@ -7,67 +7,109 @@ zero, but stays in the LP, in case a later row tells them apart.
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
-from lpadp.alp.rows import Rows
-from lpadp.mdp.arrays import FloatArray
+from lpadp.alp.rows import BellmanRows, Rows
+from lpadp.lp.highs import Matrix
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 
 _DEPENDENT = 1e-9
+_STRAY_LENGTH = 300.0
 _NOISE = 1e-8
 _SPARSE_SHARE, _SPARSE_COLUMNS = 0.1, 100
+_PILOT_ROWS_PER_COLUMN = 40
 
 
-def _norms(matrix: FloatArray, axis: int) -> FloatArray:
+def dense(matrix: Matrix) -> FloatArray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def norms(matrix: Matrix, axis: int) -> FloatArray:
     """Euclidean, with 1 in place of 0."""
-    norms = np.sqrt(np.einsum("ij,ij->i" if axis else "ij,ij->j", matrix, matrix))
-    return np.where(norms > 0, norms, 1.0)
+    squares = np.asarray((matrix * matrix).sum(axis=axis))
+    return np.sqrt(np.where(squares > 0, squares, 1.0))
+
+
+def _divided(matrix: Matrix, divisors: FloatArray) -> Matrix:
+    """Each row over its divisor."""
+    if isinstance(matrix, np.ndarray):
+        return matrix / divisors[:, None]
+    return scipy.sparse.csr_array(scipy.sparse.diags_array(1 / divisors) @ matrix)
+
+
+def _orthogonaliser(matrix: FloatArray) -> tuple[FloatArray, BoolArray]:
+    """R such that matrix @ R has orthonormal columns but for zero ones, and which those are."""
+    triangle, order = scipy.linalg.qr(matrix, mode="r", pivoting=True, check_finite=False)
+    diagonal = np.abs(np.diag(triangle))
+    rank = np.count_nonzero(diagonal > _DEPENDENT * diagonal[0])
+    square = np.eye(len(order))
+    square[:rank] = triangle[:rank]
+    rotation = np.empty_like(square)
+    rotation[order] = scipy.linalg.lapack.dtrtri(square)[0]
+    return rotation, np.arange(len(order)) >= rank
+
+
+def _one_period(matrix: Matrix, periods: int) -> Matrix:
+    """Some of the rows' nonzero stretches over one period's variables, each as a row."""
+    if periods == 1:
+        return matrix
+    width = matrix.shape[1] // periods
+    folded = scipy.sparse.csr_array(scipy.sparse.coo_array(matrix).reshape(-1, width))
+    used = np.flatnonzero(np.diff(folded.indptr))
+    return folded[used[:: 1 + len(used) // (_PILOT_ROWS_PER_COLUMN * width)]]
 
 
 class Scaling:
     """variables = transform @ scaled variables, and rows are scaled to length 1."""
 
-    def __init__(self, pilot: Rows, objective: FloatArray) -> None:
+    def __init__(self, problem: BellmanRows, pilot: Rows) -> None:
         sizes = np.abs(pilot.costs)
         self.typical_cost = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
-        matrix = pilot.matrix / (sizes + self.typical_cost)[:, None]
-        self._column_scales = 1 / _norms(matrix, axis=0)
-        matrix *= self._column_scales
-        self._rotation: FloatArray | None = None
-        self._rank = count = len(objective)
+        sizes = sizes + self.typical_cost
+        periods, covered = problem.periods, problem.weight_count + problem.has_gain
+        matrix = _one_period(_divided(pilot.matrix[:, :covered], sizes), periods)
+        scales, (count, width) = 1 / norms(matrix, axis=0), matrix.shape
+
         # Rotating would fill a sparse matrix, such as that of an indicator basis.
-        if count < _SPARSE_COLUMNS or np.count_nonzero(matrix) > _SPARSE_SHARE * matrix.size:
-            self._rotate(matrix / _norms(matrix, axis=1)[:, None])
-        lengths = _norms(self._transformed(pilot.matrix), axis=1)
-        self._column_scales *= np.median((sizes + self.typical_cost) / lengths)
+        block: Matrix
+        if width >= _SPARSE_COLUMNS and (matrix != 0).sum() <= _SPARSE_SHARE * count * width:
+            block, dependent = scipy.sparse.diags_array(scales, format="csr"), np.zeros(width, bool)
+        else:
+            scaled = dense(matrix) * scales
+            rotation, dependent = _orthogonaliser(scaled / norms(scaled, axis=1)[:, None])
+            block = scales[:, None] * rotation
+        # A typical row then has a right side of about 1.
+        unit = float(np.median(1 / norms(matrix @ block, axis=1)))
 
-    @property
-    def is_sparse(self) -> bool:
-        return self._rotation is None
+        extra = problem.count - covered
+        blocks = [unit * block] * periods + [self.typical_cost * np.eye(extra)] * bool(extra)
+        self.is_sparse = periods > 1 or not isinstance(block, np.ndarray)
+        self._transform: Matrix
+        if self.is_sparse:
+            self._transform = scipy.sparse.csr_array(scipy.sparse.block_diag(blocks))
+        else:
+            self._transform = scipy.linalg.block_diag(*blocks)
+        self._dependent = np.pad(np.tile(dependent, periods), (0, extra))
+        self._scales = np.pad(np.tile(unit * scales, periods), (0, extra))
+        self._longest = _STRAY_LENGTH * (self.rows(pilot.matrix)[1] / sizes).max()
 
-    def _rotate(self, matrix: FloatArray) -> None:
-        triangle, order = scipy.linalg.qr(matrix, mode="r", pivoting=True, check_finite=False)
-        diagonal = np.abs(np.diag(triangle))
-        self._rank = rank = int(np.count_nonzero(diagonal > _DEPENDENT * diagonal[0]))
-        square = np.eye(len(order))
-        square[:rank] = triangle[:rank]
-        self._rotation = np.empty_like(square)
-        self._rotation[order] = scipy.linalg.lapack.dtrtri(square)[0]
+    def strays(self, rows: Rows, lengths: FloatArray) -> IntArray:
+        """Rows far longer than the pilot's, for which HiGHS's tolerance would be too coarse."""
+        return np.flatnonzero(lengths > self._longest * (np.abs(rows.costs) + self.typical_cost))
 
-    def _transformed(self, matrix: FloatArray) -> FloatArray:
-        scaled = matrix * self._column_scales
-        if self._rotation is None:
-            return scaled
-        rotated = scaled @ self._rotation
-        if self._rank < len(self._rotation):
-            dependent = rotated[:, self._rank :]
-            dependent[np.abs(dependent) < _NOISE * _norms(scaled, axis=1)[:, None]] = 0.0
-        return rotated
-
-    def rows(self, matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
+    def rows(self, matrix: Matrix) -> tuple[Matrix, FloatArray]:
         """The rows in scaled variables, and the length that each was divided by."""
-        transformed = self._transformed(matrix)
-        lengths = _norms(transformed, axis=1)
-        transformed /= lengths[:, None]
-        return transformed, lengths
+        matrix = scipy.sparse.csr_array(matrix) if self.is_sparse else dense(matrix)
+        rotated = matrix @ self._transform
+        if self._dependent.any():
+            noise = _NOISE * norms(matrix * self._scales, axis=1)
+            if isinstance(rotated, np.ndarray):
+                rotated[(np.abs(rotated) < noise[:, None]) & self._dependent] = 0.0
+            else:
+                small = np.abs(rotated.data) < np.repeat(noise, np.diff(rotated.indptr))
+                rotated.data[small & self._dependent[rotated.indices]] = 0.0
+        lengths = norms(rotated, axis=1)
+        return _divided(rotated, lengths), lengths
 
     def variables(self, scaled: FloatArray) -> FloatArray:
-        return self._column_scales * (scaled if self._rotation is None else self._rotation @ scaled)
+        return np.asarray(self._transform @ scaled)

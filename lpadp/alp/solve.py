@@ -1,65 +1,45 @@
 """The approximate linear program (Schweitzer and Seidmann 1985; de Farias and Van Roy 2003)."""
 
-import functools
-from collections.abc import Callable
+import numbers
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from lpadp.alp.generation import Generated, generate_rows
-from lpadp.alp.master import Unbounded
+from lpadp.alp.columns import ColumnGeneration
+from lpadp.alp.generation import Generation, RowFinder, Unbounded
+from lpadp.alp.master import Master
 from lpadp.alp.rows import BellmanRows
-from lpadp.alp.sampling import MAX_ENTRIES, AllStates, Sampler, as_shares
-from lpadp.alp.scan import Scan
+from lpadp.alp.sample import Relevance, Sample, Source, States
+from lpadp.alp.sampling import Visits
+from lpadp.alp.scan import Scan, pilot_rows
+from lpadp.alp.search import OffersOracle, Oracle, Search
+from lpadp.alp.smoothed import GROUPS, Smoothed
+from lpadp.alp.solution import AlpSolution, solution_from
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.basis.base import Basis, BasisLike, as_basis
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, SolveError, TooLargeError, whole_number
+from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
-from lpadp.mdp.solution import Occupancy, Solution
-from lpadp.simulation.policies import greedy, random_actions
 
-DEFAULT_SAMPLES = 40_000
-_MOST_DOUBLINGS = 8
-
-Relevance = ArrayLike | Callable[[IntArray], ArrayLike]
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AlpSolution(Solution):
-    basis: Basis
-    states: IntArray
-    """The states whose rows the LP has."""
-    relevance: FloatArray
-    """Their weights in a discounted objective, which sum to 1."""
-    discount: float
-    """The LP's own, and 1 under average cost."""
-    violation: float | None
-    """The most by which a row is violated. None if the solve stopped before it checked them all."""
-
-    def describe(self) -> list[str]:
-        kind = "average cost" if self.discount == 1 else f"discount {self.discount:g}"
-        return [
-            f"{self.basis} on {len(self.states):,} states, {kind}",
-            f"LP objective {self.objective:.7g}, after {self.iterations} rounds",
-        ]
+_MOST_DOUBLINGS = 6
+_PILOT_SAMPLES = 2_000
 
 
 def solve_alp(
     model: Model,
     basis: BasisLike | None = None,
-    states: ArrayLike | Sampler | Literal["all"] | None = None,
+    states: States | None = None,
     *,
     samples: int | None = None,
     decisions: int | None = None,
     relevance: Relevance | None = None,
     discount: float | None = None,
+    oracle: Oracle | None = None,
+    columns: int | None = None,
+    violation_budget: float | None = None,
     time_limit: float | None = None,
     seed: int = 0,
     progress: ProgressCallback | None = None,
@@ -67,151 +47,125 @@ def solve_alp(
     """Fit V = basis @ weights by an LP, and return it with its greedy policy.
 
     For costs, the LP maximises Σ relevance(x) V(x) subject to V(x) ≤ cost + discount × E V(x′),
-    or under average cost g subject to g + V(x) ≤ cost + E V(x′).
+    or under average cost g subject to g + V(x) ≤ cost + E V(x′). With a horizon, each period
+    has its own weights. The basis and the states default to the model's own.
 
-    `states` holds the x: an array (n, d), "all", or a sampler that draws `samples` of them.
-    Each has a row for every action, or for `decisions` random ones. `relevance` is a weight for
-    each state, or a function that gives them. `discount` solves a discounted stand-in for the
-    model. The basis and the sampler default to the model's own.
+    states: the x, as an array (n, d), "all", or a sampler that draws `samples` of them.
+    decisions: keep this many random actions' rows at each state, in place of all.
+    relevance: a weight for each state, a function that gives them, or "start".
+    discount: solve a discounted stand-in for the model.
+    oracle: search all states for violated rows. Any `states` then serve only the objective.
+    columns: choose this many basis functions, from `basis` or from a pool of our own.
+    violation_budget: let rows be violated by this much on average (the smoothed ALP).
     """
-    budget, rng = Budget(time_limit, progress), generator(seed, "constraint sampling")
-    if basis is None or states is None:
-        suggestion = suggestion_for(model)
-        basis = suggestion.basis if basis is None else basis
-        states = suggestion.sampler if states is None else states
-    rows = BellmanRows(model, as_basis(basis), _discount(model, discount))
-    if rows.has_gain and relevance is not None:
+    budget = Budget(time_limit, progress)
+    criterion = _criterion(model, discount)
+    if criterion.kind == "average" and relevance is not None:
         raise InputError("relevance has no place in an average-cost LP; give a discount= as well")
-    source = AllStates() if isinstance(states, str) and states == "all" else states
-    if isinstance(source, AllStates) and source.relevance is not None and relevance is None:
-        relevance = functools.partial(source.relevance.density, model)
-    batch = _first_states(model, source, samples, decisions, relevance, rng)
-    can_draw_more = isinstance(source, Sampler) and not isinstance(source, AllStates)
+    listed_only = {"decisions": decisions, "columns": columns, "violation_budget": violation_budget}
+    wants_list = [name for name, value in listed_only.items() if value is not None]
+    if oracle is not None and wants_list:
+        raise InputError(f"{wants_list[0]}= works on listed states, so it takes no oracle")
+    if states is None and samples is None and not wants_list and isinstance(model, OffersOracle):
+        oracle = oracle or model.oracle()
+    if basis is None and columns is None:
+        basis = suggestion_for(model).basis
+    own_relevance = oracle is not None and states is None and relevance is None
+    if states is None and oracle is not None:
+        states, samples = Visits(), samples or _PILOT_SAMPLES
+    elif states is None:
+        states = suggestion_for(model).sampler
+    source = Source(model, states, samples, "start" if own_relevance else relevance)
+    job = _Job(
+        model,
+        criterion,
+        None if basis is None else as_basis(basis),
+        None if decisions is None else whole_number("decisions", decisions),
+        oracle,
+        own_relevance,
+        None if columns is None else whole_number("columns", columns),
+        violation_budget,
+    )
+    with serial_blas():
+        return job.solve(source, generator(seed, "constraint sampling"), budget)
 
-    for _ in range(_MOST_DOUBLINGS + 1):
-        weights = np.ones(len(batch)) if relevance is None else relevance
-        shares = as_shares(
-            weights(batch) if callable(weights) else weights, len(batch), "relevance"
+
+def _criterion(model: Model, discount: float | None) -> Criterion:
+    if discount is None:
+        return model.criterion
+    return Criterion.of(discount, model.horizon, None if model.horizon else "discounted")
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: Model
+    criterion: Criterion
+    basis: Basis | None
+    decisions: int | None
+    oracle: Oracle | None
+    oracle_sets_relevance: bool
+    columns: int | None
+    violation_budget: float | None
+
+    def __post_init__(self) -> None:
+        allowed = self.violation_budget
+        if allowed is not None and not (
+            isinstance(allowed, numbers.Real) and 0 <= allowed < np.inf
+        ):
+            raise InputError(f"violation_budget must be a number, at least 0, not {allowed!r}")
+        if self.columns and (self.criterion.horizon or allowed is not None):
+            raise InputError("columns= takes neither a horizon nor a violation_budget")
+        if self.oracle is not None and not isinstance(self.oracle, Oracle):
+            raise InputError(f"oracle must be an lpadp.alp.Oracle, not {self.oracle!r}")
+
+    def solve(self, source: Source, rng: np.random.Generator, budget: Budget) -> AlpSolution:
+        """Draw more states for as long as those so far leave the LP unbounded."""
+        can_draw_more = source.is_drawn and self.oracle is None
+        for _ in range(1 + _MOST_DOUBLINGS * can_draw_more):
+            sample = source.draw(rng)
+            try:
+                return solution_from(self._generate(source, sample, rng, budget), sample, budget)
+            except Unbounded:
+                continue
+        if self.oracle is not None or (source.is_complete and self.decisions is None):
+            raise SolveError("the LP is unbounded, so the optimal cost is infinite from some state")
+        origin = "drawn" if can_draw_more else "given"
+        raise SolveError(
+            f"the LP is unbounded: the {len(sample):,} states {origin} do not pin down the "
+            "weights, because the value can be raised without limit at states that they lead to. "
+            "Spread more states more widely, with some near the start, or use a smaller basis"
         )
-        objective = rows.objective(batch, shares)
-        scan = Scan(rows, *_with_decisions(model, batch, decisions, rng), rng)
-        pilot = scan.pilot(None if relevance is None or decisions else shares)
-        try:
-            with serial_blas():
-                found = generate_rows(objective, pilot, scan, budget)
-            break
-        except Unbounded:
-            tried = len(batch)
-            if not isinstance(source, Sampler) or not can_draw_more or 2 * batch.size > MAX_ENTRIES:
-                raise _explain_unbounded(rows, tried, drawn=False) from None
-            batch = np.concatenate(
-                [batch, model.as_states(source.draw(model, max(tried, 100), rng))]
+
+    def _generate(
+        self, source: Source, sample: Sample, rng: np.random.Generator, budget: Budget
+    ) -> Generation:
+        model, (weighed, relevance) = self.model, source.weighted(sample)
+        proves = source.is_complete and self.decisions is None
+        if self.decisions is not None:
+            sample = sample.with_random_actions(model, self.decisions, rng)
+        if self.columns is not None or self.basis is None:
+            choice = ColumnGeneration(
+                model, self.criterion, self.basis, sample, (weighed, relevance), proves, rng, budget
             )
-    else:
-        raise _explain_unbounded(rows, tried, drawn=True)
+            return choice.run(self.columns or 1)
 
-    value = rows.value(found.variables)
-    is_complete = isinstance(source, AllStates) and decisions is None
-    return AlpSolution(
-        model=model,
-        method="alp",
-        status=found.status,
-        value=value,
-        policy=greedy(model, value, rows.discount),
-        iterations=found.rounds,
-        objective=model.sign * float(objective @ found.variables),
-        weights=value.weights,
-        bound=_bound(rows, found) if is_complete else None,
-        occupancy=_occupancy(model, found),
-        basis=rows.basis,
-        states=batch,
-        relevance=shares,
-        discount=rows.discount,
-        violation=None if found.violation is None else max(found.violation, 0.0),
-        seconds=budget.elapsed,
-    )
-
-
-def _discount(model: Model, discount: float | None) -> float:
-    if discount is not None and model.horizon is None:
-        return Criterion.of(discount, criterion="discounted").discount
-    if model.criterion.kind not in ("discounted", "average"):
-        raise InputError(
-            f"the approximate LP takes discounted and average costs, not costs {model.criterion}"
-        )
-    return model.discount
-
-
-def _first_states(
-    model: Model,
-    source: ArrayLike | Sampler,
-    samples: int | None,
-    decisions: int | None,
-    relevance: Relevance | None,
-    rng: np.random.Generator,
-) -> IntArray:
-    is_drawn = isinstance(source, Sampler) and not isinstance(source, AllStates)
-    if samples is not None and not is_drawn:
-        raise InputError("samples= needs states= to be a sampler, such as Geometric(0.9)")
-    if is_drawn and relevance is not None and not callable(relevance):
-        raise InputError("with sampled states, relevance must be a function of the states")
-    if isinstance(source, str):
-        raise InputError(f"states must be an array, a sampler or 'all', not {source!r}")
-    if isinstance(source, Sampler):
-        count = DEFAULT_SAMPLES if samples is None else whole_number("samples", samples)
-        _check_size(model, count)
-        source = source.draw(model, count, rng)
-    batch = model.as_states(source)
-    if not len(batch):
-        raise InputError("states is empty")
-    if decisions is not None:
-        _check_size(model, len(batch) * whole_number("decisions", decisions))
-    return batch
-
-
-def _check_size(model: Model, count: int) -> None:
-    if count * model.dimension > MAX_ENTRIES:
-        raise TooLargeError(
-            f"{count:,} states are over the limit of {MAX_ENTRIES // model.dimension:,}"
-        )
-
-
-def _with_decisions(
-    model: Model, states: IntArray, decisions: int | None, rng: np.random.Generator
-) -> tuple[IntArray, IntArray | None]:
-    if decisions is None:
-        return states, None
-    repeated = np.repeat(states, int(decisions), axis=0)
-    return repeated, random_actions(model, repeated, rng)
-
-
-def _explain_unbounded(rows: BellmanRows, count: int, drawn: bool) -> SolveError:
-    return SolveError(
-        f"the LP is unbounded: the {count:,} states {'drawn' if drawn else 'given'} do not pin "
-        f"down its {rows.count} variables, because the value can be raised without limit at "
-        "states that they lead to. Spread more states more widely, with some near the start, "
-        "or use a smaller basis"
-    )
-
-
-def _bound(rows: BellmanRows, found: Generated) -> float | None:
-    """Lowering V by violation / (1 − discount), or g by the violation, satisfies every row."""
-    model = rows.model
-    if (
-        found.violation is None
-        or rows.discount != model.discount
-        or model.criterion.kind == "total"
-    ):
-        return None
-    if rows.has_gain:
-        return model.sign * (rows.gain(found.variables) - found.violation)
-    start = float(rows.value(found.variables)(model.start[None])[0])
-    return start - model.sign * found.violation / (1 - rows.discount)
-
-
-def _occupancy(model: Model, found: Generated) -> Occupancy | None:
-    if found.duals is None:
-        return None
-    labels, duals = found.duals
-    actions = labels[:, model.dimension :].reshape(len(labels), *model.action_shape)
-    return Occupancy(labels[:, : model.dimension], actions, duals)
+        slacks = 0 if self.violation_budget is None else GROUPS
+        problem = BellmanRows(model, self.basis, self.criterion, slacks)
+        objective = problem.objective(weighed.times, weighed.states, relevance)
+        pilot, first_rows = pilot_rows(problem, sample, rng, relevance), None
+        finder: RowFinder
+        if self.oracle is not None:
+            finder = Search(problem, self.oracle, budget)
+            means = self.oracle.mean_features(self.basis) if self.oracle_sets_relevance else None
+            if means is not None:
+                objective = problem.objective_from(
+                    np.tile(means / problem.periods, (problem.periods, 1))
+                )
+        elif self.violation_budget is not None:
+            finder = smoothed = Smoothed(Scan(problem, sample, rng, proves), self.violation_budget)
+            first_rows = smoothed.fixed_rows
+        else:
+            finder = Scan(problem, sample, rng, proves)
+        generation = Generation(Master(problem, objective, pilot, first_rows), finder, budget)
+        generation.run()
+        return generation

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.basis.layout import Layout
-from lpadp.basis.terms import Products, Term, multiply
+from lpadp.basis.terms import Products, Term, multiply, term_name
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
 from lpadp.mdp.errors import InputError, TooLargeError
 
@@ -59,6 +59,11 @@ class Basis(ABC):
         batch = as_rows(states, "states", None if np.ndim(states) > 1 else 1)
         form = self.closed_form(batch.shape[1])
         return self.evaluate(batch) if form is None else form.products.features(batch)
+
+    def names(self, dimension: int) -> list[str] | None:
+        """A formula for each column, or None for a basis with no closed form."""
+        form = self.closed_form(dimension)
+        return None if form is None else list(map(term_name, form.terms))
 
     def weighted_sum(self, states: IntArray, weights: FloatArray) -> FloatArray:
         """weights @ basis(states), without holding the matrix."""

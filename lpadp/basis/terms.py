@@ -30,6 +30,19 @@ Term = tuple[Atom, ...]
 """A product of sorted atoms. The empty one is the constant 1."""
 
 
+def term_name(term: Term) -> str:
+    """A formula, in which x0 is the first coordinate."""
+    shapes = (
+        "{x}^{a:g}",
+        "{a:.4g}^{x}",
+        "max({x}-{a:g},0)",
+        "[{x}={a:g}]",
+        "bump({x},{a:g},{b:g})",
+    )
+    names = [shapes[kind].format(x=f"x{c}", a=a, b=b).removesuffix("^1") for c, kind, a, b in term]
+    return "*".join(names) or "1"
+
+
 def multiply(left: Term, right: Term) -> Term:
     """The product, with powers and decays merged so that equal functions are equal terms."""
     atoms: list[Atom] = []

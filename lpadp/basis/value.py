@@ -6,8 +6,9 @@ from numpy.typing import ArrayLike
 from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.basis.layout import WeightedTerms
 from lpadp.mdp.arrays import FloatArray, as_floats, as_rows, private_copy
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.policy import CompiledValue
+from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
 
 _ENTRIES_AT_ONCE = 1 << 21
 
@@ -55,3 +56,19 @@ def linear_value(basis: BasisLike, weights: ArrayLike, dimension: int) -> Linear
     value = _CompiledLinearValue(basis, vector, dimension)
     value.terms = form.layout.weighted(vector)
     return value
+
+
+class StagedValue(StagedValueFunction):
+    """value(X, t) = basis(X) @ weights[t], and the model's terminal value at the horizon."""
+
+    def __init__(self, model: Model, basis: Basis, weights: FloatArray) -> None:
+        self.model, self.basis, self.weights = model, basis, weights
+
+    def at_time(self, t: int) -> ValueFunction:
+        model, t = self.model, whole_number("t", t, 0)
+        if t == len(self.weights):
+            return lambda states, t=0: model.terminal(model.as_states(states))
+        return linear_value(self.basis, self.weights[model.as_time(t)], model.dimension)
+
+    def __repr__(self) -> str:
+        return f"<value function on {self.basis}, over {len(self.weights)} periods>"

@@ -5,6 +5,7 @@ optimal when it is not. So every input and call is checked, and so is every answ
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +34,14 @@ _STATUSES: dict[Any, Status] = {
     highspy.HighsModelStatus.kUnbounded: "unbounded",
     highspy.HighsModelStatus.kTimeLimit: "time_limit",
 }
+
+
+def stacked(blocks: Sequence[Matrix]) -> Matrix:
+    """The blocks one above the other, dense if they all are."""
+    dense = [block for block in blocks if isinstance(block, np.ndarray)]
+    if len(dense) == len(blocks):
+        return np.concatenate(dense)
+    return scipy.sparse.vstack([scipy.sparse.csr_array(block) for block in blocks], format="csr")
 
 
 def _nothing() -> FloatArray:
@@ -130,13 +139,7 @@ class LinearProgram:
         lowers, uppers = _bounds(lower, count), _bounds(upper, count)
         indices = starts.astype(np.int32), columns.astype(np.int32, copy=False)
         _check(self._highs.addRows(count, lowers, uppers, len(entries), *indices, entries), "rows")
-        if not self.matrix.shape[0]:
-            self.matrix = rows
-        elif isinstance(rows, np.ndarray) and isinstance(self.matrix, np.ndarray):
-            self.matrix = np.concatenate([self.matrix, rows])
-        else:
-            blocks = [scipy.sparse.csr_array(block) for block in (self.matrix, rows)]
-            self.matrix = scipy.sparse.vstack(blocks, format="csr")
+        self.matrix = stacked([self.matrix, rows]) if self.matrix.shape[0] else rows
         self.row_lower = np.concatenate([self.row_lower, lowers])
         self.row_upper = np.concatenate([self.row_upper, uppers])
 
@@ -146,6 +149,14 @@ class LinearProgram:
         _check(self._highs.deleteRows(len(gone), gone), "to delete rows")
         self.matrix = self.matrix[keep]
         self.row_lower, self.row_upper = self.row_lower[keep], self.row_upper[keep]
+
+    def start_from(self, narrower: "LinearProgram") -> None:
+        """Take the basis of a solved LP with as many rows. The further columns start outside it."""
+        basis = narrower._highs.getBasis()
+        further = [highspy.HighsBasisStatus.kLower] * (len(self._columns) - len(narrower._columns))
+        basis.col_status = [*basis.col_status, *further]
+        basis.alien = True  # HiGHS then mends a basis that has become singular.
+        _check(self._highs.setBasis(basis), "a basis")
 
     def solve(self, seconds: float = math.inf) -> Outcome:
         """Solve from the last basis. After a failure try cold, then by other means.

@@ -7,7 +7,7 @@ import numpy as np
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
 from lpadp.mdp.compiled import Record, inlined, kernel, record
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledValue, ValueFunction
+from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
 from lpadp.mdp.records import NONE, Dynamics, Values, find_option, write_option
 from lpadp.mdp.transitions import Transitions, transitions
 
@@ -160,6 +160,8 @@ def look_ahead(
 ) -> Lookahead:
     """The greedy action in each checked state with its Q-value, or those of given actions."""
     out = Lookahead.empty(model, len(states))
+    if isinstance(value, StagedValueFunction):
+        value = value.at_time(t + 1)
     if isinstance(value, CompiledValue):
         given = actions is not None
         if actions is not None:

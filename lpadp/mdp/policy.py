@@ -30,6 +30,16 @@ class CompiledValue(ABC):
         """A `Values` record with scratch of its own."""
 
 
+class StagedValueFunction(ABC):
+    """A value function that is made of one for each time."""
+
+    @abstractmethod
+    def at_time(self, t: int) -> ValueFunction: ...
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        return self.at_time(t)(states)
+
+
 class Policy(Protocol):
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         """The action in each state of a batch, with shape (n,) or (n, k)."""

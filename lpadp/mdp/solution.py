@@ -24,6 +24,8 @@ class Occupancy:
     states: IntArray
     actions: IntArray
     weights: FloatArray
+    times: IntArray | None = None
+    """With a horizon, each pair's period."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

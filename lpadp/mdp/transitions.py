@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.compiled import inlined, kernel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Dynamics, copy_state, find_option
@@ -111,3 +111,27 @@ def transitions(
         if needed == (options, outcomes):
             return out
         options, outcomes = needed
+
+
+class FreeStays(NamedTuple):
+    """For each state: whether some listed action surely stays there for free, and if all do."""
+
+    some: BoolArray
+    every: BoolArray
+    actions: IntArray
+    """Such an action, (n, k), where there is one."""
+
+
+def free_stays(listed: Transitions, states: IntArray) -> FreeStays:
+    """Under total cost, such an action ends the process."""
+    count, options = len(states), np.arange(len(listed.costs))
+    own_states = np.repeat(states, np.diff(listed.first_outcomes()), axis=0)
+    leaving = (listed.next_states != own_states).any(axis=1)
+    still = listed.costs == 0
+    still[np.repeat(options, np.diff(listed.outcome_start))[leaving]] = False
+    picks = np.maximum.reduceat(np.where(still, options, -1), listed.option_start[:-1])
+    picks = picks.reshape(count, -1)
+    every = np.logical_and.reduceat(still, listed.first_options()[:-1])
+    return FreeStays(
+        (picks >= 0).all(axis=1), every, listed.labels[picks[:, 1:]].reshape(count, -1)
+    )

@@ -5,10 +5,10 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.transitions import transitions
+from lpadp.mdp.transitions import free_stays, transitions
 from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
 from lpadp.simulation.replications import Replications
 
@@ -89,16 +89,8 @@ class Episodes:
             costs, states = runs.costs.copy(), runs.states.copy()
             yield from self._run(runs, max(2 * runs.t, 32))
             last = runs.states.copy()
-            ended = _stays_for_free(self._model, last, runs.step())
+            ended = free_stays(transitions(self._model, last, runs.step()), last).some
             ended &= (runs.costs == costs) & (last == states).all(axis=1)
             counts.append(int(ended.sum()))
             if ended.all() or (runs.t >= patience and counts[-1] == counts[-3]):
                 return float((runs.costs - costs).sum())
-
-
-def _stays_for_free(model: Model, states: IntArray, actions: IntArray) -> BoolArray:
-    listed = transitions(model, states, actions)
-    owners = np.repeat(np.arange(len(states)), np.diff(listed.first_outcomes()))
-    stays: BoolArray = listed.costs.reshape(len(states), -1).sum(axis=1) == 0
-    stays[owners[(listed.next_states != states[owners]).any(axis=1)]] = False
-    return stays

@@ -12,7 +12,13 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.lookahead import IndexedValues, best_option, look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator, scramble, stream_keys, uniform
-from lpadp.mdp.policy import CompiledPolicy, CompiledValue, Policy, ValueFunction
+from lpadp.mdp.policy import (
+    CompiledPolicy,
+    CompiledValue,
+    Policy,
+    StagedValueFunction,
+    ValueFunction,
+)
 from lpadp.mdp.records import NONE, Dynamics, Rule
 from lpadp.mdp.tabular import TabularMDP
 
@@ -123,6 +129,8 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
     factor = model.discount if discount is None else Criterion.of(discount).discount
     if getattr(value, "dimension", model.dimension) != model.dimension:
         raise InputError(f"{value} is not for states of {model.dimension} coordinates")
+    if isinstance(value, StagedValueFunction):
+        return GreedyPolicy(model, value, factor)
     if not isinstance(value, CompiledValue):
         value = _checked(model, value)
         if not isinstance(model, TabularMDP) or model.horizon is not None:
@@ -176,7 +184,9 @@ class RandomPolicy(CompiledPolicy):
         return "<random policy>"
 
 
-def random_actions(model: Model, states: IntArray, rng: np.random.Generator) -> IntArray:
+def random_actions(
+    model: Model, states: IntArray, rng: np.random.Generator, t: int = 0
+) -> IntArray:
     """One random action (n, k) in each checked state."""
     policy = RandomPolicy(model)
-    return policy.decide(states, policy.memory(states, rng), 0).reshape(len(states), -1)
+    return policy.decide(states, policy.memory(states, rng), t).reshape(len(states), -1)

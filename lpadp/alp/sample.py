@@ -1,0 +1,106 @@
+"""The states that an approximate LP has rows for, from the arguments of `solve_alp`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.alp.rows import runs_of
+from lpadp.alp.sampling import MAX_ENTRIES, AllStates, Sampler, as_shares
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.errors import InputError, TooLargeError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.simulation.policies import random_actions
+
+DEFAULT_SAMPLES = 40_000
+
+States = ArrayLike | Sampler | Literal["all"]
+Relevance = ArrayLike | Callable[[IntArray], ArrayLike] | Literal["start"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """States with their times, which are sorted, and perhaps one action (n, k) for each."""
+
+    times: IntArray
+    states: IntArray
+    actions: IntArray | None = None
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, rows: IntArray | slice) -> "Sample":
+        actions = None if self.actions is None else self.actions[rows]
+        return Sample(self.times[rows], self.states[rows], actions)
+
+    def with_random_actions(self, model: Model, each: int, rng: np.random.Generator) -> "Sample":
+        _check_size(model, len(self) * each)
+        times, states = np.repeat(self.times, each), np.repeat(self.states, each, axis=0)
+        pieces = runs_of(times, len(times))
+        actions = [random_actions(model, states[piece], rng, t) for t, piece in pieces]
+        return Sample(times, states, np.concatenate(actions))
+
+
+def _check_size(model: Model, count: int) -> None:
+    if count * model.dimension > MAX_ENTRIES:
+        limit = MAX_ENTRIES // model.dimension
+        raise TooLargeError(f"{count:,} states are over the limit of {limit:,}")
+
+
+class Source:
+    """Where the states come from, and how the objective weighs them."""
+
+    def __init__(
+        self, model: Model, states: States, samples: int | None, relevance: Relevance | None
+    ) -> None:
+        for name, value, word in (("states", states, "all"), ("relevance", relevance, "start")):
+            if isinstance(value, str) and value != word:
+                raise InputError(f"the only word that {name} can be is {word!r}, not {value!r}")
+        self._model, self._states = model, AllStates() if isinstance(states, str) else states
+        self.is_complete = isinstance(self._states, AllStates)
+        self.is_drawn = isinstance(self._states, Sampler) and not self.is_complete
+        if samples is not None and not self.is_drawn:
+            raise InputError("samples= needs states= to be a sampler, such as Geometric(0.9)")
+        if self.is_drawn and not (
+            relevance is None or isinstance(relevance, str) or callable(relevance)
+        ):
+            raise InputError("with sampled states, relevance must be a function of the states")
+        if relevance is None and isinstance(states, AllStates) and states.relevance is not None:
+            relevance = functools.partial(states.relevance.density, model)
+        self._relevance = relevance
+        self._count = DEFAULT_SAMPLES if samples is None else whole_number("samples", samples)
+        self._periods: list[IntArray] = []
+
+    def draw(self, rng: np.random.Generator) -> Sample:
+        """The sample. Each further call doubles a drawn one."""
+        model, periods = self._model, self._model.horizon or 1
+        if isinstance(self._states, Sampler):
+            held = sum(map(len, self._periods))
+            count = max(held, 100) if held else self._count
+            _check_size(model, held + count)
+            fresh = list(map(model.as_states, self._states.draw_periods(model, count, rng)))
+        else:
+            fresh = [model.as_states(self._states)] * periods
+        if not all(map(len, fresh)):
+            raise InputError("states is empty")
+        _check_size(model, sum(map(len, fresh)))
+        if self._periods:
+            fresh = [np.concatenate(pair) for pair in zip(self._periods, fresh, strict=True)]
+        self._periods = fresh
+        times = np.repeat(np.arange(periods), list(map(len, fresh)))
+        return Sample(times, fresh[0] if periods == 1 else np.concatenate(fresh))
+
+    def weighted(self, sample: Sample) -> tuple[Sample, FloatArray]:
+        """The states in the objective, and their weights, which sum to 1."""
+        relevance = self._relevance
+        if isinstance(relevance, str):
+            return Sample(np.zeros(1, np.int64), self._model.start[None]), np.ones(1)
+        if relevance is None:
+            return sample, np.full(len(sample), 1 / len(sample))
+        weights = relevance(sample.states) if callable(relevance) else relevance
+        if np.ndim(weights) == 1 and np.size(weights) * len(self._periods) == len(sample):
+            weights = np.tile(np.asarray(weights), len(self._periods))
+        return sample, as_shares(weights, len(sample), "relevance")

@@ -1,0 +1,72 @@
+"""What an approximate LP returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpadp.alp.generation import Generation
+from lpadp.alp.master import Master
+from lpadp.alp.rows import SIDE_ROW
+from lpadp.alp.sample import Sample
+from lpadp.basis import Basis
+from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.solution import Occupancy, Solution
+from lpadp.simulation.policies import greedy
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AlpSolution(Solution):
+    basis: Basis
+    states: IntArray
+    """The states that were listed for the LP, through all its periods."""
+    criterion: Criterion
+    """The LP's own, which may be a stand-in for the model's."""
+    violation: float | None
+    """The most by which a row is violated. None if the solve stopped before it checked them all."""
+
+    def describe(self) -> list[str]:
+        return [
+            f"{self.basis}, {self.criterion}",
+            f"LP objective {self.objective:.7g}, after {self.iterations} rounds",
+        ]
+
+
+def solution_from(generation: Generation, sample: Sample, budget: Budget) -> AlpSolution:
+    master, variables = generation.master, np.asarray(generation.variables)
+    problem, model = master.problem, master.problem.model
+    value = problem.value(variables)
+    return AlpSolution(
+        model=model,
+        method="alp",
+        status=generation.status,
+        value=value,
+        policy=greedy(model, value, problem.discount),
+        iterations=generation.rounds,
+        objective=model.sign * float(master.objective @ variables),
+        weights=value.weights,
+        bound=None if generation.bound is None else model.sign * generation.bound,
+        occupancy=_occupancy(master) if generation.status == "solved" else None,
+        basis=problem.basis,
+        states=sample.states,
+        criterion=problem.criterion,
+        violation=generation.violation,
+        seconds=budget.elapsed,
+    )
+
+
+def _occupancy(master: Master) -> Occupancy | None:
+    model, duals = master.problem.model, master.duals()
+    active = (duals > 0) & (master.rows.labels[:, 0] != SIDE_ROW)
+    if not active.any():
+        return None
+    # A state that was sampled twice may have given the same row twice.
+    labels, inverse = np.unique(master.rows.labels[active], axis=0, return_inverse=True)
+    times, states, actions = np.split(labels, [1, 1 + model.dimension], axis=1)
+    return Occupancy(
+        states.copy(),
+        actions.reshape(len(labels), *model.action_shape).copy(),
+        np.bincount(inverse.ravel(), duals[active]).astype(np.float64),
+        times.ravel() if model.horizon else None,
+    )
