@@ -91,7 +91,7 @@ class Master:
         self._lengths = np.concatenate([self._lengths, lengths])
         self._slack_rounds = np.concatenate([self._slack_rounds, np.zeros(len(lengths), np.int64)])
         if not self._used.all():
-            self._used |= abs(matrix).sum(axis=0) > 0
+            self._used |= np.ones(len(lengths)) @ (matrix * matrix) > 0
             self._set_box()
 
     def add(self, rows: Rows) -> int:

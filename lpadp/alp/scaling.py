@@ -5,6 +5,8 @@ variables the pilot rows have orthogonal columns. A column that depends on other
 zero, but stays in the LP, in case a later row tells them apart.
 """
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 import scipy.sparse
@@ -20,11 +22,11 @@ _SPARSE_SHARE, _SPARSE_COLUMNS = 0.1, 100
 _PILOT_ROWS_PER_COLUMN = 40
 
 
-def dense(matrix: Matrix) -> FloatArray:
+def dense(matrix: Any) -> FloatArray:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
-def norms(matrix: Matrix, axis: int) -> FloatArray:
+def norms(matrix: Any, axis: int) -> FloatArray:
     """Euclidean, with 1 in place of 0."""
     squares = np.asarray((matrix * matrix).sum(axis=axis))
     return np.sqrt(np.where(squares > 0, squares, 1.0))
@@ -54,7 +56,7 @@ def _one_period(matrix: Matrix, periods: int) -> Matrix:
     if periods == 1:
         return matrix
     width = matrix.shape[1] // periods
-    folded = scipy.sparse.csr_array(scipy.sparse.coo_array(matrix).reshape(-1, width))
+    folded = scipy.sparse.csr_array(scipy.sparse.coo_array(matrix).reshape((-1, width)))
     used = np.flatnonzero(np.diff(folded.indptr))
     return folded[used[:: 1 + len(used) // (_PILOT_ROWS_PER_COLUMN * width)]]
 
@@ -72,7 +74,10 @@ class Scaling:
 
         # Rotating would fill a sparse matrix, such as that of an indicator basis.
         block: Matrix
-        if width >= _SPARSE_COLUMNS and (matrix != 0).sum() <= _SPARSE_SHARE * count * width:
+        if (
+            width >= _SPARSE_COLUMNS
+            and np.count_nonzero(dense(matrix)) <= _SPARSE_SHARE * count * width
+        ):
             block, dependent = scipy.sparse.diags_array(scales, format="csr"), np.zeros(width, bool)
         else:
             scaled = dense(matrix) * scales
@@ -88,7 +93,7 @@ class Scaling:
         if self.is_sparse:
             self._transform = scipy.sparse.csr_array(scipy.sparse.block_diag(blocks))
         else:
-            self._transform = scipy.linalg.block_diag(*blocks)
+            self._transform = scipy.linalg.block_diag(*map(dense, blocks))
         self._dependent = np.pad(np.tile(dependent, periods), (0, extra))
         self._scales = np.pad(np.tile(unit * scales, periods), (0, extra))
         self._longest = _STRAY_LENGTH * (self.rows(pilot.matrix)[1] / sizes).max()

@@ -122,7 +122,8 @@ class Scan:
         sample = self.sample if among is None else self.sample[among]
         value, discount = problem.value(variables), problem.discount
         actions = np.empty((len(sample), model.action_size), np.int64)
-        out = Excesses(actions, *np.empty((2, len(sample))), np.full(problem.periods, -np.inf))
+        violations, all_sizes = np.empty((2, len(sample)))
+        out = Excesses(actions, violations, all_sizes, np.full(problem.periods, -np.inf))
         in_python = isinstance(value, LinearValue) and not isinstance(value, CompiledValue)
         for t, piece in runs_of(sample.times, LISTED_STATES if in_python else _STATES_AT_ONCE):
             few = sample[piece]

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 
 from lpadp.basis.terms import Products, factor_value
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import Fixed, assume, fixed, record, signed
+from lpadp.mdp.compiled import Fixed, assume, fixed, index, record, signed
 from lpadp.mdp.records import Values
 
 _LANES = 4
@@ -121,13 +121,13 @@ class WeightedTerms(NamedTuple):
     def slope(self, slot: int) -> float:
         total, (first, end) = self.paired(slot), self.links(slot)
         for link in range(first, end):
-            total += self.link(np.uint32(link))
+            total += self.link(index(link))
         return total
 
     def place(self, coordinate: int, level: int) -> None:
         self.own[coordinate] = self.own_at(coordinate, level)
         for rank in range(self.ranks()):
-            self.shared[np.uint32(rank * len(self.own) + coordinate)] = self.shared_at(
+            self.shared[index(rank * len(self.own) + coordinate)] = self.shared_at(
                 coordinate, level, rank
             )
 
@@ -153,7 +153,7 @@ class WeightedTerms(NamedTuple):
                 more = entry + 1 < len(deltas) and deltas[entry + 1] != 0
                 total += self.own_at(coordinate, level) - self.own[coordinate]
                 for rank in range(self.ranks()):
-                    slot = np.uint32(rank * len(self.own) + coordinate)
+                    slot = index(rank * len(self.own) + coordinate)
                     value = self.shared_at(coordinate, level, rank)
                     if len(self.pairs_only) or value != self.shared[slot]:
                         total += (value - self.shared[slot]) * self.slope(slot)

@@ -42,6 +42,8 @@ def fixed(length: int) -> Fixed:
 
 signed = cast(Callable[[Any], int], np.int64)
 """In compiled code `int` leaves an unsigned number unsigned, and mixing the two gives a float."""
+index = cast(Callable[[Any], int], np.uint32)
+"""An unsigned index, which spares compiled code the test for a negative one."""
 
 # Reordering sums lets loops use SIMD. Infinities and NaNs keep their meaning.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}

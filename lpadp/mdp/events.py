@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray, as_floats
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.compiled import Fixed, Record, assume, fixed, record, select, signed
+from lpadp.mdp.compiled import Fixed, Record, assume, fixed, index, record, select, signed
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import ModelError
 from lpadp.mdp.model import Model
@@ -132,7 +132,7 @@ class EventTable(NamedTuple):
         )
 
     def move(self, state: IntArray, outcome: int) -> float:
-        event = np.uint32(outcome)
+        event = index(outcome)
         for entry in range(self.changes()):
             state[self.coordinates[event, entry]] += self.deltas[event, entry]
         return float(self.cost_changes[event])
@@ -149,9 +149,9 @@ class EventTable(NamedTuple):
     def draw(
         self: Record, rule: Rule, state: IntArray, t: int, memory: IntArray, uniform: float
     ) -> tuple[float, int]:
-        slot = self.guide[np.uint32(uniform * _GUIDE_CELLS)]
+        slot = self.guide[index(uniform * _GUIDE_CELLS)]
         while uniform >= self.slot_ends[slot]:
-            slot = np.uint32(slot + 1)
+            slot = index(slot + 1)
         parts, nothing = self.parts(), len(self.deltas) - 1
         row = len(self.labels) + slot - parts
         if rule.is_light() or slot < parts:
@@ -163,10 +163,10 @@ class EventTable(NamedTuple):
                 if self.priced[part]:
                     option = row if part == slot else rule.choose(self, state, t, memory, part)
                     cost += self.costs[option]
-        passed = signed(uniform >= self.event_ends[np.uint32(row), 0])
+        passed = signed(uniform >= self.event_ends[index(row), 0])
         for entry in range(1, self.event_ends.shape[1]):
-            passed += uniform >= self.event_ends[np.uint32(row), entry]
-        event = signed(self.events[np.uint32(row), np.uint32(passed)])
+            passed += uniform >= self.event_ends[index(row), entry]
+        event = signed(self.events[index(row), index(passed)])
         if self.can_block:
             event = select(self.fits(state, event), event, nothing)
         return cost, event if rule.is_light() or event != nothing else NONE
@@ -263,7 +263,9 @@ class EventModel(Model):
 
         costs_per_unit = as_floats(np.broadcast_to(unit_costs, box.lower.shape), "unit costs")
         coordinates, deltas = _moves([*events, Event(0.0, {})])
-        owners = [*([o.events for o in part] for part in parts), *([[e]] for e in background), [[]]]
+        owners = [[option.events for option in part] for part in parts]
+        owners += [[(event,)] for event in background]
+        owners.append([()])
         slot_ends, event_ends, event_numbers = _slots(owners)
         option_start = _offsets(parts)
         part_starts = np.repeat(option_start[:-1], np.diff(option_start))

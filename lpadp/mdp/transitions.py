@@ -132,6 +132,4 @@ def free_stays(listed: Transitions, states: IntArray) -> FreeStays:
     picks = np.maximum.reduceat(np.where(still, options, -1), listed.option_start[:-1])
     picks = picks.reshape(count, -1)
     every = np.logical_and.reduceat(still, listed.first_options()[:-1])
-    return FreeStays(
-        (picks >= 0).all(axis=1), every, listed.labels[picks[:, 1:]].reshape(count, -1)
-    )
+    return FreeStays(picks.min(axis=1) >= 0, every, listed.labels[picks[:, 1:]].reshape(count, -1))

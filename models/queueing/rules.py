@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, as_floats
-from lpadp.mdp.compiled import Fixed, Record, fixed, inlined, record, select
+from lpadp.mdp.compiled import Fixed, Record, fixed, index, inlined, record, select
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.events import EventTable
 from lpadp.mdp.policy import CompiledPolicy
@@ -28,7 +28,7 @@ def _highest(rule: Record, table: EventTable, state: IntArray, memory: IntArray,
     first, end = table.options(state, part)
     best, highest = end - 1, _BLOCKED  # The last option is to idle.
     for position in range(rule.served.shape[1]):
-        queue = rule.served[np.uint32(part), position]
+        queue = rule.served[index(part), position]
         option = min(first + position, end - 2)
         score = rule.score(state, memory, queue)
         if len(rule.can_block):
@@ -77,7 +77,7 @@ class _Heuristic(CompiledPolicy):
         served = np.array(
             [queues + queues[-1:] * (most - len(queues)) for queues in servers], np.uint32
         )
-        self._servers = served, fixed(network.table.can_block)
+        self._served, self._can_block = served, fixed(network.table.can_block)
 
     def __repr__(self) -> str:
         return f"<{self.name} policy>"
@@ -99,7 +99,8 @@ class IndexPolicy(_Heuristic):
         width = np.count_nonzero(matrix, axis=1).max()
         queues = np.argsort(matrix == 0, axis=1, kind="stable")[:, :width]
         self._rule = _Index(
-            *self._servers,
+            self._served,
+            self._can_block,
             np.broadcast_to(as_floats(offsets, "offsets"), count).copy(),
             fixed(min(width, 3)),
             queues.astype(np.uint32, order="C"),
@@ -158,7 +159,8 @@ class FifoPolicy(_Heuristic):
 
     def __init__(self, network: "QueueingNetwork") -> None:
         super().__init__(network, "fifo")
-        self._rule = _Fifo(*self._servers, *np.array(network.routes, np.int64).T.copy())
+        sources, targets = np.array(network.routes, np.int64).T.copy()
+        self._rule = _Fifo(self._served, self._can_block, sources, targets)
 
     def compiled(self) -> Record:
         return self._rule
