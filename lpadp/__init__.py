@@ -13,6 +13,7 @@ _HOMES = {
     "lpadp.formats.graphs": ("from_graph",),
     "lpadp.formats.instances": ("bundled", "load"),
     "lpadp.formats.policies": ("policy_table", "write_policy"),
+    "lpadp.mdp.bound": ("Bound",),
     "lpadp.mdp.check": ("check_model",),
     "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
     "lpadp.mdp.functions": ("MDP",),
@@ -23,7 +24,7 @@ _HOMES = {
     "lpadp.simulation.evaluate": ("evaluate",),
     "lpadp.simulation.policies": ("RandomPolicy", "greedy"),
     "lpadp.study.compare": ("Comparison", "compare"),
-    "lpadp.study.solve": ("solve",),
+    "lpadp.study.solve": ("bound", "solve"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from lpadp.formats.instances import load as load
     from lpadp.formats.policies import policy_table as policy_table
     from lpadp.formats.policies import write_policy as write_policy
+    from lpadp.mdp.bound import Bound as Bound
     from lpadp.mdp.check import check_model as check_model
     from lpadp.mdp.errors import InputError as InputError
     from lpadp.mdp.errors import LpadpError as LpadpError
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     from lpadp.simulation.policies import greedy as greedy
     from lpadp.study.compare import Comparison as Comparison
     from lpadp.study.compare import compare as compare
+    from lpadp.study.solve import bound as bound
     from lpadp.study.solve import solve as solve
 else:
     __all__ = sorted([*_MODULES, *_HOME_OF])

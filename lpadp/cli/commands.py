@@ -117,7 +117,9 @@ def compare(
             elif name.casefold() not in methods:
                 raise InputError(f"unknown policy {name!r}; {suggestion(name, [*methods, *rules])}")
         solutions = [
-            lpadp.solve(model, name, time_limit=time_limit, seed=seed, progress=progress)
+            lpadp.solve(
+                model, name, time_limit=time_limit, seed=seed, prove=False, progress=progress
+            )
             for name in dict.fromkeys(map(str.casefold, wanted))
             if name in methods
         ]

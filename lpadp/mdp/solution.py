@@ -47,6 +47,8 @@ class Solution:
     """An approximate LP's coefficients: value(X) = basis(X) @ weights."""
     bound: float | None = None
     """A proved bound on the optimum from the start state: lower for costs, upper for rewards."""
+    proof: str | None = None
+    """The name of the bound's argument, where the model proved it rather than the method."""
     occupancy: Occupancy | None = None
 
     @property

@@ -1,8 +1,10 @@
 """One entry point for every method."""
 
+from dataclasses import replace
 from typing import Any
 
-from lpadp.mdp.budget import ProgressCallback
+from lpadp.mdp.bound import Bound, ProvesBound
+from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model
@@ -39,16 +41,47 @@ def method_named(model: Model, method: str) -> str:
     return method.casefold()
 
 
+def bound(
+    model: Model, *, time_limit: float | None = None, progress: ProgressCallback | None = None
+) -> Bound | None:
+    """The best bound on the optimum that the model can prove for itself, if it can prove any."""
+    if not isinstance(model, Model):
+        raise InputError(f"a bound needs a model, such as lpadp.load('four-queue'), not {model!r}")
+    budget = Budget(time_limit, progress)
+    return model.prove_bound(budget) if isinstance(model, ProvesBound) else None
+
+
+def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
+    """Spend what is left of the budget on the model's own bound, and keep the tighter one."""
+    model = solution.model
+    is_exact = solution.gain is not None and solution.bound is not None
+    if is_exact or solution.status == "interrupted" or not isinstance(model, ProvesBound):
+        return solution
+    if (proved := model.prove_bound(budget)) is None:
+        return solution
+    if solution.bound is None or model.sign * proved.value > model.sign * solution.bound:
+        solution = replace(solution, bound=proved.value, proof=proved.proof)
+    status = proved.status if proved.status == "interrupted" else solution.status
+    return replace(solution, status=status, seconds=budget.elapsed)
+
+
 def solve(
     model: Model,
     method: str = "auto",
     *,
     time_limit: float | None = None,
     seed: int = 0,
+    prove: bool = True,
     progress: ProgressCallback | None = None,
     **options: Any,
 ) -> Solution:
-    """Find a policy with the model's own settings. `options` go to the method."""
+    """Find a policy with the model's own settings. `options` go to the method.
+
+    A model that can prove a bound of its own then gets the time that is left, unless
+    `prove=False`.
+    """
+    budget = Budget(time_limit, progress)
     name = method_named(model, method)
     solver = methods_for(model)[_choose_method(model) if name == "auto" else name]
-    return solver(model, time_limit=time_limit, seed=seed, progress=progress, **options)
+    solution = solver(model, time_limit=time_limit, seed=seed, progress=progress, **options)
+    return _with_own_bound(solution, budget) if prove else solution

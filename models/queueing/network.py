@@ -10,7 +10,9 @@ from lpadp.alp.sampling import Geometric
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Polynomial
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, Positive
+from lpadp.mdp.bound import Bound
 from lpadp.mdp.box import Box
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, positive_number, suggestion
 from lpadp.mdp.events import Event, EventModel, Option
@@ -150,6 +152,19 @@ class QueueingNetwork(EventModel):
     def suggest_alp(self) -> AlpSuggestion:
         cubic = math.comb(self.dimension + 3, 3) <= 100
         return AlpSuggestion(Polynomial(3 if cubic else 2), Geometric(0.95), discount=0.99)
+
+    def prove_bound(self, budget: Budget) -> Bound | None:
+        """A lower bound on the optimal average cost. Other criteria have none."""
+        from lpadp.models.queueing.bounds import Flows, prove
+
+        return prove(Flows(self), budget) if self.criterion.kind == "average" else None
+
+    def quadratic_bound(self, time_limit: float | None = None) -> Bound | None:
+        """The quadratic bound alone. None with capacities, other criteria, or too little time."""
+        from lpadp.models.queueing.bounds import Flows, quadratic_alone
+
+        seconds = Budget(time_limit).remaining
+        return quadratic_alone(Flows(self), seconds) if self.criterion.kind == "average" else None
 
 
 _DRAWING_ATTRIBUTES = ("pos", "label", "color", "colour", "size", "shape", "subset", "layer")

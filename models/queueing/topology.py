@@ -111,13 +111,13 @@ class Topology:
         return reached
 
     @cached_property
-    def _can_leave(self) -> BoolArray:
+    def can_leave(self) -> BoolArray:
         return self._reached(self.leaving > 0, self.routing.T)
 
     @cached_property
     def _passing(self) -> FloatArray:
         """I − routing, with queues that no job can leave cut off so that it has an inverse."""
-        return np.eye(len(self.queues)) - self.routing * self._can_leave[:, None]
+        return np.eye(len(self.queues)) - self.routing * self.can_leave[:, None]
 
     @cached_property
     def services_left(self) -> FloatArray:
@@ -134,7 +134,7 @@ class Topology:
         """Refuse a network that no policy keeps stable. Arrivals that can be lost do not count."""
         certain = self.arrival_rates * (self.capacities == UNBOUNDED)
         advice = "so no policy keeps the network stable and its average cost is infinite"
-        if (trapped := self._reached(certain > 0, self.routing) & ~self._can_leave).any():
+        if (trapped := self._reached(certain > 0, self.routing) & ~self.can_leave).any():
             raise ModelError(
                 f"jobs in queue {self.names[np.argmax(trapped)]!r} never leave, {advice}"
             )

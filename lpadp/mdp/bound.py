@@ -1,0 +1,27 @@
+"""A bound on the optimum that a model proves from its own structure."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.solution import Status
+
+
+@dataclass(frozen=True)
+class Bound:
+    """No policy does better than `value` from the start state, in the user's sense and units."""
+
+    value: float
+    proof: str
+    """A short name for the argument."""
+    status: Status = "solved"
+    """Why the search for a tighter bound ended. The bound holds whatever the reason."""
+
+
+@runtime_checkable
+class ProvesBound(Protocol):
+    def prove_bound(self, budget: Budget) -> Bound | None:
+        """The best bound found by the time limit or Ctrl-C, or None if there is no proof.
+
+        With no time limit, the effort is small and the result is the same in every run.
+        """

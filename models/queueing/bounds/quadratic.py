@@ -1,0 +1,123 @@
+"""The quadratic bound (Kumar and Kumar 1994; Bertsimas, Paschalidis and Tsitsiklis 1994).
+
+Write r(x, a) for the cost plus the drift of a quadratic. If r ≥ g for all states x and decisions
+a, no policy costs less than g. As r is affine in x, that takes slopes of at least 0, and r ≥ g at
+the least state that allows each decision.
+"""
+
+import math
+from itertools import product
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from lpadp.lp.highs import LinearProgram
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.models.queueing.bounds.drift import Drift, Sparse, picker
+from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
+
+_JOINT_OPTIONS = 128
+"""The LP has a row for most pairs of the teams' joint options."""
+
+
+def _teams(drift: Drift) -> list[list[IntArray]]:
+    """The servers' options, in as few teams as have few joint options, but two if possible."""
+    by_server = [np.flatnonzero(drift.server_of == server) for server in range(drift.servers)]
+    for count in range(2, drift.servers):
+        teams = [by_server[first::count] for first in range(count)]
+        if sum(math.prod(map(len, team)) for team in teams) <= _JOINT_OPTIONS:
+            return teams
+    return [[options] for options in by_server]
+
+
+class _Corners:
+    """r(x, a) at the least state that allows a, which has one job in each queue served.
+
+    A play is a joint option of one team of servers. At a corner, r is a sum of terms for the
+    arrivals, for each team's play, and for each pair of plays. A play takes on a share of its
+    pair terms with each other team, so that the least r can be bounded term by term.
+    """
+
+    def __init__(self, drift: Drift) -> None:
+        teams = _teams(drift)
+        plays = [(number, play) for number, team in enumerate(teams) for play in product(*team)]
+        self.teams = len(teams)
+        self.team_of = team_of = np.array([number for number, _ in plays])
+        members = Sparse(
+            np.array([np.bincount(play, minlength=drift.options) for _, play in plays])
+        )
+        held = members[:, : drift.queues]
+        # Row u × plays + v is the drift that play v gives to the jobs that play u serves.
+        crossed = Sparse(scipy.sparse.kron(held, members) @ drift.slopes)
+        self.arrivals = drift.constants[-1:].toarray()[0]
+        self.arrival_slopes = drift.slopes[drift.options - 1 :: drift.options]
+        self.costs = held @ drift.costs
+        self.singles = Sparse(
+            members @ drift.constants + held @ self.arrival_slopes + crossed[:: len(plays) + 1]
+        )
+        first, second = np.nonzero(team_of[:, None] < team_of)
+        self.pairs = crossed[first * len(plays) + second] + crossed[second * len(plays) + first]
+        self._pair_teams = team_of[first] * self.teams + team_of[second]
+        owners, rivals = np.nonzero(team_of[:, None] != np.arange(self.teams))
+        self.share_count = len(owners)
+        index = np.zeros((len(plays), self.teams), np.int64)
+        index[owners, rivals] = np.arange(len(owners))
+        self.shares_taken = Sparse(picker(owners, len(plays)).T)
+        by_first = picker(index[first, team_of[second]], len(owners))
+        self.shares_given = by_first + picker(index[second, team_of[first]], len(owners))
+
+    def least(self, weights: FloatArray, shares: FloatArray) -> float:
+        """A lower bound on r at every corner, whatever the shares are."""
+        singles = self.costs + self.singles @ weights + self.shares_taken @ shares
+        pairs = self.pairs @ weights - self.shares_given @ shares
+        total = self.arrivals @ weights
+        total += _sum_of_minima(singles, self.team_of) + _sum_of_minima(pairs, self._pair_teams)
+        size = 1 + np.abs(weights).sum() + np.abs(shares).sum()
+        return float(total - ROUNDING * size)
+
+
+def _sum_of_minima(values: FloatArray, groups: IntArray) -> float:
+    minima = np.full(groups.max(initial=0) + 1, np.inf)
+    np.minimum.at(minima, groups, values)
+    return float(minima[np.unique(groups)].sum())
+
+
+def _program(drift: Drift, corners: _Corners) -> LinearProgram:
+    """The variables are the weights, the shares, each team's least term at a corner, and the
+    least slope that each server can give to each queue."""
+    queue, option = np.nonzero(drift.possible)
+    floors = drift.queues * drift.servers
+    floor_of = picker(queue * drift.servers + drift.server_of[option], floors)
+    floors_by_queue = picker(np.arange(floors) // drift.servers, drift.queues).T
+    team_of = picker(corners.team_of, corners.teams)
+    blocks: list[tuple[list[Any], FloatArray | float]] = [
+        ([drift.slopes[queue * drift.options + option], None, None, -floor_of], 0.0),
+        ([corners.arrival_slopes, None, None, floors_by_queue], -drift.costs),
+        ([corners.singles, corners.shares_taken, -team_of, None], -corners.costs),
+        ([corners.pairs, -corners.shares_given, None, None], 0.0),
+    ]
+    objective = np.concatenate(
+        [corners.arrivals, np.zeros(corners.share_count), np.ones(corners.teams), np.zeros(floors)]
+    )
+    program = LinearProgram(objective, maximise=True, solver="ipm")
+    program.add_rows(
+        Sparse(scipy.sparse.block_array([row for row, _ in blocks])),
+        np.concatenate([np.broadcast_to(lower, row[0].shape[0]) for row, lower in blocks]),
+    )
+    return program
+
+
+def quadratic_bound(flows: Flows, seconds: float = math.inf) -> float | None:
+    """The bound for a network without capacities, or None if the LP is not solved in time."""
+    if not flows.costs.any():
+        return 0.0
+    drift = Drift(flows)
+    corners = _Corners(drift)
+    outcome = _program(drift, corners).solve(seconds)
+    if outcome.status != "optimal":
+        return None
+    weights, shares, _ = np.split(
+        outcome.values, np.cumsum([drift.weight_count, corners.share_count])
+    )
+    return max(corners.least(drift.repaired(weights), shares), 0.0) * flows.cost_unit

@@ -1,0 +1,170 @@
+"""Choose the regions to truncate to: larger and larger ones, while that pays and is affordable."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.solution import Status
+from lpadp.models.queueing.bounds.flows import Flows
+from lpadp.models.queueing.bounds.region import Shape
+from lpadp.models.queueing.bounds.sweeps import ValueIteration
+from lpadp.models.queueing.bounds.truncation import bytes_per_state, truncate
+
+MEMORY = 1.6e9
+"""The most bytes for one region."""
+_DEFAULT_WORK = 2.5e9
+"""With no time limit, the table entries that may be read. That takes a second or two."""
+_CALL_OVERHEAD = 12_000
+"""Starting a sweep takes about as long as sweeping this many states."""
+_TOLERANCE = 2e-3
+_GROWTH = 8
+_PILOT_STATES = 300_000
+_PILOT_SHARE = 0.1
+"""The share of the time that goes to trying other shapes."""
+
+
+class _Spent(Exception):
+    """The time or the work allowed has run out."""
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """The outcome on one region. `effort` is in seconds, or with no time limit in work."""
+
+    shape: Shape
+    limit: int
+    size: int
+    bound: float
+    effort: float
+
+    def effort_for(self, limit: int) -> float:
+        """A forecast. Sweeps grow as the limit squared, less what momentum saves."""
+        states = (self.shape.size(limit) + _CALL_OVERHEAD) / (self.size + _CALL_OVERHEAD)
+        return float(self.effort * states * (limit / self.limit) ** 1.5)
+
+    def reach(self, effort: float, size: float) -> int:
+        """The largest limit within the given effort and number of states."""
+        larger = range(self.limit + 1, self.shape.limit_for(size) + 1)
+        return self.limit + bisect.bisect(larger, effort, key=self.effort_for)
+
+
+def _has_settled(stages: list[_Stage]) -> bool:
+    """Whether the gains from larger regions have died down, or are about to."""
+    last = stages[-1]
+    if last.limit >= last.shape.full_limit:
+        return True
+    if len(stages) < 3:
+        return False
+    earlier, latest = np.diff([stage.bound for stage in stages[-3:]])
+    forecast = latest**2 / earlier if earlier > latest > 0 else latest
+    return bool(forecast <= _TOLERANCE / 2 * last.bound)
+
+
+class Search:
+    """Calls `offer(bound, states)` whenever it has proved more than `best`, in units of cost."""
+
+    def __init__(
+        self, flows: Flows, budget: Budget, best: float, offer: Callable[[float, int], None]
+    ) -> None:
+        self._flows, self._budget, self._best, self._offer = flows, budget, best, offer
+        self._is_timed = math.isfinite(budget.remaining)
+        self._largest = MEMORY / bytes_per_state(flows)
+        self._work = 0.0
+
+    @property
+    def _left(self) -> float:
+        return self._budget.remaining if self._is_timed else _DEFAULT_WORK - self._work
+
+    def run(self) -> Status:
+        shape = Shape(self._flows, np.ones(self._flows.queues, np.int64))
+        try:
+            # The first region pays for compiling, so it takes a second to forecast from.
+            stages = [self._solve(shape, 1), self._solve(shape, 2)]
+            if self._is_timed:
+                trials = 2 * self._flows.queues
+                if self._grow(stages, _PILOT_SHARE / trials, _PILOT_STATES):
+                    return "solved"
+                stages = self._reshape(stages)
+            if self._grow(stages, 0.8, self._largest):
+                return "solved"
+            if 2 * stages[-1].size > self._largest:
+                return "iteration_limit"
+        except _Spent:
+            pass
+        return "time_limit" if self._is_timed else "iteration_limit"
+
+    def _grow(self, stages: list[_Stage], share: float, size: float) -> bool:
+        """Add stages up to one that takes a share of what is left. True if no more would help."""
+        while not _has_settled(stages):
+            last = stages[-1]
+            # A bound grows more slowly than the limit does, and a better shape adds a little.
+            if 1.25 * last.bound * last.reach(self._left, self._largest) < self._best * last.limit:
+                return True
+            reach = last.reach(share * self._left, min(size, self._largest))
+            if last.shape.size(reach) < 1.5 * last.size and reach < last.shape.full_limit:
+                return False
+            # Equal steps, so that the last two stages are not nearly the same.
+            growth = math.log(last.shape.size(reach) / last.size, _GROWTH)
+            steps = math.ceil(max(growth, math.log2(reach / last.limit)))
+            limit = math.ceil(last.limit ** (1 - 1 / steps) * reach ** (1 / steps))
+            stages.append(self._solve(last.shape, min(limit, reach)))
+        return True
+
+    def _reshape(self, stages: list[_Stage]) -> list[_Stage]:
+        """Double a queue's bulk for as long as that raises the bound for the same number of states.
+
+        Queues that a good policy keeps short then leave more room to the others.
+        """
+        smaller, pilot = stages[-2:]
+        # Sizes come in steps, so allow for what size alone does to a bound.
+        slope = (pilot.bound - smaller.bound) / math.log(pilot.size / smaller.size)
+
+        def merit(stage: _Stage) -> float:
+            return stage.bound - slope * math.log(stage.size)
+
+        best, deadline = pilot, (1 - 2 * _PILOT_SHARE) * self._left
+        for queue in range(self._flows.queues):
+            while self._left > deadline:
+                bulks = best.shape.bulks.copy()
+                bulks[queue] *= 2
+                shape = Shape(self._flows, bulks)
+                if (limit := shape.limit_for(pilot.size)) < bulks[queue]:
+                    break
+                trial = self._solve(shape, limit)
+                if merit(trial) <= merit(best) + _TOLERANCE * pilot.bound:
+                    break
+                best = trial
+        return stages if best is pilot else [best]
+
+    def _solve(self, shape: Shape, limit: int) -> _Stage:
+        """Iterate on one region until its optimum is bracketed closely."""
+        flows, began = self._flows, self._left
+        self._spend(0)
+        region = shape.region(limit)
+        iteration = ValueIteration(region, truncate(flows, region))
+        size, jobs, bound = len(region.places), limit // int(shape.bulks.min()), 0.0
+        # Leaps are safe only after enough sweeps for the fast waves to have died down.
+        sweeps_per_leap = max(jobs // 5, 4)
+        # The bracket never closes if some jobs can never leave.
+        for _ in range(100 + 10 * jobs):
+            for _ in range(sweeps_per_leap):
+                self._spend((size + _CALL_OVERHEAD) * (len(flows.rates) + flows.queues))
+                iteration.sweep()
+            least, greatest = iteration.bracket()
+            bound = max(bound, least * flows.cost_unit)
+            if bound > self._best:
+                self._best = bound
+                self._offer(bound, int(region.front_starts[-2]))
+            if greatest - least <= _TOLERANCE * greatest + 1e-9:
+                break
+            iteration.leap(greatest - least)
+        return _Stage(shape, limit, size, bound, began - self._left)
+
+    def _spend(self, work: float) -> None:
+        self._work += work
+        if self._left <= 0:
+            raise _Spent
