@@ -2,7 +2,7 @@
 
 Split each fare among its legs, differently in each period, and let every leg sell on its own.
 The sum of the legs' value functions satisfies every Bellman inequality, whatever the split
-(Topaloglu 2009), and the best split gives the LP's optimum (Kunnumkal and Talluri 2016).
+(Topaloglu 2009), and the best split gives the LP's optimum (Kunnumkal and Talluri 2014).
 """
 
 import math
@@ -14,7 +14,7 @@ import scipy.sparse
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import TooLargeError, positive_number
-from lpadp.mdp.parallel import in_parallel
+from lpadp.mdp.parallel import in_parallel, serial_blas
 from lpadp.mdp.solution import Status
 from lpadp.models.revenue.prices import BidPricePolicy, tabled_value
 from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
@@ -120,9 +120,9 @@ class FareSplit:
             return bound / unit, ((sales @ transfers.T) * scales).ravel()
 
         options: Any = {"maxiter": steps, "ftol": 1e-11, "gtol": 1e-11}
-        minimize(
-            bound_and_slope, np.zeros(scales.size), jac=True, method="L-BFGS-B", options=options
-        )
+        origin = np.zeros(scales.size)
+        with serial_blas():
+            minimize(bound_and_slope, origin, jac=True, method="L-BFGS-B", options=options)
         return least
 
 

@@ -24,6 +24,7 @@ from scipy import optimize
 from typer.testing import CliRunner
 
 import lpadp
+from lpadp.basis import PiecewiseLinear, Polynomial
 from lpadp.cli.commands import app
 from lpadp.mdp.budget import Budget
 from lpadp.models import NetworkRevenue
@@ -76,6 +77,15 @@ def test_the_best_split_of_fares_equals_the_listed_separable_lp(model):
     listed = approximate_lp(model, separable_features(model))
     assert solution.status == "solved"
     assert solution.bound == pytest.approx(listed, rel=1e-4, abs=1e-6)
+
+
+@examples(10)
+@given(networks)
+def test_the_compact_forms_equal_the_generic_approximate_lp(model):
+    bases = {"affine": Polynomial(1), "piecewise-linear": PiecewiseLinear([1, 2])}
+    for method, basis in bases.items():
+        generic = lpadp.solve_alp(model, basis, states="all", relevance="start")
+        assert lpadp.solve(model, method).bound == pytest.approx(generic.bound, rel=1e-4, abs=1e-6)
 
 
 @examples(25)
