@@ -14,6 +14,7 @@ _HOMES = {
     "lpadp.formats.instances": ("bundled", "load"),
     "lpadp.formats.policies": ("policy_table", "write_policy"),
     "lpadp.mdp.bound": ("Bound",),
+    "lpadp.lp.step": ("Step", "positive_part"),
     "lpadp.mdp.check": ("check_model",),
     "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
     "lpadp.mdp.functions": ("MDP",),
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
     from lpadp.formats.instances import load as load
     from lpadp.formats.policies import policy_table as policy_table
     from lpadp.formats.policies import write_policy as write_policy
+    from lpadp.lp.step import Step as Step
+    from lpadp.lp.step import positive_part as positive_part
     from lpadp.mdp.bound import Bound as Bound
     from lpadp.mdp.check import check_model as check_model
     from lpadp.mdp.errors import InputError as InputError

@@ -1,5 +1,6 @@
 """Approximate linear programs: sampling and row generation."""
 
+from lpadp.alp.pyomo_oracle import PyomoOracle
 from lpadp.alp.sampling import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
 from lpadp.alp.search import Answer, Oracle, Question
 from lpadp.alp.suggestion import AlpSuggestion
@@ -11,6 +12,7 @@ __all__ = [
     "Geometric",
     "Mixture",
     "Oracle",
+    "PyomoOracle",
     "Question",
     "Sampler",
     "Uniform",

@@ -46,6 +46,8 @@ class Answer:
     times: ArrayLike | None = None
     finished: bool = True
     """False if time ran out before the search could tell that these are the worst."""
+    claimed: ArrayLike | None = None
+    """The search's own figure for each, in the sense of `proved`, to be checked on the model."""
 
 
 class Oracle(ABC):
@@ -97,6 +99,16 @@ class Search:
             sizes = abs(rows.matrix) @ np.abs(variables) + np.abs(rows.costs) + typical_cost
             relative = float((over / sizes).max())
             np.maximum.at(seen, times, over)
+            if answer.claimed is not None:
+                claimed = np.asarray(answer.claimed, np.float64) + problem.gain(variables)
+                row = np.argmax(np.abs(claimed - over) / sizes)
+                if abs(claimed[row] - over[row]) > 1e-4 * sizes[row]:
+                    raise ModelError(
+                        f"the oracle disagrees with the model at state "
+                        f"{model.state_name(states[row])}, action "
+                        f"{model.action_name(actions[row])}, t = {times[row]}: it finds a "
+                        f"violation of {claimed[row]:.7g} where the model has {over[row]:.7g}"
+                    )
         if answer.proved is None:
             return Finding(rows, answer.finished, float(seen.max()), relative)
         proved = np.broadcast_to(np.asarray(answer.proved, np.float64), problem.periods)

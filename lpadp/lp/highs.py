@@ -104,17 +104,21 @@ class LinearProgram:
         self._set(output_flag=False, small_matrix_value=SMALLEST_ENTRY, **self._options)
         # HiGHS always minimises here: with some options, maximising crashes the process.
         self._sign = -1.0 if maximise else 1.0
-        self._objective = _finite(np.asarray(objective, np.float64), LARGEST_BOUND, "cost")
         count = len(objective)
         self._columns = np.arange(count, dtype=np.int32)
         _check(self._highs.addVars(count, _bounds(lower, count), _bounds(upper, count)), "columns")
-        _check(self._highs.changeColsCost(count, self._columns, self._sign * objective), "costs")
+        self.set_objective(objective)
         self.matrix: Matrix = np.zeros((0, count))
         self.row_lower, self.row_upper = _nothing(), _nothing()
 
     def _set(self, **options: str | float) -> None:
         for name, value in options.items():
             _check(self._highs.setOptionValue(name, value), f"the option {name} = {value!r}")
+
+    def set_objective(self, objective: FloatArray) -> None:
+        self._objective = _finite(np.asarray(objective, np.float64), LARGEST_BOUND, "cost")
+        costs = self._sign * self._objective
+        _check(self._highs.changeColsCost(len(self._columns), self._columns, costs), "costs")
 
     def set_bounds(self, lower: ArrayLike, upper: ArrayLike) -> None:
         count = len(self._columns)

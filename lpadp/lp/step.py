@@ -1,0 +1,180 @@
+"""One step of a model as a user states it in Pyomo, and as a MIP over a basis."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lpadp.basis import Basis
+from lpadp.basis.terms import HINGE, POWER, Atom, Products, Term
+from lpadp.lp.encoding import ONE, Encoder, Form, combined
+from lpadp.lp.mip import MixedProgram
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.errors import InputError, LpadpError, ModelError
+from lpadp.mdp.listers import takes_time
+
+Expression = Any
+"""A number or a Pyomo expression."""
+StepFunction = Callable[..., "Step"]
+Terminal = Callable[[Sequence[Expression]], Expression]
+
+
+def positive_part(expression: Expression) -> Expression:
+    """max(expression, 0), for numbers and for Pyomo expressions."""
+    return (expression + abs(expression)) / 2
+
+
+@dataclass(frozen=True)
+class Step:
+    """A state, an action and what follows, in the variables of a Pyomo model.
+
+    `state` and `action` are lists of expressions, or indexed variables, with integer values.
+    `outcomes` has (probability, next_state, cost) triples, or rewards where the model has them.
+    """
+
+    state: Expression
+    action: Expression
+    outcomes: Iterable[tuple[Expression, Expression, Expression]]
+
+
+def entries(vector: Expression) -> list[Expression]:
+    """A list, an indexed Pyomo component or a lone expression, as a list."""
+    if hasattr(vector, "is_indexed"):
+        return list(vector.values()) if vector.is_indexed() else [vector]
+    return list(vector) if isinstance(vector, Iterable) else [vector]
+
+
+def stated(function: StepFunction, t: int) -> tuple[Any, Step]:
+    """The Pyomo model that `function` fills for period t, and its step, made of lists."""
+    import pyomo.environ as pyo
+
+    block = pyo.ConcreteModel()
+    try:
+        step = function(block, t) if takes_time(function, 1) else function(block)
+        if not isinstance(step, Step):
+            raise ModelError(f"the step function must return an lpadp.Step, not {step!r}")
+        outcomes = [(chance, entries(after), cost) for chance, after, cost in step.outcomes]
+    except LpadpError:
+        raise
+    except Exception as error:
+        hint = "; outcomes must be (probability, next_state, cost)" * ("unpack" in str(error))
+        raise ModelError(f"the step function: {type(error).__name__}: {error}{hint}") from error
+    step = Step(entries(step.state), entries(step.action), outcomes)
+    if any(len(after) != len(step.state) for _, after, _ in outcomes):
+        raise ModelError(f"every next state must have {len(step.state)} entries, like the state")
+    if next(block.component_data_objects(pyo.Objective, active=True), None) is not None:
+        raise ModelError("a step takes no objective: its costs belong in the outcomes")
+    return block, step
+
+
+@functools.lru_cache(maxsize=4096)
+def _table(atoms: Term, levels: tuple[int, ...]) -> list[float]:
+    on_first = tuple(atom._replace(coordinate=0) for atom in atoms)
+    points = np.array(levels, np.int64).reshape(-1, 1)
+    return Products.of([on_first]).features(points).ravel().tolist()
+
+
+def _factor(encoder: Encoder, atoms: tuple[Atom, ...], level: Form) -> Form:
+    """A product of atoms on one coordinate."""
+    (_, kind, a, _), *others = atoms
+    if not others and kind == POWER and a == 1:
+        return level
+    if not others and kind == HINGE:
+        return encoder.positive_part(combined([(1, level), (-a, {ONE: 1.0})]))
+    flags = encoder.levels(level)
+    return combined(zip(_table(atoms, tuple(flags)), flags.values(), strict=True))
+
+
+def _feature(encoder: Encoder, term: Term, state: list[Form]) -> Form:
+    product: Form = {ONE: 1.0}
+    for coordinate in sorted({atom.coordinate for atom in term}):
+        atoms = tuple(atom for atom in term if atom.coordinate == coordinate)
+        product = encoder.product(product, _factor(encoder, atoms, state[coordinate]))
+    return product
+
+
+@dataclass(frozen=True)
+class Worst:
+    """A search's best point, if it found one, and a proved limit on the value of any."""
+
+    point: IntArray | None
+    """The state and the action, side by side."""
+    value: float
+    bound: float
+    finished: bool
+
+
+class StepProgram:
+    """A step's constraints, with φ(x), E φ(x′) and the expected cost as linear forms.
+
+    It is built once. A search changes only the objective, and perhaps fixes the state.
+    """
+
+    def __init__(
+        self, block: Any, step: Step, basis: Basis, terminal: Terminal | None = None
+    ) -> None:
+        from lpadp.lp.reading import Reader
+
+        reader, self.dimension = Reader(block), len(step.state)
+        encoder, form = reader.encoder, reader.form
+        state, action = list(map(form, step.state)), list(map(form, step.action))
+        outcomes = [(form(p), list(map(form, x)), form(c)) for p, x, c in step.outcomes]
+        outcomes = [outcome for outcome in outcomes if outcome[0]]
+        if not np.isfinite([encoder.reach(entry) for entry in state + action]).all():
+            raise ModelError("a step's state and action need finite bounds on their variables")
+        cost = combined((1, encoder.product(chance, cost)) for chance, _, cost in outcomes)
+        final = combined(
+            (1, encoder.product(form(chance), form(terminal(after))))
+            for chance, after, _ in step.outcomes
+            if terminal is not None
+        )
+        closed = basis.closed_form(self.dimension)
+        try:
+            if closed is None:
+                raise InputError("it is a Python function; use the built-in bases")
+            here = [_feature(encoder, term, state) for term in closed.terms]
+            after = [
+                combined(
+                    (1, encoder.product(p, _feature(encoder, term, x))) for p, x, _ in outcomes
+                )
+                for term in closed.terms
+            ]
+        except InputError as error:
+            raise type(error)(f"the basis {basis} cannot be put in a MIP: {error}") from None
+        # Columns of their own let a search fix the state and the action by bounds alone.
+        self._place = [encoder.column(*encoder.reach(f), True, True) for f in state + action]
+        for column, entry in zip(self._place, state + action, strict=True):
+            encoder.require(0, 0, (1, {column: 1.0}), (-1, entry))
+        self._forms = encoder.matrix([*here, *after, cost, final]).T.tocsr()
+        self._program = MixedProgram(encoder.description())
+        self.feature_count = len(here)
+
+    def search(
+        self, factors: FloatArray, seconds: float = np.inf, fixed: IntArray | None = None
+    ) -> Worst | None:
+        """Maximise factors · (φ(x), E φ(x′), cost, E terminal(x′)). None if nothing is feasible.
+
+        `fixed` gives the state, or the state and the action.
+        """
+        own = self._program.description
+        lower, upper = own.lower.copy(), own.upper.copy()
+        if fixed is not None:
+            columns = self._place[: len(fixed)]
+            if (fixed < lower[columns]).any() or (fixed > upper[columns]).any():
+                return None
+            lower[columns] = upper[columns] = fixed
+        self._program.set_bounds(lower, upper)
+        coefficients = self._forms @ factors
+        objective, constant = coefficients[:-1], float(coefficients[-1])
+        found = self._program.solve(objective, seconds)
+        if found.status == "infeasible":
+            return None
+        if found.status == "unbounded":
+            raise ModelError("a step's cost is unbounded; give its variables bounds")
+        bound, finished = found.bound + constant, found.status == "optimal"
+        if found.values is None:
+            return Worst(None, -np.inf, bound, finished)
+        point = found.values[self._place].astype(np.int64)
+        return Worst(point, float(objective @ found.values) + constant, bound, finished)
