@@ -1,0 +1,20 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import lpadp
+
+
+def test_editing_a_function_that_a_cached_kernel_calls_takes_effect(tmp_path):
+    source, copy = Path(lpadp.__file__).parent, tmp_path / "lpadp"
+    shutil.copytree(source / "mdp", copy / "mdp", ignore=shutil.ignore_patterns("__pycache__"))
+    (copy / "__init__.py").touch()
+    header = "from lpadp.mdp.compiled import inlined, kernel\n"
+    (copy / "outer.py").write_text(
+        header + "from lpadp.inner import inner\n@kernel\ndef outer():\n    return inner()\n"
+    )
+    command = [sys.executable, "-B", "-c", "from lpadp.outer import outer; print(outer())"]
+    for answer in (1, 2):
+        (copy / "inner.py").write_text(header + f"@inlined\ndef inner():\n    return {answer}\n")
+        assert int(subprocess.check_output(command, cwd=tmp_path)) == answer
