@@ -209,6 +209,10 @@ class LinearProgram:
 
     def _run_interruptibly(self) -> None:
         highs = self._highs
+        highs.clearCallbacks()
+        # HiGHS remembers an earlier interruption until a callback takes it back.
+        for callback in (highs.cbSimplexInterrupt, highs.cbIpmInterrupt, highs.cbMipInterrupt):
+            callback.subscribe(lambda event: event.interrupt(False))
         highs.HandleUserInterrupt = True
         highs.startSolve()
         try:

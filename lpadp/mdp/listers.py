@@ -40,7 +40,7 @@ def integers(value: Any, length: int, what: str) -> tuple[int, ...]:
             for e in entries
         )
         numbers = tuple(map(int, entries)) if whole else ()
-    if len(numbers) != length:
+    if len(numbers) != length or not -(2**62) < min(numbers) <= max(numbers) < 2**62:
         raise ModelError(f"{what} must be {length} integer{'s' * (length > 1)}, not {value!r}")
     return numbers
 

@@ -72,12 +72,13 @@ class LongRun:
         kept = blocks[len(blocks) // _WARM_UP_SHARE :]
         self.samples = kept.mean(axis=0)
         mean, width = float(self.samples.mean()), half_width(self.samples)
-        if np.ptp(self.samples) == 0:  # With no chance at work, a part of a cycle is the error.
+        alike = np.ptp(self.samples) == 0
+        if alike:  # With no chance at work, a part of a cycle is the error.
             width = float(np.ptp(kept)) / 2
         allowed = self._precision * abs(mean)
         rises = None if self._model.is_finite else _rises(blocks)
         if rises is None:
-            settled = _is_settled(kept, allowed / 10)
+            settled = alike or _is_settled(kept)
             tried = np.ptp(blocks) > 0 or self._runs.t >= _LEAST_CONSTANT_RUN
             done = bool(settled and tried and width <= allowed)
             self.estimate = Estimate(mean, width, True, done, self.steps)
@@ -110,14 +111,12 @@ def _rises(blocks: FloatArray) -> FloatArray | None:
     return rises if (rises > noise).all() or (rises < -noise).all() else None
 
 
-def _is_settled(blocks: FloatArray, negligible: float) -> bool:
+def _is_settled(blocks: FloatArray) -> bool:
     """Whether the blocks show no trend, and are long beside the chain's memory."""
     half = len(blocks) // 2
     trend = blocks[half:].mean(axis=0) - blocks[:half].mean(axis=0)
-    if abs(trend.mean()) > max(1.5 * half_width(trend), negligible):
+    if abs(trend.mean()) > 1.5 * half_width(trend) + 1e-9 * np.abs(blocks).max():
         return False
     noise = blocks - blocks.mean(axis=1, keepdims=True)
     spread = np.mean(noise**2)
-    if spread <= (negligible / 100) ** 2:
-        return True
     return bool(np.mean(noise[1:] * noise[:-1]) <= _MOST_CORRELATION * spread)

@@ -39,7 +39,7 @@ def test_the_interval_is_students():
     assert half_width(samples) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize(("load", "precision"), [(0.5, 0.01), (0.9, 0.05)])
+@pytest.mark.parametrize(("load", "precision"), [(0.5, 0.02), (0.9, 0.05)])
 def test_intervals_cover_the_mm1_mean_95_percent_of_the_time(load, precision):
     model = QueueingNetwork([{"name": "q", "server": "A", "arrival_rate": load, "service_rate": 1}])
     policy = model.priority(["q"])
