@@ -1,11 +1,14 @@
 """Small revenue networks, and their dynamic program written out plainly."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 from scipy import optimize, sparse
 
+from lpadp.mdp.budget import Budget
 from lpadp.models import NetworkRevenue
 
 
@@ -87,3 +90,20 @@ def affine_features(model):
 def separable_features(model):
     columns = zip(every_state(model).T, model.capacities, strict=True)
     return np.hstack([np.eye(capacity + 1)[seats] for seats, capacity in columns])
+
+
+def examples(count):
+    return settings(derandomize=True, deadline=None, max_examples=count)
+
+
+def stopped_after(checks, interrupt):
+    """Run out of time, or meet Ctrl-C, at a given look at the clock."""
+    count = itertools.count()
+
+    def spent(budget):
+        looks = next(count)
+        if interrupt and looks == checks:
+            raise KeyboardInterrupt
+        return not interrupt and looks >= checks
+
+    return mock.patch.object(Budget, "spent", property(spent))

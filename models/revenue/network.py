@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp.alp import AlpSuggestion, PyomoOracle, Visits
+from lpadp.basis import Polynomial
 from lpadp.mdp.arrays import BoolArray, FloatArray, as_floats, as_integers, kernel_ready, scratch
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
@@ -17,6 +19,7 @@ from lpadp.models.revenue.affine import solve_affine, solve_deterministic
 from lpadp.models.revenue.dynamics import Bookings
 from lpadp.models.revenue.prices import first_come
 from lpadp.models.revenue.separable import fits, solve_piecewise_linear
+from lpadp.models.revenue.step import selling_step
 from lpadp.models.revenue.subnetworks import solve_subnetworks
 
 MAX_PROBABILITIES = 20_000_000
@@ -161,6 +164,12 @@ class NetworkRevenue(Model):
     def heuristics(self) -> dict[str, Policy]:
         """First come, first served, and the bid prices of the deterministic LP."""
         return {"first-come": first_come(self), "fixed-prices": solve_deterministic(self).policy}
+
+    def oracle(self) -> PyomoOracle:
+        return PyomoOracle(lambda m, t: selling_step(self, m, t))
+
+    def suggest_alp(self) -> AlpSuggestion:
+        return AlpSuggestion(Polynomial(1), Visits())
 
     def dynamics(self) -> AbstractContextManager[Record]:
         period, seats = scratch(1, np.int64), scratch(self.dimension, np.int64)

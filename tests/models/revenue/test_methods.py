@@ -8,35 +8,31 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from revenue_cases import (
     affine_features,
     approximate_lp,
     every_state,
+    examples,
     networks,
     random_network,
     revenue,
     separable_features,
+    stopped_after,
     values,
 )
 from scipy import optimize
 from typer.testing import CliRunner
 
 import lpadp
-from lpadp.basis import PiecewiseLinear, Polynomial
 from lpadp.cli.commands import app
-from lpadp.mdp.budget import Budget
 from lpadp.models import NetworkRevenue
 from lpadp.models.revenue import read_network, recursion, subnetworks
 from lpadp.models.revenue.grouping import best_groups
 
 METHODS = ["deterministic", "affine", "piecewise-linear", "subnetworks"]
 DATA = Path(__file__).parents[4] / "shared" / "data" / "revenue"
-
-
-def examples(count):
-    return settings(derandomize=True, deadline=None, max_examples=count)
 
 
 @examples(25)
@@ -79,15 +75,6 @@ def test_the_best_split_of_fares_equals_the_listed_separable_lp(model):
     assert solution.bound == pytest.approx(listed, rel=1e-4, abs=1e-6)
 
 
-@examples(10)
-@given(networks)
-def test_the_compact_forms_equal_the_generic_approximate_lp(model):
-    bases = {"affine": Polynomial(1), "piecewise-linear": PiecewiseLinear([1, 2])}
-    for method, basis in bases.items():
-        generic = lpadp.solve_alp(model, basis, states="all", relevance="start")
-        assert lpadp.solve(model, method).bound == pytest.approx(generic.bound, rel=1e-4, abs=1e-6)
-
-
 @examples(25)
 @given(networks)
 def test_a_small_network_is_solved_exactly(model):
@@ -95,19 +82,6 @@ def test_a_small_network_is_solved_exactly(model):
     assert (solution.method, solution.status) == ("subnetworks", "solved")
     assert solution.bound == pytest.approx(optimal[0, -1])
     assert values(model, solution.policy) == pytest.approx(optimal)
-
-
-def stopped_after(checks, interrupt):
-    """Run out of time, or meet Ctrl-C, at a given look at the clock."""
-    count = itertools.count()
-
-    def spent(budget):
-        looks = next(count)
-        if interrupt and looks == checks:
-            raise KeyboardInterrupt
-        return not interrupt and looks >= checks
-
-    return mock.patch.object(Budget, "spent", property(spent))
 
 
 @examples(120)
