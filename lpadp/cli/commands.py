@@ -63,19 +63,23 @@ def solve(
             lpadp.write_policy(solution, policy_out)
         rivals = heuristics_of(model) if heuristics and solution.status != "interrupted" else {}
         policies = {solution.method: solution, **rivals}
-        comparison = lpadp.compare(model, policies, precision, seed, progress=progress)
+        comparison = lpadp.compare(
+            model, policies, precision, seed, loser_precision=3 * precision, progress=progress
+        )
     if as_json:
         show_json(
             {
                 **summary.model_data(model),
                 **summary.solution_data(solution),
                 "policy_value": summary.estimate_data(comparison[solution.method]),
+                "gap": summary.number(summary.gap(solution, comparison[solution.method])),
                 "policies": summary.comparison_data(comparison),
             }
         )
     else:
         table = summary.comparison_table(model, comparison)
         show(summary.model_text(model), summary.solution_text(solution), "", table)
+        show(*summary.gap_text(solution, comparison[solution.method]))
 
 
 @app.command()

@@ -59,8 +59,28 @@ def solution_text(solution: Solution) -> Text:
     lines = [f"{solution.method}: {solution.status.replace('_', ' ')} in {solution.seconds:.2f} s"]
     lines += [f"  {line}" for line in solution.describe()]
     if solution.bound is not None:
-        lines.append(f"  proved bound: no policy does better than {solution.bound:.7g}")
+        proof = f" ({solution.proof})" if solution.proof else ""
+        lines.append(f"  proved bound{proof}: no policy does better than {solution.bound:.7g}")
     return Text("\n".join(lines))
+
+
+def gap(solution: Solution, estimate: Estimate) -> float | None:
+    """How far the policy's figure is from the bound, as a share of that figure."""
+    if solution.bound is None or not estimate.stable or estimate.mean == 0:
+        return None
+    return solution.model.sign * (estimate.mean - solution.bound) / abs(estimate.mean)
+
+
+def gap_text(solution: Solution, estimate: Estimate) -> list[Text]:
+    if (share := gap(solution, estimate)) is None:
+        return []
+    noise = f" ± {estimate.half_width / abs(estimate.mean):.2%}" * (estimate.half_width > 0)
+    return [
+        Text(
+            f"{solution.model.payoff} {estimate}, bound {solution.bound:.7g}, gap {max(share, 0):.2%}{noise}: "
+            "no policy is better by more than this"
+        )
+    ]
 
 
 def comparison_table(model: Model, comparison: Comparison) -> Group:

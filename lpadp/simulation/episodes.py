@@ -25,7 +25,7 @@ class Episodes:
     def __init__(
         self, model: Model, policy: AnyPolicy, rng: np.random.Generator, precision: float
     ) -> None:
-        self._model, self._policy, self._rng, self._precision = model, policy, rng, precision
+        self._model, self._policy, self._rng, self.precision = model, policy, rng, precision
         self._tail = 0.0
         """An allowance for the discounted cost after the episodes' end."""
         self.steps = 0
@@ -57,7 +57,7 @@ class Episodes:
         mean = float(self.samples[0] if alike else self.samples.mean())
         width = self._tail + (0.0 if alike else half_width(self.samples))
         tried = not alike or self.length >= _LEAST_EPISODES_IF_ALIKE
-        done = tried and width <= self._precision * abs(mean)
+        done = tried and width <= self.precision * abs(mean)
         self.estimate = Estimate(mean, width, True, done, self.steps)
 
     def _run(self, runs: Replications, until: int) -> Iterator[None]:
@@ -76,7 +76,7 @@ class Episodes:
             yield from self._run(runs, runs.t + stage)
             added, total = abs((runs.costs - before).mean()), np.abs(runs.costs).mean()
             # Costs that are all 0 so far may only be late.
-            if added < self._precision / 20 * total or discount**runs.t < 1e-16:
+            if added < self.precision / 20 * total or discount**runs.t < 1e-16:
                 self._tail = max(self._tail, added / 4)
                 return
 

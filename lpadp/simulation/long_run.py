@@ -39,7 +39,7 @@ class LongRun:
         count: int,
         precision: float,
     ) -> None:
-        self._model, self._precision = model, precision
+        self._model, self.precision = model, precision
         self._runs = Replications(model, policy, rng, count)
         self._block = _FIRST_BLOCK
         self._totals = [np.zeros(count)]
@@ -75,7 +75,7 @@ class LongRun:
         alike = np.ptp(self.samples) == 0
         if alike:  # With no chance at work, a part of a cycle is the error.
             width = float(np.ptp(kept)) / 2
-        allowed = self._precision * abs(mean)
+        allowed = self.precision * abs(mean)
         rises = None if self._model.is_finite else _rises(blocks)
         if rises is None:
             settled = alike or _is_settled(kept)

@@ -1,10 +1,10 @@
 """Policies side by side, on common random numbers."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.errors import InputError, positive_number, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, heuristics_of
 from lpadp.mdp.solution import Solution
@@ -55,12 +55,14 @@ def compare(
     precision: float = 0.01,
     seed: int = 0,
     *,
+    loser_precision: float | None = None,
     time_limit: float | None = DEFAULT_SECONDS,
     max_steps: int = DEFAULT_STEPS,
     progress: ProgressCallback | None = None,
 ) -> Comparison:
     """Evaluate policies or solutions by name, by default the model's heuristics.
 
+    A policy that is clearly not the best, and is not listed first, may stop at `loser_precision`.
     The limits are for each policy. Ctrl-C ends the whole comparison with what it has.
     """
     given = heuristics_of(model) if policies is None else policies
@@ -81,7 +83,23 @@ def compare(
         stable = [name for name in runs if estimates[name].stable]
         return sorted(stable, key=lambda name: model.sign * estimates[name].mean)
 
-    for name in runs:
+    for name, measurement in runs.items():
+        leaders = ranked()
+        if loser_precision is not None and leaders:
+            measurement.precision = max(
+                positive_number("loser_precision", loser_precision), precision
+            )
+            run(name)
+            own, leader = estimates[name], estimates[leaders[0]]
+            behind = model.sign * (own.mean - leader.mean) > 2 * (
+                own.half_width + leader.half_width
+            )
+            if behind or not (own.stable and own.converged):
+                continue
+            measurement.precision = precision
+            measurement.estimate = replace(
+                own, converged=own.half_width <= precision * abs(own.mean)
+            )
         run(name)
     # Common random numbers cancel only between runs of one length, so even up the close ones.
     close = [

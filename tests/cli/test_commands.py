@@ -39,7 +39,7 @@ def test_solve_prints_the_cost_the_bound_and_the_gap():
 def test_compare_takes_heuristics_and_priorities():
     result = run("compare", "criss-cross-bm", "FIFO", "priority:q3,q1,q2", "--json")
     policies = json.loads(result.stdout)["policies"]
-    assert [policy["name"] for policy in policies] == ["priority:q3,q1,q2", "fifo"]
+    assert [policy["name"] for policy in policies] == ["fifo", "priority:q3,q1,q2"]
     assert policies[1]["worse_than_best_by"]["mean"] > 0
 
 
