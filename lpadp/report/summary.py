@@ -75,12 +75,8 @@ def gap_text(solution: Solution, estimate: Estimate) -> list[Text]:
     if (share := gap(solution, estimate)) is None:
         return []
     noise = f" ± {estimate.half_width / abs(estimate.mean):.2%}" * (estimate.half_width > 0)
-    return [
-        Text(
-            f"{solution.model.payoff} {estimate}, bound {solution.bound:.7g}, gap {max(share, 0):.2%}{noise}: "
-            "no policy is better by more than this"
-        )
-    ]
+    figures = f"{solution.model.payoff} {estimate}, bound {solution.bound:.7g}"
+    return [Text(f"{figures}, gap at most {max(share, 0):.2%}{noise}")]
 
 
 def comparison_table(model: Model, comparison: Comparison) -> Group:
