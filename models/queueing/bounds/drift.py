@@ -15,10 +15,13 @@ def picker(columns: IntArray, width: int) -> Sparse:
     return Sparse((np.ones(len(rows)), (rows, columns[rows])), shape=(len(columns), width))
 
 
-def _weight_index(flows: Flows) -> IntArray:
+def _weight_index(flows: Flows, is_sparse: bool) -> IntArray:
     """The weight behind each entry of Q, and in a last row behind each entry of b, or −1."""
-    costly = np.flatnonzero(flows.costs)
-    rows, columns = (costly[half] for half in np.triu_indices(len(costly)))
+    costly, routing = np.flatnonzero(flows.costs), flows.topology.routing
+    paired = np.outer(flows.costs > 0, flows.costs > 0)
+    if is_sparse:
+        paired &= (flows.server_of[:, None] == flows.server_of) | (routing + routing.T > 0)
+    rows, columns = np.nonzero(np.triu(paired))
     index = np.full((flows.queues + 1, flows.queues), -1)
     index[rows, columns] = index[columns, rows] = np.arange(len(rows))
     index[-1, costly] = len(rows) + np.arange(len(costly))
@@ -34,9 +37,10 @@ class Drift:
         (constants @ weights)[o] + Σ_j x_j (slopes @ weights)[j × options + o].
 
     Queues that cost nothing have no weights, because a good policy may let them grow for ever.
+    A sparse Q pairs only queues that share a server or pass jobs to each other.
     """
 
-    def __init__(self, flows: Flows) -> None:
+    def __init__(self, flows: Flows, is_sparse: bool = False) -> None:
         self.costs, self.queues, self.servers = flows.costs, flows.queues, flows.servers
         self.options = self.queues + self.servers + 1
         self.server_of = np.concatenate([flows.server_of, np.arange(self.servers)])
@@ -45,7 +49,7 @@ class Drift:
         """Entry (j, o) tells whether option o can be taken while queue j holds jobs."""
         self.possible[np.arange(self.queues), self.queues + flows.server_of] = flows.idling
 
-        index = _weight_index(flows)
+        index = _weight_index(flows, is_sparse)
         self.weight_count = count = int(index.max()) + 1
 
         def entries(rows: IntArray, columns: IntArray) -> Sparse:

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +17,15 @@ from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
 from lpadp.models.queueing.bounds.quadratic import quadratic_bound
 from lpadp.models.queueing.bounds.search import Search
 
-MAX_QUADRATIC_QUEUES = 400
-"""The LP's size grows as the square of the queues, and its time about as the fifth power."""
-_QUICK_QUADRATIC_QUEUES = 60
+
+class _Reach(NamedTuple):
+    """The most queues for each quadratic LP. Its time grows about as their fourth power."""
+
+    full: int
+    sparse: int
+
+
+_QUICK, _PATIENT = _Reach(full=50, sparse=180), _Reach(full=200, sparse=500)
 _MAX_TRUNCATED_QUEUES = 40
 _GRACE = 0.1
 """Seconds for the LP after the time limit. A small network's takes far less."""
@@ -27,15 +35,30 @@ def _is_unbounded(flows: Flows) -> bool:
     return bool((flows.topology.capacities == UNBOUNDED).all())
 
 
+def _quadratic(flows: Flows, seconds: float, is_sparse: bool) -> Bound | None:
+    value = quadratic_bound(flows, seconds, is_sparse)
+    return None if value is None else Bound(value, "sparse quadratic" if is_sparse else "quadratic")
+
+
 def quadratic_alone(flows: Flows, seconds: float) -> Bound | None:
     if not _is_unbounded(flows):
         return None
-    if flows.queues > MAX_QUADRATIC_QUEUES:
+    if flows.queues > _PATIENT.sparse:
         raise TooLargeError(
-            f"the quadratic bound takes at most {MAX_QUADRATIC_QUEUES} queues, not {flows.queues:,}"
+            f"the quadratic bound takes at most {_PATIENT.sparse} queues, not {flows.queues:,}"
         )
-    value = quadratic_bound(flows, seconds)
-    return None if value is None else Bound(value, "quadratic")
+    return _quadratic(flows, seconds, is_sparse=flows.queues > _PATIENT.full)
+
+
+def _without_capacities(flows: Flows, budget: Budget) -> Iterator[Bound | None]:
+    yield Bound(_service_bound(flows), "time in service")
+    reach = _PATIENT if math.isfinite(budget.remaining) else _QUICK
+    # The other proofs stand even if HiGHS fails on rates of very different sizes.
+    with contextlib.suppress(SolveError):
+        if _QUICK.full < flows.queues <= reach.sparse and not budget.spent:
+            yield _quadratic(flows, budget.remaining, is_sparse=True)
+        if flows.queues <= (_QUICK if budget.spent else reach).full:
+            yield _quadratic(flows, max(budget.remaining, _GRACE), is_sparse=False)
 
 
 def _service_bound(flows: Flows) -> float:
@@ -67,16 +90,11 @@ def prove(flows: Flows, budget: Budget) -> Bound:
     def offer_truncated(value: float, states: int) -> None:
         offer(Bound(value, f"truncation to {states:,} states"))
 
-    is_timed = math.isfinite(budget.remaining)
-    status: Status = "iteration_limit"
     try:
         if _is_unbounded(flows):
-            offer(Bound(_service_bound(flows), "time in service"))
-        if flows.queues <= (MAX_QUADRATIC_QUEUES if is_timed else _QUICK_QUADRATIC_QUEUES):
-            # The other proofs stand even if HiGHS fails on rates of very different sizes.
-            with contextlib.suppress(SolveError):
-                offer(quadratic_alone(flows, max(budget.remaining, _GRACE)))
-            status = "time_limit" if budget.spent else "solved"
+            for bound in _without_capacities(flows, budget):
+                offer(bound)
+        status: Status = "time_limit" if budget.spent else "iteration_limit"
         if flows.queues <= _MAX_TRUNCATED_QUEUES:
             status = Search(flows, budget, best.value, offer_truncated).run()
     except KeyboardInterrupt:

@@ -108,11 +108,11 @@ def _program(drift: Drift, corners: _Corners) -> LinearProgram:
     return program
 
 
-def quadratic_bound(flows: Flows, seconds: float = math.inf) -> float | None:
+def quadratic_bound(flows: Flows, seconds: float, is_sparse: bool) -> float | None:
     """The bound for a network without capacities, or None if the LP is not solved in time."""
     if not flows.costs.any():
         return 0.0
-    drift = Drift(flows)
+    drift = Drift(flows, is_sparse)
     corners = _Corners(drift)
     outcome = _program(drift, corners).solve(seconds)
     if outcome.status != "optimal":

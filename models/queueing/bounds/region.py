@@ -9,7 +9,7 @@ from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
 from lpadp.mdp.compiled import kernel, record
 from lpadp.models.queueing.bounds.flows import Flows
 
-STATES_PER_CALL = 250_000
+_STATES_PER_CALL = 250_000
 _LARGEST_LIMIT = 8192
 """Even one queue of this length would take millions of sweeps."""
 
@@ -48,13 +48,16 @@ class Region(NamedTuple):
             total += self.depths[queue] * state[queue]
         return total
 
-    def number(self, state: IntArray) -> int:
+    def rank(self, state: IntArray) -> int:
         rank, room = 0, self.rim_limit
         for queue in range(len(state)):
             rank += self.running[queue, room]
             room -= self.bulks[queue] * state[queue]
             rank -= self.running[queue, room]
-        return int(self.front_starts[self.front(state)] + self.places[rank])
+        return rank
+
+    def number(self, state: IntArray) -> int:
+        return int(self.front_starts[self.front(state)] + self.places[self.rank(state)])
 
     def advance(self, state: IntArray) -> None:
         """Change `state` into the next one in lexicographic order."""
@@ -67,11 +70,18 @@ class Region(NamedTuple):
             state[queue] = 0
 
 
+def portions(region: Region) -> list[int]:
+    """Counts that add up to all the states, each small enough for Ctrl-C to be prompt."""
+    whole, rest = divmod(len(region.places), _STATES_PER_CALL)
+    return [_STATES_PER_CALL] * whole + [rest]
+
+
 @kernel
-def _place(region: Region, state: IntArray, places: IndexArray, front_sizes: IntArray) -> None:
-    for rank in range(len(places)):
+def _place(region: Region, front_sizes: IntArray, state: IntArray, count: int) -> None:
+    first = region.rank(state)
+    for rank in range(first, first + count):
         front = region.front(state)
-        places[rank] = front_sizes[front]
+        region.places[rank] = front_sizes[front]
         front_sizes[front] += 1
         region.advance(state)
 
@@ -133,7 +143,7 @@ class Shape:
             places=np.empty(int(sizes[-1]), np.uint32),
         )
         state = np.zeros_like(depths)
-        for first in range(0, len(region.places), STATES_PER_CALL):
-            _place(region, state, region.places[first:][:STATES_PER_CALL], front_starts[1:])
+        for count in portions(region):
+            _place(region, front_starts[1:], state, count)
         np.cumsum(front_starts, out=front_starts)
         return region

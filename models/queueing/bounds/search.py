@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.solution import Status
 from lpadp.models.queueing.bounds.flows import Flows
-from lpadp.models.queueing.bounds.region import Shape
+from lpadp.models.queueing.bounds.guess import first_values
+from lpadp.models.queueing.bounds.region import Region, Shape
 from lpadp.models.queueing.bounds.sweeps import ValueIteration
 from lpadp.models.queueing.bounds.truncation import bytes_per_state, truncate
 
-MEMORY = 1.6e9
+MEMORY = 1.7e9
 """The most bytes for one region."""
 _DEFAULT_WORK = 2.5e9
 """With no time limit, the table entries that may be read. That takes a second or two."""
@@ -74,6 +76,7 @@ class Search:
         self._is_timed = math.isfinite(budget.remaining)
         self._largest = MEMORY / bytes_per_state(flows)
         self._work = 0.0
+        self._solved: dict[Shape, tuple[Region, FloatArray]] = {}
 
     @property
     def _left(self) -> float:
@@ -145,7 +148,9 @@ class Search:
         flows, began = self._flows, self._left
         self._spend(0)
         region = shape.region(limit)
-        iteration = ValueIteration(region, truncate(flows, region))
+        values = first_values(region, self._solved.get(shape))
+        self._solved = {shape: (region, values)}
+        iteration = ValueIteration(region, truncate(flows, region), values)
         size, jobs, bound = len(region.places), limit // int(shape.bulks.min()), 0.0
         # Leaps are safe only after enough sweeps for the fast waves to have died down.
         sweeps_per_leap = max(jobs // 5, 4)

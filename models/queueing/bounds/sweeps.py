@@ -118,10 +118,8 @@ class ValueIteration:
     """Sweeps run from the empty state outward, so a service mostly finds a fresh value. One sweep
     then looks ahead by a whole time between arrivals, however fast the clock is."""
 
-    def __init__(self, region: Region, cut: Truncation) -> None:
-        self._cut = cut
-        self.values = np.zeros(len(region.places) + 1)
-        self.values[-1] = np.inf
+    def __init__(self, region: Region, cut: Truncation, values: FloatArray) -> None:
+        self._cut, self.values = cut, values
         self._inside = self.values[: len(cut.costs)]
         self._before = self._inside.copy()
         self._width = np.inf

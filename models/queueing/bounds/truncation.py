@@ -11,7 +11,7 @@ import numpy as np
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
 from lpadp.mdp.compiled import inlined, kernel, record
 from lpadp.models.queueing.bounds.flows import Flows
-from lpadp.models.queueing.bounds.region import STATES_PER_CALL, Region
+from lpadp.models.queueing.bounds.region import Region, portions
 
 
 @record()
@@ -95,8 +95,8 @@ def truncate(flows: Flows, region: Region) -> Truncation:
         deletions=np.empty((len(region.places) - inside, flows.queues), np.uint32),
     )
     state = np.zeros(flows.queues, np.int64)
-    for left in range(len(region.places), 0, -STATES_PER_CALL):
-        _link(region, cut, state, min(left, STATES_PER_CALL))
+    for count in portions(region):
+        _link(region, cut, state, count)
     return cut
 
 
