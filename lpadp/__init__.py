@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 _MODULES = ("alp", "basis", "models")
 _HOMES = {
     "lpadp.alp.solve": ("solve_alp",),
+    "lpadp.exact.evaluate": ("evaluate_exact",),
     "lpadp.exact.solve": ("solve_exact",),
     "lpadp.formats.archive": ("save_model",),
     "lpadp.formats.environments": ("from_gymnasium",),
@@ -21,6 +22,7 @@ _HOMES = {
     "lpadp.mdp.model": ("Model",),
     "lpadp.mdp.solution": ("Solution",),
     "lpadp.mdp.tabular": ("TabularMDP",),
+    "lpadp.mdp.truncation": ("truncated",),
     "lpadp.simulation.estimate": ("Estimate",),
     "lpadp.simulation.evaluate": ("evaluate",),
     "lpadp.simulation.policies": ("RandomPolicy", "greedy"),
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from lpadp import basis as basis
     from lpadp import models as models
     from lpadp.alp.solve import solve_alp as solve_alp
+    from lpadp.exact.evaluate import evaluate_exact as evaluate_exact
     from lpadp.exact.solve import solve_exact as solve_exact
     from lpadp.formats.archive import save_model as save_model
     from lpadp.formats.environments import from_gymnasium as from_gymnasium
@@ -55,6 +58,7 @@ if TYPE_CHECKING:
     from lpadp.mdp.model import Model as Model
     from lpadp.mdp.solution import Solution as Solution
     from lpadp.mdp.tabular import TabularMDP as TabularMDP
+    from lpadp.mdp.truncation import truncated as truncated
     from lpadp.simulation.estimate import Estimate as Estimate
     from lpadp.simulation.evaluate import evaluate as evaluate
     from lpadp.simulation.policies import RandomPolicy as RandomPolicy

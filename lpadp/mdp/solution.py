@@ -9,6 +9,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.truncation import Truncation
 
 Status = Literal["solved", "time_limit", "iteration_limit", "interrupted"]
 
@@ -50,6 +51,8 @@ class Solution:
     proof: str | None = None
     """The name of the bound's argument, where the model proved it rather than the method."""
     occupancy: Occupancy | None = None
+    truncation: Truncation | None = None
+    """The box on which an exact solve cut off an unbounded model."""
 
     @property
     def values(self) -> FloatArray | None:

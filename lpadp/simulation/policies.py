@@ -166,6 +166,9 @@ class RandomPolicy(CompiledPolicy):
     `seed` is for direct calls. A simulation supplies its own random numbers.
     """
 
+    is_uniform = True
+    """Tells exact evaluation the probabilities."""
+
     def __init__(self, model: Model, seed: int = 0) -> None:
         self.model, self._rng = model, generator(seed, "random policy")
 

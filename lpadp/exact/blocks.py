@@ -1,0 +1,133 @@
+"""One policy's matrix I − discount·P in blocks of rows, each with an incomplete LU factor.
+
+The factor changes only the pivots (D-ILU), so it shares the matrix's entries. These are kept in
+float32: they only steer a correction, whose result the caller checks in float64. The blocks
+depend on the number of states alone, so results do not depend on the number of cores.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lpadp.exact.problem import Successors
+from lpadp.mdp.arrays import FloatArray, IndexArray
+from lpadp.mdp.compiled import Record, kernel, record, signed
+
+Singles = NDArray[np.float32]
+
+_STATES_PER_BLOCK = 15_000
+_LONGEST_SEARCH = 24
+"""Past this many entries, finding a row's mirror entry costs more than a better pivot saves."""
+_ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
+
+
+def block_count(states: int) -> int:
+    """More blocks use more cores, but weaken the factor."""
+    if states < 2 * _STATES_PER_BLOCK:
+        return 1
+    return 2 if states < 1_500_000 else 8
+
+
+@record()
+class Block(NamedTuple):
+    first: int
+    cuts: IndexArray
+    """Three for each row: where its entries before it, after it and outside the block begin."""
+    columns: IndexArray
+    weights: Singles
+    diagonal: FloatArray
+    inverse_pivots: Singles
+
+    @staticmethod
+    def empty(first: int, end: int, room: int) -> "Block":
+        count = end - first
+        return Block(
+            first,
+            np.zeros(3 * count + 1, np.uint32),
+            np.empty(room, np.uint32),
+            np.empty(room, np.float32),
+            np.empty(count),
+            np.empty(count, np.float32),
+        )
+
+    def weighted(self, first_cut: int, end_cut: int, vector: FloatArray) -> float:
+        total = 0.0
+        entry, end = np.uint64(self.cuts[first_cut]), np.uint64(self.cuts[end_cut])
+        while entry < end:
+            total += self.weights[entry] * vector[self.columns[entry]]
+            entry += _ONE
+        return total
+
+    def product(self: Record, row: Record, vector: FloatArray) -> float:
+        """One entry of matrix @ vector, counting rows from the block's first."""
+        own = self.diagonal[row] * vector[np.uint64(self.first) + row]
+        return float(own - self.weighted(_THREE * row, _THREE * row + _THREE, vector))
+
+    def precondition(self: Record, given: Record, out: FloatArray) -> None:
+        """Solve with the factor, on the block's own entries."""
+        first, count = np.uint64(self.first), np.uint64(len(self.diagonal))
+        for row in range(count):
+            earlier = self.weighted(_THREE * row, _THREE * row + _ONE, out)
+            out[first + row] = (given[first + row] + earlier) * self.inverse_pivots[row]
+        for back in range(count):
+            own = count - _ONE - back
+            later = self.weighted(_THREE * own + _ONE, _THREE * own + _TWO, out)
+            out[first + own] += later * self.inverse_pivots[own]
+
+    def pivot(self: Record, row: int) -> float:
+        pivot = self.diagonal[row]
+        for entry in range(self.cuts[3 * row], self.cuts[3 * row + 1]):
+            other = np.uint64(self.columns[entry] - self.first)
+            first, end = self.cuts[_THREE * other + _ONE], self.cuts[_THREE * other + _TWO]
+            if end - first <= _LONGEST_SEARCH:
+                for mirror in range(first, end):
+                    if self.columns[mirror] == self.first + row:
+                        back = self.weights[mirror] * self.inverse_pivots[other]
+                        pivot -= np.float64(self.weights[entry]) * back
+        return float(max(pivot, 1e-7 * self.diagonal[row]))
+
+
+@kernel
+def _fill(
+    chain: Successors, discount: float, block: Record, columns: IndexArray, chances: FloatArray
+) -> tuple[int, int]:
+    """Return how many rows had room, and the length of the row that had none."""
+    first, count, filled = block.first, len(block.diagonal), np.uint64(0)
+    for row in range(count):
+        state = first + row
+        length = chain.successors(state, columns, chances)
+        if length > len(columns) or signed(filled) + length > len(block.columns):
+            return row, length
+        moving = 0.0
+        for section in range(3):
+            for position in range(length):
+                # Nearest neighbours come last, since the solves must wait for them.
+                entry = np.uint64(length - 1 - position if section == 1 else position)
+                column = signed(columns[entry])
+                place = (column > state) if first <= column < first + count else 2
+                if place == section and column != state and chances[entry] > 0:
+                    block.columns[filled] = column
+                    block.weights[filled] = discount * chances[entry]
+                    moving += block.weights[filled]
+                    filled += _ONE
+            block.cuts[3 * row + section + 1] = filled
+        block.diagonal[row] = chain.diagonal(state, discount, moving)
+        block.inverse_pivots[row] = 1 / block.pivot(row)
+    return count, 0
+
+
+def filled(block: Block, chain: Record, discount: float) -> Block:
+    """The block with this chain's rows, in new arrays if they need more room."""
+    count, longest = len(block.diagonal), 256
+    while True:
+        scratch = np.empty(longest, np.uint32), np.empty(longest)
+        done, length = _fill(chain, discount, block, *scratch)
+        if done == count:
+            return block
+        if length > longest:
+            longest = 2 * length
+        else:
+            room = len(block.columns)
+            room = int(room * min(1.05 * count / max(done, 1), 2)) + 2 * length
+            block = Block.empty(block.first, block.first + count, room)

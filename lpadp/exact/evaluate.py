@@ -1,0 +1,205 @@
+"""The exact cost of a given policy."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+
+from lpadp.exact import markov
+from lpadp.exact.horizon import schedule_of
+from lpadp.exact.numbering import Space
+from lpadp.exact.tabulate import tabulate
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.box import Box
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import CompiledPolicy, PolicyWithMemory, as_actions
+from lpadp.mdp.truncation import truncated
+
+_Rows = tuple[csr_array, FloatArray]
+"""A policy's transition matrix and expected costs."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PolicyValue:
+    """A policy's exact figures, in the user's sense. Arrays follow `states`."""
+
+    states: IntArray
+    values: FloatArray
+    """At time 0 for a horizon. Under average cost they are relative, 0 at the start state."""
+    mean: float
+    """The figure of the model's criterion: the start state's value, or its gain."""
+    gains: FloatArray | None
+    """Under average cost, the cost per step from each state."""
+    _visits: Callable[[], FloatArray] = field(repr=False)
+    _stationary: Callable[[], FloatArray] | None = field(repr=False)
+
+    @property
+    def gain(self) -> float | None:
+        return None if self.gains is None else self.mean
+
+    @cached_property
+    def visits(self) -> FloatArray:
+        """From the start: the expected discounted visits to each state, before the horizon or
+        until the end. Under average cost, the share of the steps."""
+        return self._visits()
+
+    @cached_property
+    def stationary(self) -> FloatArray | None:
+        """The long-run share of the steps in each state, from the start. None with a horizon."""
+        return None if self._stationary is None else self._stationary()
+
+    def __repr__(self) -> str:
+        figure = "value" if self.gains is None else "gain"
+        return f"<exact {figure} {self.mean:.10g}, on {len(self.states):,} states>"
+
+
+def _decisions(model: Model, policy: Any, states: IntArray, t: int) -> Any:
+    """What the policy says about these states: actions, probabilities, or None for uniform."""
+    if getattr(policy, "is_uniform", False):
+        return None
+    if hasattr(policy, "action_probabilities"):
+        policy = policy.action_probabilities
+    elif isinstance(policy, PolicyWithMemory) or (
+        isinstance(policy, CompiledPolicy)
+        and policy.memory(model.start[None], np.random.default_rng(0)).size
+    ):
+        raise InputError(f"{policy!r} has a memory, so only simulation can evaluate it")
+    if hasattr(policy, "policy") and not callable(policy):
+        raise InputError(f"{policy!r} is not a policy; pass its .policy")
+    if not callable(policy):
+        return policy
+    timed = model.horizon is not None and "t" in inspect.signature(policy).parameters
+    return policy(states.copy(), t=t) if timed else policy(states.copy())
+
+
+def _rows(model: Model, policy: Any, space: Space, targets: Space, t: int, budget: Budget) -> _Rows:
+    states = space.states()
+    said = _decisions(model, policy, states, t)
+    if said is not None and (model.action_shape or np.ndim(said) != 2 or np.shape(said)[1] == 1):
+        actions = as_actions(model, states, said, t)
+        table = tabulate(model, space, budget, t=t, targets=targets, actions=actions)
+        return table.matrix, table.costs
+    table = tabulate(model, space, budget, t=t, targets=targets)
+    options = np.flatnonzero(table.costs < np.inf)
+    owners = table.owners[options]
+    weights = np.ones(len(options))
+    if said is not None:
+        weights = _weights(model, states, said, owners, table.option_actions(options)[:, 0])
+    weights /= np.bincount(owners, weights)[owners]
+    used = weights > 0
+    shape = space.count, len(table.costs)
+    mixing = csr_array((weights[used], (owners[used], options[used])), shape=shape)
+    return csr_array(mixing @ table.matrix), np.asarray(mixing @ table.costs)
+
+
+def _weights(
+    model: Model, states: IntArray, given: ArrayLike, owners: IntArray, actions: IntArray
+) -> FloatArray:
+    """The probability of each available pair, from a checked matrix (S, A)."""
+    matrix = as_floats(given, "a policy's probabilities")
+    if len(matrix) != len(states) or not 0 <= actions.min() <= actions.max() < matrix.shape[1]:
+        wanted = (len(states), int(actions.max()) + 1)
+        raise InputError(f"a policy's probabilities must have shape {wanted}, not {matrix.shape}")
+    weights: FloatArray = matrix[owners, actions]
+    unavailable = matrix.copy()
+    unavailable[owners, actions] = 0
+    for broken, problem in (
+        ((matrix < 0).any(axis=1), "include a negative one"),
+        (np.abs(matrix.sum(axis=1) - 1) > SUM_TOLERANCE, "do not sum to 1"),
+        (unavailable.any(axis=1), "include an action that is not available"),
+    ):
+        if broken.any():
+            state = model.state_name(states[np.argmax(broken)])
+            raise InputError(f"the policy's probabilities in state {state} {problem}")
+    return weights
+
+
+def _totals(chain: markov.Chain, costs: FloatArray) -> FloatArray:
+    """±inf where a run may collect costs for ever, and NaN where their sum has no limit."""
+    busy, totals = chain.recurrent & (costs != 0), np.zeros(len(costs))
+    totals[~chain.recurrent] = chain.transient.solve(costs[~chain.recurrent])
+    if busy.any():
+        gains, tiny = chain.gains(costs), 1e-12 * np.abs(costs[busy]).max()
+        mixed = costs[busy].min() < 0 < costs[busy].max()
+        rising, falling = (gains > tiny, gains < -tiny) if mixed else (costs > 0, costs < 0)
+        for limit, sources in (np.inf, rising), (-np.inf, falling), (np.nan, ~(rising | falling)):
+            with np.errstate(invalid="ignore"):
+                totals[markov.reaching(chain.moves, busy & sources)] += limit
+    return totals
+
+
+def _without_horizon(model: Model, policy: Any, space: Space, budget: Budget) -> PolicyValue:
+    moves, costs = _rows(model, policy, space, space, 0, budget)
+    costs, start, gains = model.sign * costs, space.number(model.start), None
+    unhurried = Budget(None)
+
+    def stationary() -> FloatArray:
+        return markov.Chain(moves, unhurried).stationary(start)
+
+    def visits() -> FloatArray:
+        if model.criterion.kind == "average":
+            return stationary()
+        if model.criterion.kind == "total":
+            return markov.Chain(moves, unhurried).visits(start)
+        first = (np.arange(space.count) == start).astype(float)
+        system = markov.discounted(moves, model.discount, unhurried)
+        return np.maximum(system.solve(first, transposed=True), 0)
+
+    if model.criterion.kind == "discounted":
+        values = markov.discounted(moves, model.discount, budget).solve(costs)
+    elif model.criterion.kind == "total":
+        values = _totals(markov.Chain(moves, budget), costs)
+    else:
+        chain = markov.Chain(moves, budget)
+        values = chain.bias(costs, gains := chain.gains(costs))
+        values -= values[start]
+    mean = float((values if gains is None else gains)[start])
+    return PolicyValue(space.states(), values, mean, gains, visits, stationary)
+
+
+def _over_horizon(model: Model, policy: Any, spaces: list[Space], budget: Budget) -> PolicyValue:
+    def rows(t: int) -> _Rows:
+        return _rows(model, policy, spaces[t], spaces[t + 1], t, budget)
+
+    def visits() -> FloatArray:
+        total, now = np.zeros(spaces[0].count), (np.arange(spaces[0].count) == start).astype(float)
+        for t, space in enumerate(spaces[:-1]):
+            numbers = spaces[0].find(space.states())
+            total[numbers[numbers >= 0]] += now[numbers >= 0]
+            now = model.discount * now @ rows(t)[0]
+        return total
+
+    start = spaces[0].number(model.start)
+    values = model.terminal(spaces[-1].states())
+    for t in reversed(range(len(spaces) - 1)):
+        moves, costs = rows(t)
+        values = model.sign * costs + model.discount * (moves @ values)
+    return PolicyValue(spaces[0].states(), values, float(values[start]), None, visits, None)
+
+
+def evaluate_exact(model: Model, policy: Any, *, box: Box | ArrayLike | None = None) -> PolicyValue:
+    """Solve the linear equations of a policy, over all the model's states.
+
+    `policy` is a function of a batch of states, an array with an action for each state, or an
+    array (S, A) of probabilities, which a function may also return. An unbounded model needs a
+    `box`, and the result is then that of `truncated(model, box)`.
+    """
+    budget = Budget(None)
+    if box is not None:
+        model = truncated(model, box)
+    if (spaces := schedule_of(model, budget)) is not None:
+        if model.horizon is None:
+            return _without_horizon(model, policy, spaces[0], budget)
+        return _over_horizon(model, policy, spaces, budget)
+    raise TooLargeError(
+        f"{model.name} has too many states to list; pass box= to evaluate the policy on a "
+        "truncated copy, or simulate it with lpadp.evaluate"
+    )

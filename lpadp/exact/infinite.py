@@ -1,0 +1,54 @@
+"""Discounted and average cost: what a residual proves under each."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lpadp.exact.iteration import Answer, Goal, Iterate, Limits, Step, converge, status_of
+from lpadp.exact.problem import Problem, Sweep
+from lpadp.exact.table import Table
+from lpadp.mdp.arrays import FloatArray
+
+_PATIENCE = 25
+
+
+def solve_discounted(
+    problem: Problem, discount: float, values: FloatArray, step: Step, limits: Limits
+) -> Answer:
+    """With the residual in [low, high], the optimal values and the greedy policy's own both lie
+    in Tv + [low, high] · discount / (1 − discount) (MacQueen 1966)."""
+    horizon = 1 / (1 - discount)
+
+    def allowed(sweep: Sweep) -> float:
+        largest = max(sweep.most + horizon * sweep.low, -sweep.least - horizon * sweep.high, 1)
+        return limits.tol * largest / horizon
+
+    now = Iterate(problem, Goal(discount, allowed), values, limits.budget)
+    ending = converge(now, step, limits)
+    now.residual += (horizon - 1) * now.centre
+    values += now.residual
+    error = horizon * (discount * now.spread + now.noise) / 2
+    return Answer(values, now.actions(), status_of(ending), now.rounds, error)
+
+
+def solve_average(
+    problem: Problem, values: FloatArray, step: Step, limits: Limits, table: Callable[[], Table]
+) -> Answer:
+    """Every state's optimal gain, and the greedy policy's, lies within the residual's range
+    (Odoni 1969). If that range will not close, the gains may differ, which takes `table`."""
+
+    def allowed(sweep: Sweep) -> float:
+        return limits.tol * max(sweep.low, -sweep.high, 1)
+
+    now = Iterate(problem, Goal(1.0, allowed), values, limits.budget)
+    ending = converge(now, step, limits, _PATIENCE)
+    error = (now.spread + now.noise) / 2
+    gains = np.array([now.centre])
+    answer = Answer(values, now.actions(), status_of(ending), now.rounds, error, gains)
+    if ending != "stalled":
+        return answer
+    from lpadp.exact.multichain import solve_multichain
+
+    listed = table()
+    options = listed.least(listed.costs + listed.matrix @ values)
+    return solve_multichain(listed, options, limits, answer)

@@ -1,0 +1,123 @@
+"""The loop behind every iterative method: back up, test the bound, and take a step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lpadp.exact.problem import Problem, Sweep
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import SolveError
+from lpadp.mdp.solution import Occupancy, Status
+
+ROUNDING = 8 * float(np.finfo(np.float64).eps)
+"""The relative error that is allowed for in one backup."""
+_REPORT_SECONDS = 0.25
+
+Ending = Literal["solved", "time_limit", "iteration_limit", "interrupted", "stalled"]
+
+
+@dataclass(slots=True)
+class Goal:
+    """When to stop: `allowed(sweep)` is the spread of the residual that proves enough."""
+
+    discount: float
+    allowed: Callable[[Sweep], float]
+    relative: bool = True
+    """Whether a constant added to the values makes no difference."""
+
+    def centre(self, low: float, high: float) -> float:
+        return (low + high) / 2 if self.relative else 0.0
+
+    def spread(self, low: float, high: float) -> float:
+        return high - low if self.relative else 2 * max(high, -low)
+
+
+class Iterate:
+    """Values, with the residual Tv − v and the greedy choices of their last backup."""
+
+    def __init__(self, problem: Problem, goal: Goal, values: FloatArray, budget: Budget) -> None:
+        self.problem, self.goal, self.values, self.budget = problem, goal, values, budget
+        self.residual, self.choices = np.empty(problem.count), problem.no_choices()
+        self.rounds = 0
+        self.idle = 0
+        """Rounds since the spread was at its lowest."""
+
+    def actions(self) -> IntArray:
+        return self.problem.actions(self.choices)
+
+    def back_up(self) -> None:
+        values, goal = self.values, self.goal
+        sweep = self.problem.backup(values, values, goal.discount, self.residual, self.choices)
+        self.sweep, self.spread = sweep, goal.spread(sweep.low, sweep.high)
+        self.centre, self.allowed = goal.centre(sweep.low, sweep.high), goal.allowed(sweep)
+        self.noise = ROUNDING * max(sweep.most, -sweep.least, sweep.high, -sweep.low)
+        self.rounds += 1
+        if not math.isfinite(self.spread):
+            raise SolveError("the values overflow; state the costs in larger units")
+
+
+Step = Callable[[Iterate], None]
+"""Improves the values. It may overwrite the residual."""
+
+
+@dataclass(slots=True)
+class Limits:
+    budget: Budget
+    tol: float
+    rounds: float = math.inf
+
+
+@dataclass(slots=True)
+class Answer:
+    """A finite problem's solution, as costs."""
+
+    values: FloatArray
+    actions: IntArray
+    status: Status
+    rounds: int
+    error: float | None
+    """A proved bound on the error of the values or, under average cost, of the gains."""
+    gains: FloatArray | None = None
+    """One for each state, or one for all."""
+    occupancy: Occupancy | None = None
+
+
+def converge(now: Iterate, step: Step, limits: Limits, patience: float = math.inf) -> Ending:
+    """Step until the goal is met. It has stalled once rounding hides all progress, or after
+    `patience` rounds that neither lower the spread nor change the policy."""
+    budget = limits.budget
+    lowest, waited, report_at = math.inf, 0.0, _REPORT_SECONDS
+    try:
+        while True:
+            now.back_up()
+            if now.spread + now.noise <= now.allowed:
+                return "solved"
+            if now.spread < lowest * (1 - 1e-9):
+                lowest, waited, now.idle = now.spread, 0.0, 0
+            else:
+                waited, now.idle = waited + (0.05 if now.sweep.changed else 1), now.idle + 1
+            blurred = now.spread <= now.noise * min(now.idle, 1000) / 4
+            if blurred or waited > patience:
+                return "stalled"
+            if now.rounds >= limits.rounds:
+                return "iteration_limit"
+            if budget.spent:
+                return "time_limit"
+            if budget.elapsed > report_at:
+                report_at = budget.elapsed + _REPORT_SECONDS
+                detail = (
+                    f"round {now.rounds}: residual {now.spread:.2g}, to reach {now.allowed:.2g}"
+                )
+                budget.report("exact", detail)
+            step(now)
+    except KeyboardInterrupt:
+        now.back_up()  # Any values will do, even half updated, once the policy matches them.
+        return "interrupted"
+
+
+def status_of(ending: Ending) -> Status:
+    return "iteration_limit" if ending == "stalled" else ending

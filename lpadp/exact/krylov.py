@@ -1,0 +1,208 @@
+"""Solve (I − discount·P) x = r for one policy: by elimination, or by preconditioned BiCGSTAB.
+
+For values that matter only up to a constant, the equation is solved up to a constant too. That
+removes the eigenvalue 1 − discount, which would otherwise set the pace.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lpadp.exact.blocks import Block, Singles, block_count, filled
+from lpadp.exact.problem import Successors
+from lpadp.mdp.arrays import FloatArray, IndexArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.compiled import Record, inlined, kernel
+from lpadp.mdp.parallel import in_parallel
+
+BYTES_PER_STATE, BYTES_PER_ENTRY = 52, 8
+_DIVERGED = 1e8
+
+
+@kernel
+def _eliminate(
+    chain: Successors,
+    discount: float,
+    matrix: FloatArray,
+    x: FloatArray,
+    columns: IndexArray,
+    chances: FloatArray,
+) -> int:
+    """Gaussian elimination that never subtracts (Grassmann, Taksar and Heyman 1985).
+
+    The last column holds the chance of stopping. Return a row's length if it has no room.
+    """
+    count = len(x)
+    for state in range(count):
+        length = chain.successors(state, columns, chances)
+        if length > len(columns):
+            return length
+        for entry in range(length):
+            matrix[state, columns[entry]] += discount * chances[entry]
+        matrix[state, count] = 1 - discount
+    for state in range(count):
+        rest, pivot = matrix[state, state + 1 :], 0.0
+        for column in range(len(rest)):
+            pivot += rest[column]
+        matrix[state, state] = pivot
+        for row in range(state + 1, count):
+            if matrix[row, state] != 0:
+                factor, target = matrix[row, state] / pivot, matrix[row, state + 1 :]
+                x[row] += factor * x[state]
+                for column in range(len(rest)):
+                    target[column] += factor * rest[column]
+    for state in range(count - 1, -1, -1):
+        total = x[state]
+        for column in range(state + 1, count):
+            total += matrix[state, column] * x[column]
+        x[state] = total / matrix[state, state]
+    return 0
+
+
+def eliminate(chain: Record, discount: float, residual: FloatArray) -> None:
+    """Overwrite the residual with the solution."""
+    count = room = len(residual)
+    while room:
+        scratch = np.empty(room, np.uint32), np.empty(room)
+        room = _eliminate(chain, discount, np.zeros((count, count + 1)), residual, *scratch)
+
+
+class _Vectors(NamedTuple):
+    """Named as in van der Vorst (1992). Those as small as the residual need only float32."""
+
+    x: FloatArray
+    r: FloatArray
+    z: FloatArray
+    p: Singles
+    v: Singles
+    t: Singles
+
+
+@inlined
+def _shadow(state: Any) -> float:
+    """A fixed vector that looks random, and needs no memory."""
+    bits = np.uint32(state * np.uint64(0x9E3779B1))
+    return float(np.int32(np.uint64(bits ^ (bits >> np.uint32(15))) * np.uint64(0x85EBCA6B)))
+
+
+@kernel
+def _turn(block: Record, w: _Vectors, beta: float, omega: float, v_mean: float) -> None:
+    """p ← r + beta (p − omega v), and z ← K⁻¹p."""
+    for i in range(np.uint64(block.first), np.uint64(block.first + len(block.diagonal))):
+        w.p[i] = w.r[i] + beta * (w.p[i] - omega * (w.v[i] - v_mean))
+    block.precondition(w.p, w.z)
+
+
+@kernel
+def _multiply(block: Record, w: _Vectors, out: Singles) -> tuple[float, float, float, float]:
+    """out ← A z. Return its sum, and its products with the shadow, itself and r."""
+    first, count = np.uint64(block.first), np.uint64(len(block.diagonal))
+    for row in range(count):
+        out[first + row] = block.product(row, w.z)
+    total = shadow = square = along = 0.0
+    for i in range(first, first + count):
+        entry = np.float64(out[i])
+        total += entry
+        shadow += entry * _shadow(i)
+        square += entry * entry
+        along += entry * w.r[i]
+    return total, shadow, square, along
+
+
+@kernel
+def _advance(
+    block: Record, w: _Vectors, product: Singles, mean: float, length: float, solve: bool
+) -> tuple[float, float, float]:
+    """Move x along z, and r with it. If `solve`, z ← K⁻¹r.
+
+    Return the shadow's sum, and the products of r with the shadow and itself.
+    """
+    total = shadow = square = 0.0
+    for i in range(np.uint64(block.first), np.uint64(block.first + len(block.diagonal))):
+        w.x[i] += length * w.z[i]
+        w.r[i] = entry = w.r[i] - length * (product[i] - mean)
+        total += _shadow(i)
+        shadow += entry * _shadow(i)
+        square += entry * entry
+    if solve:
+        block.precondition(w.r, w.z)
+    return total, shadow, square
+
+
+class ChainSolver:
+    """Keeps its memory from one policy to the next."""
+
+    def __init__(self, count: int, row_length: int, relative: bool) -> None:
+        self._count, self._relative = count, relative
+        pieces = block_count(count)
+        ends = pairwise(count * i // pieces for i in range(pieces + 1))
+        room = min(row_length, 64)
+        self._blocks = [Block.empty(a, b, room * (b - a) + 256) for a, b in ends]
+        self._x, self._z = np.empty(count), np.zeros(count)
+        self._p, self._v, self._t = np.zeros((3, count), np.float32)
+        self.steps = 0
+
+    def _each(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a kernel on every block, and add up its results in a fixed order."""
+        if len(self._blocks) == 1:
+            return work(self._blocks[0], *arguments)
+        pieces = in_parallel(
+            lambda some: [work(block, *arguments) or () for block in self._blocks[some]],
+            len(self._blocks),
+        )
+        return [sum(terms) for terms in zip(*(r for piece in pieces for r in piece), strict=True)]
+
+    def load(self, chain: Callable[[], Record], discount: float) -> None:
+        def work(some: slice) -> None:
+            for number in range(some.start, some.stop):
+                self._blocks[number] = filled(self._blocks[number], chain(), discount)
+
+        in_parallel(work, len(self._blocks))
+
+    def solve(
+        self, residual: FloatArray, reduction: float, most_steps: int, budget: Budget
+    ) -> FloatArray | None:
+        """An x that shrinks the residual's norm by `reduction`, or as far as the steps allow.
+
+        The residual is overwritten. None means that it did not shrink.
+        """
+        if self._relative:
+            residual -= residual.mean()
+        if not (scale := max(residual.max(), -residual.min())):
+            return None
+        residual /= scale
+        w = _Vectors(self._x, residual, self._z, self._p, self._v, self._t)
+        for vector in (w.x, w.z, w.p, w.v):
+            vector.fill(0)
+        share = self._relative / self._count
+        shadow_sum, rho, initial = self._each(_advance, w, w.v, 0.0, 0.0, False)
+        square, goal, beta, omega, v_mean = initial, initial * reduction**2, 0.0, 0.0, 0.0
+        for step in range(2 * most_steps):
+            self.steps += 1
+            self._each(_turn, w, beta, omega, v_mean)
+            total, shadow, _, _ = self._each(_multiply, w, w.v)
+            v_mean = share * total
+            if not (pace := shadow - v_mean * shadow_sum) or not math.isfinite(alpha := rho / pace):
+                break
+            square = self._each(_advance, w, w.v, v_mean, alpha, True)[2]
+            if not goal < square < _DIVERGED**2 * initial:
+                break
+            total, _, t_square, along = self._each(_multiply, w, w.t)
+            t_square -= share * total * total
+            if not 0 < t_square < math.inf:
+                break
+            # A floor on the step avoids breakdown (Sleijpen and van der Vorst 1995).
+            omega = math.copysign(max(abs(along), 0.7 * math.sqrt(t_square * square)), along)
+            omega /= t_square
+            _, next_rho, square = self._each(_advance, w, w.t, share * total, omega, False)
+            tired = step >= most_steps and square < initial / 4
+            if not square > goal or not (rho and omega) or tired or budget.spent:
+                break
+            beta, rho = next_rho / rho * alpha / omega, next_rho
+        if not square < initial:
+            return None
+        self._x *= scale
+        return self._x

@@ -1,0 +1,92 @@
+"""The exact linear programs.
+
+The primal is: maximise relevance · v subject to matrix @ v ≤ costs, with a row for each option.
+Its dual is: minimise costs · x subject to x @ matrix = relevance and x ≥ 0, over occupancies x.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse import csr_array
+
+from lpadp.exact.table import Table
+from lpadp.lp import LinearProgram
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import SolveError
+
+
+@dataclass(frozen=True)
+class BellmanProgram:
+    matrix: csr_array
+    costs: FloatArray
+    relevance: FloatArray
+    options: IntArray
+    """The option behind each row."""
+
+    def primal(self, scale: float = 1.0) -> LinearProgram:
+        program = LinearProgram(self.relevance, maximise=True)
+        program.add_rows(self.matrix, upper=self.costs / scale)
+        return program
+
+    def dual(self, scale: float = 1.0) -> LinearProgram:
+        program = LinearProgram(self.costs / scale, lower=0.0)
+        program.add_rows(csr_array(self.matrix.T), self.relevance, self.relevance)
+        return program
+
+    def solve(self, dual: bool, budget: Budget) -> tuple[FloatArray, FloatArray]:
+        """The values, and each row's occupancy."""
+        if not len(self.relevance):
+            return np.zeros(0), np.zeros(0)
+        scale = float(np.abs(self.costs).max()) or 1.0
+        outcome = (self.dual if dual else self.primal)(scale).solve(budget.remaining)
+        if outcome.status != "optimal":
+            raise SolveError(f"the linear program ended with the status {outcome.status}")
+        if dual:
+            return scale * outcome.row_duals, outcome.values
+        return scale * outcome.values, outcome.row_duals
+
+
+def _parts(table: Table) -> tuple[IntArray, csr_array, csr_array]:
+    """The available options, with matrices that pick each one's state and next states."""
+    options = np.flatnonzero(table.costs < np.inf)
+    places = np.arange(len(options)), table.owners[options]
+    own = csr_array((np.ones(len(options)), places), (len(options), table.count))
+    return options, own, table.matrix[options]
+
+
+def discounted_program(table: Table, discount: float) -> BellmanProgram:
+    """Every state starts with weight 1."""
+    options, own, ahead = _parts(table)
+    matrix = csr_array(own - discount * ahead)
+    return BellmanProgram(matrix, table.costs[options], np.ones(table.count), options)
+
+
+def shortest_path_program(table: Table) -> BellmanProgram:
+    """For a table whose state 0, with option 0 alone, is the end. It gets no column."""
+    whole = discounted_program(table, 1.0)
+    matrix = csr_array(whole.matrix[1:, 1:])
+    return BellmanProgram(matrix, whole.costs[1:], whole.relevance[1:], whole.options[1:])
+
+
+def average_program(table: Table) -> BellmanProgram:
+    """g + h(x) ≤ c + E h(x′). The last column is g, the least gain of any state."""
+    whole = discounted_program(table, 1.0)
+    gain = csr_array(np.ones((len(whole.costs), 1)))
+    matrix = csr_array(scipy.sparse.hstack([whole.matrix, gain], format="csr"))
+    return BellmanProgram(matrix, whole.costs, np.append(0 * whole.relevance, 1), whole.options)
+
+
+def horizon_program(stages: Sequence[Table], discount: float, final: FloatArray) -> BellmanProgram:
+    """Rows and columns run through the times. Every state at time 0 starts with weight 1."""
+    options, own, ahead = zip(*map(_parts, stages), strict=True)
+    costs = [table.costs[rows] for table, rows in zip(stages, options, strict=True)]
+    costs[-1] = costs[-1] + discount * (ahead[-1] @ final)
+    now = csr_array(scipy.sparse.block_diag(own, format="csr"))
+    nothing = csr_array((0, stages[0].count))
+    later = csr_array(scipy.sparse.block_diag([nothing, *ahead], format="csr"))[:, : now.shape[1]]
+    relevance = (np.arange(now.shape[1]) < stages[0].count).astype(float)
+    matrix = csr_array(now - discount * later)
+    return BellmanProgram(matrix, np.concatenate(costs), relevance, np.concatenate(options))

@@ -1,0 +1,189 @@
+"""Values and policies that are looked up in the arrays of an exact solve."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.exact.numbering import Schedule
+from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.compiled import Record, kernel, record
+from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue
+from lpadp.mdp.records import NONE, Dynamics, Rule, Values, copy_state, find_option
+from lpadp.mdp.tabular import TabularMDP
+
+_TRIES = 100
+
+
+@record()
+class _Finder(NamedTuple):
+    """Finds a state's place. One beyond the trusted box is first drawn in toward the start.
+
+    Coordinates shrink in proportion, and none that is off the start's level lands on it. So a
+    queue keeps its length relative to the others, and is not made to look empty.
+    """
+
+    schedule: Record
+    start: IntArray
+    lower: IntArray
+    upper: IntArray
+    """±UNBOUNDED on a side where the model was not cut off."""
+    near: IntArray
+
+    def stretch(self, state: IntArray) -> float:
+        most = 1.0
+        for axis in range(len(state)):
+            if not self.lower[axis] <= state[axis] <= self.upper[axis]:
+                face = self.lower[axis] if state[axis] < self.lower[axis] else self.upper[axis]
+                room = max(abs(face - self.start[axis]), 0.5)
+                most = max(most, abs(state[axis] - self.start[axis]) / room)
+        return most
+
+    def place(self, state: IntArray, t: int) -> int:
+        stretch = self.stretch(state)
+        if stretch == 1:
+            return int(self.schedule.number(state, t))
+        for _ in range(_TRIES):  # Not every point of a box need be a state.
+            for axis in range(len(state)):
+                offset = state[axis] - self.start[axis]
+                face = self.lower[axis] if offset < 0 else self.upper[axis]
+                if abs(face) < UNBOUNDED:
+                    offset = np.sign(offset) * int(np.ceil(abs(offset) / stretch - 1e-9))
+                level = self.start[axis] + offset
+                self.near[axis] = min(max(level, self.lower[axis]), self.upper[axis])
+            number: int = self.schedule.number(self.near, t)
+            if number != NONE:
+                return number
+            stretch *= 1.05
+        return NONE
+
+
+@record(Values)
+class _Values(NamedTuple):
+    finder: Record
+    table: FloatArray
+    last_time: int
+    moved: IntArray
+
+    def at(self, state: IntArray, t: int) -> float:
+        finder, t = self.finder, min(t, self.last_time)
+        place, stretch = finder.place(state, t), finder.stretch(state)
+        if place == NONE:
+            return np.nan
+        if stretch == 1:
+            return float(self.table[place])
+        base = self.table[max(finder.schedule.number(finder.start, t), 0)]
+        return float(base + stretch * (self.table[place] - base))
+
+    def shift(self, state: IntArray, t: int, coordinates: IndexArray, deltas: IntArray) -> float:
+        copy_state(state, self.moved)
+        for entry in range(len(deltas)):
+            self.moved[coordinates[entry]] += deltas[entry]
+        return self.at(self.moved, t) - self.at(state, t)
+
+
+@record(Rule)
+class _Actions(NamedTuple):
+    finder: Record
+    table: IntArray
+    last_time: int
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        place = self.finder.place(state, min(t, self.last_time))
+        option = NONE if place == NONE else find_option(dynamics, state, part, self.table[place])
+        if option == NONE:
+            option = dynamics.options(state, part)[0]
+            while not dynamics.available(state, option):
+                option += 1
+        return option
+
+
+@kernel
+def _values_of(values: Values, states: IntArray, t: int, out: FloatArray) -> None:
+    for row in range(len(states)):
+        out[row] = values.at(states[row], t)
+
+
+class _Lookup:
+    def __init__(self, model: Model, schedule: Schedule, trusted: Box | None) -> None:
+        self.model, self.schedule, self.trusted = model, schedule, trusted
+
+    def _finder(self) -> _Finder:
+        model = self.model
+        endless = np.full(model.dimension, UNBOUNDED)
+        box = self.trusted or Box(-endless, endless)
+        near = scratch(model.dimension, np.int64)
+        return _Finder(self.schedule.compiled(), model.start, box.lower, box.upper, near)
+
+    def _places(self, states: IntArray, t: int) -> IntArray:
+        """For a model that was not cut off."""
+        if isinstance(self.model, TabularMDP):
+            return states[:, 0] + int(t * self.model.state_count)
+        spaces = self.schedule.spaces
+        numbers = spaces[t].find(states)
+        if (numbers < 0).any():
+            when = f" at t = {t}" * (spaces[0] is not spaces[-1])
+            stray = self.model.state_name(states[np.argmin(numbers)])
+            raise InputError(f"the start does not lead to {stray}{when}, so it was not solved")
+        return numbers + sum(space.count for space in spaces[:t])
+
+
+class TableValue(_Lookup, CompiledValue):
+    """`table` follows the schedule, in the user's sense. Beyond `trusted` it goes on linearly."""
+
+    def __init__(
+        self, model: Model, schedule: Schedule, table: FloatArray, trusted: Box | None = None
+    ) -> None:
+        super().__init__(model, schedule, trusted)
+        self.table = table
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch, t, horizon = (
+            self.model.as_states(states),
+            whole_number("t", t, 0),
+            self.model.horizon,
+        )
+        if horizon is not None and t > horizon:
+            raise InputError(f"values are for t = 0 to {horizon}, not {t}")
+        if self.trusted is None:
+            return self.table[self._places(batch, t if horizon else 0)]
+        values = np.empty(len(batch))
+        _values_of(self.compiled(), batch, t, values)
+        return values
+
+    def compiled(self) -> Record:
+        moved = scratch(self.model.dimension, np.int64)
+        return _Values(self._finder(), self.table, self.model.horizon or 0, moved)
+
+    def __repr__(self) -> str:
+        return f"<table of {len(self.table):,} values>"
+
+
+class TablePolicy(_Lookup, CompiledPolicy):
+    """`table` (n, k) follows the schedule. Beyond `trusted` it acts as in a like state inside."""
+
+    name = "exact"
+
+    def __init__(
+        self, model: Model, schedule: Schedule, table: IntArray, trusted: Box | None = None
+    ) -> None:
+        super().__init__(model, schedule, trusted)
+        self.table = table
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        model = self.model
+        if self.trusted is not None:
+            return super().__call__(states, t)
+        batch, t = model.as_states(states), model.as_time(t)
+        return model.for_user(self.table[self._places(batch, t if model.horizon else 0)])
+
+    def compiled(self) -> Record:
+        return _Actions(self._finder(), self.table, (self.model.horizon or 1) - 1)
+
+    def __repr__(self) -> str:
+        return f"<table of {len(self.table):,} actions>"

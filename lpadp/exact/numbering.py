@@ -1,0 +1,121 @@
+"""Number a model's states, so that their values fit in one array."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lpadp.mdp.arrays import IntArray, scratch
+from lpadp.mdp.box import Box
+from lpadp.mdp.compiled import Record, kernel, record
+from lpadp.mdp.records import NONE, copy_state
+from lpadp.mdp.state_index import StateIndex
+
+
+@record()
+class BoxNumbers(NamedTuple):
+    """C order."""
+
+    lower: IntArray
+    upper: IntArray
+
+    def find(self, state: IntArray) -> int:
+        number, inside = 0, True
+        for axis in range(len(state)):
+            inside &= (self.lower[axis] <= state[axis]) & (state[axis] <= self.upper[axis])
+            number = number * (self.upper[axis] - self.lower[axis] + 1)
+            number += state[axis] - self.lower[axis]
+        return number if inside else NONE
+
+    def decode(self, number: int, state: IntArray) -> None:
+        for axis in range(len(state) - 1, -1, -1):
+            side = self.upper[axis] - self.lower[axis] + 1
+            state[axis] = self.lower[axis] + number % side
+            number //= side
+
+    def skip(self, state: IntArray, steps: int) -> None:
+        """Move on in C order, no further than to the start of the next line."""
+        axis = len(state) - 1
+        state[axis] += steps
+        while axis and state[axis] > self.upper[axis]:
+            state[axis] = self.lower[axis]
+            axis -= 1
+            state[axis] += 1
+
+
+@kernel
+def _find_all(numbers: Record, states: IntArray, found: IntArray) -> None:
+    for row in range(len(states)):
+        found[row] = numbers.find(states[row])
+
+
+class Space:
+    """A finite set of states: a box, or those of an index."""
+
+    def __init__(self, members: Box | StateIndex) -> None:
+        self.box = members if isinstance(members, Box) else None
+        self.numbers: Record
+        if isinstance(members, Box):
+            self.numbers, self.count = BoxNumbers(members.lower, members.upper), int(members.size)
+        else:
+            self.numbers, self.count = members, int(members.filled[0])
+
+    def states(self, numbers: IntArray | slice = slice(None)) -> IntArray:
+        if self.box is None:
+            listed: IntArray = self.numbers.states[: self.count][numbers]
+            return listed
+        if isinstance(numbers, slice):
+            numbers = np.arange(*numbers.indices(self.count))
+        states: IntArray = np.stack(np.unravel_index(numbers, self.box.shape), axis=1)
+        states += self.box.lower
+        return states
+
+    def find(self, states: IntArray) -> IntArray:
+        """Each state's number, or −1."""
+        found = np.empty(len(states), np.int64)
+        _find_all(self.numbers, states, found)
+        return found
+
+    def number(self, state: IntArray) -> int:
+        if self.box is not None and len(state) == 1:
+            return int(state[0] - self.box.lower[0])
+        return int(self.find(state[None])[0])
+
+
+@record()
+class _Repeated(NamedTuple):
+    numbers: Record
+    per_step: int
+
+    def number(self, state: IntArray, t: int) -> int:
+        number = self.numbers.find(state)
+        return int(NONE if number == NONE else number + t * self.per_step)
+
+
+@record()
+class _Layered(NamedTuple):
+    numbers: Record
+    key: IntArray
+
+    def number(self, state: IntArray, t: int) -> int:
+        copy_state(state, self.key)
+        self.key[-1] = t
+        return int(self.numbers.find(self.key))
+
+
+class Schedule:
+    """The states at each time, numbered one time after another. Without a horizon there is one."""
+
+    def __init__(self, spaces: Sequence[Space]) -> None:
+        self.spaces = spaces
+        self._layers: StateIndex | None = None
+        if any(space is not spaces[0] for space in spaces):
+            keys = [np.c_[s.states(), np.full(s.count, t)] for t, s in enumerate(spaces)]
+            self._layers = StateIndex.of(np.ascontiguousarray(np.concatenate(keys)))
+
+    def compiled(self) -> Record:
+        """A record whose `number(state, t)` is a place in the arrays, or NONE."""
+        if self._layers is not None:
+            return _Layered(self._layers, scratch(self._layers.states.shape[1], np.int64))
+        space = self.spaces[0]
+        return _Repeated(space.numbers, space.count if len(self.spaces) > 1 else 0)

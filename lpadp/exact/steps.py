@@ -1,0 +1,157 @@
+"""The steps that set the iterative methods apart."""
+
+import numpy as np
+
+from lpadp.exact import krylov
+from lpadp.exact.iteration import Iterate
+from lpadp.exact.problem import Problem
+from lpadp.exact.table import Table
+from lpadp.mdp.arrays import FloatArray
+
+_APERIODIC = 0.8
+"""Undiscounted sweeps go this share of the way, or a periodic chain would never settle."""
+_TINY, _SMALL = 40, 150
+"""Up to these sizes, elimination is cheaper than any sweeps, and than slow sweeps."""
+_CHAIN_BYTES = 1.3e9
+"""Past this, a problem that stores no matrix is not made to store a policy's either."""
+_SLOW = 0.75
+"""Sweeps that shrink the residual by less than this lose to BiCGSTAB."""
+_ROUGH_SWEEPS, _ROUGH = 0.03, 0.1
+"""How far the residual of a policy that is still changing is brought down."""
+_ROUGH_STEPS = 50
+_RELAX_FROM, _RELAX_PASSES = 6, 2
+
+
+def _share(now: Iterate) -> float:
+    return _APERIODIC if now.goal.discount == 1 and now.goal.relative else 1.0
+
+
+def value_iteration(now: Iterate) -> None:
+    if _share(now) < 1 or abs(now.centre) > 100 * now.spread:
+        now.residual -= now.centre
+        now.residual *= _share(now)
+    now.values += now.residual
+
+
+class Sweeps:
+    """Modified policy iteration: a number of steps under the greedy policy."""
+
+    def __init__(self, most: int = 50) -> None:
+        self._most, self._spare = most, np.empty(0)
+
+    def __call__(self, now: Iterate) -> None:
+        self.run(now, now.allowed / 4, _share(now))
+
+    def run(self, now: Iterate, target: float, share: float, slow: float = np.inf) -> float:
+        """Sweep until the spread is down to `target`, or shrinks by less than `slow` a sweep."""
+        table, goal = now.problem, now.goal
+        assert isinstance(table, Table)
+        if not len(self._spare):
+            self._spare = np.empty(table.count)
+        centre, spread = now.centre, now.spread
+        for done in range(self._most):
+            given = now.choices, now.residual, centre, goal.discount, share, now.values, self._spare
+            low, high = table.follow(*given)
+            now.residual, self._spare = self._spare, now.residual
+            centre, spread = goal.centre(low, high), goal.spread(low, high)
+            if spread <= target or spread > now.spread * slow ** (done - 0.5):
+                break
+        return spread
+
+
+class Evaluation:
+    """Policy iteration: solve (I − discount·P) δ = Tv − v for the greedy policy, and add δ.
+
+    Without a discount, each step stops with a small chance, which falls whenever it is what holds
+    the residual up. So a policy that has several recurrent classes, or never ends, does no harm.
+    """
+
+    def __init__(self, exact: bool = True) -> None:
+        self._exact = exact
+        self._solver: krylov.ChainSolver | None = None
+        self._stopping, self._held_up = 1e-4, 0.0
+        self._most_steps = 1000 if exact else _ROUGH_STEPS
+        self._failures = 0
+
+    def __call__(self, now: Iterate) -> None:
+        discount = now.goal.discount
+        if discount == 1:
+            if now.spread <= 3 * self._held_up:
+                self._stopping = max(self._stopping / 30, 1e-15)
+            discount -= self._stopping
+        correction = self._correction(now, discount)
+        if correction is None:
+            self._recover(now)
+            return
+        if now.goal.relative:
+            correction -= correction[0]
+        now.values += correction
+        if now.goal.discount == 1:
+            self._held_up = self._stopping * now.goal.spread(correction.min(), correction.max())
+
+    def _correction(self, now: Iterate, discount: float) -> FloatArray | None:
+        problem = now.problem
+        if problem.count <= _SMALL:
+            krylov.eliminate(problem.chain(now.choices), discount, now.residual)
+            return now.residual
+        if self._solver is None:
+            self._solver = krylov.ChainSolver(problem.count, problem.row_length, now.goal.relative)
+        self._solver.load(lambda: problem.chain(now.choices), discount)
+        return self._solver.solve(now.residual, self._reduction(now), self._most_steps, now.budget)
+
+    def _reduction(self, now: Iterate) -> float:
+        """A policy that is still changing is not worth evaluating well."""
+        if self._exact:
+            return 1e-6
+        enough = min(0.1 * now.allowed / now.spread, 0.1)
+        changing = now.sweep.changed / now.problem.count
+        return max(min(_ROUGH, 10 * changing) * 0.5 ** (now.idle // 8), enough, 1e-6)
+
+    def _recover(self, now: Iterate) -> None:
+        """Value iteration cannot fail, so take more of it each time that BiCGSTAB does."""
+        self._failures += 1
+        self._most_steps = min(2 * self._most_steps, 2000)
+        self._stopping, self._held_up = min(10 * self._stopping, 1e-2), 0.0
+        for _ in range(4 << min(self._failures, 10)):
+            if now.budget.spent:
+                break
+            now.back_up()
+            value_iteration(now)
+
+
+class Adaptive:
+    """The default: plain sweeps for as long as they converge fast, then rough evaluations.
+
+    A policy that goes on changing is learning of distant states a few steps a round. Gauss–Seidel
+    passes then alternate with the evaluations, since one pass carries news across the model.
+    """
+
+    def __init__(self) -> None:
+        self._sweeps: Sweeps | None = Sweeps()
+        self._evaluation = Evaluation(exact=False)
+        self._evaluated = 0
+
+    def __call__(self, now: Iterate) -> None:
+        problem = now.problem
+        if not isinstance(problem, Table):
+            (self._evaluation if _chain_fits(problem) else value_iteration)(now)
+            return
+        if self._sweeps is not None and problem.count > _TINY:
+            changing = now.sweep.changed / problem.count
+            target = max(now.spread * min(_ROUGH_SWEEPS, changing), now.allowed / 4)
+            if self._sweeps.run(now, target, 1.0, _SLOW) <= target:
+                return
+            self._sweeps = None
+        if self._evaluated >= _RELAX_FROM and now.sweep.changed and problem.count > _SMALL:
+            sample = now.residual[:: 1 + problem.count // 1000]
+            gain = float(np.median(sample)) if now.goal.relative else 0.0
+            for turn in range(_RELAX_PASSES):
+                problem.relax(now.values, now.goal.discount, gain, turn % 2 == 0)
+            now.back_up()
+        self._evaluated += 1
+        self._evaluation(now)
+
+
+def _chain_fits(problem: Problem) -> bool:
+    per_state = krylov.BYTES_PER_STATE + krylov.BYTES_PER_ENTRY * problem.row_length
+    return problem.count * per_state <= _CHAIN_BYTES

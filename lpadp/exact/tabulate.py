@@ -1,0 +1,232 @@
+"""From a model to a finite problem: list its states and, where that pays, its transitions."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lpadp.exact.lattice import Escape, Lattice, escape_error
+from lpadp.exact.numbering import Space
+from lpadp.exact.problem import MAX_ENTRIES, Problem, memory_limit, require_memory
+from lpadp.exact.table import Table
+from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.compiled import Record, inlined, kernel
+from lpadp.mdp.enumeration import LEFT_OVER, Search, seems_unbounded
+from lpadp.mdp.errors import SolveError, TooLargeError
+from lpadp.mdp.model import Model
+from lpadp.mdp.records import NONE, Dynamics, copy_state, find_option, write_option
+from lpadp.mdp.rows import SparseRows
+from lpadp.mdp.tabular import TabularMDP
+
+_FIRST_BATCH, _ENTRIES_PER_BATCH = 64, 1 << 22
+_LISTED_BYTES = 400
+"""A low estimate of a listed state's share of the memory."""
+
+
+def patience(model: Model) -> int:
+    """How many states take about a second to list."""
+    return 2_000_000 if model.parallel else 100_000
+
+
+def most_listed() -> int:
+    return int(memory_limit() // _LISTED_BYTES)
+
+
+def out_of_time(model: Model) -> SolveError:
+    return SolveError(f"time ran out while listing the states of {model.name}")
+
+
+def finite_space(model: Model, budget: Budget) -> Space | None:
+    """The model's box, or else the states that the start leads to. None if they seem endless."""
+    if model.box is not None:
+        if not model.box.is_finite:
+            return None
+        needed = min(model.box.size, 10**300) * (16 + 4 * model.parts + 8 * model.action_size)
+        require_memory(needed, f"the {min(model.box.size, 10**300):.3g} states of {model.name}")
+        return Space(model.box)
+    known = getattr(model, "state_count", 0)
+    require_memory(min(known, 10**300) * _LISTED_BYTES, f"listing the states of {model.name}")
+    search = Search(model)
+    if not model.is_finite and not search.run(patience(model), budget):
+        far = search.states[-1]
+        if not budget.spent and seems_unbounded(model, far, patience(model)):
+            return None
+    if search.run(most_listed(), budget):
+        return Space(search.index)
+    if budget.spent:
+        raise out_of_time(model)
+    if model.is_finite:
+        raise TooLargeError(
+            f"{model.name} has more than {most_listed():,} states, too many to list"
+        )
+    return None
+
+
+class _Piece(NamedTuple):
+    """The rows of a batch of states. Ends are counted from the batch's first."""
+
+    option_ends: IndexArray
+    labels: IntArray
+    costs: FloatArray
+    entry_ends: IndexArray
+    columns: IndexArray
+    chances: FloatArray
+
+
+@inlined
+def _next_available(dynamics: Dynamics, state: IntArray, part: int, after: int) -> int:
+    first, end = dynamics.options(state, part)
+    for option in range(max(first, after + 1), end):
+        if dynamics.available(state, option):
+            return option
+    return NONE
+
+
+@kernel
+def _list(
+    dynamics: Dynamics,
+    states: IntArray,
+    t: int,
+    actions: IntArray,
+    numbers: Record,
+    out: _Piece,
+    work: IntArray,
+) -> tuple[int, int, int]:
+    """List each combination of options, or only the given actions, while there is room.
+
+    Return how many states, rows and entries are complete.
+    """
+    parts, size = dynamics.parts(), states.shape[1]
+    state, target, chosen = work[:size], work[size : 2 * size], work[2 * size :]
+    row = entry = 0
+    for number in range(len(states)):
+        copy_state(states[number], state)
+        dynamics.open(state, t)
+        complete, turned = (number, row, entry), -1
+        while True:
+            for part in range(turned + 1, parts):
+                if len(actions):
+                    chosen[part] = find_option(dynamics, state, part, actions[number])
+                else:
+                    chosen[part] = _next_available(dynamics, state, part, NONE)
+            if row == len(out.costs):
+                return complete
+            cost, left = dynamics.state_cost(state), 1.0
+            for part in range(-1, parts):
+                span = dynamics.background() if part < 0 else dynamics.outcomes(chosen[part])
+                if entry + span[1] - span[0] >= len(out.columns):
+                    return complete
+                for outcome in range(span[0], span[1]):
+                    chance = dynamics.chance(state, outcome)
+                    if chance > 0:
+                        copy_state(state, target)
+                        dynamics.move(target, outcome)
+                        column = numbers.find(target)
+                        if column == NONE:
+                            raise Escape
+                        out.columns[entry], out.chances[entry] = column, chance
+                        left -= chance
+                        entry += 1
+                if part >= 0:
+                    cost += dynamics.option_cost(chosen[part])
+                    write_option(dynamics, state, part, chosen[part], out.labels[row])
+            if left > LEFT_OVER:
+                out.columns[entry], out.chances[entry] = numbers.find(state), left
+                entry += 1
+            out.costs[row], out.entry_ends[row] = cost, entry
+            row += 1
+            turned = NONE if len(actions) else parts - 1
+            while turned >= 0:
+                chosen[turned] = _next_available(dynamics, state, turned, chosen[turned])
+                if chosen[turned] != NONE:
+                    break
+                turned -= 1
+            if turned < 0:
+                break
+        out.option_ends[number] = row
+    return len(states), row, entry
+
+
+def _listed(
+    model: Model, states: IntArray, t: int, actions: IntArray, targets: Space, room: int
+) -> _Piece:
+    """The rows of as many of the states as fit in `room` entries, and of at least one."""
+    work = scratch(2 * model.dimension + model.parts, np.int64)
+    while True:
+        require_memory(room * (24 + 8 * model.action_size), f"the actions of {model.name}")
+        out = _Piece(
+            np.empty(len(states), np.uint32),
+            np.empty((room // 2, model.action_size), np.int64),
+            np.empty(room // 2),
+            np.empty(room // 2, np.uint32),
+            np.empty(room, np.uint32),
+            np.empty(room),
+        )
+        try:
+            with model.dynamics() as dynamics:
+                done, rows, entries = _list(
+                    dynamics, states, t, actions, targets.numbers, out, work
+                )
+        except Escape:
+            raise escape_error(model, *work[: 2 * model.dimension].reshape(2, -1)) from None
+        if done:
+            counts = done, rows, rows, rows, entries, entries
+            return _Piece(
+                *(
+                    np.asarray(array)[:count].copy()
+                    for array, count in zip(out, counts, strict=True)
+                )
+            )
+        room *= 8
+
+
+def _offsets(ends: list[IndexArray]) -> IndexArray:
+    joined: list[IndexArray] = [np.zeros(1, np.uint32)]
+    for piece in ends:
+        joined.append(piece + joined[-1][-1])
+    return np.concatenate(joined)
+
+
+def tabulate(
+    model: Model,
+    space: Space,
+    budget: Budget,
+    *,
+    t: int = 0,
+    targets: Space | None = None,
+    actions: IntArray | None = None,
+) -> Table:
+    """A row for every action of every state, or only for the checked `actions` (n, k)."""
+    if isinstance(model, TabularMDP) and actions is None:
+        starts = np.arange(0, model.costs.size + 1, model.action_count, dtype=np.uint32)
+        return Table(model.rows, starts, model.costs.ravel())
+    targets = targets or space
+    given = np.zeros((0, model.action_size), np.int64) if actions is None else actions
+    pieces: list[_Piece] = []
+    done = entries = size = 0
+    batch, room = _FIRST_BATCH, 1 << 12
+    while done < space.count:
+        if budget.spent:
+            raise out_of_time(model)
+        rows = slice(done, done + batch)
+        pieces.append(piece := _listed(model, space.states(rows), t, given[rows], targets, room))
+        done, entries = done + len(piece.option_ends), entries + len(piece.columns)
+        size += sum(array.nbytes for array in piece)
+        # Early states may be unlike the rest, so the forecast is cautious.
+        scale = max(space.count / done / 4, 1)
+        require_memory(2 * size * scale, f"the transitions of {model.name}")
+        if entries > MAX_ENTRIES:
+            raise TooLargeError(f"{model.name} has more than {MAX_ENTRIES:,} transitions")
+        batch, room = min(4 * batch, patience(model) // 16), min(4 * room, _ENTRIES_PER_BATCH)
+    option_ends, labels, costs, entry_ends, columns, chances = map(list, zip(*pieces, strict=True))
+    matrix = SparseRows(_offsets(entry_ends), np.concatenate(columns), np.concatenate(chances))
+    return Table(
+        matrix, _offsets(option_ends), np.concatenate(costs), np.concatenate(labels), targets.count
+    )
+
+
+def problem_of(model: Model, space: Space, budget: Budget, t: int = 0) -> Problem:
+    """The cheapest form to sweep: a box needs no stored matrix."""
+    if space.box is None or isinstance(model, TabularMDP) or not model.parallel:
+        return tabulate(model, space, budget, t=t)
+    return Lattice(model, space, t)
