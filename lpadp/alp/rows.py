@@ -112,6 +112,10 @@ class BellmanRows:
         weights[:, self.columns] = self.model.sign * by_period
         return weights if self.criterion.horizon else weights[0]
 
+    def features(self, states: IntArray) -> FloatArray:
+        """What each variable stands for in each state: its column of the basis, or 1 for g."""
+        return self._variables(self.basis(states), 1.0)
+
     def gain(self, variables: FloatArray) -> float:
         return float(variables[self.weight_count]) if self.has_gain else 0.0
 

@@ -131,8 +131,11 @@ class Products(NamedTuple):
 def _features(products: Products, states: IntArray, scratch: FloatArray, out: FloatArray) -> None:
     for row in range(len(states)):
         for factor in range(len(scratch)):
-            level = states[row, products.coordinates[factor]]
-            scratch[factor] = factor_value(products.atom_start, products.atoms, factor, level)
+            coordinate = products.coordinates[factor]
+            level = states[row, coordinate]
+            # The next states of one state differ in few coordinates, and powers are slow.
+            if row == 0 or level != states[row - 1, coordinate]:
+                scratch[factor] = factor_value(products.atom_start, products.atoms, factor, level)
         for term in range(out.shape[1]):
             product = 1.0
             for entry in range(products.factor_start[term], products.factor_start[term + 1]):

@@ -20,6 +20,10 @@ class Progress:
 ProgressCallback = Callable[[Progress], None]
 
 
+class OutOfTime(Exception):
+    """Unwinds to a method's driver, which returns the best that it has."""
+
+
 class Budget:
     def __init__(self, time_limit: float | None, progress: ProgressCallback | None = None) -> None:
         unlimited = time_limit is None or time_limit == math.inf
@@ -38,6 +42,11 @@ class Budget:
     @property
     def spent(self) -> bool:
         return self.elapsed >= self._limit
+
+    def check(self) -> None:
+        """Raise `OutOfTime` once the time is spent."""
+        if self.spent:
+            raise OutOfTime
 
     def report(self, phase: str, detail: str) -> None:
         if self._progress is not None:

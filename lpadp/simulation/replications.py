@@ -3,6 +3,7 @@
 import inspect
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import stream_keys, uniform
 from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, GivenAction, PolicyWithMemory, as_actions
-from lpadp.mdp.records import NONE, Dynamics, Rule
+from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state, write_option
 
 _INTERLEAVED = 16
 _CALL_SECONDS = 0.05
@@ -28,7 +29,7 @@ class _Runs(NamedTuple):
     memory: IntArray
     times: IntArray
     standing: FloatArray
-    """The state's own cost."""
+    """The state's own cost, and NaN before the first step."""
     weights: FloatArray
     costs: FloatArray
     """Carried from call to call, so that where calls end has no effect on the sums."""
@@ -47,7 +48,7 @@ def _simulate(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount:
         for run in range(first, end):
             dynamics.open(runs.states[run], t)
             rule.enter(dynamics, runs.states[run], t, runs.memory[run])
-            if t == 0:
+            if np.isnan(runs.standing[run]):
                 runs.standing[run] = dynamics.state_cost(runs.states[run])
         while t < until and not full:
             for run in range(np.uint64(first), np.uint64(end)):
@@ -61,6 +62,30 @@ def _simulate(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount:
             t, weight = t + 1, weight * discount
         for run in range(first, end):
             runs.times[run], runs.weights[run] = t, weight
+
+
+@kernel
+def _trace(
+    dynamics: Dynamics,
+    rule: Rule,
+    runs: _Runs,
+    times: IntArray,
+    discount: float,
+    states: IntArray,
+    actions: IntArray,
+) -> None:
+    """Advance a rule with no memory, and note each run's state and action at each time."""
+    for look in range(len(times)):
+        t = times[look]
+        _simulate(dynamics, rule, runs, t, discount)
+        for run in range(len(runs.keys)):
+            state, memory = runs.states[run], runs.memory[run]
+            copy_state(state, states[run, look])
+            dynamics.open(state, t)
+            rule.enter(dynamics, state, t, memory)
+            for part in range(dynamics.parts()):
+                option = rule.choose(dynamics, state, t, memory, part)
+                write_option(dynamics, state, part, option, actions[run, look])
 
 
 def runs_compiled(model: Model, policy: AnyPolicy) -> bool:
@@ -100,7 +125,11 @@ class _PythonPolicy:
 
 
 class Replications:
-    """`count` runs, each with its own random numbers, which do not depend on the policy."""
+    """`count` runs, each with its own random numbers, which do not depend on the policy.
+
+    They begin at time `t` in `starts` (count, d), by default the model's start state. With
+    `streams`, run i has the same random numbers as run i + streams.
+    """
 
     def __init__(
         self,
@@ -109,9 +138,14 @@ class Replications:
         rng: np.random.Generator,
         count: int,
         discount: float = 1.0,
+        *,
+        starts: IntArray | None = None,
+        t: int = 0,
+        streams: int | None = None,
     ) -> None:
-        self.model, self.t, self._discount = model, 0, discount
-        keys, states = stream_keys(rng, count), np.tile(model.start, (count, 1))
+        self.model, self.t, self._discount = model, t, discount
+        keys = np.resize(stream_keys(rng, streams or count), count)
+        states = np.tile(model.start, (count, 1)) if starts is None else starts.copy()
         policy_rng = np.random.default_rng(rng.integers(2**63))
         self._policy: CompiledPolicy | _PythonPolicy
         if isinstance(policy, CompiledPolicy) and runs_compiled(model, policy):
@@ -121,10 +155,8 @@ class Replications:
                 _PythonPolicy(model, policy, states),
                 np.zeros((count, 0), np.int64),
             )
-        times = np.zeros(count, np.int64)
-        self._runs = _Runs(
-            keys, states, memory, times, np.zeros(count), np.ones(count), np.zeros(count)
-        )
+        times, standing = np.full(count, t, np.int64), np.full(count, np.nan)
+        self._runs = _Runs(keys, states, memory, times, standing, np.ones(count), np.zeros(count))
         self._stride = 1
         self._local = threading.local()
 
@@ -142,9 +174,9 @@ class Replications:
         if isinstance(self._policy, _PythonPolicy):
             self.advance(self.t + 1)
             return self._runs.memory
-        actions = self._policy.decide(self.states, self._runs.memory, self.t)
+        actions = self._actions()
         self.advance(self.t + 1)
-        return actions.reshape(len(actions), -1)
+        return actions
 
     def advance(self, until: int) -> None:
         """Move all runs toward time `until`, in one short call. Repeat until `t` is there."""
@@ -155,8 +187,53 @@ class Replications:
             self._policy.observe(self.states)
             self.t += 1
             return
-        policy, began = self._policy, time.perf_counter()
         until = min(until, self.t + self._stride)
+
+        def simulate(dynamics: Record, rule: Record, runs: _Runs, rows: slice) -> None:
+            _simulate(dynamics, rule, runs, until, self._discount)
+
+        self._on_all_cores(self._policy, simulate, until)
+
+    def trace(self, times: IntArray) -> tuple[IntArray, IntArray]:
+        """Move toward rising `times` in one short call, looking at each one that is reached.
+
+        Returns the states (n, looks, d) and their actions (n, looks, k). There may be no look.
+        """
+        policy, count = self._policy, len(self.states)
+        if isinstance(policy, _PythonPolicy) or self._runs.memory.size:
+            if self.t < times[0]:
+                self.advance(int(times[0]))
+            looks = int(np.searchsorted(times, self.t, side="right"))
+            taken = np.zeros((count, 1, self.model.action_size), np.int64)
+            if looks:
+                taken[:, 0] = self._actions()
+            return np.repeat(self.states[:, None], looks, 1), np.repeat(taken, looks, 1)
+        near = times[: np.searchsorted(times, self.t + self._stride, side="right")].copy()
+        states = np.empty((count, len(near), self.model.dimension), np.int64)
+        actions = np.empty((count, len(near), self.model.action_size), np.int64)
+
+        def look(dynamics: Record, rule: Record, runs: _Runs, rows: slice) -> None:
+            _trace(dynamics, rule, runs, near, self._discount, states[rows], actions[rows])
+
+        if len(near):
+            self._on_all_cores(policy, look, int(near[-1]))
+        else:
+            self.advance(int(times[0]))
+        return states, actions
+
+    def _actions(self) -> IntArray:
+        if isinstance(self._policy, _PythonPolicy):
+            return self._policy.act(self.states, self.t)
+        actions = self._policy.decide(self.states, self._runs.memory, self.t)
+        return actions.reshape(len(actions), -1)
+
+    def _on_all_cores(
+        self,
+        policy: CompiledPolicy,
+        run: Callable[[Record, Record, _Runs, slice], None],
+        until: int,
+    ) -> None:
+        began = time.perf_counter()
 
         def work(dynamics: Record, rows: slice) -> None:
             if not hasattr(self._local, "rule"):
@@ -166,11 +243,11 @@ class Replications:
             states, standing, costs = map(private_copy, written)
             own = _Runs._make(array[rows] for array in shared)
             own = own._replace(states=states, standing=standing, costs=costs)
-            _simulate(dynamics, self._local.rule, own, until, self._discount)
+            run(dynamics, self._local.rule, own, rows)
             shared.states[rows], shared.standing[rows], shared.costs[rows] = states, standing, costs
 
         while True:
-            self.model.spread(work, len(self.states), grain=1 + 4096 // (until - self.t))
+            self.model.spread(work, len(self.states), grain=1 + 4096 // max(until - self.t, 1))
             if self._runs.times.min() == until:
                 break
             memory = self._runs.memory

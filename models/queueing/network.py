@@ -24,6 +24,8 @@ from lpadp.models.queueing.topology import Queue, Topology
 if TYPE_CHECKING:
     import networkx
 
+    from lpadp.improvement.hints import Hints
+
 IDLE = OUTSIDE = -1
 
 
@@ -165,6 +167,23 @@ class QueueingNetwork(EventModel):
 
         seconds = Budget(time_limit).remaining
         return quadratic_alone(Flows(self), seconds) if self.criterion.kind == "average" else None
+
+    def suggest_improvement(self) -> "Hints":
+        from lpadp.improvement.hints import Hints, Tunable
+        from lpadp.models.queueing.features import network_bases
+
+        topology, count = self.topology, self.dimension
+        busy = QueueingNetwork(
+            topology.queues, idling=False, clock_rate=self.clock_rate, **self.criterion.keywords()
+        )
+        pressure = topology.service_rates[:, None] * (np.eye(count) - topology.routing)
+        tunable = Tunable(
+            "shifted-max-pressure",
+            lambda shifts: IndexPolicy(self, "shifted-max-pressure", pressure @ shifts, pressure),
+            np.zeros(count),
+            np.full(count, 4.0),
+        )
+        return Hints(network_bases(topology), busy if self.idling else None, tunable)
 
 
 _DRAWING_ATTRIBUTES = ("pos", "label", "color", "colour", "size", "shape", "subset", "layer")

@@ -1,0 +1,91 @@
+"""Bases derived from the states that a simulation visits."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import combinations, product
+
+import numpy as np
+
+from lpadp.basis import Basis, Polynomial
+from lpadp.basis.terms import HINGE, POWER, Atom, Term
+from lpadp.mdp.arrays import IntArray
+
+MOST_COLUMNS = 1_300
+"""A fit's time grows with the square of this."""
+_FIRST_COLUMNS = 600
+
+
+class Terms(Basis):
+    """The distinct ones of given terms, under a name."""
+
+    def __init__(self, name: str, terms: Iterable[Term]) -> None:
+        self.name, self.listed = name, list(dict.fromkeys(terms))
+
+    def terms(self, dimension: int) -> list[Term]:
+        return self.listed
+
+    def __repr__(self) -> str:
+        return f"<{self.name}, {len(self.listed)} columns>"
+
+
+def interactions(shapes: Sequence[Sequence[Atom]], order: int) -> list[Term]:
+    """Products of one shape from each of `order` coordinates, or none if they are too many."""
+    shapes = [own for own in shapes if own]
+    if math.comb(len(shapes), order) > MOST_COLUMNS:
+        return []
+    groups = list(combinations(shapes, order))
+    if sum(math.prod(map(len, group)) for group in groups) > MOST_COLUMNS:
+        return []
+    return [term for group in groups for term in product(*group)]
+
+
+def ladder(rungs: Iterable[tuple[str, list[Term]]]) -> list[Basis]:
+    """Bases that each add a rung's terms to the last. Rungs that do not fit are left out."""
+    bases: list[Terms] = []
+    for name, terms in rungs:
+        below = bases[-1].listed if bases else []
+        basis = Terms(name, [*below, *terms])
+        if not bases or len(below) < len(basis.listed) <= MOST_COLUMNS:
+            bases.append(basis)
+    return list(bases)
+
+
+def quadratic(dimension: int) -> list[Term]:
+    """All of it, or only the squares where the products would be too many."""
+    if math.comb(dimension + 2, 2) <= _FIRST_COLUMNS:
+        return Polynomial(2).terms(dimension)
+    return [(), *((Atom(c, POWER, power),) for power in (1, 2) for c in range(dimension))]
+
+
+def _bends(visits: IntArray, count: int) -> list[list[Atom]]:
+    """For each coordinate x: x, and up to `count` hinges spread over the levels visited."""
+    shapes = []
+    for coordinate, column in enumerate(visits.T):
+        levels, repeats = np.unique(column, return_counts=True)
+        # Roots move knots toward the rare levels, where plain quantiles would put none.
+        shares = np.cumsum(np.sqrt(repeats[1:-1]))
+        marks = (np.arange(count) + 0.5) / count * shares[-1:].sum()
+        inner = levels[1:-1]
+        knots = inner if len(inner) <= count else np.unique(inner[np.searchsorted(shares, marks)])
+        hinges = [Atom(coordinate, HINGE, knot) for knot in knots.tolist()]
+        shapes.append([Atom(coordinate, POWER, 1), *hinges])
+    return shapes
+
+
+def bases_from(visits: IntArray) -> list[Basis]:
+    """Ever richer bases: a quadratic, and products of piecewise-linear functions."""
+    dimension = visits.shape[1]
+    first = quadratic(dimension) + interactions(_bends(visits, min(6, 200 // dimension)), 1)
+    rungs = [("quadratic with hinges", first)]
+    for name, order, count in [
+        ("pairs of hinges", 2, 1),
+        ("triples", 3, 0),
+        ("finer pairs of hinges", 2, 3),
+        ("triples of hinges", 3, 1),
+        ("fine hinges", 1, 200 // dimension),
+        ("fours", 4, 0),
+        ("finest pairs of hinges", 2, 9),
+    ]:
+        rungs.append((name, interactions(_bends(visits, count), order)))
+    bases = ladder(rungs)
+    return bases

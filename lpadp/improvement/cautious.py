@@ -1,0 +1,52 @@
+"""A greedy policy that gives up its risky options in costly states.
+
+A fitted value function is least accurate far from its sample, and a server that wrongly idles
+there may never start again.
+"""
+
+from typing import NamedTuple
+
+from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import CompiledPolicy, ValueFunction
+from lpadp.mdp.records import Dynamics, Rule
+from lpadp.simulation.policies import greedy
+
+
+@record(Rule)
+class _Cautious(NamedTuple):
+    greedy: Record
+    restricted: Record
+    ceiling: float
+
+    def enter(self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray) -> None:
+        self.greedy.enter(dynamics, state, t, memory)
+
+    def observe(self, dynamics: Dynamics, state: IntArray, memory: IntArray, outcome: int) -> bool:
+        return bool(self.greedy.observe(dynamics, state, memory, outcome))
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        if self.ceiling > 0 and dynamics.state_cost(state) < self.ceiling:
+            return int(self.greedy.choose(dynamics, state, t, memory, part))
+        return int(self.greedy.choose(self.restricted, state, t, memory, part))
+
+
+class CautiousPolicy(CompiledPolicy):
+    """Greedy, but where the state's own cost is `ceiling` or more, only within `restricted`."""
+
+    def __init__(
+        self, model: Model, value: ValueFunction, discount: float, restricted: Model, ceiling: float
+    ) -> None:
+        self.model, self.value, self.discount, self.ceiling = model, value, discount, ceiling
+        self._greedy, self._restricted = greedy(model, value, discount), restricted
+
+    def compiled(self) -> Record:
+        assert isinstance(self._greedy, CompiledPolicy)
+        with self._restricted.dynamics() as restricted:
+            return _Cautious(self._greedy.compiled(), restricted, float(self.ceiling))
+
+    def __repr__(self) -> str:
+        return f"<greedy policy for {self.value}, restricted from a cost of {self.ceiling:.4g}>"

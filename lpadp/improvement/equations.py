@@ -1,0 +1,71 @@
+"""Small dense systems that are sums over many states' Bellman rows."""
+
+import numpy as np
+
+from lpadp.alp.rows import BellmanRows
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.parallel import in_parallel, serial_blas
+
+_BLOCK, _BLOCKS_AT_ONCE = 1024, 8
+_SQUARES_RIDGE, _PROJECTION_RIDGE = 1e-9, 1e-7
+
+
+def summed(
+    rows: BellmanRows,
+    states: IntArray,
+    actions: IntArray,
+    weights: FloatArray | None,
+    budget: Budget,
+) -> FloatArray:
+    """With each state's row [m, cost], Σ weight × [m, cost]ᵀ [m, cost].
+
+    With no weights, Σ [features]ᵀ [m, cost] over a last row that holds Σ features². Blocks are
+    added in order, so that the sum does not depend on the number of cores.
+    """
+
+    def block_sum(first: int) -> FloatArray:
+        block = slice(first, first + _BLOCK)
+        built = rows.build(states[block], actions[block])
+        matrix = np.column_stack([built.matrix, built.costs])
+        if weights is None:
+            features = rows.features(states[block])
+            squares = np.append(np.einsum("ij,ij->j", features, features), 0.0)
+            return np.vstack([features.T @ matrix, squares])
+        matrix *= np.sqrt(weights[block])[:, None]
+        return matrix.T @ matrix
+
+    total = np.zeros((rows.count + 1, rows.count + 1))
+    with serial_blas():
+        for first in range(0, len(states), _BLOCK * _BLOCKS_AT_ONCE):
+            budget.check()
+            firsts = range(first, min(first + _BLOCK * _BLOCKS_AT_ONCE, len(states)), _BLOCK)
+            grain = 1 if rows.model.parallel else len(firsts)
+            for part in in_parallel(
+                lambda some, firsts=firsts: [block_sum(f) for f in firsts[some]],  # type: ignore[misc]
+                len(firsts),
+                grain,
+            ):
+                for block in part:
+                    total += block
+    return total
+
+
+def least_squares(sums: FloatArray, near: FloatArray) -> FloatArray:
+    """The variables with the least weighted squared residual. Those left open stay `near`."""
+    matrix = sums[:-1, :-1]
+    return near + _solve(matrix, sums[:-1, -1] - matrix @ near, np.diag(matrix), _SQUARES_RIDGE)
+
+
+def projected(sums: FloatArray) -> FloatArray:
+    """The variables whose residuals are orthogonal to the features."""
+    return _solve(sums[:-1, :-1], sums[:-1, -1], sums[-1, :-1], _PROJECTION_RIDGE)
+
+
+def _solve(matrix: FloatArray, right: FloatArray, squares: FloatArray, ridge: float) -> FloatArray:
+    scales = np.zeros(len(right))
+    used = squares > 0
+    scales[used] = squares[used] ** -0.5
+    scaled = matrix * scales * scales[:, None] + ridge * np.eye(len(right))
+    with serial_blas():
+        return np.asarray(scales * np.linalg.solve(scaled, scales * right))

@@ -1,0 +1,38 @@
+"""What a family may tell the improvement methods. All of it is optional."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from lpadp.basis import Basis
+from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy
+
+
+@dataclass(frozen=True)
+class Tunable:
+    """A heuristic with real parameters, where to start them, and a first step for each."""
+
+    name: str
+    policy: Callable[[FloatArray], AnyPolicy]
+    start: FloatArray
+    steps: FloatArray
+
+
+@dataclass(frozen=True)
+class Hints:
+    bases: Sequence[Basis] = ()
+    """Ever richer bases. The first should be quick to simulate with."""
+    restricted: Model | None = None
+    """The same model with the same option numbers, less the options that can stall it."""
+    tunable: Tunable | None = None
+
+
+@runtime_checkable
+class SuggestsImprovement(Protocol):
+    def suggest_improvement(self) -> Hints: ...
+
+
+def hints_for(model: Model) -> Hints:
+    return model.suggest_improvement() if isinstance(model, SuggestsImprovement) else Hints()

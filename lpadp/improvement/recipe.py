@@ -1,0 +1,139 @@
+"""The settings of one Bellman-error fit, and the fit that they lead to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lpadp.alp.rows import BellmanRows
+from lpadp.basis import Basis
+from lpadp.improvement.cautious import CautiousPolicy
+from lpadp.improvement.fitting import BellmanError
+from lpadp.improvement.samples import detours, resample, scattered
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.lookahead import look_ahead
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction, as_actions
+from lpadp.simulation.policies import greedy
+
+_DAMPING, _MOST_STEPS, _ENOUGH_GAIN = 0.7, 12, 0.02
+_LEAST_STATES, _STATES_PER_COLUMN = 12_000, 25
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rung: int = 0
+    """Which of the bases."""
+    spread: float = 1.5
+    """How far the wide sample reaches."""
+    evenness: float = 0.3
+    scatter: float = 0.5
+    visited: float = 0.05
+    """The share of the sample that is drawn from the visits."""
+    focus: float = 3.0
+    """A state's relevance falls with this power of its cost."""
+    caution: float = 3.0
+    freedom: float = 0.0
+    """The cost, as a multiple of the mean, up to which a policy may take risky options."""
+
+    def varied(self, names: Sequence[str], rng: np.random.Generator) -> "Recipe":
+        """With some of the named settings changed at random."""
+        changes = {}
+        for name in rng.choice(names, min(2, len(names)), replace=False).tolist():
+            step, least, most, is_ratio = _RANGES[name]
+            shift, old = step * rng.choice([-1, 1]) * rng.uniform(0.5, 1.5), getattr(self, name)
+            for move in (shift, -shift):
+                changes[name] = min(max(old * math.exp(move) if is_ratio else old + move, least), most)
+                if changes[name] != old:
+                    break
+        return replace(self, **changes)
+
+
+_RANGES = {
+    "spread": (0.3, 0.3, 8.0, True),
+    "evenness": (0.25, 0.0, 1.0, False),
+    "scatter": (0.2, 0.1, 1.2, False),
+    "visited": (0.9, 0.01, 0.9, True),
+    "focus": (1.0, 0.0, 6.0, False),
+    "caution": (0.9, 0.3, 30.0, True),
+    "freedom": (1.0, 0.0, 4.0, False),
+}
+
+
+class Fitter:
+    """Turns recipes into value functions and policies for one model."""
+
+    def __init__(
+        self, model: Model, bases: Sequence[Basis], restricted: Model | None, spacing: int
+    ) -> None:
+        self.model, self._restricted, self._spacing = model, restricted, spacing
+        self.rows = [BellmanRows(model, basis, model.discount) for basis in bases]
+        self._scatters = model.box is not None and not model.is_finite
+        self.settings = ["spread", "visited", "focus", "caution"]
+        """Those that have an effect here."""
+        self.settings += ["evenness", "scatter"] * self._scatters
+        self.settings += ["freedom"] * (restricted is not None)
+        self.first = Recipe() if self._scatters else Recipe(visited=0.5, focus=0.0, caution=1.0)
+
+    def policy(self, value: ValueFunction, ceiling: float) -> Policy:
+        if self._restricted is None:
+            return greedy(self.model, value)
+        return CautiousPolicy(self.model, value, self.model.discount, self._restricted, ceiling)
+
+    def fit(
+        self,
+        recipe: Recipe,
+        guide: AnyPolicy,
+        visits: IntArray,
+        effort: float,
+        rng: np.random.Generator,
+        budget: Budget,
+    ) -> tuple[FloatArray, float]:
+        """Variables that start as those of `guide`'s value function, and the policy's ceiling."""
+        model, rows = self.model, self.rows[recipe.rung]
+        count = int(effort * max(_LEAST_STATES, _STATES_PER_COLUMN * rows.count))
+        wide = count - int(recipe.visited * count)
+        if self._scatters:
+            shape = recipe.spread, recipe.evenness, recipe.scatter
+            others = scattered(model, visits, wide, rng, *shape)
+        else:
+            steps = recipe.spread * self._spacing / 2
+            others = detours(model, guide, visits, wide, rng, steps, budget)
+        usual = resample(visits, 2048, rng)
+        states, repeats = _distinct(np.concatenate([resample(visits, count - wide, rng), others]))
+
+        def decided(policy: AnyPolicy, states: IntArray) -> IntArray:
+            return as_actions(model, states, policy(states))  # type: ignore[call-arg]
+
+        def costs_at(states: IntArray, actions: IntArray) -> FloatArray:
+            return look_ahead(model, rows.value(np.zeros(rows.count)), states, 1, actions).cost
+
+        actions = decided(guide, states)
+        costs, typical = costs_at(states, actions), costs_at(usual, decided(guide, usual)).mean()
+        least = min(costs.min(), typical)
+        scale = (typical - least) or 1.0
+        relevance = repeats * (0.3 + (costs - least) / scale) ** -recipe.focus
+        ceiling = recipe.freedom * float(typical)
+        error = BellmanError(
+            rows,
+            states,
+            relevance / relevance.sum(),
+            recipe.caution,
+            self._restricted and (lambda value, x: decided(self.policy(value, ceiling), x)),
+        )
+        before = math.inf
+        for step, fit in enumerate(error.descend(error.of_policy(actions, budget), _DAMPING, budget)):
+            if step == _MOST_STEPS or fit.error > (1 - _ENOUGH_GAIN) * before:
+                break
+            before = fit.error
+        self.dbg = step
+        return fit.variables, ceiling
+
+
+def _distinct(states: IntArray) -> tuple[IntArray, IntArray]:
+    """The distinct rows and their counts, several times faster than NumPy's way along an axis."""
+    whole = np.ascontiguousarray(states).view(np.dtype((np.void, states.shape[1] * 8))).ravel()
+    _, firsts, repeats = np.unique(whole, return_index=True, return_counts=True)
+    return states[firsts], repeats

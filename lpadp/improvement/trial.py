@@ -1,0 +1,158 @@
+"""Quick comparisons of policies, with most of the simulation's noise taken out.
+
+For any function V, the residual cost + discount × E V(x′) − V(x) has a known relation to the
+policy's cost: its long-run mean is the average cost, and its discounted sum is the discounted
+cost less V(start). The nearer V is to the policy's own value function, the less the residual
+varies (Henderson and Glynn's approximating martingale). So a trial fits that function, its
+*critic*, by least-squares temporal differences, and averages residuals in place of costs.
+
+These figures only choose among policies. They are never reported as a policy's cost.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpadp.alp.rows import BellmanRows
+from lpadp.basis.value import LinearValue
+from lpadp.improvement.equations import projected, summed
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.lookahead import look_ahead
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator
+from lpadp.mdp.policy import AnyPolicy
+from lpadp.simulation.replications import Replications
+
+RUNS = 32
+_LOOKS = 512
+_LEAST_EPISODE_LOOKS = 64
+_CRITIC_STATES_PER_COLUMN = 16
+
+
+def look_at(runs: Replications, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
+    """The states (n · looks, d) and actions of runs at rising times, run by run."""
+    seen, done = [], 0
+    while done < len(times):
+        budget.check()
+        seen.append(runs.trace(times[done:]))
+        done += seen[-1][0].shape[1]
+    states, actions = (np.concatenate(arrays, axis=1) for arrays in zip(*seen, strict=True))
+    return states.reshape(-1, states.shape[2]), actions.reshape(-1, actions.shape[2])
+
+
+@dataclass(frozen=True)
+class Course:
+    """What trials share. Those on one course have common random numbers."""
+
+    rows: BellmanRows
+    """For the critics."""
+    spacing: int
+    """The mean number of steps between looks at a run."""
+    seed: int
+    purpose: str
+    budget: Budget
+
+    @property
+    def model(self) -> Model:
+        return self.rows.model
+
+
+class Trial:
+    """One policy's runs, which grow by equal pieces. Figures are costs per step."""
+
+    def __init__(self, course: Course, policy: AnyPolicy) -> None:
+        self.course, self.policy = course, policy
+        self._rng = generator(course.seed, course.purpose)
+        self._runs: Replications | None = None
+        self._sums = np.zeros((course.rows.count + 1,) * 2)
+        self._pieces: list[FloatArray] = []
+        """For each piece, every run's mean cost and mean residual."""
+        self.visits = course.model.start[None]
+        """A sample of the states visited."""
+        self.critic = np.zeros(course.rows.count)
+
+    @property
+    def pieces(self) -> int:
+        return len(self._pieces)
+
+    @property
+    def value(self) -> LinearValue:
+        """The critic, which approximates the policy's value function."""
+        return self.course.rows.value(self.critic)
+
+    def figures(self, pieces: int | None = None) -> FloatArray:
+        """One independent figure for each run, from its first pieces."""
+        while self.pieces < (pieces or 1):
+            self._extend()
+        costs, residuals = np.mean(self._pieces[:pieces], axis=0)
+        if not residuals.std() < costs.std():
+            return np.asarray(costs)
+        # Residuals say nothing of runs that drift away, so the costs must bear them out.
+        deviation = 1.5 * np.median(np.abs(costs - np.median(costs)))
+        doubt = costs.mean() - residuals.mean() - 4 * deviation / math.sqrt(RUNS)
+        return np.asarray(residuals + max(doubt, 0.0))
+
+    def _extend(self) -> None:
+        rows, model = self.course.rows, self.course.model
+        states, actions = self._long_runs() if rows.has_gain else self._episodes()
+        if self.pieces & (self.pieces - 1) == 0 or self.pieces % 4 == 0:
+            # An odd stride meets every phase of the looks.
+            stride = max(len(states) // (_CRITIC_STATES_PER_COLUMN * max(rows.count, 256)), 1) | 1
+            some = states[::stride].copy(), actions[::stride].copy()
+            self._sums = self._sums + summed(rows, *some, None, self.course.budget)
+            self.critic = projected(self._sums)
+            self.visits = np.concatenate([self.visits, some[0]])[-4 * len(states) :]
+        ahead = look_ahead(model, self.value, states, rows.discount, actions)
+        start = model.sign * self.value(model.start[None])[0]
+        change = rows.discount * ahead.drift + (1 - rows.discount) * (start - ahead.value)
+        both = np.stack([ahead.cost, ahead.cost + change])
+        self._pieces.append(both.reshape(2, RUNS, -1).mean(axis=2))
+
+    def _long_runs(self) -> tuple[IntArray, IntArray]:
+        course, warm_up = self.course, 0
+        if self._runs is None:
+            self._runs = Replications(course.model, self.policy, self._rng, RUNS)
+            warm_up = _LOOKS * course.spacing
+        # Uneven gaps, so that a periodic chain shows all its phases.
+        gaps = self._rng.integers(1, 2 * course.spacing, _LOOKS)
+        return look_at(self._runs, self._runs.t + warm_up + np.cumsum(gaps), course.budget)
+
+    def _episodes(self) -> tuple[IntArray, IntArray]:
+        """Looks at geometric times, stratified, stand for the discounted sum."""
+        course, discount = self.course, self.course.rows.discount
+        looks = _LEAST_EPISODE_LOOKS
+        while looks < _LOOKS and looks * course.spacing * (1 - discount) < 1:
+            looks *= 2
+        left = 1 - (np.arange(looks) + self._rng.random(looks)) / looks
+        times = (np.log(left) / math.log(max(discount, 1e-300))).astype(np.int64)
+        runs = Replications(course.model, self.policy, self._rng, RUNS * _LOOKS // looks)
+        return look_at(runs, times, course.budget)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How much more a challenger costs than the holder, with the standard error."""
+
+    excess: float
+    error: float
+
+    @staticmethod
+    def of(differences: FloatArray) -> "Verdict":
+        error = differences.std(ddof=1) / math.sqrt(len(differences))
+        return Verdict(float(differences.mean()), float(error))
+
+    def wins(self, errors: float = 0.5) -> bool:
+        return self.excess < -errors * self.error
+
+
+def duel(challenger: Trial, holder: Trial, most_pieces: int) -> Verdict:
+    """Double both trials until the result is plain, or a win has become unlikely."""
+    pieces = 1
+    while True:
+        verdict = Verdict.of(challenger.figures(pieces) - holder.figures(pieces))
+        hopeless = not verdict.excess < verdict.error * (1.5 if pieces == 1 else 0.5)
+        if hopeless or pieces >= most_pieces or (pieces > 1 and verdict.wins(4)):
+            return verdict
+        pieces *= 2

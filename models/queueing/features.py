@@ -1,0 +1,51 @@
+"""Features for a network's value function.
+
+Far from the boundary the value is near a quadratic. What a quadratic misses is the cost of a
+server that runs out of work, which grows with the jobs elsewhere and fades with its own work.
+"""
+
+from itertools import combinations
+
+from lpadp.basis import Basis
+from lpadp.basis.terms import DECAY, POWER, Atom, Term, multiply
+from lpadp.improvement.bases import interactions, ladder, quadratic
+from lpadp.models.queueing.topology import Topology
+
+_MOST_FOR_PRODUCTS = 300
+"""Servers × queues."""
+
+
+def _starvation(topology: Topology, ratio: float) -> list[Term]:
+    """ratio^(a server's work, counted in its longest jobs), alone and times each length."""
+    fades = []
+    for queues in topology.servers.values():
+        work = topology.service_rates[queues].min() / topology.service_rates[queues]
+        pairs = zip(queues, work.tolist(), strict=True)
+        fades.append(tuple(Atom(queue, DECAY, ratio**share) for queue, share in pairs))
+    count = len(topology.queues)
+    if len(fades) * count > _MOST_FOR_PRODUCTS:
+        return fades
+    lengths = [(Atom(queue, POWER, 1),) for queue in range(count)]
+    products = [multiply(fade, length) for fade in fades for length in lengths]
+    return fades + products + [multiply(*pair) for pair in combinations(fades, 2)]
+
+
+def network_bases(topology: Topology) -> list[Basis]:
+    """Ever richer bases, none of which grows faster than a quadratic."""
+    count = len(topology.queues)
+
+    def products(order: int, *ratios: float) -> list[Term]:
+        shapes = [[Atom(q, POWER, 1), *(Atom(q, DECAY, r) for r in ratios)] for q in range(count)]
+        terms = interactions(shapes, order)
+        return [term for term in terms if sum(atom.kind == POWER for atom in term) <= 2]
+
+    first = quadratic(count) + products(1, 0.5) + _starvation(topology, 0.5)
+    return ladder(
+        [
+            ("quadratic with starvation terms", first),
+            ("pairs of decays", products(1, 0.2, 0.8, 0.93) + products(2, 0.5)),
+            ("slow starvation terms", _starvation(topology, 0.8)),
+            ("pairs of slow decays", products(2, 0.5, 0.85)),
+            ("triples of decays", products(3, 0.5) + products(3, 0.85)),
+        ]
+    )
