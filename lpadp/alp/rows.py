@@ -112,10 +112,6 @@ class BellmanRows:
         weights[:, self.columns] = self.model.sign * by_period
         return weights if self.criterion.horizon else weights[0]
 
-    def features(self, states: IntArray) -> FloatArray:
-        """What each variable stands for in each state: its column of the basis, or 1 for g."""
-        return self._variables(self.basis(states), 1.0)
-
     def gain(self, variables: FloatArray) -> float:
         return float(variables[self.weight_count]) if self.has_gain else 0.0
 
@@ -146,6 +142,19 @@ class BellmanRows:
         step = 1 + _ENTRIES_AT_ONCE // self._width
         pieces = runs_of(times, step)
         return Rows.joined([self._build(t, states[each], actions[each]) for t, each in pieces])
+
+    def dense(self, states: IntArray, actions: IntArray) -> tuple[FloatArray, FloatArray]:
+        """Under discounting or average cost: each variable's feature, and each row with its cost.
+
+        The feature of g is 1.
+        """
+        listed = transitions(self.model, states, actions)
+        here, change = self._differences(self.basis, states, listed)
+        if len(self.columns) < self._width:
+            here, change = here[:, self.columns], change[:, self.columns]
+        gain = np.ones((len(states), int(self.has_gain)))
+        costs = listed.costs.reshape(len(states), -1).sum(axis=1, keepdims=True)
+        return np.hstack([here, gain]), np.hstack([change, gain, costs])
 
     def rebuild(self, labels: IntArray) -> Rows:
         times, states, actions = np.split(labels, [1, 1 + self.model.dimension], axis=1)

@@ -72,20 +72,27 @@ def _bends(visits: IntArray, count: int) -> list[list[Atom]]:
     return shapes
 
 
+def polynomial(degree: int, dimension: int) -> list[Term]:
+    """All monomials, or none if they are too many."""
+    fits = math.comb(dimension + degree, degree) <= MOST_COLUMNS
+    return Polynomial(degree).terms(dimension) if fits else []
+
+
 def bases_from(visits: IntArray) -> list[Basis]:
-    """Ever richer bases: a quadratic, and products of piecewise-linear functions."""
+    """Ever richer bases: polynomials, and products of piecewise-linear functions."""
     dimension = visits.shape[1]
-    first = quadratic(dimension) + interactions(_bends(visits, min(6, 200 // dimension)), 1)
-    rungs = [("quadratic with hinges", first)]
-    for name, order, count in [
-        ("pairs of hinges", 2, 1),
-        ("triples", 3, 0),
-        ("finer pairs of hinges", 2, 3),
-        ("triples of hinges", 3, 1),
-        ("fine hinges", 1, 200 // dimension),
-        ("fours", 4, 0),
-        ("finest pairs of hinges", 2, 9),
-    ]:
-        rungs.append((name, interactions(_bends(visits, count), order)))
-    bases = ladder(rungs)
-    return bases
+
+    def hinges(order: int, count: int) -> list[Term]:
+        return interactions(_bends(visits, count), order)
+
+    return ladder(
+        [
+            ("quadratic with hinges", quadratic(dimension) + hinges(1, min(4, 200 // dimension))),
+            ("cubic", polynomial(3, dimension)),
+            ("pairs of hinges", hinges(2, 1)),
+            ("quartic", polynomial(4, dimension)),
+            ("finer pairs of hinges", hinges(2, 3) + hinges(1, 64 // dimension)),
+            ("triples of hinges", hinges(3, 1)),
+            ("finest pairs of hinges", hinges(2, 9)),
+        ]
+    )

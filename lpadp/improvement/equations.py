@@ -1,13 +1,16 @@
 """Small dense systems that are sums over many states' Bellman rows."""
 
+import functools
+from itertools import chain
+
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
-from lpadp.mdp.parallel import in_parallel, serial_blas
+from lpadp.mdp.parallel import core_count, in_parallel, serial_blas
 
-_BLOCK, _BLOCKS_AT_ONCE = 1024, 8
+_BLOCK = 2048
 _SQUARES_RIDGE, _PROJECTION_RIDGE = 1e-9, 1e-7
 
 
@@ -26,28 +29,24 @@ def summed(
 
     def block_sum(first: int) -> FloatArray:
         block = slice(first, first + _BLOCK)
-        built = rows.build(states[block], actions[block])
-        matrix = np.column_stack([built.matrix, built.costs])
+        features, matrix = rows.dense(states[block], actions[block])
         if weights is None:
-            features = rows.features(states[block])
             squares = np.append(np.einsum("ij,ij->j", features, features), 0.0)
             return np.vstack([features.T @ matrix, squares])
         matrix *= np.sqrt(weights[block])[:, None]
         return matrix.T @ matrix
 
-    total = np.zeros((rows.count + 1, rows.count + 1))
+    def block_sums(firsts: range, some: slice) -> list[FloatArray]:
+        return [block_sum(first) for first in firsts[some]]
+
+    total, firsts = np.zeros((rows.count + 1, rows.count + 1)), range(0, len(states), _BLOCK)
+    at_once = core_count() if rows.model.parallel else 1
     with serial_blas():
-        for first in range(0, len(states), _BLOCK * _BLOCKS_AT_ONCE):
+        for turn in range(0, len(firsts), at_once):
             budget.check()
-            firsts = range(first, min(first + _BLOCK * _BLOCKS_AT_ONCE, len(states)), _BLOCK)
-            grain = 1 if rows.model.parallel else len(firsts)
-            for part in in_parallel(
-                lambda some, firsts=firsts: [block_sum(f) for f in firsts[some]],  # type: ignore[misc]
-                len(firsts),
-                grain,
-            ):
-                for block in part:
-                    total += block
+            now = firsts[turn : turn + at_once]
+            for block in chain(*in_parallel(functools.partial(block_sums, now), len(now))):
+                total += block
     return total
 
 

@@ -69,7 +69,7 @@ class Fitter:
         self, model: Model, bases: Sequence[Basis], restricted: Model | None, spacing: int
     ) -> None:
         self.model, self._restricted, self._spacing = model, restricted, spacing
-        self.rows = [BellmanRows(model, basis, model.discount) for basis in bases]
+        self.rows = [BellmanRows(model, basis, model.criterion) for basis in bases]
         self._scatters = model.box is not None and not model.is_finite
         self.settings = ["spread", "visited", "focus", "caution"]
         """Those that have an effect here."""
@@ -128,7 +128,6 @@ class Fitter:
             if step == _MOST_STEPS or fit.error > (1 - _ENOUGH_GAIN) * before:
                 break
             before = fit.error
-        self.dbg = step
         return fit.variables, ceiling
 
 

@@ -15,20 +15,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
-from lpadp.basis.value import LinearValue
 from lpadp.improvement.equations import projected, summed
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, PolicyWithMemory, ValueFunction
 from lpadp.simulation.replications import Replications
 
 RUNS = 32
 _LOOKS = 512
 _LEAST_EPISODE_LOOKS = 64
-_CRITIC_STATES_PER_COLUMN = 16
+_KEPT_PIECES = 4
 
 
 def look_at(runs: Replications, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
@@ -69,8 +68,7 @@ class Trial:
         self._sums = np.zeros((course.rows.count + 1,) * 2)
         self._pieces: list[FloatArray] = []
         """For each piece, every run's mean cost and mean residual."""
-        self.visits = course.model.start[None]
-        """A sample of the states visited."""
+        self._kept: list[tuple[IntArray, IntArray]] = []
         self.critic = np.zeros(course.rows.count)
 
     @property
@@ -78,9 +76,22 @@ class Trial:
         return len(self._pieces)
 
     @property
-    def value(self) -> LinearValue:
+    def value(self) -> ValueFunction:
         """The critic, which approximates the policy's value function."""
         return self.course.rows.value(self.critic)
+
+    @property
+    def remembers(self) -> bool:
+        model, policy = self.course.model, self.policy
+        if isinstance(policy, CompiledPolicy):
+            return bool(policy.memory(model.start[None], np.random.default_rng(0)).size)
+        return isinstance(policy, PolicyWithMemory)
+
+    def visits(self) -> tuple[IntArray, IntArray]:
+        """A sample of the states visited, with their actions."""
+        self.figures(1)
+        states, actions = map(np.concatenate, zip(*self._kept, strict=True))
+        return states, actions
 
     def figures(self, pieces: int | None = None) -> FloatArray:
         """One independent figure for each run, from its first pieces."""
@@ -95,20 +106,24 @@ class Trial:
         return np.asarray(residuals + max(doubt, 0.0))
 
     def _extend(self) -> None:
-        rows, model = self.course.rows, self.course.model
-        states, actions = self._long_runs() if rows.has_gain else self._episodes()
-        if self.pieces & (self.pieces - 1) == 0 or self.pieces % 4 == 0:
-            # An odd stride meets every phase of the looks.
-            stride = max(len(states) // (_CRITIC_STATES_PER_COLUMN * max(rows.count, 256)), 1) | 1
-            some = states[::stride].copy(), actions[::stride].copy()
-            self._sums = self._sums + summed(rows, *some, None, self.course.budget)
+        rows, count = self.course.rows, self.pieces + 1
+        piece = self._long_runs() if rows.has_gain else self._episodes()
+        if count & (count - 1) == 0 or count % 8 == 0:
+            self._sums = self._sums + summed(rows, *piece, None, self.course.budget)
             self.critic = projected(self._sums)
-            self.visits = np.concatenate([self.visits, some[0]])[-4 * len(states) :]
-        ahead = look_ahead(model, self.value, states, rows.discount, actions)
-        start = model.sign * self.value(model.start[None])[0]
-        change = rows.discount * ahead.drift + (1 - rows.discount) * (start - ahead.value)
+            if count <= 2 * _KEPT_PIECES:  # The first critics are rough, so judge again.
+                self._pieces[: len(self._kept)] = [self._means(*kept) for kept in self._kept]
+        self._pieces.append(self._means(*piece))
+        if count <= _KEPT_PIECES:
+            self._kept.append(piece)
+
+    def _means(self, states: IntArray, actions: IntArray) -> FloatArray:
+        model, discount, value = self.course.model, self.course.rows.discount, self.value
+        ahead = look_ahead(model, value, states, discount, actions)
+        start = model.sign * value(model.start[None])[0]
+        change = discount * ahead.drift + (1 - discount) * (start - ahead.value)
         both = np.stack([ahead.cost, ahead.cost + change])
-        self._pieces.append(both.reshape(2, RUNS, -1).mean(axis=2))
+        return np.asarray(both.reshape(2, RUNS, -1).mean(axis=2))
 
     def _long_runs(self) -> tuple[IntArray, IntArray]:
         course, warm_up = self.course, 0
