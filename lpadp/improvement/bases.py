@@ -6,9 +6,11 @@ from itertools import combinations, product
 
 import numpy as np
 
-from lpadp.basis import Basis, Polynomial
+from lpadp.basis import Basis, Polynomial, linear_value
 from lpadp.basis.terms import HINGE, POWER, Atom, Term
 from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import ValueFunction
 
 MOST_COLUMNS = 1_300
 """A fit's time grows with the square of this."""
@@ -26,6 +28,10 @@ class Terms(Basis):
 
     def __repr__(self) -> str:
         return f"<{self.name}, {len(self.listed)} columns>"
+
+
+def zero_value(model: Model) -> ValueFunction:
+    return linear_value(Polynomial(0), np.zeros(1), model.dimension)
 
 
 def interactions(shapes: Sequence[Sequence[Atom]], order: int) -> list[Term]:

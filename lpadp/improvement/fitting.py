@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,19 @@ from lpadp.alp.rows import BellmanRows
 from lpadp.improvement.equations import least_squares, summed
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import InputError
 from lpadp.mdp.lookahead import look_ahead
-from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import ValueFunction, as_actions
 
 _HALVINGS = 5
+
+
+def actions_of(model: Model, policy: Any, states: IntArray) -> IntArray:
+    """A policy's checked actions (n, k)."""
+    if not callable(policy):
+        raise InputError(f"a policy must be a function of a batch of states, not {policy!r}")
+    return as_actions(model, states, policy(states.copy()))
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,32 @@
 """Entrants, and the record of the duels between them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lpadp.improvement.trial import Course, Trial, Verdict, duel
+import numpy as np
+
+from lpadp.alp.rows import BellmanRows
+from lpadp.basis import Basis
+from lpadp.improvement.bases import bases_from
+from lpadp.improvement.hints import hints_for
+from lpadp.improvement.samples import look_spacing
+from lpadp.improvement.trial import RUNS, Course, Trial, Verdict, duel, look_at
+from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
+from lpadp.simulation.replications import Replications
+
+_FIRST_PIECES, _MOST_PIECES = 4, 256
 
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
     name: str
+    route: str
     policy: AnyPolicy
     value: ValueFunction | None
     repeat: str
@@ -55,3 +72,24 @@ class Race:
 
     def keep_only(self, *entrants: Entrant | None) -> None:
         self._trials = {e: trial for e, trial in self._trials.items() if e in entrants}
+
+
+def first_visits(
+    model: Model, policy: AnyPolicy, rng: np.random.Generator, budget: Budget
+) -> IntArray:
+    """A few states from short runs, from which to derive a first race."""
+    if model.criterion.kind not in ("average", "discounted"):
+        raise InputError(
+            f"this method takes discounted and average costs, not costs {model.criterion}"
+        )
+    return look_at(Replications(model, policy, rng, RUNS), np.arange(128) * 3, budget)[0]
+
+
+def race_for(
+    model: Model, visits: IntArray, stage: int, seed: int, budget: Budget
+) -> tuple[Race, Sequence[Basis]]:
+    """A stage's race, with its own random numbers and ever longer duels, and the bases to fit."""
+    bases, purpose = hints_for(model).bases or bases_from(visits), f"improvement stage {stage}"
+    spacing = look_spacing(model, visits, generator(seed, f"spacing in {purpose}"))
+    course = Course(BellmanRows(model, bases[0], model.criterion), spacing, seed, purpose, budget)
+    return Race(course, min(_FIRST_PIECES << stage, _MOST_PIECES)), bases

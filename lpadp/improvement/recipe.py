@@ -9,13 +9,13 @@ import numpy as np
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Basis
 from lpadp.improvement.cautious import CautiousPolicy
-from lpadp.improvement.fitting import BellmanError
-from lpadp.improvement.samples import detours, resample, scattered
+from lpadp.improvement.fitting import BellmanError, actions_of
+from lpadp.improvement.samples import detours, distinct, resample, scattered
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction, as_actions
+from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.simulation.policies import greedy
 
 _DAMPING, _MOST_STEPS, _ENOUGH_GAIN = 0.7, 12, 0.02
@@ -45,7 +45,9 @@ class Recipe:
             step, least, most, is_ratio = _RANGES[name]
             shift, old = step * rng.choice([-1, 1]) * rng.uniform(0.5, 1.5), getattr(self, name)
             for move in (shift, -shift):
-                changes[name] = min(max(old * math.exp(move) if is_ratio else old + move, least), most)
+                changes[name] = min(
+                    max(old * math.exp(move) if is_ratio else old + move, least), most
+                )
                 if changes[name] != old:
                     break
         return replace(self, **changes)
@@ -102,37 +104,36 @@ class Fitter:
             steps = recipe.spread * self._spacing / 2
             others = detours(model, guide, visits, wide, rng, steps, budget)
         usual = resample(visits, 2048, rng)
-        states, repeats = _distinct(np.concatenate([resample(visits, count - wide, rng), others]))
-
-        def decided(policy: AnyPolicy, states: IntArray) -> IntArray:
-            return as_actions(model, states, policy(states))  # type: ignore[call-arg]
+        states, places = distinct(np.concatenate([resample(visits, count - wide, rng), others]))
 
         def costs_at(states: IntArray, actions: IntArray) -> FloatArray:
             return look_ahead(model, rows.value(np.zeros(rows.count)), states, 1, actions).cost
 
-        actions = decided(guide, states)
-        costs, typical = costs_at(states, actions), costs_at(usual, decided(guide, usual)).mean()
+        actions = actions_of(model, guide, states)
+        costs, typical = (
+            costs_at(states, actions),
+            costs_at(usual, actions_of(model, guide, usual)).mean(),
+        )
         least = min(costs.min(), typical)
         scale = (typical - least) or 1.0
-        relevance = repeats * (0.3 + (costs - least) / scale) ** -recipe.focus
+        relevance = np.bincount(places) * (0.3 + (costs - least) / scale) ** -recipe.focus
         ceiling = recipe.freedom * float(typical)
+
+        def decide(value: ValueFunction, states: IntArray) -> IntArray:
+            return actions_of(model, self.policy(value, ceiling), states)
+
         error = BellmanError(
             rows,
             states,
             relevance / relevance.sum(),
             recipe.caution,
-            self._restricted and (lambda value, x: decided(self.policy(value, ceiling), x)),
+            None if self._restricted is None else decide,
         )
         before = math.inf
-        for step, fit in enumerate(error.descend(error.of_policy(actions, budget), _DAMPING, budget)):
+        for step, fit in enumerate(
+            error.descend(error.of_policy(actions, budget), _DAMPING, budget)
+        ):
             if step == _MOST_STEPS or fit.error > (1 - _ENOUGH_GAIN) * before:
                 break
             before = fit.error
         return fit.variables, ceiling
-
-
-def _distinct(states: IntArray) -> tuple[IntArray, IntArray]:
-    """The distinct rows and their counts, several times faster than NumPy's way along an axis."""
-    whole = np.ascontiguousarray(states).view(np.dtype((np.void, states.shape[1] * 8))).ravel()
-    _, firsts, repeats = np.unique(whole, return_index=True, return_counts=True)
-    return states[firsts], repeats

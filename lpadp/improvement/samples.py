@@ -18,6 +18,13 @@ def resample(visits: IntArray, count: int, rng: np.random.Generator) -> IntArray
     return visits[rng.integers(len(visits), size=count)]
 
 
+def distinct(states: IntArray) -> tuple[IntArray, IntArray]:
+    """The distinct rows, and each row's place among them. NumPy's `axis=0` is far slower."""
+    whole = np.ascontiguousarray(states).view(np.dtype((np.void, states.shape[1] * 8))).ravel()
+    _, firsts, places = np.unique(whole, return_index=True, return_inverse=True)
+    return states[firsts], places
+
+
 def look_spacing(model: Model, visits: IntArray, rng: np.random.Generator) -> int:
     """About the number of steps in which each coordinate changes twice."""
     states = resample(visits, 256, rng)

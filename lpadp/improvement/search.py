@@ -8,29 +8,22 @@ candidates, and a time limit only cuts it short.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from lpadp.alp.rows import BellmanRows
-from lpadp.improvement.bases import bases_from
 from lpadp.improvement.equations import projected, summed
 from lpadp.improvement.hints import hints_for
-from lpadp.improvement.race import Attempt, Entrant, Race
+from lpadp.improvement.race import Attempt, Entrant, Race, first_visits, race_for
 from lpadp.improvement.recipe import Fitter, Recipe
-from lpadp.improvement.samples import look_spacing
-from lpadp.improvement.trial import RUNS, Course, look_at
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.policy import AnyPolicy
-from lpadp.simulation.policies import RandomPolicy, greedy
-from lpadp.simulation.replications import Replications
+from lpadp.mdp.policy import AnyPolicy, ValueFunction
 
-_FIRST_PIECES, _MOST_PIECES = 4, 256
 _VARIATIONS, _POLISHES = 10, 10
 _PATIENCE = 3
 """The number of stages in a row with no clear gain that end the search."""
 _LEAST_GAIN = 2e-4
+_DEFAULT_WORK = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +43,14 @@ class Search:
         starts: list[Entrant],
         seed: int,
         budget: Budget,
-        may_return_starts: bool = True,
+        may_return_heuristics: bool = True,
+        given_starts: bool = False,
     ) -> None:
         self.model, self.seed, self.budget = model, seed, budget
-        self._starts, self._may_return_starts = starts, may_return_starts
+        self._starts, self._may_return_heuristics = starts, may_return_heuristics
+        self._call = (
+            f"lpadp.solve(model, 'improvement', {'start=start, ' * given_starts}seed={seed}"
+        )
         self._hints, self._rng = hints_for(model), generator(seed, "improvement")
         self.best: Entrant | None = None
         self._guide: Entrant | None = None
@@ -63,19 +60,25 @@ class Search:
         self.attempts: list[Attempt] = []
         self.count = self.stage = 0
         """The candidates made, and the stages finished."""
+        self._work = 0.0
+        """A measure of the effort so far, in units of about a second, that needs no clock."""
         self.race: Race
+        self._critic: ValueFunction | None = None
+
+    def begin(self) -> None:
+        """Race the starting policies. This and all that follows may raise `OutOfTime`."""
+        self._begin_stage(first_visits(self.model, self._starts[0].policy, self._rng, self.budget))
+        for start in self._starts:
+            self._consider(start, self._may_return_heuristics or start.route != "heuristics")
 
     def candidates(self) -> Iterator[Fitted]:
-        """Yield each candidate once it has been raced. Raises `OutOfTime`."""
-        self._set_course(self._first_visits())
-        for start in self._starts or self._plain_starts():
-            self._consider(start, self._may_return_starts)
+        """Yield each candidate once it has been raced, until the stages stop gaining."""
         idle_stages = 0
         while idle_stages < _PATIENCE:
             before = self._guide
             assert before is not None
             if self.stage or not self._hints.bases:
-                self._set_course(self.race.trial(before).visits()[0])
+                self._begin_stage(self.race.trial(before).visits()[0])
             yield from self._refits()
             yield from self._polishes()
             idle_stages = 0 if self._gained_since(before) else idle_stages + 1
@@ -87,26 +90,20 @@ class Search:
         self.best = entrant if wins else self.best
         self._note(entrant)
 
-    def _first_visits(self) -> IntArray:
-        policy = self._starts[0].policy if self._starts else RandomPolicy(self.model)
-        runs = Replications(self.model, policy, self._rng, RUNS)
-        return look_at(runs, np.arange(128) * 3, self.budget)[0]
+    def winner(self) -> Entrant | None:
+        """The best, with its critic if it has no value function of its own."""
+        if self.best is None or self.best.value is not None:
+            return self.best
+        return replace(self.best, value=self._critic)
 
-    def _plain_starts(self) -> list[Entrant]:
-        flat = self._fitter.rows[0].value(np.zeros(self._fitter.rows[0].count))
-        myopic = "lpadp.greedy(model, lambda states: 0 * states[:, 0])"
-        return [
-            Entrant("myopic", greedy(self.model, flat), flat, myopic),
-            Entrant("random", RandomPolicy(self.model), None, "lpadp.RandomPolicy(model)"),
-        ]
+    @property
+    def has_done_enough(self) -> bool:
+        """With no time limit the effort is modest, and counted so that a seed fixes the result."""
+        return self.budget.is_unlimited and self._work >= _DEFAULT_WORK
 
-    def _set_course(self, visits: IntArray) -> None:
-        spacing = look_spacing(self.model, visits, self._rng)
-        bases = self._hints.bases or bases_from(visits)
-        self._fitter = Fitter(self.model, bases, self._hints.restricted, spacing)
-        purpose = f"improvement stage {self.stage}"
-        course = Course(self._fitter.rows[0], spacing, self.seed, purpose, self.budget)
-        self.race = Race(course, min(_FIRST_PIECES << self.stage, _MOST_PIECES))
+    def _begin_stage(self, visits: IntArray) -> None:
+        self.race, bases = race_for(self.model, visits, self.stage, self.seed, self.budget)
+        self._fitter = Fitter(self.model, bases, self._hints.restricted, self.race.course.spacing)
 
     def _gained_since(self, before: Entrant) -> bool:
         assert self._guide is not None
@@ -154,7 +151,7 @@ class Search:
         return self._fitter.policy(trial.value, 0.0) if trial.remembers else entrant.policy
 
     def _polishes(self) -> Iterator[Fitted]:
-        """Damped policy iteration: move toward the policy's own value function, while that helps."""
+        """Damped policy iteration: move toward the policy's own value function while it helps."""
         step = 0.5
         for _ in range(_POLISHES):
             if not isinstance(guide := self._guide, Fitted) or step < 0.1:
@@ -162,7 +159,9 @@ class Search:
             visits = self.race.trial(guide).visits()
             own = projected(summed(guide.rows, *visits, None, self.budget))
             variables = guide.variables + step * (own - guide.variables)
-            fitted = self._entrant("policy iteration", guide.recipe, guide.rows, variables, guide.ceiling)
+            fitted = self._entrant(
+                "policy iteration", guide.recipe, guide.rows, variables, guide.ceiling
+            )
             self._consider(fitted)
             yield fitted
             step *= 1 if self._guide is fitted else 0.3
@@ -171,21 +170,19 @@ class Search:
         self, kind: str, recipe: Recipe, rows: BellmanRows, variables: FloatArray, ceiling: float
     ) -> Fitted:
         self.count += 1
+        size = rows.count / 500
+        self._work += (0.1 + size + size**2) * 1.5**self.stage
         value = rows.value(variables)
         policy = self._fitter.policy(value, ceiling)
-        repeat = f"lpadp.solve(model, 'improvement', seed={self.seed}, candidate={self.count})"
+        repeat = f"{self._call}, candidate={self.count})"
         name = f"{kind} on {rows.basis}"
-        return Fitted(name, policy, value, repeat, recipe, rows, variables, ceiling)
+        return Fitted(name, "improvement", policy, value, repeat, recipe, rows, variables, ceiling)
 
     def _consider(self, entrant: Entrant, may_return: bool = True, may_win: bool = True) -> None:
-        guide = self._guide
-        if may_win and self.race.verdict(entrant, guide).wins():
+        if may_win and self.race.verdict(entrant, self._guide).wins():
             self._guide = entrant
         if may_win and may_return:
-            if self.best is guide:
-                self.best = self._guide if guide is not None else entrant
-            elif self.race.verdict(entrant, self.best).wins():
-                self.best = entrant
+            self.best = entrant if self.race.verdict(entrant, self.best).wins() else self.best
         self._note(entrant)
 
     def _note(self, entrant: Entrant) -> None:
@@ -193,5 +190,6 @@ class Search:
         self.attempts.append(Attempt(entrant.name, figure, budget.elapsed, self.best is entrant))
         if self.best is not None:
             best = f"best about {self.race.figure(self.best):.5g}"
+            self._critic = self.race.trial(self.best).value
             budget.report("Improving the policy", f"{len(self.attempts)} tried, {best}")
         self.race.keep_only(entrant, self.best, self._guide, self._leader)

@@ -40,6 +40,10 @@ class Budget:
         return max(self._limit - self.elapsed, 0.0)
 
     @property
+    def is_unlimited(self) -> bool:
+        return self._limit == math.inf
+
+    @property
     def spent(self) -> bool:
         return self.elapsed >= self._limit
 

@@ -108,7 +108,9 @@ class _Tabulated(CompiledValue):
         return IndexedValues(self._table)
 
 
-def _checked(model: Model, value: ValueFunction) -> ValueFunction:
+def checked_value(model: Model, value: ValueFunction) -> ValueFunction:
+    """A user's value function, with its results checked and the terminal value at the horizon."""
+
     def values(states: ArrayLike, t: int = 0) -> FloatArray:
         batch = model.as_states(states)
         if t == model.horizon:
@@ -132,7 +134,7 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
     if isinstance(value, StagedValueFunction):
         return GreedyPolicy(model, value, factor)
     if not isinstance(value, CompiledValue):
-        value = _checked(model, value)
+        value = checked_value(model, value)
         if not isinstance(model, TabularMDP) or model.horizon is not None:
             return GreedyPolicy(model, value, factor)
         value = _Tabulated(value, model)

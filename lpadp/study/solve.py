@@ -1,5 +1,6 @@
 """One entry point for every method."""
 
+import importlib
 from dataclasses import replace
 from typing import Any
 
@@ -22,16 +23,27 @@ def _by_alp(model: Model, **options: Any) -> Solution:
     return solve_alp(model, **options)
 
 
-METHODS: dict[str, Method] = {"alp": _by_alp}
+def _imported(module: str, function: str) -> Method:
+    def method(model: Model, **options: Any) -> Solution:
+        solution: Solution = getattr(importlib.import_module(module), function)(model, **options)
+        return solution
+
+    return method
+
+
+METHODS: dict[str, Method] = {
+    "alp": _by_alp,
+    "bellman": _imported("lpadp.improvement.bellman", "solve_bellman"),
+    "improvement": _imported("lpadp.improvement.solve", "improve"),
+    "direct-search": _imported("lpadp.improvement.direct", "direct_search"),
+}
+_BOUND_SHARE = 0.25
+"""Of the time limit, kept from the automatic choice for a model's own bound."""
 
 
 def methods_for(model: Model) -> dict[str, Method]:
     """The methods for any model, and those of its family."""
     return METHODS | own_methods(model)
-
-
-def _choose_method(model: Model) -> str:
-    return next(iter(own_methods(model)), "alp")
 
 
 def method_named(model: Model, method: str) -> str:
@@ -82,6 +94,12 @@ def solve(
     """
     budget = Budget(time_limit, progress)
     name = method_named(model, method)
-    solver = methods_for(model)[_choose_method(model) if name == "auto" else name]
+    if name == "auto":
+        solver = _imported("lpadp.study.auto", "solve_automatically")
+        options["methods"] = methods_for(model)
+        if prove and isinstance(model, ProvesBound) and model.criterion.kind == "average":
+            time_limit = time_limit and (1 - _BOUND_SHARE) * time_limit
+    else:
+        solver = methods_for(model)[name]
     solution = solver(model, time_limit=time_limit, seed=seed, progress=progress, **options)
     return _with_own_bound(solution, budget) if prove else solution

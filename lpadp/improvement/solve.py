@@ -1,0 +1,139 @@
+"""The search for a better policy, as a method."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from numpy.typing import ArrayLike
+
+from lpadp.improvement.bases import zero_value
+from lpadp.improvement.race import Attempt, Entrant
+from lpadp.improvement.search import Search
+from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy, Policy, heuristics_of
+from lpadp.mdp.solution import Solution, Status
+from lpadp.simulation.policies import RandomPolicy, greedy
+
+_SHOWN = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RacedSolution(Solution):
+    winner: str
+    repeat: str
+    """A call that gives the same policy again."""
+    attempts: tuple[Attempt, ...]
+
+    def describe(self) -> list[str]:
+        """The winner, and the best figure of each kind of attempt."""
+        best: dict[str, float] = {}
+        for attempt in sorted(self.attempts, key=lambda each: self.model.sign * each.figure):
+            best.setdefault(attempt.name.split(" on <")[0], attempt.figure)
+        kinds = ", ".join(f"{name} {figure:.4g}" for name, figure in list(best.items())[:_SHOWN])
+        tried = [f"tried {len(self.attempts)} policies; in the search, {kinds}"] * bool(best)
+        return [f"chose {self.winner}", *tried, f"to repeat: {self.repeat}"]
+
+
+def myopic(model: Model) -> Entrant:
+    flat = zero_value(model)
+    call = "lpadp.greedy(model, lambda states, t=0: 0 * states[:, 0])"
+    return Entrant("myopic", "improvement", greedy(model, flat), flat, call)
+
+
+def starting_policies(model: Model) -> list[Entrant]:
+    """The model's heuristics or, where it has none, the myopic and the random policy."""
+    return [
+        Entrant(name, "heuristics", policy, None, f"model.heuristics()[{name!r}]")
+        for name, policy in heuristics_of(model).items()
+    ] or [
+        myopic(model),
+        Entrant("random", "improvement", RandomPolicy(model), None, "lpadp.RandomPolicy(model)"),
+    ]
+
+
+def until_stopped(work: Callable[[], None]) -> Status:
+    """Do the work until it ends, its time is up, or Ctrl-C."""
+    try:
+        work()
+    except OutOfTime:
+        return "time_limit"
+    except KeyboardInterrupt:
+        return "interrupted"
+    return "solved"
+
+
+def _no_value(states: ArrayLike, t: int = 0) -> FloatArray:
+    raise SolveError("the policy is a heuristic, and no value function was fitted to it")
+
+
+def solution_of(
+    model: Model,
+    winner: Entrant,
+    attempts: Sequence[Attempt],
+    status: Status,
+    budget: Budget,
+    **figures: Any,
+) -> RacedSolution:
+    return RacedSolution(
+        model=model,
+        method=winner.route,
+        status=status,
+        value=winner.value or _no_value,
+        policy=cast(Policy, winner.policy),
+        seconds=budget.elapsed,
+        iterations=len(attempts),
+        weights=getattr(winner.value, "weights", None),
+        winner=winner.name,
+        repeat=winner.repeat,
+        attempts=tuple(attempts),
+        **figures,
+    )
+
+
+def improve(
+    model: Model,
+    start: Mapping[str, AnyPolicy | Solution] | AnyPolicy | Solution | None = None,
+    *,
+    candidate: int | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+    progress: ProgressCallback | None = None,
+) -> RacedSolution:
+    """Improve on the best of the `start` policies, which are the model's heuristics by default.
+
+    `candidate` returns the search's candidate with that number, whether or not it is the best.
+    """
+    budget = Budget(time_limit, progress)
+    wanted = None if candidate is None else whole_number("candidate", candidate)
+    starts = starting_policies(model) if start is None else _given(start)
+    search = Search(model, starts, seed, budget, given_starts=start is not None)
+    chosen: list[Entrant] = []
+
+    def work() -> None:
+        search.begin()
+        for fitted in search.candidates():
+            if search.count == wanted:
+                return chosen.append(fitted)
+            if wanted is None and search.has_done_enough:
+                return
+        if wanted is not None:
+            raise InputError(f"the search ends after {search.count} candidates, before {wanted}")
+
+    status = until_stopped(work)
+    winner = chosen[0] if chosen else search.winner() or starts[0]
+    return solution_of(model, winner, search.attempts, status, budget)
+
+
+def _given(start: Mapping[str, AnyPolicy | Solution] | AnyPolicy | Solution) -> list[Entrant]:
+    named = start if isinstance(start, Mapping) else {"the start": start}
+    if not named:
+        raise InputError("start holds no policy")
+    return [
+        Entrant(str(name), "improvement", each.policy, each.value, "the policy given as start")
+        if isinstance(each, Solution)
+        else Entrant(str(name), "improvement", each, None, "the policy given as start")
+        for name, each in named.items()
+    ]
