@@ -16,10 +16,10 @@ _HOMES = {
     "lpadp.formats.policies": ("policy_table", "write_policy"),
     "lpadp.mdp.bound": ("Bound",),
     "lpadp.lp.step": ("Step", "positive_part"),
-    "lpadp.improvement.bellman": ('solve_bellman',),
-    "lpadp.improvement.direct": ('direct_search',),
-    "lpadp.improvement.rollout": ('lookahead', 'rollout'),
-    "lpadp.improvement.solve": ('improve',),
+    "lpadp.improvement.bellman": ("solve_bellman",),
+    "lpadp.improvement.direct": ("direct_search",),
+    "lpadp.improvement.rollout": ("lookahead", "rollout"),
+    "lpadp.improvement.solve": ("improve",),
     "lpadp.mdp.check": ("check_model",),
     "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
     "lpadp.mdp.functions": ("MDP",),
@@ -49,14 +49,14 @@ if TYPE_CHECKING:
     from lpadp.formats.instances import load as load
     from lpadp.formats.policies import policy_table as policy_table
     from lpadp.formats.policies import write_policy as write_policy
-    from lpadp.lp.step import Step as Step
-    from lpadp.lp.step import positive_part as positive_part
-    from lpadp.mdp.bound import Bound as Bound
     from lpadp.improvement.bellman import solve_bellman as solve_bellman
     from lpadp.improvement.direct import direct_search as direct_search
     from lpadp.improvement.rollout import lookahead as lookahead
     from lpadp.improvement.rollout import rollout as rollout
     from lpadp.improvement.solve import improve as improve
+    from lpadp.lp.step import Step as Step
+    from lpadp.lp.step import positive_part as positive_part
+    from lpadp.mdp.bound import Bound as Bound
     from lpadp.mdp.check import check_model as check_model
     from lpadp.mdp.errors import InputError as InputError
     from lpadp.mdp.errors import LpadpError as LpadpError

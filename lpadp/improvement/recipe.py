@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Recipe:
 
     def varied(self, names: Sequence[str], rng: np.random.Generator) -> "Recipe":
         """With some of the named settings changed at random."""
-        changes = {}
+        changes: dict[str, Any] = {}
         for name in rng.choice(names, min(2, len(names)), replace=False).tolist():
             step, least, most, is_ratio = _RANGES[name]
             shift, old = step * rng.choice([-1, 1]) * rng.uniform(0.5, 1.5), getattr(self, name)
