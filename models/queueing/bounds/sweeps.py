@@ -4,7 +4,9 @@ A state's residual is its cost plus the least drift of the values that the serve
 The optimal average cost lies between the least residual and the greatest.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from lpadp.models.queueing.bounds.truncation import Truncation
 
 _BATCH = 256
 _BATCHES_PER_CORE = 64
+_SWEEPS_PER_TRIAL = 16
 _NEWTON_STEPS = 2
 _MOMENTUM = 0.7
 
@@ -114,6 +117,26 @@ def _residual_range(
     return least, greatest
 
 
+class _Sharing:
+    """Whether to share fronts among cores, which changes no result.
+
+    The cores wait for each other at every front, so on a busy machine one alone is faster.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = {True: 0.0, False: 0.0}
+        self._sweeps = 0
+
+    @contextmanager
+    def timed_choice(self) -> Iterator[bool]:
+        self._sweeps += 1
+        is_trial = self._sweeps % _SWEEPS_PER_TRIAL == 0
+        shared = (self._seconds[True] <= self._seconds[False]) != is_trial
+        began = time.perf_counter()
+        yield shared
+        self._seconds[shared] = (self._seconds[shared] + time.perf_counter() - began) / 2
+
+
 class ValueIteration:
     """Sweeps run from the empty state outward, so a service mostly finds a fresh value. One sweep
     then looks ahead by a whole time between arrivals, however fast the clock is."""
@@ -123,6 +146,7 @@ class ValueIteration:
         self._inside = self.values[: len(cut.costs)]
         self._before = self._inside.copy()
         self._width = np.inf
+        self._sharing = _Sharing()
         self._arrivals = np.flatnonzero(cut.sources < 0)
         fronts = region.front_starts[:-1].tolist()
         batches = [first for start, end in pairwise(fronts) for first in range(start, end, _BATCH)]
@@ -151,8 +175,9 @@ class ValueIteration:
         _fill_rim(cut, values)
         # The empty state's residual stands in for the gain, which keeps its value where it is.
         gain = cut.rates[self._arrivals] @ (values[cut.successors[self._arrivals, 0]] - values[0])
-        for starts, is_wide in self._runs:
-            self._run(_sweep, starts, is_wide, gain)
+        with self._sharing.timed_choice() as shared:
+            for starts, is_wide in self._runs:
+                self._run(_sweep, starts, shared and is_wide, gain)
 
     def bracket(self) -> tuple[float, float]:
         """The least residual, less an allowance for rounding, and the greatest."""
