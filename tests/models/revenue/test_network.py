@@ -81,3 +81,12 @@ def test_bad_arrays_are_explained(change, message):
     }
     with pytest.raises(lpadp.InputError, match=message):
         NetworkRevenue(**good | change)
+
+
+@settings(derandomize=True, deadline=None, max_examples=8)
+@given(networks)
+def test_the_exact_solver_finds_the_optimum(model):
+    solution, states = lpadp.solve_exact(model), every_state(model)
+    assert solution.value(model.start[None], 0)[0] == pytest.approx(revenue(model))
+    assert solution.policy(states, t=0).dtype == bool
+    assert revenue(model, solution.policy) == pytest.approx(revenue(model))
