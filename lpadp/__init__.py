@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 # Names load on first use, so that `lpadp --help` imports nothing heavy.
 _MODULES = ("alp", "basis", "models")
 _HOMES = {
+    "lpadp.alp.pyomo_model": ("PyomoMDP",),
     "lpadp.alp.solve": ("solve_alp",),
     "lpadp.exact.evaluate": ("evaluate_exact",),
     "lpadp.exact.solve": ("solve_exact",),
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from lpadp import alp as alp
     from lpadp import basis as basis
     from lpadp import models as models
+    from lpadp.alp.pyomo_model import PyomoMDP as PyomoMDP
     from lpadp.alp.solve import solve_alp as solve_alp
     from lpadp.exact.evaluate import evaluate_exact as evaluate_exact
     from lpadp.exact.solve import solve_exact as solve_exact

@@ -5,11 +5,10 @@ import time
 import numpy as np
 
 from lpadp.alp.search import Answer, Oracle, Question
-from lpadp.basis import Basis
-from lpadp.lp.step import StepFunction, StepProgram, Terminal, stated
+from lpadp.basis import Polynomial
+from lpadp.lp.step import StepFunction, StepPrograms, Terminal
 from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.errors import InputError, ModelError
-from lpadp.mdp.listers import takes_time
+from lpadp.mdp.errors import ModelError
 from lpadp.mdp.model import Model
 
 
@@ -25,36 +24,18 @@ class PyomoOracle(Oracle):
     def __init__(
         self, step: StepFunction, terminal: Terminal | None = None, least_cost: float = 0.0
     ) -> None:
-        if not callable(step) or not (terminal is None or callable(terminal)):
-            raise InputError("a PyomoOracle's step and terminal must be functions")
         self._step, self._terminal, self.least_cost = step, terminal, least_cost
-        self._is_timed = takes_time(step, 1)
-        self._basis: Basis | None = None
-        self._programs: dict[tuple[int, bool], StepProgram] = {}
-
-    def program(self, model: Model, basis: Basis, t: int) -> StepProgram:
-        """The MIP of period t, which is kept for as long as the basis stays the same."""
-        if basis is not self._basis:
-            self._basis, self._programs = basis, {}
-        terminal = self._terminal if t + 1 == model.horizon else None
-        key = t * self._is_timed, terminal is not None
-        if key not in self._programs:
-            block, step = stated(self._step, t)
-            if (len(step.state), len(step.action)) != (model.dimension, model.action_size):
-                raise ModelError(
-                    f"the step's state and action have {len(step.state)} and {len(step.action)} "
-                    f"entries, but the model's have {model.dimension} and {model.action_size}"
-                )
-            self._programs[key] = StepProgram(block, step, basis, terminal)
-        return self._programs[key]
+        self._programs = StepPrograms(step, terminal, Polynomial(0))
 
     def search(self, question: Question) -> Answer:
         model, value = question.model, question.value
         deadline = time.perf_counter() + question.seconds
+        if value.basis is not self._programs.basis:
+            self._programs = StepPrograms(self._step, self._terminal, value.basis)
         points, times, claimed, proved, finished = [], [], [], [], True
         for t in range(model.horizon or 1):
             factors = violation_factors(model, value.weights, question.discount, t)
-            program = self.program(model, value.basis, t)
+            program = self._programs.at(model, t)
             worst = program.search(factors, max(deadline - time.perf_counter(), 0.0))
             if worst is None:
                 raise ModelError(f"no state and action satisfy the step's constraints at t = {t}")

@@ -45,6 +45,14 @@ class Rows:
     def __getitem__(self, rows: IntArray | BoolArray | slice) -> "Rows":
         return Rows(self.matrix[rows], self.costs[rows], self.labels[rows])
 
+    def violations(
+        self, variables: FloatArray, typical_cost: float
+    ) -> tuple[FloatArray, FloatArray]:
+        """By how much each row is violated, and that as a share of the size of its terms."""
+        over = self.matrix @ variables - self.costs
+        sizes = abs(self.matrix) @ np.abs(variables) + np.abs(self.costs) + typical_cost
+        return over, over / sizes
+
     @staticmethod
     def joined(blocks: Sequence["Rows"]) -> "Rows":
         if len(blocks) == 1:

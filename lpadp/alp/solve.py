@@ -8,9 +8,10 @@ import numpy as np
 from lpadp.alp.columns import ColumnGeneration
 from lpadp.alp.generation import Generation, RowFinder, Unbounded
 from lpadp.alp.master import Master
+from lpadp.alp.mip_policy import DecidesByMip, MipScan
 from lpadp.alp.rows import BellmanRows
 from lpadp.alp.sample import Relevance, Sample, Source, States
-from lpadp.alp.sampling import Visits
+from lpadp.alp.sampling import AllStates, Sampler, Visits
 from lpadp.alp.scan import Scan, pilot_rows
 from lpadp.alp.search import OffersOracle, Oracle, Search
 from lpadp.alp.smoothed import GROUPS, Smoothed
@@ -26,6 +27,7 @@ from lpadp.mdp.parallel import serial_blas
 
 _MOST_DOUBLINGS = 6
 _PILOT_SAMPLES = 2_000
+_SAMPLES_BY_MIP = 300
 
 
 def solve_alp(
@@ -66,15 +68,19 @@ def solve_alp(
     wants_list = [name for name, value in listed_only.items() if value is not None]
     if oracle is not None and wants_list:
         raise InputError(f"{wants_list[0]}= works on listed states, so it takes no oracle")
-    if states is None and samples is None and not wants_list and isinstance(model, OffersOracle):
+    cannot_list_all = not model.lists_actions and isinstance(states, str | AllStates)
+    wants_search = cannot_list_all or (model.lists_actions and states is None and samples is None)
+    if wants_search and not wants_list and isinstance(model, OffersOracle):
         oracle = oracle or model.oracle()
     if basis is None and columns is None:
         basis = suggestion_for(model).basis
     own_relevance = oracle is not None and states is None and relevance is None
-    if states is None and oracle is not None:
+    if states is None and oracle is not None and model.lists_actions:
         states, samples = Visits(), samples or _PILOT_SAMPLES
     elif states is None:
         states = suggestion_for(model).sampler
+    if not model.lists_actions and isinstance(states, Sampler) and not cannot_list_all:
+        samples = _SAMPLES_BY_MIP if samples is None else samples
     source = Source(model, states, samples, "start" if own_relevance else relevance)
     job = _Job(
         model,
@@ -164,6 +170,8 @@ class _Job:
         elif self.violation_budget is not None:
             finder = smoothed = Smoothed(Scan(problem, sample, rng, proves), self.violation_budget)
             first_rows = smoothed.fixed_rows
+        elif isinstance(model, DecidesByMip) and self.decisions is None:
+            finder = MipScan(problem, sample, rng, budget)
         else:
             finder = Scan(problem, sample, rng, proves)
         generation = Generation(Master(problem, objective, pilot, first_rows), finder, budget)

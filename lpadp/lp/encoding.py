@@ -1,19 +1,23 @@
 """Products, positive parts and tabulated functions, stated exactly by further columns and rows."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from lpadp.lp.description import Description
-from lpadp.mdp.arrays import FloatArray
+from lpadp.lp.highs import LinearProgram
+from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import InputError, TooLargeError
 
 ONE = -1
 Form = dict[int, float]
 """A linear expression: the coefficient of each column, and the constant under the key ONE."""
 MAX_LEVELS = 1_000
+_FEW_LEVELS = 100
+"""Up to here a positive part has a flag for each level, which gives a tighter relaxation."""
 MAX_COLUMNS = 50_000
 MAX_REACH = 1e6
 """Past this size, HiGHS's tolerance on a binary column would change a term's value."""
@@ -47,7 +51,11 @@ class Encoder:
         self._whole = list(self._integer)
         """Whether a column is integer at every feasible point, declared so or not."""
         self._rows: list[tuple[Form, float, float]] = []
-        self._known: dict[object, list[Form]] = {}
+        self._known: dict[object, Form] = {}
+        self._levels: dict[object, list[tuple[int, Form]]] = {}
+        self._groups: dict[int, list[int]] = {}
+        self._definitions: list[tuple[slice, IntArray, FloatArray, Callable[..., Any]]] = []
+        self._relaxation: LinearProgram | None = None
 
     def column(self, lower: float, upper: float, whole: bool, integer: bool = False) -> int:
         if len(self._lower) >= len(self._base.lower) + MAX_COLUMNS:
@@ -61,7 +69,27 @@ class Encoder:
     def _binary(self) -> Form:
         return {self.column(0, 1, True, True): 1.0}
 
-    def require(self, lower: float, upper: float, *pairs: tuple[float, Form]) -> None:
+    def _define(self, count: int, form: Form, rule: Callable[[float, FloatArray], Any]) -> None:
+        """The last `count` columns equal rule(the form's value, all values)."""
+        columns = slice(len(self._lower) - count, len(self._lower))
+        terms = np.array(list(form), np.int64), np.array(list(form.values()))
+        self._definitions.append((columns, *terms, rule))
+
+    def complete(self, values: FloatArray) -> FloatArray:
+        """The point with every column that was added here set from the user's own."""
+        point = np.append(values, 1.0)
+        for columns, terms, coefficients, rule in self._definitions:
+            point[columns] = rule(coefficients @ point[terms], point)
+        return point[:-1]
+
+    def integer_copy(self, form: Form) -> int:
+        """A column that equals the form."""
+        column = self.column(*self.reach(form), True, True)
+        self._require(0, 0, (1, {column: 1.0}), (-1, form))
+        self._define(1, form, lambda value, point: np.rint(value))
+        return column
+
+    def _require(self, lower: float, upper: float, *pairs: tuple[float, Form]) -> None:
         form = combined(pairs)
         constant = form.pop(ONE, 0.0)
         self._rows.append((form, lower - constant, upper - constant))
@@ -74,8 +102,23 @@ class Encoder:
             low, high = low + min(ends), high + max(ends)
         return low, high
 
-    def _finite_reach(self, form: Form) -> tuple[float, float]:
-        low, high = self.reach(form)
+    def _tight_reach(self, form: Form) -> tuple[float, float]:
+        """For a form in the user's own columns, the constraints may give closer limits."""
+        base, (low, high) = self._base, self.reach(form)
+        if len(_varying(form)) < 2 or max(form) >= len(base.lower):
+            return low, high
+        if self._relaxation is None:
+            self._relaxation = LinearProgram(base.objective, base.lower, base.upper)
+            self._relaxation.add_rows(base.matrix, base.row_lower, base.row_upper)
+        row, least = self.matrix([form]).toarray()[0], []
+        for sign in (1, -1):
+            self._relaxation.set_objective(sign * row[: len(base.lower)])
+            found = self._relaxation.solve()
+            least.append(found.objective - 1e-6 if found.status == "optimal" else -math.inf)
+        return max(low, row[-1] + least[0]), min(high, row[-1] - least[1])
+
+    def _finite_reach(self, form: Form, tight: bool = False) -> tuple[float, float]:
+        low, high = self._tight_reach(form) if tight else self.reach(form)
         if not max(-low, high) <= MAX_REACH:
             raise InputError(
                 f"a nonlinear term acts on a value from {low:g} to {high:g}; give the variables "
@@ -94,34 +137,59 @@ class Encoder:
         low, high = self.reach(form)
         if low >= 0 or high <= 0:
             return form if low >= 0 else {}
+        if self._group_of(form) or (self.is_whole(_varying(form)) and high - low < _FEW_LEVELS):
+            levels, constant = self.levels(_varying(form)), form.get(ONE, 0.0)
+            return combined((max(constant + level, 0), flag) for level, flag in levels)
+        if form[max(form)] < 0:  # A form and its negative then share one binary.
+            return combined([(1, form), (1, self.positive_part(combined([(-1, form)])))])
         key = "positive", frozenset(form.items())
         if key not in self._known:
             self._finite_reach(form)
             part, is_above = {self.column(0, high, self.is_whole(form)): 1.0}, self._binary()
-            self.require(0, math.inf, (1, part), (-1, form))
-            self.require(-math.inf, 0, (1, part), (-high, is_above))
-            self.require(-math.inf, -low, (1, part), (-1, form), (-low, is_above))
-            self._known[key] = [part]
-        return self._known[key][0]
+            self._require(0, math.inf, (1, part), (-1, form))
+            self._require(-math.inf, 0, (1, part), (-high, is_above))
+            self._require(-math.inf, -low, (1, part), (-1, form), (-low, is_above))
+            self._define(2, form, lambda value, point: (max(value, 0), value > 0))
+            self._known[key] = part
+        return self._known[key]
 
-    def levels(self, form: Form) -> dict[int, Form]:
-        """For each value of a form that is always an integer, a form that is 1 there, else 0."""
-        shift, rest = round(form.get(ONE, 0.0)), dict(form)
-        rest = combined([(1, rest), (-shift, {ONE: 1.0})])
-        low, high = self._finite_reach(rest)
-        values = range(math.ceil(low - 1e-9), math.floor(high + 1e-9) + 1)
+    def levels(self, form: Form) -> list[tuple[float, Form]]:
+        """The values of a form that is always an integer, each with a flag that is 1 there.
+
+        Exactly one flag is 1. Functions of the same form, and functions of those, share flags.
+        """
+        constant, rest = form.get(ONE, 0.0), _varying(form)
+        if not rest:
+            return [(constant, {ONE: 1.0})]
+        if group := self._group_of(rest):
+            return [(constant + rest.get(flag, 0.0), {flag: 1.0}) for flag in group]
+        shift, sign = round(constant), math.copysign(1, rest[max(rest)])
+        rest = combined([(sign, form), (-sign * shift, {ONE: 1.0})])
+        key = frozenset(rest.items())
+        if key not in self._levels:
+            self._levels[key] = self._new_levels(rest)
+        return [(shift + sign * value, flag) for value, flag in self._levels[key]]
+
+    def _new_levels(self, form: Form) -> list[tuple[int, Form]]:
+        low, high = self._finite_reach(form, tight=True)
+        values = np.arange(math.ceil(low - 1e-9), math.floor(high + 1e-9) + 1)
         if len(values) > MAX_LEVELS:
             raise TooLargeError(
                 f"a coordinate has {len(values):,} values, and a function of it other than a "
                 f"linear or piecewise-linear one allows {MAX_LEVELS:,}"
             )
-        key = "levels", frozenset(rest.items())
-        if key not in self._known:
-            flags = [self._binary() for _ in values] if len(values) > 1 else [{ONE: 1.0}]
-            self.require(1, 1, *((1, flag) for flag in flags))
-            self.require(0, 0, (-1, rest), *zip(values, flags, strict=True))
-            self._known[key] = flags
-        return {shift + value: flag for value, flag in zip(values, self._known[key], strict=True)}
+        pairs = [(value, self._binary()) for value in values.tolist()]
+        self._require(1, 1, *((1, flag) for _, flag in pairs))
+        self._require(0, 0, (-1, form), *pairs)
+        self._define(len(pairs), form, lambda value, point: values == round(value))
+        group = [max(flag) for _, flag in pairs]
+        self._groups |= dict.fromkeys(group, group)
+        return pairs
+
+    def _group_of(self, form: Form) -> list[int]:
+        """The flags of one call of `levels`, if the form is made of those alone."""
+        group = self._groups.get(max(form), [])
+        return group if all(self._groups.get(flag) is group for flag in _varying(form)) else []
 
     def product(self, left: Form, right: Form) -> Form:
         """One of the two must be constant, or made of integer columns."""
@@ -152,9 +220,14 @@ class Encoder:
             low, high = self._finite_reach({column: 1.0})
             places = range(int(high - math.ceil(low)).bit_length())
             bits = [(2.0**place, self._binary()) for place in places]
-            self._known[key] = [combined([(math.ceil(low), {ONE: 1.0}), *bits])]
-            self.require(0, 0, (1, self._known[key][0]), (-1, {column: 1.0}))
-        return self._known[key][0]
+            self._define(
+                len(bits),
+                {column: 1.0, ONE: -math.ceil(low)},
+                lambda value, point: [round(value) >> place & 1 for place in places],
+            )
+            self._known[key] = combined([(math.ceil(low), {ONE: 1.0}), *bits])
+            self._require(0, 0, (1, self._known[key]), (-1, {column: 1.0}))
+        return self._known[key]
 
     def _switched(self, switch: int, form: Form) -> Form:
         """switch × form, for a column that is 0 or 1 (McCormick 1976)."""
@@ -166,12 +239,13 @@ class Encoder:
         if rest and key not in self._known:
             low, high = self._finite_reach(rest)
             product = {self.column(min(low, 0), max(high, 0), self.is_whole(rest)): 1.0}
-            self.require(0, math.inf, (1, product), (-low, on))
-            self.require(-math.inf, 0, (1, product), (-high, on))
-            self.require(-high, math.inf, (1, product), (-1, rest), (-high, on))
-            self.require(-math.inf, -low, (1, product), (-1, rest), (-low, on))
-            self._known[key] = [product]
-        return combined([(plain, on), (1, self._known[key][0] if rest else {})])
+            self._require(0, math.inf, (1, product), (-low, on))
+            self._require(-math.inf, 0, (1, product), (-high, on))
+            self._require(-high, math.inf, (1, product), (-1, rest), (-high, on))
+            self._require(-math.inf, -low, (1, product), (-1, rest), (-low, on))
+            self._define(1, rest, lambda value, point: value * point[switch])
+            self._known[key] = product
+        return combined([(plain, on), (1, self._known[key] if rest else {})])
 
     def matrix(self, forms: Sequence[Form]) -> scipy.sparse.csr_array:
         """A row for each form. The last column holds the constants."""

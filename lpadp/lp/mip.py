@@ -2,13 +2,14 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import highspy
 import numpy as np
 
 from lpadp.lp.description import Description
-from lpadp.lp.highs import _STATUSES, LinearProgram, Status, _check
+from lpadp.lp.highs import _STATUSES, LinearProgram, Outcome, Status, _check
 from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.errors import SolveError
 
@@ -91,10 +92,15 @@ class _Branching(LinearProgram):
 
 
 class MixedProgram:
-    """The relaxation is solved first, from its last basis. Branching follows only if needed."""
+    """The relaxation is solved first, from its last basis. Branching follows only if needed.
 
-    def __init__(self, description: Description) -> None:
-        self.description = description
+    `complete` may repair a rounded point, by setting the columns that the others determine.
+    """
+
+    def __init__(
+        self, description: Description, complete: Callable[[FloatArray], FloatArray] | None = None
+    ) -> None:
+        self.description, self._complete = description, complete
         none = np.zeros(len(description.objective), np.bool_)
         self._integer = none if description.integer is None else description.integer
         self._bounds = description.lower, description.upper
@@ -120,6 +126,19 @@ class MixedProgram:
             values = np.where(self._integer, np.rint(values), values)
         return Found(found.status, values, scale * (found.bound - _TOLERANCE) + own.offset)
 
+    def _mended(self, relaxed: Outcome, costs: FloatArray) -> FloatArray | None:
+        """An integer point that is as good as the relaxation's, if one is at hand."""
+        own, values = self.description, relaxed.values
+        if np.abs(values - np.rint(values))[self._integer].max(initial=0) <= _TOLERANCE:
+            return values
+        if self._complete is None:
+            return None
+        values = self._complete(np.where(self._integer, np.rint(values), values))
+        sums, (lower, upper) = own.matrix @ values, self._bounds
+        excesses = sums - own.row_upper, own.row_lower - sums, values - upper, lower - values
+        fits = np.concatenate(excesses).max() <= _INTEGER_TOLERANCE
+        return values if fits and costs @ values <= relaxed.objective + _TOLERANCE else None
+
     def _minimise(self, costs: FloatArray, seconds: float) -> Found:
         began = time.perf_counter()
         self._relaxation.set_objective(costs)
@@ -127,9 +146,8 @@ class MixedProgram:
         if relaxed.status != "optimal":
             bound = math.inf if relaxed.status == "infeasible" else -math.inf
             return Found(relaxed.status, None, bound)
-        whole = relaxed.values[self._integer]
-        if np.abs(whole - np.rint(whole)).max(initial=0) <= _TOLERANCE:
-            return Found("optimal", relaxed.values, relaxed.objective)
+        if (values := self._mended(relaxed, costs)) is not None:
+            return Found("optimal", values, relaxed.objective)
         seconds -= time.perf_counter() - began
         if seconds <= 0:
             return Found("time_limit", None, relaxed.objective)

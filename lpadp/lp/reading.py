@@ -23,7 +23,7 @@ from lpadp.mdp.errors import InputError
 _MOST_POWER = 4
 
 
-def _domain(variable: Any) -> tuple[float, float, bool]:
+def domain_of(variable: Any) -> tuple[float, float, bool]:
     """The bounds, and whether the variable is integer."""
     if not (variable.is_integer() or variable.is_continuous()):
         raise InputError(f"the domain of {variable.name} must be an interval of reals or integers")
@@ -46,7 +46,7 @@ def read_block(block: Any) -> tuple[Description, list[Any]]:
         raise InputError(f"the Pyomo model cannot be used: {error}") from error
     if len(form.objectives) > 1:
         raise InputError("the Pyomo model has several active objectives; deactivate all but one")
-    domains = np.reshape([_domain(variable) for variable in form.columns], (-1, 3))
+    domains = np.reshape([domain_of(variable) for variable in form.columns], (-1, 3))
     sides = np.array([row.bound_type for row in form.rows], np.int64)
     limits = np.array(form.rhs, np.float64)
     description = Description(
@@ -88,11 +88,9 @@ class Reader:
         if not node.is_potentially_variable() or (node.is_variable_type() and node.fixed):
             return self.form(pyo.value(node))
         if node.is_variable_type():
-            lower, upper, integer = _domain(node)
+            lower, upper, integer = domain_of(node)
             return {encoder.column(lower, upper, integer, integer): 1.0}
         parts = [self.form(argument) for argument in node.args]
-        if all(map(is_constant, parts)):
-            return self.form(pyo.value(node))
         if node.is_named_expression_type() or isinstance(node, numeric_expr.SumExpression):
             return combined((1, part) for part in parts)
         if isinstance(node, numeric_expr.NegationExpression):

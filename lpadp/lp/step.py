@@ -14,6 +14,7 @@ from lpadp.lp.mip import MixedProgram
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import InputError, LpadpError, ModelError
 from lpadp.mdp.listers import takes_time
+from lpadp.mdp.model import Model
 
 Expression = Any
 """A number or a Pyomo expression."""
@@ -46,8 +47,8 @@ def entries(vector: Expression) -> list[Expression]:
     return list(vector) if isinstance(vector, Iterable) else [vector]
 
 
-def stated(function: StepFunction, t: int) -> tuple[Any, Step]:
-    """The Pyomo model that `function` fills for period t, and its step, made of lists."""
+def stated(function: StepFunction, t: int, model: Model | None = None) -> tuple[Any, Step]:
+    """The Pyomo model that `function` fills for period t, and its step, which must fit `model`."""
     import pyomo.environ as pyo
 
     block = pyo.ConcreteModel()
@@ -62,6 +63,13 @@ def stated(function: StepFunction, t: int) -> tuple[Any, Step]:
         hint = "; outcomes must be (probability, next_state, cost)" * ("unpack" in str(error))
         raise ModelError(f"the step function: {type(error).__name__}: {error}{hint}") from error
     step = Step(entries(step.state), entries(step.action), outcomes)
+    if not (step.state and step.action and outcomes):
+        raise ModelError("a step needs a state, an action and at least one outcome")
+    if model and (len(step.state), len(step.action)) != (model.dimension, model.action_size):
+        raise ModelError(
+            f"the step's state and action have {len(step.state)} and {len(step.action)} "
+            f"entries, but the model's have {model.dimension} and {model.action_size}"
+        )
     if any(len(after) != len(step.state) for _, after, _ in outcomes):
         raise ModelError(f"every next state must have {len(step.state)} entries, like the state")
     if next(block.component_data_objects(pyo.Objective, active=True), None) is not None:
@@ -83,8 +91,8 @@ def _factor(encoder: Encoder, atoms: tuple[Atom, ...], level: Form) -> Form:
         return level
     if not others and kind == HINGE:
         return encoder.positive_part(combined([(1, level), (-a, {ONE: 1.0})]))
-    flags = encoder.levels(level)
-    return combined(zip(_table(atoms, tuple(flags)), flags.values(), strict=True))
+    values, flags = zip(*encoder.levels(level), strict=True)
+    return combined(zip(_table(atoms, tuple(map(round, values))), flags, strict=True))
 
 
 def _feature(encoder: Encoder, term: Term, state: list[Form]) -> Form:
@@ -109,11 +117,12 @@ class Worst:
 class StepProgram:
     """A step's constraints, with φ(x), E φ(x′) and the expected cost as linear forms.
 
-    It is built once. A search changes only the objective, and perhaps fixes the state.
+    It is built once. A search changes only the objective, and perhaps fixes the state. If it
+    always will, `given_state` leaves φ(x) out, as 0.
     """
 
     def __init__(
-        self, block: Any, step: Step, basis: Basis, terminal: Terminal | None = None
+        self, block: Any, step: Step, basis: Basis, terminal: Terminal | None, given_state: bool
     ) -> None:
         from lpadp.lp.reading import Reader
 
@@ -134,7 +143,7 @@ class StepProgram:
         try:
             if closed is None:
                 raise InputError("it is a Python function; use the built-in bases")
-            here = [_feature(encoder, term, state) for term in closed.terms]
+            here = [{} if given_state else _feature(encoder, term, state) for term in closed.terms]
             after = [
                 combined(
                     (1, encoder.product(p, _feature(encoder, term, x))) for p, x, _ in outcomes
@@ -144,12 +153,9 @@ class StepProgram:
         except InputError as error:
             raise type(error)(f"the basis {basis} cannot be put in a MIP: {error}") from None
         # Columns of their own let a search fix the state and the action by bounds alone.
-        self._place = [encoder.column(*encoder.reach(f), True, True) for f in state + action]
-        for column, entry in zip(self._place, state + action, strict=True):
-            encoder.require(0, 0, (1, {column: 1.0}), (-1, entry))
+        self._place = list(map(encoder.integer_copy, state + action))
         self._forms = encoder.matrix([*here, *after, cost, final]).T.tocsr()
-        self._program = MixedProgram(encoder.description())
-        self.feature_count = len(here)
+        self._program = MixedProgram(encoder.description(), encoder.complete)
 
     def search(
         self, factors: FloatArray, seconds: float = np.inf, fixed: IntArray | None = None
@@ -158,6 +164,22 @@ class StepProgram:
 
         `fixed` gives the state, or the state and the action.
         """
+        coefficients = self._forms @ factors
+        return self._maximise(coefficients[:-1], float(coefficients[-1]), seconds, fixed)
+
+    def allows(self, point: IntArray) -> bool:
+        return self.search(np.zeros(self._forms.shape[1]), fixed=point) is not None
+
+    def furthest(self, state: IntArray, direction: FloatArray) -> IntArray | None:
+        """The state's action with the largest direction · action, if it has any."""
+        objective = np.zeros(self._forms.shape[0] - 1)
+        objective[self._place[len(state) :]] = direction
+        best = self._maximise(objective, 0.0, np.inf, state)
+        return None if best is None or best.point is None else best.point[len(state) :]
+
+    def _maximise(
+        self, objective: FloatArray, constant: float, seconds: float, fixed: IntArray | None
+    ) -> Worst | None:
         own = self._program.description
         lower, upper = own.lower.copy(), own.upper.copy()
         if fixed is not None:
@@ -166,8 +188,6 @@ class StepProgram:
                 return None
             lower[columns] = upper[columns] = fixed
         self._program.set_bounds(lower, upper)
-        coefficients = self._forms @ factors
-        objective, constant = coefficients[:-1], float(coefficients[-1])
         found = self._program.solve(objective, seconds)
         if found.status == "infeasible":
             return None
@@ -178,3 +198,24 @@ class StepProgram:
             return Worst(None, -np.inf, bound, finished)
         point = found.values[self._place].astype(np.int64)
         return Worst(point, float(objective @ found.values) + constant, bound, finished)
+
+
+class StepPrograms:
+    """The MIP of each period, built when it is first needed."""
+
+    def __init__(
+        self, step: StepFunction, terminal: Terminal | None, basis: Basis, given_state: bool = False
+    ) -> None:
+        if not callable(step) or not (terminal is None or callable(terminal)):
+            raise InputError("step and terminal must be functions")
+        self._step, self._terminal, self._given_state = step, terminal, given_state
+        self.basis, self.is_timed = basis, takes_time(step, 1)
+        self._built: dict[tuple[int, bool], StepProgram] = {}
+
+    def at(self, model: Model, t: int) -> StepProgram:
+        terminal = self._terminal if t + 1 == model.horizon else None
+        key = t * self.is_timed, terminal is not None
+        if key not in self._built:
+            block, step = stated(self._step, t, model)
+            self._built[key] = StepProgram(block, step, self.basis, terminal, self._given_state)
+        return self._built[key]

@@ -162,7 +162,7 @@ def look_ahead(
     out = Lookahead.empty(model, len(states))
     if isinstance(value, StagedValueFunction):
         value = value.at_time(t + 1)
-    if isinstance(value, CompiledValue):
+    if isinstance(value, CompiledValue) and model.lists_actions:
         given = actions is not None
         if actions is not None:
             out.actions[:] = actions

@@ -41,10 +41,18 @@ class Model(ABC):
     varies_with_time: bool = False
     parallel: bool = True
     """False when the dynamics call Python, so that more threads would not help."""
+    lists_actions: bool = True
+    """False when the actions are too many to list, so that only `dynamics_for` works."""
 
     @abstractmethod
     def dynamics(self) -> AbstractContextManager[Record]:
         """A `Dynamics` record for the calling thread. Leaving turns a `Fault` into a ModelError."""
+
+    def dynamics_for(
+        self, states: IntArray, actions: IntArray, t: int
+    ) -> AbstractContextManager[Record]:
+        """Dynamics that need answer only for these states with these actions (n, k), at time t."""
+        return self.dynamics()
 
     def terminal(self, states: IntArray) -> FloatArray:
         """The value of each state at the horizon, in the user's sense."""

@@ -137,7 +137,7 @@ def as_actions(model: Model, states: IntArray, actions: ArrayLike, t: int = 0) -
         raise InputError(f"a policy must return actions of shape {shape}, not {batch.shape}")
     batch = batch.reshape(wanted)
     available = np.ones(len(states), np.bool_)
-    with model.dynamics() as dynamics:
+    with model.dynamics_for(states, batch, t) as dynamics:
         _mark_available(dynamics, states, t, batch, available)
     if not available.all():
         row = np.argmin(available)

@@ -106,7 +106,8 @@ def transitions(
             np.empty(outcomes),
             np.empty((outcomes, model.dimension), np.int64),
         )
-        with model.dynamics() as dynamics:
+        opened = model.dynamics() if actions is None else model.dynamics_for(states, actions, t)
+        with opened as dynamics:
             needed = _list(dynamics, states, t, chosen, out)
         if needed == (options, outcomes):
             return out

@@ -21,6 +21,7 @@ from lpadp.mdp.policy import (
 )
 from lpadp.mdp.records import NONE, Dynamics, Rule
 from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.unlisted import UnlistedModel
 
 _LOW_BITS = (1 << 16) - 1
 
@@ -131,6 +132,8 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
     factor = model.discount if discount is None else Criterion.of(discount).discount
     if getattr(value, "dimension", model.dimension) != model.dimension:
         raise InputError(f"{value} is not for states of {model.dimension} coordinates")
+    if isinstance(model, UnlistedModel):
+        return model.greedy(value, factor)
     if isinstance(value, StagedValueFunction):
         return GreedyPolicy(model, value, factor)
     if not isinstance(value, CompiledValue):
@@ -181,9 +184,8 @@ class RandomPolicy(CompiledPolicy):
         return stream_keys(rng, len(states)).reshape(-1, 1)
 
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
-        batch = self.model.as_states(states)
-        memory = self.memory(batch, self._rng)
-        return self.model.for_user(self.decide(batch, memory, self.model.as_time(t)))
+        batch, t = self.model.as_states(states), self.model.as_time(t)
+        return self.model.for_user(random_actions(self.model, batch, self._rng, t))
 
     def __repr__(self) -> str:
         return "<random policy>"
@@ -193,5 +195,7 @@ def random_actions(
     model: Model, states: IntArray, rng: np.random.Generator, t: int = 0
 ) -> IntArray:
     """One random action (n, k) in each checked state."""
+    if isinstance(model, UnlistedModel):
+        return model.random_actions(states, rng, t)
     policy = RandomPolicy(model)
-    return policy.decide(states, policy.memory(states, rng), t).reshape(len(states), -1)
+    return policy.decide(states, policy.memory(states, rng), t).reshape(-1, model.action_size)

@@ -89,7 +89,8 @@ def _trace(
 
 
 def runs_compiled(model: Model, policy: AnyPolicy) -> bool:
-    return isinstance(policy, CompiledPolicy) and model.same_dynamics(policy.model)
+    is_compiled = isinstance(policy, CompiledPolicy) and model.same_dynamics(policy.model)
+    return is_compiled and model.lists_actions
 
 
 class _PythonPolicy:
@@ -182,7 +183,7 @@ class Replications:
         """Move all runs toward time `until`, in one short call. Repeat until `t` is there."""
         if isinstance(self._policy, _PythonPolicy):
             self._runs = self._runs._replace(memory=self._policy.act(self.states, self.t))
-            with self.model.dynamics() as dynamics:
+            with self.model.dynamics_for(self.states, self._runs.memory, self.t) as dynamics:
                 _simulate(dynamics, GivenAction(), self._runs, self.t + 1, self._discount)
             self._policy.observe(self.states)
             self.t += 1

@@ -1,0 +1,103 @@
+"""Greedy decisions by MIP: as a policy, and as the search for violated rows at sampled states."""
+
+import math
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.alp.generation import TOLERANCE, Finding
+from lpadp.alp.pyomo_oracle import violation_factors
+from lpadp.alp.rows import BellmanRows, Rows
+from lpadp.alp.sample import Sample
+from lpadp.basis import Basis
+from lpadp.lp.step import StepPrograms
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import ModelError
+from lpadp.mdp.model import Model
+
+_MOST_REMEMBERED = 1_000_000
+_STATES_AT_ONCE = 16
+
+
+@runtime_checkable
+class DecidesByMip(Protocol):
+    def programs(self, basis: Basis) -> StepPrograms: ...
+
+
+def no_action(model: Model, state: IntArray) -> ModelError:
+    return ModelError(f"state {model.state_name(state)} has no action that meets the constraints")
+
+
+class MipPolicy:
+    """Takes an action that is best for cost + discount × E value(next state), and remembers it."""
+
+    def __init__(
+        self, model: Model, programs: StepPrograms, weights: FloatArray, discount: float
+    ) -> None:
+        self.model, self._programs, self._weights = model, programs, weights
+        self._discount = discount
+        self._remembered: dict[tuple[int, bytes], IntArray] = {}
+
+    def decide(self, state: IntArray, t: int, seconds: float = math.inf) -> IntArray | None:
+        """The action in a checked state, or None if time ran out."""
+        model = self.model
+        key = t if model.horizon else 0, state.tobytes()
+        if key not in self._remembered:
+            factors = violation_factors(model, self._weights, self._discount, t)
+            best = self._programs.at(model, t).search(factors, seconds, state)
+            if best is None:
+                raise no_action(model, state)
+            if best.point is None or not best.finished:
+                return None
+            if len(self._remembered) == _MOST_REMEMBERED:
+                self._remembered.clear()
+            self._remembered[key] = best.point[len(state) :]
+        return self._remembered[key]
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        batch, t = self.model.as_states(states), self.model.as_time(t)
+        actions = np.array([self.decide(state, t) for state in batch], np.int64)
+        return self.model.for_user(actions)
+
+    def __repr__(self) -> str:
+        return f"<greedy policy by MIP on {self._programs.basis}>"
+
+
+class MipScan:
+    """Each state costs a MIP, so a search resumes where the last ended, until it has enough."""
+
+    smoothing = 0.0
+
+    def __init__(
+        self, problem: BellmanRows, sample: Sample, rng: np.random.Generator, budget: Budget
+    ) -> None:
+        assert isinstance(problem.model, DecidesByMip)
+        self._problem, self._budget = problem, budget
+        self._programs = problem.model.programs(problem.basis)
+        self._places = rng.permutation(np.unique(np.c_[sample.times, sample.states], axis=0))
+
+    def search(
+        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
+    ) -> Finding:
+        problem, model = self._problem, self._problem.model
+        policy = MipPolicy(model, self._programs, problem.weights(variables), problem.discount)
+        found: list[Rows] = []
+        largest = relative = -math.inf
+        for first in range(0, len(self._places), _STATES_AT_ONCE):
+            if not complete and sum(len(rows.costs) for rows in found) >= problem.count:
+                self._places = np.roll(self._places, -first, axis=0)
+                return Finding(Rows.joined(found), complete=False)
+            labels = []
+            for place in self._places[first : first + _STATES_AT_ONCE]:
+                action = policy.decide(place[1:], int(place[0]), self._budget.remaining)
+                if action is None or self._budget.spent:
+                    return Finding(None, complete=False)
+                labels.append(np.concatenate([place, action]))
+            rows = problem.rebuild(np.array(labels))
+            over, shares = rows.violations(variables, typical_cost)
+            largest, relative = max(largest, over.max()), max(relative, shares.max())
+            if shares.max() > TOLERANCE:
+                found.append(rows[shares > TOLERANCE])
+        return Finding(Rows.joined(found) if found else None, True, float(largest), float(relative))

@@ -1,0 +1,165 @@
+"""A model whose actions are the feasible points of a Pyomo block."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lpadp.alp.mip_policy import MipPolicy, no_action
+from lpadp.alp.pyomo_oracle import PyomoOracle
+from lpadp.alp.sampling import Visits
+from lpadp.alp.suggestion import AlpSuggestion
+from lpadp.basis import Basis, PiecewiseLinear, Polynomial
+from lpadp.basis.value import LinearValue, StagedValue
+from lpadp.lp.step import StepFunction, StepPrograms, Terminal, stated
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.mdp.box import Box
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, ModelError
+from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import Policy, ValueFunction
+from lpadp.mdp.unlisted import Consequences, UnlistedModel
+
+if TYPE_CHECKING:
+    from lpadp.lp.batch import BatchStep
+
+_PIECES = 3
+_WALKS = 16
+
+
+class _Walks(Visits):
+    """Every state of a few runs, since each step costs a MIP."""
+
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        times = range(math.ceil(count / _WALKS))
+        return np.concatenate(self._states_at(model, times, _WALKS, rng))[:count]
+
+
+class PyomoMDP(UnlistedModel):
+    """A model from `step(m)`, which fills the empty Pyomo model `m` and returns an `lpadp.Step`.
+
+    The step's state and action are integer variables with bounds, its outcomes are expressions
+    in those, and the constraints of `m` say which actions a state has. With a horizon, `step` may
+    take a last argument `t`, and `terminal(state)` must work on numbers and on expressions.
+    """
+
+    box: Box
+
+    def __init__(
+        self,
+        step: StepFunction,
+        start: Sequence[int] | int,
+        *,
+        discount: float | None = None,
+        horizon: int | None = None,
+        criterion: str | None = None,
+        sense: str = "min",
+        terminal: Terminal | None = None,
+        name: str = "model",
+    ) -> None:
+        if sense not in ("min", "max"):
+            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
+        self.name, self.sense, self._step, self._terminal = name, sense, step, terminal
+        self.criterion = Criterion.of(discount, horizon, criterion)
+        self._plain = StepPrograms(step, terminal, Polynomial(0), given_state=True)
+        self.varies_with_time = self._plain.is_timed
+        self.check_criterion()
+        self._batches: dict[int, BatchStep] = {}
+        first = stated(step, 0)[1]
+        size = len(first.state)
+        self.start = np.atleast_1d(as_integers(start, "start")).copy()
+        if self.start.shape != (size,):
+            raise InputError(f"start must have {size} entries, like the step's state")
+        self.action_shape = (len(first.action),)
+        periods = range(self.horizon or 1) if self.varies_with_time else [0]
+        self.box = Box(
+            np.min([self._batch(t).lower[:size] for t in periods], axis=0),
+            np.max([self._batch(t).upper[:size] for t in periods], axis=0),
+        )
+        start_only = self.as_states(self.start[None])
+        self.consequences(start_only, self.random_actions(start_only, np.random.default_rng(0)))
+
+    def check_criterion(self) -> None:
+        if self.varies_with_time and self.horizon is None:
+            raise ModelError("a step that takes the time t needs a horizon")
+        if self.criterion.kind == "total":
+            raise ModelError("a PyomoMDP needs a discount, a horizon or the average criterion")
+
+    def _batch(self, t: int) -> "BatchStep":
+        from lpadp.lp.batch import BatchStep
+
+        t *= self.varies_with_time
+        if t not in self._batches:
+            self._plain.at(self, t)  # It refuses what a MIP cannot state.
+            self._batches[t] = BatchStep(*stated(self._step, t))
+        return self._batches[t]
+
+    def consequences(self, states: IntArray, actions: IntArray, t: int = 0) -> Consequences:
+        batch, points = self._batch(t), np.hstack([states, actions])
+        available = batch.allows(points)
+        if batch.has_helpers:
+            program = self._plain.at(self, t)
+            available[available] = [program.allows(point) for point in points[available]]
+        chances, after, payoffs = batch.outcomes(points)
+        totals, whole = chances.sum(axis=1), np.rint(after).astype(np.int64)
+        strays = (
+            (np.abs(after - whole) > 1e-9) | (whole < self.box.lower) | (whole > self.box.upper)
+        )
+        for broken, problem in (
+            ((chances < -1e-12).any(axis=1), "a probability is negative"),
+            (np.abs(totals - 1) > SUM_TOLERANCE, "the probabilities do not sum to 1"),
+            (
+                (strays.any(axis=2) & (chances > 0)).any(axis=1),
+                "a next state is fractional, or outside the bounds of the state's variables",
+            ),
+        ):
+            if (broken & available).any():
+                row = np.argmax(broken & available)
+                place = self.state_name(states[row]), self.action_name(actions[row])
+                raise ModelError(f"state {place[0]}, action {place[1]}: {problem}")
+        chances = np.maximum(chances, 0) / np.where(available, totals, 1.0)[:, None]
+        return Consequences(available, self.sign * (chances * payoffs).sum(axis=1), chances, whole)
+
+    def random_actions(self, states: IntArray, rng: np.random.Generator, t: int = 0) -> IntArray:
+        """The furthest actions in random directions."""
+        program, size = self._plain.at(self, t), self.action_size
+        actions = np.empty((len(states), size), np.int64)
+        for row, state in enumerate(states):
+            if (action := program.furthest(state, rng.standard_normal(size))) is None:
+                raise no_action(self, state)
+            actions[row] = action
+        return actions
+
+    def programs(self, basis: Basis) -> StepPrograms:
+        """The MIPs that choose an action in a given state."""
+        return StepPrograms(self._step, self._terminal, basis, given_state=True)
+
+    def greedy(self, value: ValueFunction, discount: float) -> Policy:
+        if not isinstance(value, StagedValue if self.horizon else LinearValue):
+            raise InputError(
+                f"{self.name} decides by MIP, which needs the value function of an approximate LP"
+                + " or one from lpadp.basis.linear_value" * (not self.horizon)
+            )
+        assert isinstance(value, StagedValue | LinearValue)
+        return MipPolicy(self, self.programs(value.basis), value.weights, discount)
+
+    def terminal(self, states: IntArray) -> FloatArray:
+        if self._terminal is None:
+            return np.zeros(len(states))
+        return as_floats([self._terminal(state) for state in states.tolist()], "terminal values")
+
+    def oracle(self) -> PyomoOracle:
+        return PyomoOracle(self._step, self._terminal)
+
+    def suggest_alp(self) -> AlpSuggestion:
+        """A sum of piecewise-linear functions of one coordinate, which keeps the MIPs small."""
+        basis: Basis = Polynomial(1)
+        for coordinate, ends in enumerate(zip(self.box.lower, self.box.upper, strict=True)):
+            knots = np.unique(np.rint(np.linspace(*ends, _PIECES + 1)))[1:-1]
+            basis += PiecewiseLinear(knots, [coordinate])
+        return AlpSuggestion(basis, _Walks())
+
+    def same_dynamics(self, other: Model) -> bool:
+        return isinstance(other, PyomoMDP) and other._step is self._step
