@@ -20,6 +20,8 @@ _FACTORED_STATES = 600
 """Past this, a sparse LU factor can fill in so much that it is only the last resort."""
 _EXACT, _ACCEPTED = 2e-15, 1e-11
 """Residuals, relative to the largest term of the equations."""
+_ACCEPTED_IF_SINGULAR = 1e-9
+"""Such equations are only as consistent as the stationary shares that they were made from."""
 
 Inverse = Callable[[FloatArray], FloatArray | None]
 
@@ -103,7 +105,7 @@ class System:
                 x, before = x + correction, error
                 residual, error = misfit(x)
                 setbacks += not error < before / 2
-            if error <= max(accuracy, _ACCEPTED):
+            if error <= max(accuracy, _ACCEPTED if self._leaving.any() else _ACCEPTED_IF_SINGULAR):
                 return x
         raise SolveError("the policy's chain mixes too slowly to be evaluated in floating point")
 
