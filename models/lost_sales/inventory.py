@@ -9,9 +9,9 @@ import numpy as np
 import pydantic
 from numpy.typing import ArrayLike
 
-from lpadp.alp.sampling import Mixture, Visits
+from lpadp.alp.sampling import Visits
 from lpadp.alp.suggestion import AlpSuggestion
-from lpadp.basis import Polynomial
+from lpadp.basis import Basis, Decay, Polynomial
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Positive
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.compiled import Record
@@ -162,8 +162,24 @@ class LostSales(Model):
         return {p.name: p for p in (self.base_stock(level), self.capped_base_stock(*capped))}
 
     def suggest_alp(self) -> AlpSuggestion:
-        sampler = Mixture([Visits(policy) for policy in self.heuristics().values()])
-        return AlpSuggestion(Polynomial(3 if self.lead_time <= 6 else 2), sampler)
+        sampler = Visits(self.heuristics()["capped-base-stock"])
+        # A cubic often turns down beyond the sample, and its policy then never orders.
+        basis: Basis = Polynomial(2)
+        if self.lead_time <= 10:
+            decay = Decay([1 - 1 / (1 + 1.4 * self.demand.mean)])
+            basis += decay * decay
+        return AlpSuggestion(basis, sampler)
+
+    def smaller_copy(self, max_states: int) -> tuple["LostSales", str]:
+        """The model at the longest lead time that has at most so many states, or else at 1."""
+        fields = {**self._given.model_dump(exclude={"lead_time"}), **self.criterion.keywords()}
+        copy = LostSales(1, **fields)
+        for lead_time in range(2, self.lead_time):
+            longer = LostSales(lead_time, **fields)
+            if longer.state_count > max_states:
+                break
+            copy = longer
+        return copy, f"a lead time of {copy.lead_time} in place of {self.lead_time}"
 
 
 def from_instance(instance: Instance) -> LostSales:

@@ -79,6 +79,73 @@ def test_base_stock_rules_order_up_to_their_level():
         model.base_stock(20)([[1, -2, 0]])
 
 
+# Zipkin (2008), for mean demand 5 and holding cost 1, at lead times 1 to 4.
+OPTIMA = {
+    ("poisson", 4): (4.04, 4.40, 4.60, 4.73),
+    ("poisson", 9): (5.44, 6.09, 6.53, 6.84),
+    ("geometric", 4): (9.82, 10.24, 10.47, 10.61),
+    ("geometric", 9): (14.51, 15.50, 16.14, 16.58),
+}
+
+
+@pytest.mark.parametrize("lead_time", [1, 2, 3, 4])
+@pytest.mark.parametrize(("distribution", "penalty"), OPTIMA)
+def test_published_optima(distribution, penalty, lead_time):
+    solution = lpadp.solve_exact(inventory(lead_time, penalty, distribution))
+    assert round(solution.gain, 2) == OPTIMA[distribution, penalty][lead_time - 1]
+
+
+@pytest.mark.parametrize(("penalty", "published"), [(4, 5.20), (9, 7.27)])
+def test_published_costs_of_the_best_base_stock_policy(penalty, published):
+    model = inventory(4, penalty)
+    policy = model.heuristics()["base-stock"]
+    assert round(lpadp.evaluate_exact(model, policy).gain, 2) == published
+    estimate = lpadp.evaluate(model, policy, precision=0.002)
+    assert estimate.mean == pytest.approx(published, abs=0.005 + 2 * estimate.half_width)
+
+
+@pytest.mark.parametrize("distribution", ["poisson", "geometric"])
+def test_the_search_finds_the_best_level_and_cap(distribution):
+    model = inventory(2, 6, distribution, mean=2)
+    costs = {
+        (level, cap): lpadp.evaluate_exact(model, model.capped_base_stock(level, cap)).gain
+        for level in range(model.max_position + 1)
+        for cap in range(level + 1)
+    }
+    found = model.heuristics()["capped-base-stock"]
+    assert lpadp.evaluate_exact(model, found).gain <= 1.001 * min(costs.values())
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(
+    lead_time=st.integers(1, 3),
+    distribution=st.sampled_from(["poisson", "geometric"]),
+    mean=st.floats(0.5, 2.5),
+    penalty=st.floats(0.5, 12),
+    max_order=st.none() | st.integers(1, 4),
+    criterion=st.sampled_from([{}, {"discount": 0.8}, {"horizon": 6}]),
+)
+def test_the_limit_on_the_position_loses_nothing(
+    lead_time, distribution, mean, penalty, max_order, criterion
+):
+    def optimum(**limits):
+        model = inventory(lead_time, penalty, distribution, mean, **limits, **criterion)
+        solution = lpadp.solve_exact(model, tol=1e-9)
+        return model, solution.value([model.start])[0] if criterion else solution.gain
+
+    model, limited = optimum(max_order=max_order)
+    roomy = optimum(max_order=max_order, max_position=model.max_position + 8)[1]
+    assert limited == pytest.approx(roomy, rel=1e-7)
+    if max_order is None:
+        assert optimum(max_order=model.newsvendor_order)[1] == pytest.approx(roomy, rel=1e-7)
+
+
+def test_the_suggested_alp_beats_base_stock():
+    model = lpadp.load("lost-sales-4")
+    policy = lpadp.solve_alp(model, samples=4000).policy
+    assert 6.835 < lpadp.evaluate_exact(model, policy).gain < 7.1
+
+
 INSTANCE = """
 model = "lost-sales"
 lead_time = 2
