@@ -34,7 +34,7 @@ def state_texts(model: Model, states: IntArray) -> list[str]:
 
 def action_texts(model: Model, states: IntArray, actions: IntArray) -> list[str]:
     """The name, or else the numbers, of the action taken in each state."""
-    rows = np.reshape(actions, (len(states), model.action_size))
+    rows = np.reshape(actions, (len(states), model.action_size)).astype(np.int64)
     if isinstance(model, OwnActionsMDP):
         return _texts(model.action_labels[states, rows], model.labels)
     return _texts(rows, model.action_names if isinstance(model, TabularMDP) else None)
@@ -49,6 +49,8 @@ def table_states(model: Model) -> IntArray:
             f"{model.name} has infinitely many states, so no table holds its policy; "
             "give it capacities, or call solution.policy(states) from Python"
         )
+    elif getattr(model, "state_count", 0) > MAX_STATES:
+        raise TooLargeError(f"{model.name} has more than {MAX_STATES:,} states, too many to list")
     else:
         states = all_states(model, MAX_STATES if model.parallel else MAX_STATES // 10)
     if len(states) * (model.horizon or 1) > MAX_DECISIONS:

@@ -1,0 +1,97 @@
+"""Policies written as CSV, from Python and from the command line."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import lpadp
+from lpadp.cli import app
+
+WRITTEN = {
+    "NA": "NA",
+    "007": "007",
+    "-5": "-5",
+    "+1.5e3": "+1.5e3",
+    "'quoted": "'quoted",
+    'a, "b"\nc': 'a, "b"\nc',
+    "[bold]é": "[bold]é",
+    "=A1": "'=A1",
+    "-5-5": "'-5-5",
+    "-inf": "'-inf",
+    "+": "'+",
+    "@home": "'@home",
+}
+
+
+def rows_of(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def solve(*arguments):
+    return CliRunner().invoke(app, ["solve", *map(str, arguments)])
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    """State i can stay for i a step, by an action of its own name, or for more."""
+    with open(tmp_path / "model.csv", "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["state", "action", "next_state", "probability", "cost"])
+        for cost, (name, written) in enumerate(WRITTEN.items()):
+            writer.writerows([[name, "dear", name, 1, 99], [written, name, name, 1, cost]])
+    return tmp_path / "model.csv"
+
+
+def test_names_survive_from_the_model_to_the_policy(model_file):
+    out = model_file.with_name("policy.csv")
+    result = solve(model_file, "--discount", 0.95, "--policy-out", out, "--json", "--method", "alp")
+    assert json.loads(result.stdout)["status"] == "solved"
+    header, *rows = rows_of(out)
+    assert header == ["state", "action", "value"]
+    assert [row[:2] for row in rows] == [[cell, cell] for cell in WRITTEN.values()]
+    np.testing.assert_allclose([float(row[2]) for row in rows], 20 * np.arange(12), atol=1e-3)
+    assert lpadp.load(model_file, discount=0.5).state_names == tuple(WRITTEN)
+
+
+def test_a_horizon_adds_the_later_actions(tmp_path):
+    # Investing pays 3 a step from then on, so it is worth it until the last step.
+    P = np.array([[[1, 0], [0, 1]], [[0, 1], [0, 1]]])
+    rewards, names = [[1, 0], [3, -np.inf]], ["spend", "invest"]
+    model = lpadp.TabularMDP(P, rewards=rewards, horizon=3, action_names=names)
+    lpadp.write_policy(lpadp.solve_exact(model), tmp_path / "policy.csv")
+    assert rows_of(tmp_path / "policy.csv")[:2] == [
+        ["state", "action", "value", "action_at_1", "action_at_2"],
+        ["0", "invest", "6.0", "invest", "spend"],
+    ]
+
+
+def test_a_finite_family_lists_its_states_as_vectors(tmp_path):
+    out = tmp_path / "orders.csv"
+    assert solve("lost-sales-2", "--no-heuristics", "--policy-out", out).exit_code == 0
+    orders = {state: int(order) for state, order, _ in rows_of(out)[1:]}
+    assert len(orders) == lpadp.load("lost-sales-2").state_count
+    assert orders["(0, 0)"] > orders["(10, 8)"]
+
+
+@pytest.mark.parametrize(
+    ("instance", "out", "message"),
+    [
+        ("four-queue", "policy.csv", "infinitely many states"),
+        ("lost-sales-10", "policy.csv", "too many to list"),
+        ("model.csv", "model.csv", "would overwrite the model"),
+        ("model.csv", "missing/policy.csv", "there is no folder"),
+        ("model.csv", ".", "not an ordinary file"),
+    ],
+)
+def test_what_cannot_be_written_is_refused_first(model_file, monkeypatch, instance, out, message):
+    monkeypatch.chdir(model_file.parent)
+    monkeypatch.setattr(lpadp, "solve", lambda *args, **keywords: pytest.fail("it began to solve"))
+    before = model_file.read_bytes()
+    result = solve(instance, "--discount", 0.9, "--policy-out", out)
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert [path.read_bytes() for path in model_file.parent.iterdir()] == [before]
