@@ -33,6 +33,7 @@ _HOMES = {
     "lpadp.simulation.policies": ("RandomPolicy", "greedy"),
     "lpadp.study.compare": ("Comparison", "compare"),
     "lpadp.study.solve": ("bound", "solve"),
+    "lpadp.study.validate": ("Validation", "validate"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
@@ -78,6 +79,8 @@ if TYPE_CHECKING:
     from lpadp.study.compare import compare as compare
     from lpadp.study.solve import bound as bound
     from lpadp.study.solve import solve as solve
+    from lpadp.study.validate import Validation as Validation
+    from lpadp.study.validate import validate as validate
 else:
     __all__ = sorted([*_MODULES, *_HOME_OF])
 

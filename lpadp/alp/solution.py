@@ -9,7 +9,7 @@ from lpadp.alp.master import Master
 from lpadp.alp.rows import SIDE_ROW
 from lpadp.alp.sample import Sample
 from lpadp.basis import Basis
-from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.solution import Occupancy, Solution
@@ -21,6 +21,8 @@ class AlpSolution(Solution):
     basis: Basis
     states: IntArray
     """The states that were listed for the LP, through all its periods."""
+    relevance: tuple[IntArray, FloatArray] | None = None
+    """The states that the objective weighs, and their weights. None where an oracle set them."""
     criterion: Criterion
     """The LP's own, which may be a stand-in for the model's."""
     violation: float | None

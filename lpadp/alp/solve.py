@@ -1,7 +1,7 @@
 """The approximate linear program (Schweitzer and Seidmann 1985; de Farias and Van Roy 2003)."""
 
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from lpadp.alp.smoothed import GROUPS, Smoothed
 from lpadp.alp.solution import AlpSolution, solution_from
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.basis.base import Basis, BasisLike, as_basis
+from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, whole_number
@@ -129,10 +130,13 @@ class _Job:
         can_draw_more = source.is_drawn and self.oracle is None
         for _ in range(1 + _MOST_DOUBLINGS * can_draw_more):
             sample = source.draw(rng)
+            weighed, weights = weighted = source.weighted(sample)
             try:
-                return solution_from(self._generate(source, sample, rng, budget), sample, budget)
+                generation = self._generate(source, sample, weighted, rng, budget)
             except Unbounded:
                 continue
+            relevance = None if self.oracle_sets_relevance else (weighed.states, weights)
+            return replace(solution_from(generation, sample, budget), relevance=relevance)
         if self.oracle is not None or (source.is_complete and self.decisions is None):
             raise SolveError("the LP is unbounded, so the optimal cost is infinite from some state")
         origin = "drawn" if can_draw_more else "given"
@@ -143,9 +147,14 @@ class _Job:
         )
 
     def _generate(
-        self, source: Source, sample: Sample, rng: np.random.Generator, budget: Budget
+        self,
+        source: Source,
+        sample: Sample,
+        weighted: tuple[Sample, FloatArray],
+        rng: np.random.Generator,
+        budget: Budget,
     ) -> Generation:
-        model, (weighed, relevance) = self.model, source.weighted(sample)
+        model, (weighed, relevance) = self.model, weighted
         proves = source.is_complete and self.decisions is None
         if self.decisions is not None:
             sample = sample.with_random_actions(model, self.decisions, rng)

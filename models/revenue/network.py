@@ -161,6 +161,16 @@ class NetworkRevenue(Model):
         linear: dict[str, Method] = {"affine": solve_affine, "deterministic": solve_deterministic}
         return tabled | linear if fits(self) else linear | tabled
 
+    def smaller_copy(self, max_states: int) -> tuple["NetworkRevenue", str]:
+        """The network with its seats and its demand scaled down alike."""
+        share, seats = 1.0, self.capacities
+        while np.prod(seats + 1.0) > max_states and seats.max() > 1:
+            share *= 0.95
+            seats = np.ceil(share * self.capacities).astype(np.int64)
+        demand = self.probabilities * (seats.sum() / max(self.capacities.sum(), 1))
+        copy = NetworkRevenue(seats, self.incidence, self.fares, demand, discount=self.discount)
+        return copy, f"{tuple(seats.tolist())} seats, and demand scaled down to match"
+
     def heuristics(self) -> dict[str, Policy]:
         """First come, first served, and the bid prices of the deterministic LP."""
         return {"first-come": first_come(self), "fixed-prices": solve_deterministic(self).policy}

@@ -1,0 +1,232 @@
+"""An approximation beside the exact answer."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lpadp.alp.solution import AlpSolution
+from lpadp.formats.policies import action_texts, state_texts
+from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.model import Model
+from lpadp.mdp.solution import Solution
+from lpadp.simulation.policies import GreedyPolicy, greedy
+from lpadp.study import theory
+from lpadp.study.audit import TOLERANCE, Audit, audit
+from lpadp.study.copies import Copy, listable_copy
+from lpadp.study.solve import solve
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A state where the policy's decision is worse than the best one. Names are text."""
+
+    state: str
+    t: int | None
+    action: str
+    best_action: str
+    regret: float
+    """The loss from taking this decision once, and acting optimally from then on."""
+    visits: float
+    """Expected and discounted or, under average cost, the share of the steps."""
+    loss: float
+    """visits × regret: this decision's part of the gap."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Validation:
+    """Exact figures for `model`, in the user's sense. Gaps, errors and losses are positive."""
+
+    model: Model
+    """The model that was solved exactly, which is a copy if `smaller_copy` says so."""
+    smaller_copy: str | None
+    states: int
+    optimum: float
+    """From the start state, as is `policy_value`."""
+    policy_value: float
+    gap: float
+    max_error: float
+    weighted_error: float
+    """The mean of |value − optimal value| over the policy's visits."""
+    error_criterion: Criterion
+    """The one that the values approximate: the model's, or a discounted stand-in."""
+    wrong_states: int
+    wrong_share: float
+    """The share of the policy's visits in which it takes a wrong decision."""
+    mistakes: tuple[Mistake, ...]
+    """The costliest first."""
+    bounds: tuple[theory.BoundCheck, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def relative_gap(self) -> float:
+        """The gap as a share of the optimum."""
+        if self.optimum == 0:
+            return math.inf if self.gap else 0.0
+        return self.gap / abs(self.optimum)
+
+    @property
+    def bounds_hold(self) -> bool:
+        """Whether every bound holds whose conditions are met."""
+        return all(bound.holds is not False for bound in self.bounds)
+
+    def figures(self) -> dict[str, str]:
+        """The main figures as text."""
+        payoff, share = self.model.payoff, self.relative_gap
+        return {
+            f"optimal {payoff}": f"{self.optimum:.7g}",
+            f"policy's {payoff}": f"{self.policy_value:.7g}",
+            "gap": f"{self.gap:.4g}" + f" ({100 * share:.3g}%)" * math.isfinite(share),
+            "largest value error": f"{self.max_error:.4g}",
+            "value error by visits": f"{self.weighted_error:.4g}",
+            "wrong decisions": f"in {self.wrong_states:,} of {self.states:,} states, "
+            f"on {100 * self.wrong_share:.3g}% of visits",
+        }
+
+    def __repr__(self) -> str:
+        lines = [f"{name:23}{text}" for name, text in self.figures().items()]
+        failed = [bound.name for bound in self.bounds if bound.holds is False]
+        lines.append(f"{'bounds that fail':23}{'; '.join(failed) or 'none'}")
+        return "\n".join([*lines, *self.notes])
+
+
+def _wrong(found: Audit) -> list[Any]:
+    """For each stage, where the regret is more than the exact values' own error."""
+    return [stage.regret > 4 * TOLERANCE * max(found.scale, 1.0) for stage in found.stages]
+
+
+def _mistakes(found: Audit, count: int) -> tuple[Mistake, ...]:
+    model = found.model
+    mistakes: list[Mistake] = []
+    for stage, wrong in zip(found.stages, _wrong(found), strict=True):
+        rows = np.flatnonzero(wrong)
+        regrets, visits = stage.regret[rows], stage.visits[rows]
+        losses = np.where(visits > 0, regrets, 0.0) * visits
+        worst = np.lexsort((-regrets, -losses))[:count]
+        states = stage.states[rows[worst]]
+        mistakes += map(
+            Mistake,
+            state_texts(model, states),
+            [stage.t if model.horizon else None] * len(worst),
+            action_texts(model, states, stage.actions[rows[worst]]),
+            action_texts(model, states, stage.best_actions[rows[worst]]),
+            *(figures[worst].tolist() for figures in (regrets, visits, losses)),
+        )
+    return tuple(sorted(mistakes, key=lambda each: (-each.loss, -each.regret))[:count])
+
+
+def _own_criterion(model: Model, solution: Solution) -> Criterion:
+    """What the values approximate: the solution's `criterion`, or what its policy is greedy for."""
+    if isinstance(stated := getattr(solution, "criterion", None), Criterion):
+        return stated
+    policy = solution.policy
+    if isinstance(policy, GreedyPolicy) and (policy.discount < 1 or model.horizon is not None):
+        return Criterion.of(policy.discount, model.horizon)
+    return solution.model.criterion
+
+
+def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solution:
+    """The solution's counterpart on a smaller copy."""
+    if copy.is_truncated:
+        policy = solution.policy
+        if isinstance(policy, GreedyPolicy):
+            # Otherwise it could wait for ever on a move that the edge forbids.
+            policy = greedy(copy.model, policy.value, policy.discount)
+        return replace(solution, policy=policy, bound=None)
+    options: dict[str, Any] = {}
+    if isinstance(solution, AlpSolution):
+        discount = solution.criterion.discount
+        options = {"basis": solution.basis, "discount": discount if discount < 1 else None}
+    budget.report("Solving the smaller copy", solution.method)
+    try:
+        limit = None if math.isinf(budget.remaining) else budget.remaining + 1e-9
+        return solve(copy.model, solution.method, time_limit=limit, seed=seed, **options)
+    except (InputError, SolveError) as error:
+        raise type(error)(
+            f"solving a smaller copy, with {copy.description}, failed: {error}. "
+            "Solve a smaller model of your own, and validate that"
+        ) from None
+
+
+def _notes(copy: Copy, found: Audit, criterion: Criterion) -> tuple[str, ...]:
+    notes = []
+    if copy.description is not None:
+        notes.append(
+            f"The model is too large to list, so all this is for a copy with {copy.description}."
+        )
+        notes.append(
+            "An optimal policy can gain from the copy's edge, which widens the gap and the errors."
+            if copy.is_truncated
+            else "The copy was solved afresh by the same method."
+        )
+    if criterion != copy.model.criterion:
+        notes.append(
+            f"The values approximate {copy.model.payoff}s {criterion}, "
+            "so the value errors and their bounds are for that stand-in."
+        )
+    if found.has_infinite_values:
+        notes.append("States whose optimal value is infinite are left out.")
+    if found.gains_differ:
+        notes.append("The optimal gain differs between states, so losses need not sum to the gap.")
+    return tuple(notes)
+
+
+def validate(
+    model: Model,
+    solution: Solution,
+    *,
+    max_states: int | None = None,
+    mistakes: int = 10,
+    time_limit: float | None = None,
+    seed: int = 0,
+    progress: ProgressCallback | None = None,
+) -> Validation:
+    """Solve the model exactly, and measure a solution's values and policy against that.
+
+    A model with more than `max_states` states is replaced by a smaller copy, which the result
+    describes. `mistakes` is how many wrong decisions to list. `seed` matters only where the
+    copy has to be solved afresh.
+    """
+    if not isinstance(solution, Solution):
+        raise InputError(f"validate takes a model and then a Solution, not {solution!r}")
+    if (model.dimension, model.sense) != (solution.model.dimension, solution.model.sense):
+        raise InputError(f"the solution is for {solution.model!r}, not for {model!r}")
+    budget, mistakes = Budget(time_limit, progress), whole_number("mistakes", mistakes, 0)
+    copy = listable_copy(model, max_states)
+    if copy.description is not None:
+        solution = _for_copy(copy, solution, budget, seed)
+    criterion = _own_criterion(copy.model, solution)
+    if criterion.horizon != model.horizon:
+        raise InputError(f"the solution is {criterion}, but the model is {model.criterion}")
+
+    found = own = audit(copy.model, solution, budget)
+    if criterion != copy.model.criterion:
+        own = audit(copy.model.with_criterion(**criterion.keywords()), solution, budget)
+    # What a solution proves is about the model that it was found for.
+    is_own_model = not copy.is_truncated and copy.model.same_dynamics(solution.model)
+    bounds = [*theory.residual_bounds(own), theory.policy_bound(own)]
+    bounds += theory.method_bounds(own, solution, is_own_model)
+    if solution.bound is not None and is_own_model and model.criterion == solution.model.criterion:
+        bounds.insert(0, theory.reported_bound(found, solution.bound))
+
+    # A stand-in's errors are weighed by the visits that the model's own criterion counts.
+    weighed = own if found.has_infinite_values or own.has_infinite_values else found
+    return Validation(
+        model=copy.model,
+        smaller_copy=copy.description,
+        states=sum(len(stage.states) for stage in found.stages),
+        optimum=model.sign * found.optimum + 0.0,
+        policy_value=model.sign * found.achieved + 0.0,
+        gap=found.gap,
+        max_error=max(float(np.abs(stage.error).max()) for stage in own.stages),
+        weighted_error=weighed.mean([np.abs(stage.error) for stage in own.stages]),
+        error_criterion=criterion,
+        wrong_states=int(sum(map(np.count_nonzero, _wrong(found)))),
+        wrong_share=found.mean(_wrong(found)),
+        mistakes=_mistakes(found, mistakes),
+        bounds=tuple(bounds),
+        notes=_notes(copy, found, criterion),
+    )
