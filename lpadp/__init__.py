@@ -23,6 +23,7 @@ _HOMES = {
     "lpadp.improvement.solve": ("improve",),
     "lpadp.mdp.check": ("check_model",),
     "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
+    "lpadp.mdp.factored": ("Action", "FactoredModel", "Local"),
     "lpadp.mdp.functions": ("MDP",),
     "lpadp.mdp.model": ("Model",),
     "lpadp.mdp.solution": ("Solution",),
@@ -66,6 +67,9 @@ if TYPE_CHECKING:
     from lpadp.mdp.errors import ModelError as ModelError
     from lpadp.mdp.errors import SolveError as SolveError
     from lpadp.mdp.errors import TooLargeError as TooLargeError
+    from lpadp.mdp.factored import Action as Action
+    from lpadp.mdp.factored import FactoredModel as FactoredModel
+    from lpadp.mdp.factored import Local as Local
     from lpadp.mdp.functions import MDP as MDP
     from lpadp.mdp.model import Model as Model
     from lpadp.mdp.solution import Solution as Solution

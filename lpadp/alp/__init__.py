@@ -1,5 +1,6 @@
 """Approximate linear programs: sampling and row generation."""
 
+from lpadp.alp.elimination import Elimination
 from lpadp.alp.pyomo_oracle import PyomoOracle
 from lpadp.alp.sampling import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
 from lpadp.alp.search import Answer, Oracle, Question
@@ -9,6 +10,7 @@ __all__ = [
     "AllStates",
     "AlpSuggestion",
     "Answer",
+    "Elimination",
     "Geometric",
     "Mixture",
     "Oracle",

@@ -23,6 +23,7 @@ from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.mdp.compiled import kernel
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import TooLargeError
+from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.transitions import Transitions, free_stays, transitions
 
@@ -32,6 +33,9 @@ SIDE_ROW = -1
 """The time in the label of a row that is not a Bellman inequality."""
 _ENTRIES_AT_ONCE = 1 << 18
 _WIDEST_DENSE = 500
+
+_Step = tuple[FloatArray, FloatArray, FloatArray]
+"""The costs, φ(x), and φ(x) − discount × E φ(x′)."""
 
 
 @dataclass(frozen=True)
@@ -156,13 +160,11 @@ class BellmanRows:
 
         The feature of g is 1.
         """
-        listed = transitions(self.model, states, actions)
-        here, change = self._differences(self.basis, states, listed)
+        costs, here, change = self._factored(states, actions) or self._listed(0, states, actions)
         if len(self.columns) < self._width:
             here, change = here[:, self.columns], change[:, self.columns]
         gain = np.ones((len(states), int(self.has_gain)))
-        costs = listed.costs.reshape(len(states), -1).sum(axis=1, keepdims=True)
-        return np.hstack([here, gain]), np.hstack([change, gain, costs])
+        return np.hstack([here, gain]), np.hstack([change, gain, costs[:, None]])
 
     def rebuild(self, labels: IntArray) -> Rows:
         times, states, actions = np.split(labels, [1, 1 + self.model.dimension], axis=1)
@@ -174,16 +176,9 @@ class BellmanRows:
         return Rows(matrix, limits, np.full((len(limits), width), SIDE_ROW, np.int64))
 
     def _build(self, t: int, states: IntArray, actions: IntArray) -> Rows:
-        model, count = self.model, len(states)
-        listed = transitions(model, states, actions, t)
-        costs = listed.costs.reshape(count, -1).sum(axis=1)
-        here, change = self._differences(self.basis, states, listed)
-        if self.criterion.kind == "total":
-            ends = free_stays(listed, states).some
-            change[ends] = here[ends]
+        count = len(states)
+        costs, here, change = self._factored(states, actions) or self._listed(t, states, actions)
         if t + 1 == self.criterion.horizon:
-            final, fall = self._differences(lambda x: model.terminal(x)[:, None], states, listed)
-            costs += model.sign * (final - fall).ravel()
             blocks = here[:, self.columns]
         elif self.criterion.horizon:
             blocks = np.hstack([here[:, self.columns], (change - here)[:, self.columns]])
@@ -192,6 +187,27 @@ class BellmanRows:
             blocks = np.hstack([blocks, np.ones((count, 1))]) if self.has_gain else blocks
         labels = np.hstack([np.full((count, 1), t), states, actions])
         return Rows(self._placed(blocks, t * len(self.columns)), costs, labels)
+
+    def _listed(self, t: int, states: IntArray, actions: IntArray) -> _Step:
+        model = self.model
+        listed = transitions(model, states, actions, t)
+        costs = listed.costs.reshape(len(states), -1).sum(axis=1)
+        here, change = self._differences(self.basis, states, listed)
+        if self.criterion.kind == "total":
+            ends = free_stays(listed, states).some
+            change[ends] = here[ends]
+        if t + 1 == self.criterion.horizon:
+            final, fall = self._differences(lambda x: model.terminal(x)[:, None], states, listed)
+            costs += model.sign * (final - fall).ravel()
+        return costs, here, change
+
+    def _factored(self, states: IntArray, actions: IntArray) -> _Step | None:
+        """The same with no list of outcomes, where the model and the basis both factorise."""
+        model, form = self.model, self.basis.closed_form(self.model.dimension)
+        if not isinstance(model, FactoredModel) or form is None or self.criterion.kind == "total":
+            return None
+        (costs, chances), here = model.step(states, actions), self.basis(states)
+        return costs, here, here - self.discount * form.products.means(chances)
 
     def _differences(
         self, function: Callable[[IntArray], FloatArray], states: IntArray, listed: Transitions

@@ -32,6 +32,8 @@ class Question:
     discount: float
     seconds: float
     """The time that is left, which may be infinite or 0."""
+    gain: float = 0.0
+    """The g, as a cost. A row is violated by the figure that is searched, plus this."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,9 @@ class Search:
         problem, model = self._problem, self._problem.model
         value = problem.value(variables)
         answer = self._oracle.search(
-            Question(model, value, problem.discount, self._budget.remaining)
+            Question(
+                model, value, problem.discount, self._budget.remaining, problem.gain(variables)
+            )
         )
         states = model.as_states(answer.states)
         actions = as_rows(answer.actions, "an oracle's actions", model.action_size)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lpadp.alp.columns import ColumnGeneration
+from lpadp.alp.elimination import elimination_for
 from lpadp.alp.generation import Generation, RowFinder, Unbounded
 from lpadp.alp.master import Master
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
@@ -69,12 +70,12 @@ def solve_alp(
     wants_list = [name for name, value in listed_only.items() if value is not None]
     if oracle is not None and wants_list:
         raise InputError(f"{wants_list[0]}= works on listed states, so it takes no oracle")
+    if basis is not None or columns is None:
+        basis = suggestion_for(model).basis if basis is None else as_basis(basis)
     cannot_list_all = not model.lists_actions and isinstance(states, str | AllStates)
     wants_search = cannot_list_all or (model.lists_actions and states is None and samples is None)
-    if wants_search and not wants_list and isinstance(model, OffersOracle):
-        oracle = oracle or model.oracle()
-    if basis is None and columns is None:
-        basis = suggestion_for(model).basis
+    if oracle is None and basis is not None and wants_search and not wants_list:
+        oracle = _own_oracle(model, basis, criterion)
     own_relevance = oracle is not None and states is None and relevance is None
     if states is None and oracle is not None and model.lists_actions:
         states, samples = Visits(), samples or _PILOT_SAMPLES
@@ -86,7 +87,7 @@ def solve_alp(
     job = _Job(
         model,
         criterion,
-        None if basis is None else as_basis(basis),
+        basis,
         None if decisions is None else whole_number("decisions", decisions),
         oracle,
         own_relevance,
@@ -95,6 +96,12 @@ def solve_alp(
     )
     with serial_blas():
         return job.solve(source, generator(seed, "constraint sampling"), budget)
+
+
+def _own_oracle(model: Model, basis: Basis, criterion: Criterion) -> Oracle | None:
+    if isinstance(model, OffersOracle):
+        return model.oracle()
+    return elimination_for(model, basis, criterion)
 
 
 def _criterion(model: Model, discount: float | None) -> Criterion:

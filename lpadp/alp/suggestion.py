@@ -5,6 +5,9 @@ from typing import Protocol, runtime_checkable
 
 from lpadp.alp.sampling import AllStates, Sampler, Visits
 from lpadp.basis import Basis, Indicator, PiecewiseLinear, Polynomial
+from lpadp.basis.selection import Terms
+from lpadp.basis.terms import EQUALS, Atom
+from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.tabular import TabularMDP
 
@@ -35,6 +38,9 @@ def suggestion_for(model: Model) -> AlpSuggestion:
             return AlpSuggestion(Indicator(count), AllStates())
         knots = [count * knot // _TABULAR_COLUMNS for knot in range(1, _TABULAR_COLUMNS)]
         return AlpSuggestion(PiecewiseLinear(knots), AllStates())
-    basis = Polynomial(3 if model.dimension <= 6 else 2)
+    basis: Basis = Polynomial(3 if model.dimension <= 6 else 2)
+    if isinstance(model, FactoredModel):
+        places = [(c, level) for c, count in enumerate(model.levels) for level in range(1, count)]
+        basis = Terms(((), *((Atom(c, EQUALS, level),) for c, level in places)))
     listable = model.box is not None and model.box.size <= _LISTED_STATES
     return AlpSuggestion(basis, AllStates() if listable else Visits())

@@ -131,6 +131,22 @@ class WeightedTerms(NamedTuple):
                 coordinate, level, rank
             )
 
+    def factorises(self) -> bool:
+        return True
+
+    def blend(self, coordinate: int, chances: FloatArray) -> float:
+        mean = 0.0
+        for level in range(len(chances)):
+            mean += chances[level] * self.own_at(coordinate, level)
+        total, self.own[coordinate] = mean - self.own[coordinate], mean
+        for rank in range(self.ranks()):
+            slot, mean = index(rank * len(self.own) + coordinate), 0.0
+            for level in range(len(chances)):
+                mean += chances[level] * self.shared_at(coordinate, level, rank)
+            total += (mean - self.shared[slot]) * self.slope(slot)
+            self.shared[slot] = mean
+        return float(total)
+
     def at(self, state: IntArray, t: int) -> float:
         total = self.constant
         for coordinate in range(len(state)):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import kernel
+from lpadp.mdp.compiled import inlined, kernel
 from lpadp.mdp.parallel import in_parallel
 
 POWER, DECAY, HINGE, EQUALS, BUMP = range(5)
@@ -115,6 +115,17 @@ class Products(NamedTuple):
         in_parallel(work, len(states), grain=1 + 100_000 // out.shape[1])
         return out
 
+    def means(self, chances: FloatArray) -> FloatArray:
+        """Every term's mean, (n, K), when coordinate c is level l with chances[n, c, l].
+
+        The coordinates are independent, so a product's mean is the product of its factors'.
+        """
+        table = self.factor_table(chances.shape[2])
+        factors = np.einsum("nfl,lf->nf", chances[:, self.coordinates], table, order="C")
+        out = np.empty((len(chances), len(self.factor_start) - 1))
+        _multiply_rows(self, factors, out)
+        return out
+
     def factor_table(self, levels: int) -> FloatArray:
         """Every factor at 0, 1, …, levels − 1, with shape (levels, factors)."""
         count = len(self.coordinates)
@@ -136,8 +147,19 @@ def _features(products: Products, states: IntArray, scratch: FloatArray, out: Fl
             # The next states of one state differ in few coordinates, and powers are slow.
             if row == 0 or level != states[row - 1, coordinate]:
                 scratch[factor] = factor_value(products.atom_start, products.atoms, factor, level)
-        for term in range(out.shape[1]):
-            product = 1.0
-            for entry in range(products.factor_start[term], products.factor_start[term + 1]):
-                product *= scratch[products.factors[entry]]
-            out[row, term] = product
+        _multiply(products, scratch, out[row])
+
+
+@kernel
+def _multiply_rows(products: Products, factors: FloatArray, out: FloatArray) -> None:
+    for row in range(len(out)):
+        _multiply(products, factors[row], out[row])
+
+
+@inlined
+def _multiply(products: Products, factors: FloatArray, out: FloatArray) -> None:
+    for term in range(len(out)):
+        product = 1.0
+        for entry in range(products.factor_start[term], products.factor_start[term + 1]):
+            product *= factors[products.factors[entry]]
+        out[term] = product

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.basis.layout import WeightedTerms
+from lpadp.basis.standard import Polynomial
 from lpadp.mdp.arrays import FloatArray, as_floats, as_rows, private_copy
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
@@ -67,6 +68,8 @@ class StagedValue(StagedValueFunction):
     def at_time(self, t: int) -> ValueFunction:
         model, t = self.model, whole_number("t", t, 0)
         if t == len(self.weights):
+            if type(model).terminal is Model.terminal:  # Compiled, so that nothing is listed.
+                return linear_value(Polynomial(0), [0.0], model.dimension)
             return lambda states, t=0: model.terminal(model.as_states(states))
         return linear_value(self.basis, self.weights[model.as_time(t)], model.dimension)
 

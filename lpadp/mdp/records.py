@@ -6,7 +6,7 @@ Implement one with `@record(TheProtocol)` on a NamedTuple. Methods with a body a
 from abc import abstractmethod
 from typing import Protocol
 
-from lpadp.mdp.arrays import IndexArray, IntArray
+from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
 from lpadp.mdp.compiled import inlined
 
 NONE = -1
@@ -131,6 +131,17 @@ class Values(Protocol):
     def place(self, coordinate: int, level: int) -> None:
         """Change one coordinate of the anchor."""
         return None
+
+    def factorises(self) -> bool:
+        """True if it has `blend`."""
+        return False
+
+    def blend(self, coordinate: int, chances: FloatArray) -> float:
+        """Draw one coordinate of the anchor from 0, 1, … by `chances`, independently of the rest.
+
+        Return the change in the anchor's mean value.
+        """
+        return 0.0
 
 
 class Rule(Protocol):

@@ -1,0 +1,201 @@
+"""SysAdmin: keep a network of machines running (Guestrin, Koller and Parr 2001)."""
+
+import itertools
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import pydantic
+
+from lpadp.alp.sampling import Mixture, Uniform, Visits
+from lpadp.alp.suggestion import AlpSuggestion
+from lpadp.basis import Basis
+from lpadp.basis.selection import Terms
+from lpadp.basis.terms import POWER, Atom
+from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Probability
+from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, as_floats
+from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, ModelError, TooLargeError
+from lpadp.mdp.factored import Action, FactoredModel, Local
+from lpadp.mdp.factored_dynamics import offsets
+from lpadp.mdp.policy import CompiledPolicy
+from lpadp.mdp.records import Dynamics, Rule
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+MAX_MACHINES = 2_000
+MAX_NEIGHBOURS = 14
+"""A machine's transition table doubles with each neighbour that it depends on."""
+WAIT = -1
+_MOST_COLUMNS_WITH_LINKS = 150
+
+
+class _Rates(Fields):
+    failure: Probability = 0.02
+    contagion: Probability = 0.2
+    recovery: Probability = 0.05
+    reboot_success: Probability = 0.95
+    reboot_cost: NonNegative = 0.0
+
+    def transition(self, machine: int, neighbours: list[int]) -> Local:
+        if len(neighbours) > MAX_NEIGHBOURS:
+            raise TooLargeError(
+                f"machine {machine} depends on {len(neighbours):,} others; "
+                f"the limit is {MAX_NEIGHBOURS}"
+            )
+        down = (1 - np.indices((2,) * len(neighbours))).sum(axis=0)
+        survival = (1 - self.failure) * (1 - self.contagion) ** down
+        up = np.stack([np.full_like(survival, self.recovery), survival])
+        return Local([machine, *neighbours], np.stack([1 - up, up], axis=-1))
+
+
+class _Network(_Rates):
+    topology: Literal["ring", "line", "star", "tree", "grid"] | None = None
+    machines: Annotated[int, pydantic.Field(ge=1, le=MAX_MACHINES)] | None = None
+    columns: Annotated[int, pydantic.Field(ge=1)] | None = None
+    links: list[tuple[str, str]] | None = None
+    directed: bool = False
+    rewards: list[float] | float = 1.0
+
+    def graph(self) -> "nx.Graph[Any]":
+        import networkx as nx
+
+        graph: nx.Graph[Any] = nx.DiGraph() if self.directed else nx.Graph()
+        if (self.columns is not None) != (self.topology == "grid"):
+            raise InputError("columns goes with the topology 'grid', which needs it")
+        if self.links is not None and self.topology is None and self.machines is None:
+            graph.add_edges_from(self.links)
+        elif self.links is None and self.topology is not None and self.machines is not None:
+            graph.add_nodes_from(range(self.machines))
+            graph.add_edges_from(self._links_among(range(self.machines)))
+        else:
+            raise InputError("give either topology and machines, or links")
+        return graph
+
+    def _links_among(self, machines: range) -> list[tuple[int, int]]:
+        line, columns = list(itertools.pairwise(machines)), self.columns or 1
+        return {
+            "line": line,
+            "ring": [*line, (machines[-1], 0)],
+            "star": [(0, leaf) for leaf in machines[1:]],
+            "tree": [((child - 1) // 2, child) for child in machines[1:]],
+            "grid": [(a, b) for a, b in line if b % columns]
+            + [(below - columns, below) for below in machines[columns:]],
+        }[str(self.topology)]
+
+
+@record(Rule)
+class _Triage(NamedTuple):
+    """Option 0 waits, and option m + 1 reboots machine m."""
+
+    merits: FloatArray
+    caution: float
+    """What each neighbour that is down takes from a machine's merit."""
+    neighbour_start: IndexArray
+    neighbours: IndexArray
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        best, most = 0, -np.inf
+        for machine in range(len(state)):
+            merit = self.merits[machine]
+            for link in range(self.neighbour_start[machine], self.neighbour_start[machine + 1]):
+                merit -= self.caution * (1 - state[self.neighbours[link]])
+            if state[machine] == 0 and merit > most:
+                best, most = machine + 1, merit
+        return best
+
+
+class _TriagePolicy(CompiledPolicy):
+    def __init__(self, model: "SysAdmin", name: str, merits: FloatArray, caution: float) -> None:
+        self.model, self.name = model, name
+        neighbours = np.array(list(itertools.chain(*model.neighbours)), np.uint32)
+        starts = offsets([len(each) for each in model.neighbours])
+        self._rule = _Triage(merits, caution, starts, neighbours)
+
+    def compiled(self) -> Record:
+        return self._rule
+
+    def __repr__(self) -> str:
+        return f"<{self.name} policy>"
+
+
+class SysAdmin(FactoredModel):
+    """One machine for each node of a networkx graph, in the graph's order: 1 is up, 0 is down.
+
+    A machine that is up earns its reward. It stays up with probability
+    (1 − failure) × (1 − contagion)^(its neighbours that are down); in a directed graph those are
+    its predecessors. One that is down comes up with probability `recovery`. The action is the
+    machine to reboot, which is then up with probability `reboot_success`, or −1 to wait.
+    All start up. The default criterion is a discount of 0.95.
+    """
+
+    name = "sysadmin"
+
+    def __init__(
+        self,
+        graph: "nx.Graph[Any]",
+        *,
+        rewards: Any = 1.0,
+        discount: float | None = None,
+        horizon: int | None = None,
+        criterion: str | None = None,
+        **rates: float,
+    ) -> None:
+        import networkx as nx
+
+        if not isinstance(graph, nx.Graph) or not len(graph):
+            raise InputError(f"graph must be a networkx graph with some nodes, not {graph!r}")
+        if (count := len(graph)) > MAX_MACHINES:
+            raise TooLargeError(f"{count:,} machines are over the limit of {MAX_MACHINES:,}")
+        self.machines = list(graph)
+        """The graph's nodes, in the order of the state's coordinates."""
+        number = {node: machine for machine, node in enumerate(graph)}
+        sources = graph.pred if isinstance(graph, nx.DiGraph) else graph.adj
+        self.neighbours = [sorted(number[n] for n in sources[node] if n != node) for node in graph]
+        given, earnings = _Rates.read(rates), as_floats(rewards, "rewards")
+        if earnings.shape not in ((), (count,)):
+            raise InputError(f"rewards must be one number, or one for each of {count} machines")
+        self.rewards = earnings * np.ones(count)
+        rebooted = Local([], [1 - given.reboot_success, given.reboot_success])
+        price = [Local([], -given.reboot_cost)]
+        super().__init__(
+            [given.transition(machine, each) for machine, each in enumerate(self.neighbours)],
+            [Local(machine, [0.0, reward]) for machine, reward in enumerate(self.rewards)],
+            {WAIT: Action(), **{m: Action({m: rebooted}, price) for m in range(count)}},
+            sense="max",
+            start=np.ones(count),
+            **Criterion("discounted", 0.95).overridden(discount, horizon, criterion).keywords(),
+        )
+        self.check_criterion()
+
+    def check_criterion(self) -> None:
+        if self.criterion.kind == "total":
+            raise ModelError("the machines never stop earning, so the total reward is infinite")
+
+    def basis(self, links: bool = False) -> Basis:
+        """The constant and each machine's level; with `links`, also each linked pair's product."""
+        pairs = {(min(a, b), max(a, b)) for a, each in enumerate(self.neighbours) for b in each}
+        groups = [(), *((m,) for m in range(self.dimension)), *sorted(pairs if links else ())]
+        return Terms(tuple(tuple(Atom(m, POWER, 1) for m in group) for group in groups))
+
+    def heuristics(self) -> dict[str, CompiledPolicy]:
+        """Reboot the machine with the most reward at stake, or first the fewest neighbours down."""
+        at_stake = self.rewards.copy()
+        for machine, neighbours in enumerate(self.neighbours):
+            at_stake[neighbours] += self.rewards[machine]
+        cautions = {"most-at-stake": 0.0, "safest-first": float(np.ptp(at_stake)) + 1.0}
+        return {name: _TriagePolicy(self, name, at_stake, c) for name, c in cautions.items()}
+
+    def suggest_alp(self) -> AlpSuggestion:
+        few = self.dimension + sum(map(len, self.neighbours)) <= _MOST_COLUMNS_WITH_LINKS
+        sampler = Mixture([Uniform(), *map(Visits, self.heuristics().values())])
+        return AlpSuggestion(self.basis(links=few), sampler)
+
+
+def from_instance(instance: Instance) -> SysAdmin:
+    given = _Network.read(instance.fields, also=COMMON_KEYS)
+    keywords = given.model_dump(include={"rewards", *_Rates.model_fields})
+    return SysAdmin(given.graph(), **keywords, **instance.criterion_keywords)
