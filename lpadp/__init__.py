@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 # Names load on first use, so that `lpadp --help` imports nothing heavy.
-_MODULES = ("alp", "basis", "models")
+_MODULES = ("aggregation", "alp", "basis", "models")
 _HOMES = {
+    "lpadp.aggregation.solve": ("solve_aggregate",),
     "lpadp.alp.pyomo_model": ("PyomoMDP",),
     "lpadp.alp.solve": ("solve_alp",),
     "lpadp.exact.evaluate": ("evaluate_exact",),
@@ -39,6 +40,7 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from lpadp import aggregation as aggregation
     from lpadp import alp as alp
     from lpadp import basis as basis
     from lpadp import models as models

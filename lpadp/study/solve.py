@@ -33,6 +33,7 @@ def _imported(module: str, function: str) -> Method:
 
 METHODS: dict[str, Method] = {
     "alp": _by_alp,
+    "aggregation": _imported("lpadp.aggregation.solve", "solve_aggregate"),
     "bellman": _imported("lpadp.improvement.bellman", "solve_bellman"),
     "improvement": _imported("lpadp.improvement.solve", "improve"),
     "direct-search": _imported("lpadp.improvement.direct", "direct_search"),

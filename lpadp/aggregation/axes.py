@@ -1,0 +1,165 @@
+"""Grids that refine themselves: knots go where the Bellman residual, by visits, is largest."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lpadp.aggregation.bound import residuals
+from lpadp.aggregation.grid import Grid
+from lpadp.aggregation.options import Options, distinct
+from lpadp.aggregation.scheme import Aggregation
+from lpadp.aggregation.soft import ByDistance
+from lpadp.aggregation.trial import Trial
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.errors import ModelError
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.transitions import transitions
+
+_MULTILINEAR_AXES = 6
+_PROBES = 4096
+_TAIL, _FAR_TAIL = 0.02, 0.002
+
+
+def _grid(axes: list[IntArray]) -> Grid:
+    spanned = sum(len(axis) > 1 for axis in axes)
+    return Grid(axes, "multilinear" if spanned <= _MULTILINEAR_AXES else "simplex")
+
+
+def _quantile(levels: IntArray, weights: FloatArray, share: float) -> int:
+    return int(np.quantile(levels, share, weights=weights, method="inverted_cdf"))
+
+
+def first_grid(trial: Trial, size: int) -> Grid:
+    """Up to three knots on each axis, across the visits. The widest axes are served first."""
+    wanted = [
+        [_quantile(levels, trial.visits, share) for share in (0, 1 - _TAIL, 0.5)]
+        for levels in trial.states.T
+    ]
+    axes = [np.array(knots[2:]) for knots in wanted]
+    for count in (2, 3):
+        for axis in np.argsort(-trial.states.std(axis=0), kind="stable").tolist():
+            knots = np.unique(wanted[axis][:count])
+            if math.prod(map(len, axes)) // len(axes[axis]) * len(knots) <= size:
+                axes[axis] = knots
+    return _grid(axes)
+
+
+def finer_grid(
+    grid: Grid,
+    model: Model,
+    value: ValueFunction,
+    trial: Trial,
+    size: int,
+    most: int,
+    rng: np.random.Generator,
+) -> Grid | None:
+    """Add knots until there are `size` nodes, and never more than `most`. None if none helps."""
+    states, weights = _with_rivals(model, value, *_thinned(trial.states, trial.visits, rng))
+    tail = min(_FAR_TAIL, 0.5 / size)
+    axes = [_trimmed(*pair, weights, tail) for pair in zip(grid.axes, states.T, strict=True)]
+    states, weights = _thinned(states, weights, rng)
+    here = residuals(model, value, states)
+    blames = [
+        weights * _blame(model, value, states, here, axis, knots) for axis, knots in enumerate(axes)
+    ]
+    floor = 1e-9 * float(weights @ np.abs(model.sign * value(states)))
+    is_finer = False
+    while (count := math.prod(map(len, axes))) < size or not is_finer:
+        best, choice = floor, None
+        for axis, (knots, blame) in enumerate(zip(axes, blames, strict=True)):
+            gaps = np.searchsorted(knots, states[:, axis])
+            totals = np.bincount(gaps, blame)
+            # A knot makes the grid larger by a share of 1 / len(knots).
+            if totals.max() * len(knots) > best and count + count // len(knots) <= most:
+                best, choice = totals.max() * len(knots), (axis, gaps == totals.argmax())
+        if choice is None:
+            break
+        axis, inside = choice
+        knot = _new_knot(axes[axis], states[inside, axis], blames[axis][inside])
+        axes[axis], is_finer = np.union1d(axes[axis], [knot]), True
+        blames[axis][inside] *= (states[inside, axis] != knot) / 2
+    return _grid(axes) if is_finer else None
+
+
+def _thinned(
+    states: IntArray, weights: FloatArray, rng: np.random.Generator
+) -> tuple[IntArray, FloatArray]:
+    """An unbiased sample that favours the rarer states, where residuals tend to be large."""
+    shares = np.sqrt(weights) / np.sqrt(weights).sum()
+    counts = rng.multinomial(_PROBES, shares)
+    drawn = counts > 0
+    return states[drawn], (counts * weights)[drawn] / (shares[drawn] * _PROBES)
+
+
+def _with_rivals(
+    model: Model, value: ValueFunction, states: IntArray, weights: FloatArray
+) -> tuple[IntArray, FloatArray]:
+    """Add the states that nearly greedy options lead to.
+
+    A policy shuns the states that are valued too badly, so its own visits never show that error.
+    """
+    options = Options.of(model, states)
+    scores = options.costs(lambda batch, t=0: value(batch, 0 if model.horizon is None else 1))
+    errors = residuals(model, value, states)
+    doubt = weights @ np.abs(errors - weights @ errors / weights.sum()) / weights.sum()
+    closeness = np.exp(-options.excess(scores) / max(doubt, 1e-12))
+    closeness[options.first[:, 0]] = 0.0
+    reach = (closeness * np.repeat(weights, options.counts.sum(axis=1))) @ options.moves
+    total = reach / max(reach.sum(), 1e-300) + np.bincount(options.own, weights, len(reach))
+    kept = total > 1e-6 * total.max()
+    return options.targets[kept], total[kept]
+
+
+def _trimmed(knots: IntArray, levels: IntArray, weights: FloatArray, tail: float) -> IntArray:
+    """Draw in the knots that lie far beyond the visits, since a wide cell has a poor slope."""
+    low, high = (_quantile(levels, weights, share) for share in (tail, 1 - tail))
+    return np.unique(knots.clip(low, high))
+
+
+def _blame(
+    model: Model,
+    value: ValueFunction,
+    states: IntArray,
+    here: FloatArray,
+    axis: int,
+    knots: IntArray,
+) -> FloatArray:
+    """The part of each state's residual that comes from lying off the knots of one axis."""
+    levels = states[:, axis]
+    shares = Grid([knots])(levels.reshape(-1, 1).copy()).tocoo()
+    snapped = states[shares.row]
+    snapped[:, axis] = knots[shares.col]
+    probes, numbers = distinct(snapped)
+    try:
+        there = np.bincount(shares.row, shares.data * residuals(model, value, probes)[numbers])
+    except ModelError:  # Not every combination of coordinates is a state.
+        there = np.full(len(states), np.median(here))
+    return np.asarray(np.abs(here - there) * ~np.isin(levels, knots))
+
+
+def _new_knot(knots: IntArray, levels: IntArray, blame: FloatArray) -> int:
+    """In the middle of the blame within a gap, and past most of it beyond an edge."""
+    share = 0.8 if levels[0] > knots[-1] else 0.2 if levels[0] < knots[0] else 0.5
+    return _quantile(levels, blame, share)
+
+
+def on_valid_states(aggregation: Aggregation, visited: IntArray) -> Aggregation:
+    """A node at which the model's functions fail is represented by the nearest visited state."""
+    model, states = aggregation.model, aggregation.states.copy()
+    if model.box is not None or (valid := _are_valid(model, states)).all():
+        return aggregation
+    states[~valid] = visited[ByDistance(visited, 1)(states[~valid]).indices]
+    return replace(aggregation, states=states)
+
+
+def _are_valid(model: Model, states: IntArray) -> BoolArray:
+    try:
+        transitions(model, states)
+    except ModelError:
+        if len(states) == 1:
+            return np.array([False])
+        pieces = np.array_split(states, min(len(states), 16))
+        return np.concatenate([_are_valid(model, piece) for piece in pieces])
+    return np.ones(len(states), np.bool_)

@@ -1,0 +1,124 @@
+"""Aggregation probabilities: the share of each aggregate state in any original state."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from lpadp.mdp.arrays import FloatArray, IntArray, scratch
+from lpadp.mdp.box import Box
+from lpadp.mdp.compiled import Record, kernel, record
+
+Matrix = scipy.sparse.csr_array
+
+
+class Mix(NamedTuple):
+    """Room for one state's aggregate states and their shares."""
+
+    nodes: IntArray
+    shares: FloatArray
+
+    @staticmethod
+    def empty(width: int) -> "Mix":
+        return Mix(scratch(width, np.int64), scratch(width))
+
+
+class Splitter(Protocol):
+    """The compiled protocol of a membership."""
+
+    @abstractmethod
+    def split(self, state: IntArray, mix: Mix) -> int:
+        """Fill `mix` with the state's positive shares, and return how many there are."""
+
+
+class Membership(ABC):
+    @abstractmethod
+    def __call__(self, states: IntArray) -> Matrix:
+        """The aggregation probabilities (n, M) of checked states."""
+
+
+class CompiledMembership(Membership):
+    """A membership that kernels can call, so that its greedy policies simulate compiled."""
+
+    size: int
+    """The number of aggregate states."""
+    width: int
+    """The most of them that share in one state."""
+
+    @abstractmethod
+    def compiled(self) -> Record:
+        """A `Splitter` record with scratch of its own."""
+
+    def __call__(self, states: NDArray[Any]) -> Matrix:
+        splitter, mix = self.compiled(), Mix.empty(self.width)
+        starts, out = np.zeros(len(states) + 1, np.int64), Mix.empty(len(states))
+        while (needed := _split_all(splitter, states, mix, starts, out)) > len(out.nodes):
+            out = Mix.empty(needed)
+        arrays = out.shares[:needed], out.nodes[:needed], starts
+        return Matrix(arrays, shape=(len(states), self.size))
+
+
+@kernel
+def _split_all(splitter: Splitter, states: IntArray, mix: Mix, starts: IntArray, out: Mix) -> int:
+    """Fill `out` as far as it has room, and return the room needed."""
+    filled = 0
+    for row in range(len(states)):
+        for entry in range(splitter.split(states[row], mix)):
+            if filled < len(out.nodes):
+                out.nodes[filled], out.shares[filled] = mix.nodes[entry], mix.shares[entry]
+            filled += 1
+        starts[row + 1] = filled
+    return filled
+
+
+@record(Splitter)
+class _Stored(NamedTuple):
+    lower: IntArray
+    strides: IntArray
+    starts: NDArray[Any]
+    nodes: NDArray[Any]
+    shares: FloatArray
+
+    def split(self, state: IntArray, mix: Mix) -> int:
+        row = 0
+        for coordinate in range(len(state)):
+            row += (state[coordinate] - self.lower[coordinate]) * self.strides[coordinate]
+        first, end = self.starts[row], self.starts[row + 1]
+        for entry in range(first, end):
+            mix.nodes[entry - first] = self.nodes[entry]
+            mix.shares[entry - first] = self.shares[entry]
+        return int(end - first)
+
+
+class StoredMembership(CompiledMembership):
+    """A matrix with a row for each state of a finite box, in C order."""
+
+    def __init__(self, box: Box, matrix: Matrix) -> None:
+        self.matrix, self._box = matrix, box
+        self.size, self.width = matrix.shape[1], int(np.diff(matrix.indptr).max())
+
+    def compiled(self) -> Record:
+        box, matrix = self._box, narrowed(self.matrix)
+        return _Stored(box.lower, c_strides(box.shape), matrix.indptr, matrix.indices, matrix.data)
+
+
+def c_strides(shape: tuple[int, ...]) -> IntArray:
+    """How far a step along each axis moves a position in C order."""
+    return np.cumprod([1, *shape[:0:-1]], dtype=np.int64)[::-1].copy()
+
+
+def indicator(columns: NDArray[Any], width: int, entries: FloatArray | None = None) -> Matrix:
+    """The matrix whose row i has one entry, by default 1, in `columns[i]`."""
+    count = len(columns)
+    indices = columns.astype(np.int32), np.arange(count + 1, dtype=np.int32)
+    return Matrix((np.ones(count) if entries is None else entries, *indices), shape=(count, width))
+
+
+def narrowed(matrix: Matrix) -> Matrix:
+    """With 32-bit indices where they fit, so that kernels are compiled for one type."""
+    if max(matrix.nnz, *matrix.shape) >= 2**31:
+        return matrix
+    indices = (np.asarray(each, np.int32) for each in (matrix.indices, matrix.indptr))
+    return Matrix((matrix.data, *indices), shape=matrix.shape)

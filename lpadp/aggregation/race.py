@@ -1,0 +1,85 @@
+"""Keep the best of a run of solutions, by simulation on common random numbers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from lpadp.aggregation.options import Options
+from lpadp.aggregation.reduction import Solved
+from lpadp.aggregation.trial import Trial, run_trial
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.model import Model
+from lpadp.simulation.estimate import half_width
+from lpadp.simulation.policies import RandomPolicy, greedy
+
+_FIRST_STEPS = 1 << 14
+_LEAST_WORK, _WORK_PER_STATE, _MOST_WORK = 1 << 23, 1 << 16, 1 << 28
+"""Limits on a trial, as steps × the outcomes that a decision weighs."""
+_PYTHON_SLOWDOWN = 8
+_CLOSE_ENOUGH = 0.002
+
+
+@dataclass(frozen=True)
+class Round:
+    """One refinement. Its figure took part in the choice, so it is not an evaluation."""
+
+    size: int
+    figure: float
+    kept: bool
+    seconds: float
+
+
+class Race:
+    def __init__(self, model: Model, seed: int, budget: Budget) -> None:
+        self._model, self._seed, self._budget = model, seed, budget
+        self.leader: Solved | None = None
+        self.rounds: list[Round] = []
+        self._leading: Trial | None = None
+        self._latest: Trial | None = None
+
+    @cached_property
+    def _random(self) -> Trial:
+        model = self._model
+        return run_trial(model, RandomPolicy(model), None, _FIRST_STEPS, self._seed, Budget(None))
+
+    @cached_property
+    def _effort(self) -> int:
+        seen = self._random.states
+        states = seen[:: 1 + len(seen) // 256].copy()
+        outcomes = 1 + Options.of(self._model, states).moves.nnz // len(states)
+        return outcomes * (1 if self._model.parallel else _PYTHON_SLOWDOWN)
+
+    def visits(self) -> Trial:
+        """Where the leader and the latest policy go, or at first a random policy."""
+        if self._leading is None or self._latest is None:
+            return self._random
+        return self._leading.joined(self._latest)
+
+    def enter(self, solved: Solved) -> None:
+        """Lengthen both trials until one is better, they are close, or the size warrants no more.
+
+        The newcomer is the finer, so it wins a near tie.
+        """
+        size, leader, leading = solved.aggregation.size, self.leader or solved, self._leading
+        self.leader = leader
+        steps = _LEAST_WORK // self._effort if leading is None else leading.steps
+        while True:
+            trial = self._simulate(solved, steps)
+            if leading is None or leading.steps != steps:
+                leading = trial if leader is solved else self._simulate(leader, steps)
+            excess = trial.costs - leading.costs
+            gap, noise = excess.mean(), half_width(excess)
+            decided = gap > noise or noise <= _CLOSE_ENOUGH * abs(leading.costs.mean())
+            decided |= -gap > 2 * noise
+            if decided or 2 * steps * self._effort > min(size * _WORK_PER_STATE, _MOST_WORK):
+                break
+            steps *= 2
+        if gap <= noise / 4:
+            self.leader, leading = solved, trial
+        self._leading, self._latest = leading, trial
+        figure = self._model.sign * float(trial.costs.mean())
+        self.rounds.append(Round(size, figure, self.leader is solved, self._budget.elapsed))
+        self._budget.report("aggregation", f"{size:,} states: about {figure:.5g}")
+
+    def _simulate(self, solved: Solved, steps: int) -> Trial:
+        policy = greedy(self._model, solved.value, solved.value.model.discount)
+        return run_trial(self._model, policy, solved.value, steps, self._seed, self._budget)

@@ -1,0 +1,89 @@
+"""Solve one aggregation's reduced problem exactly, for one baseline after another."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lpadp.aggregation.forms import Form, form_for
+from lpadp.aggregation.lifted import LiftedValue, lift
+from lpadp.aggregation.scheme import Aggregation
+from lpadp.exact.solve import solve_exact
+from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import ModelError, SolveError
+from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.tabular import TabularMDP
+
+TOLERANCE = 1e-8
+_LEAST_SECONDS = 1e-3
+_NO_END = (
+    "the reduced problem has no finite total from the start; "
+    "give the states where the model ends an aggregate state of their own"
+)
+
+
+@dataclass(frozen=True)
+class Solved:
+    aggregation: Aggregation
+    value: LiftedValue
+    status: Status
+    iterations: int
+    gain: float | None
+    """The reduced problem's own."""
+
+
+class Reduction:
+    def __init__(self, aggregation: Aggregation, shared_action: bool, tol: float = TOLERANCE):
+        self.aggregation, self._shared_action, self._tol = aggregation, shared_action, tol
+
+    @cached_property
+    def form(self) -> Form:
+        return form_for(self.aggregation, self._shared_action)
+
+    def solve(
+        self, baseline: ValueFunction | None, budget: Budget, guess: ValueFunction | None = None
+    ) -> Solved:
+        """Find the correction to `baseline`, starting from the values `guess`."""
+        aggregation, model = self.aggregation, self.aggregation.model
+        if model.horizon is not None:
+            return self._solve_finite(baseline, budget, model.horizon)
+        form = self.form
+        initial = None
+        if guess is not None and form.stages == 1:
+            initial = aggregation.average(guess(aggregation.states), baseline)
+        reduced = TabularMDP(**form.arguments(baseline, None, None))
+        try:
+            exact = self._exactly(reduced, budget, initial)
+        except ModelError as error:
+            raise SolveError(f"{_NO_END} ({error})") from error
+        table = exact.value(np.arange(aggregation.size))[None]
+        if not np.isfinite(table[0, reduced.start[0]]):
+            raise SolveError(_NO_END)
+        gain = None if exact.gain is None else form.stages * exact.gain
+        value = lift(model, aggregation.membership, table, baseline)
+        return Solved(aggregation, value, exact.status, exact.iterations, gain)
+
+    def _solve_finite(self, baseline: ValueFunction | None, budget: Budget, horizon: int) -> Solved:
+        """Data that vary with time make a new reduced problem for each period."""
+        aggregation, model = self.aggregation, self.aggregation.model
+        table = np.empty((horizon + 1, aggregation.size))
+        table[horizon] = aggregation.average(model.terminal(aggregation.states), baseline)
+        periods, nodes = 1 if model.varies_with_time else horizon, np.arange(aggregation.size)
+        for first in range(horizon - periods, -1, -periods):
+            form = form_for(aggregation, self._shared_action, first) if first else self.form
+            reduced = TabularMDP(**form.arguments(baseline, table[first + periods], periods))
+            exact = self._exactly(reduced, budget)
+            if exact.status != "solved" or (first and budget.spent):
+                raise SolveError("the solve stopped before it had values for the first period")
+            for t in range(periods):
+                table[first + t] = exact.value(nodes, t * form.stages)
+        value = lift(model, aggregation.membership, table, baseline)
+        return Solved(aggregation, value, "solved", horizon, None)
+
+    def _exactly(
+        self, reduced: TabularMDP, budget: Budget, initial: FloatArray | None = None
+    ) -> Solution:
+        seconds = max(budget.remaining, _LEAST_SECONDS)
+        return solve_exact(reduced, tol=self._tol, initial=initial, time_limit=seconds)

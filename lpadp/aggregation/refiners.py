@@ -1,0 +1,141 @@
+"""How an automatic scheme proposes its next aggregation and solves it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import numpy as np
+
+from lpadp.aggregation.axes import finer_grid, first_grid, on_valid_states
+from lpadp.aggregation.bound import residuals
+from lpadp.aggregation.extension import extension
+from lpadp.aggregation.grid import Grid
+from lpadp.aggregation.hard import partition
+from lpadp.aggregation.members import Members, listed_states
+from lpadp.aggregation.membership import indicator
+from lpadp.aggregation.quadratic import Quadratic
+from lpadp.aggregation.reduction import Reduction, Solved
+from lpadp.aggregation.soft import Representatives
+from lpadp.aggregation.trend import FIT_TOLERANCE, Fit, fit_trend, forgiving
+from lpadp.aggregation.trial import Trial
+from lpadp.alp.solve import solve_alp
+from lpadp.basis import Polynomial
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import SolveError
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator
+from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.tabular import TabularMDP
+
+_UNVISITED = 0.02
+"""The weight that is spread evenly, so that no aggregate state goes without."""
+_FIRST_GROUPS, _FIRST_NODES = 16, 1000
+_ALP_STATES = 4_000
+
+
+class Refiner(ABC):
+    def __init__(
+        self, model: Model, baseline: ValueFunction | None, most: int, seed: int, budget: Budget
+    ) -> None:
+        self.model, self.baseline, self.most = forgiving(model), baseline, most
+        self.seed, self.budget, self.rng = seed, budget, generator(seed, "refinement")
+
+    @abstractmethod
+    def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
+        """The solution on about `size` aggregate states, or None if no refinement would help."""
+
+
+class GridRefiner(Refiner):
+    """Adds knots to a grid, under a quadratic trend unless there is a baseline."""
+
+    _grid: Grid
+
+    def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
+        model = self.model
+        if last is None:
+            self._grid = first_grid(trial, min(self.most, _FIRST_NODES))
+        elif finer := finer_grid(self._grid, model, last.value, trial, size, self.most, self.rng):
+            self._grid = finer
+        else:
+            return None
+        aggregation = on_valid_states(self._grid.aggregate(model, self.rng), trial.states)
+        relevance = _widened(trial.visits @ self._grid(trial.states))
+        guess = None if last is None else last.value
+        if self.baseline is None and model.horizon is None:
+            trend = self._first_trend() if last is None else last.value.baseline
+            assert trend is None or isinstance(trend, Quadratic)
+            return fit_trend(aggregation, self.budget, relevance, trend, guess)
+        reduction = Reduction(aggregation, False, FIT_TOLERANCE)
+        baseline = self.baseline or extension(aggregation, self.budget)
+        return reduction.solve(baseline, self.budget, guess)
+
+    def _first_trend(self) -> Quadratic | None:
+        """A grid with under three knots on some axes cannot see curvature, but an ALP can."""
+        if 3**self.model.dimension <= _FIRST_NODES:
+            return None
+        seconds = max(self.budget.remaining / 2, 1e-3)
+        try:
+            alp = solve_alp(self.model, Polynomial(2), time_limit=seconds, seed=self.seed)
+        except SolveError:
+            return None
+        if alp.status == "interrupted":
+            raise KeyboardInterrupt
+        states = alp.states[:: 1 + len(alp.states) // _ALP_STATES]
+        fit = Fit(states, np.ones(len(states)))
+        return Quadratic(fit.columns @ fit.coordinates(alp.value(states)))
+
+
+def _widened(visits: FloatArray) -> FloatArray:
+    return visits + _UNVISITED / len(visits)
+
+
+class GroupRefiner(Refiner):
+    """Splits groups by their members' residuals (after Bertsekas and Castañon 1989).
+
+    It is for tabular models, where neighbouring numbers need not be similar states.
+    """
+
+    _labels: IntArray
+
+    def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
+        model = self.model
+        assert isinstance(model, TabularMDP)
+        states = model.box.states()
+        weights = _widened(trial.visits @ indicator(trial.states[:, 0], len(states)))
+        if last is None:
+            self._labels, size = np.zeros(len(states), np.int64), min(_FIRST_GROUPS, self.most)
+            errors = model.costs.min(axis=1)
+        else:
+            errors = residuals(model, last.value, states)
+        labels = _split(self._labels, errors, weights, size)
+        if last is not None and labels.max() == self._labels.max():
+            return None
+        self._labels = labels
+        members = Members(states, weights, True)
+        aggregation = partition(model, "groups by residual", members, lambda _: labels)
+        return Reduction(aggregation, False, FIT_TOLERANCE).solve(self.baseline, self.budget)
+
+
+def _split(labels: IntArray, errors: FloatArray, weights: FloatArray, size: int) -> IntArray:
+    """Cut the groups with the largest weighted variance at their means, up to `size` groups."""
+    labels, floor = labels.copy(), 1e-9 * np.abs(errors).max()
+    while (count := int(labels.max()) + 1) < size:
+        means = np.bincount(labels, weights * errors) / np.bincount(labels, weights)
+        excess = errors - means[labels]
+        spreads = np.bincount(labels, weights * excess**2 * (excess > floor))
+        worst = np.argsort(-spreads)[: min(size - count, (count + 3) // 4)]
+        worst = worst[spreads[worst] > 0]
+        if not len(worst):
+            break
+        renamed = np.arange(count)
+        renamed[worst] = count + np.arange(len(worst))
+        labels = np.where(excess > floor, renamed[labels], labels)
+    return labels
+
+
+def unreduced(model: Model, most: int, rng: np.random.Generator) -> Reduction | None:
+    """An aggregate state for each state, if there are at most `most`."""
+    if (states := listed_states(model, most)) is None:
+        return None
+    aggregation = Representatives(states, extend=False).aggregate(model, rng)
+    return Reduction(replace(aggregation, description="every state"), False)

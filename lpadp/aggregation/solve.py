@@ -1,0 +1,192 @@
+"""Aggregation (Bertsekas, Dynamic Programming and Optimal Control, volume II, chapter 6)."""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.aggregation.automatic import Automatic, refine
+from lpadp.aggregation.bound import ErrorBound, bound_over
+from lpadp.aggregation.extension import extension, leaks
+from lpadp.aggregation.forms import SharedAction
+from lpadp.aggregation.lifted import LiftedValue
+from lpadp.aggregation.members import listed_states
+from lpadp.aggregation.race import Round
+from lpadp.aggregation.reduction import Reduction, Solved
+from lpadp.aggregation.scheme import Aggregation, Scheme
+from lpadp.basis.value import LinearValue
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.errors import InputError, SolveError
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator
+from lpadp.mdp.policy import CompiledValue, ValueFunction
+from lpadp.mdp.solution import Solution
+from lpadp.mdp.tabular import TabularMDP
+from lpadp.simulation.policies import greedy
+
+_MOST_RESIDUALS = 20_000_000
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AggregateSolution(Solution):
+    value: LiftedValue
+    aggregation: Aggregation
+    reduced_gain: float | None
+    """The reduced problem's optimal average cost. It is neither a bound nor the policy's cost."""
+    error: ErrorBound | None = None
+    """Proved from the Bellman residual, where the model's states can be listed in a moment."""
+    rounds: tuple[Round, ...] = ()
+    """The steps of an automatic scheme."""
+
+    @property
+    def aggregate_values(self) -> FloatArray:
+        """The reduced problem's optimal values at time 0: with a baseline, the corrections."""
+        return np.asarray(self.value.table[0])
+
+    def describe(self) -> list[str]:
+        aggregation, baseline = self.aggregation, self.value.baseline
+        lines = [f"{aggregation.description}, {aggregation.size:,} aggregate states"]
+        if self.rounds:
+            lines.append(f"chosen by simulation among {len(self.rounds)} refinements")
+        if baseline is not None:
+            lines.append(f"as a correction to {baseline}")
+        if self.error is not None and math.isfinite(self.error.policy):
+            lines.append(f"the policy is proved to be within {self.error.policy:.4g} of optimal")
+        return lines
+
+
+class ReducedMDP(TabularMDP):
+    """The lecture's reduced model. It starts in the start state's likeliest aggregate state."""
+
+    aggregation: Aggregation
+    actions: IntArray
+    """The original model's action behind each action number."""
+
+
+def reduce(model: Model, scheme: Scheme, *, seed: int = 0) -> ReducedMDP:
+    """The model q(m, u, n) = Σ d(m, i) Σ p(i, u, j) a(j, n), with costs Σ d(m, i) c(i, u).
+
+    An aggregate state has the actions that all its members have. A step across a grid's edge
+    also costs the rise of the values there.
+    """
+    if model.varies_with_time:
+        raise InputError(f"{model.name} varies with time, so no one reduced model stands for it")
+    aggregation = _aggregate(model, scheme, seed)
+    form, baseline = SharedAction(aggregation), extension(aggregation, Budget(None))
+    terminal = aggregation.average(model.terminal(aggregation.states)) if model.horizon else None
+    if isinstance(model, TabularMDP):
+        names = model.action_names
+    else:
+        names = tuple(map(model.action_name, form.actions))
+    reduced = ReducedMDP(**form.arguments(baseline, terminal, model.horizon), action_names=names)
+    reduced.aggregation, reduced.actions = aggregation, model.for_user(form.actions)
+    return reduced
+
+
+def solve_aggregate(
+    model: Model,
+    scheme: Scheme | Automatic | None = None,
+    *,
+    shared_action: bool = False,
+    baseline: Solution | ValueFunction | None = None,
+    discount: float | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+    progress: ProgressCallback | None = None,
+) -> AggregateSolution:
+    """Solve the reduced problem exactly, and lift it to values and their greedy policy.
+
+    With V = baseline + aggregation @ r, it solves r = disaggregation @ (TV − baseline), where T
+    lets each original state take its best action, or with `shared_action` one action for each
+    aggregate state. `discount` solves a discounted stand-in. The default scheme is `Automatic()`.
+    """
+    budget = Budget(time_limit, progress)
+    working = model if discount is None else model.with_criterion(discount=discount)
+    base = _as_baseline(model, baseline)
+    rounds: list[Round] = []
+    if scheme is None or isinstance(scheme, Automatic):
+        if shared_action:
+            raise InputError("an automatic scheme gives each state its own action")
+        solved, rounds = refine(working, scheme or Automatic(), base, seed, budget)
+    else:
+        try:
+            solved = _solve_given(_aggregate(working, scheme, seed), shared_action, base, budget)
+        except KeyboardInterrupt:
+            raise SolveError("the solve was interrupted before it had a policy") from None
+    solution = AggregateSolution(
+        model=model,
+        method="aggregation",
+        status=solved.status,
+        value=solved.value,
+        policy=greedy(model, solved.value, solved.value.model.discount),
+        iterations=len(rounds) or solved.iterations,
+        aggregation=solved.aggregation,
+        reduced_gain=solved.gain,
+        rounds=tuple(rounds),
+        seconds=0.0,
+    )
+    if solved.status != "interrupted" and not budget.spent:
+        with contextlib.suppress(KeyboardInterrupt):
+            solution = _with_bound(solution, solved)
+    return replace(solution, seconds=budget.elapsed)
+
+
+def _aggregate(model: Model, scheme: Scheme, seed: int) -> Aggregation:
+    if not isinstance(scheme, Scheme):
+        raise InputError(f"scheme must be one such as Hard(labels) or Grid(axes), not {scheme!r}")
+    return scheme.aggregate(model, generator(seed, "aggregation"))
+
+
+def _solve_given(
+    aggregation: Aggregation, shared_action: bool, baseline: ValueFunction | None, budget: Budget
+) -> Solved:
+    budget.report("aggregation", f"solving for {aggregation.size:,} aggregate states")
+    reduction = Reduction(aggregation, shared_action)
+    return reduction.solve(baseline or extension(aggregation, budget), budget)
+
+
+def _as_baseline(model: Model, given: Solution | ValueFunction | None) -> ValueFunction | None:
+    value = given.value if isinstance(given, Solution) else given
+    if value is None:
+        return None
+    if not callable(value):
+        raise InputError(f"baseline must be a solution or a function of states, not {value!r}")
+    # A compiled value that may depend on the time is frozen at time 0, like any other function.
+    if isinstance(value, CompiledValue) and (
+        model.horizon is None or isinstance(value, LinearValue)
+    ):
+        value(model.start[None])  # Kernels would not notice one for states of another shape.
+        return value
+    return _Checked(model, value)
+
+
+@dataclass(frozen=True, repr=False)
+class _Checked:
+    model: Model
+    function: ValueFunction
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = self.model.as_states(states)
+        values = as_floats(self.function(batch.copy()), "the baseline's values")
+        if values.shape not in ((len(batch),), (len(batch), 1)):
+            raise InputError(f"the baseline must give shape ({len(batch)},), not {values.shape}")
+        return values.ravel()
+
+    def __repr__(self) -> str:
+        return "a given function"
+
+
+def _with_bound(solution: AggregateSolution, solved: Solved) -> AggregateSolution:
+    """A model that is not known to be finite is searched only if it stays within the scheme."""
+    model, aggregation = solution.model, solved.aggregation
+    if not model.is_finite and (model.box is not None or leaks(aggregation)):
+        return solution
+    states = listed_states(model)
+    if states is None or len(states) * (model.horizon or 0) > _MOST_RESIDUALS:
+        return solution
+    error = bound_over(solution, states)
+    optimum = error.optimum if math.isfinite(error.optimum) else None
+    return replace(solution, error=error, bound=optimum)
