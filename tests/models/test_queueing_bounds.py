@@ -235,7 +235,7 @@ def test_status_tells_why_the_search_ended():
     network = lpadp.load("criss-cross-bm")
     quadratic_value = network.quadratic_bound().value
     assert network.prove_bound(Ticks(10**6)).status == "solved"
-    for budget, status in (Ticks(20), "time_limit"), (Ticks(10**6, 20), "interrupted"):
+    for budget, status in (Ticks(2), "time_limit"), (Ticks(10**6, 20), "interrupted"):
         bound = network.prove_bound(budget)
         assert (bound.status, bound.value) == (status, quadratic_value)
 

@@ -18,7 +18,7 @@ from lpadp.models.queueing.bounds.truncation import bytes_per_state, truncate
 
 MEMORY = 1.7e9
 """The most bytes for one region."""
-_DEFAULT_WORK = 2.5e9
+_DEFAULT_WORK = 1.8e9
 """With no time limit, the table entries that may be read. That takes a second or two."""
 _CALL_OVERHEAD = 12_000
 """Starting a sweep takes about as long as sweeping this many states."""
@@ -27,10 +27,16 @@ _GROWTH = 8
 _PILOT_STATES = 300_000
 _PILOT_SHARE = 0.1
 """The share of the time that goes to trying other shapes."""
+_LAST_SHARE = 1.2
+"""The last region may be too large to finish, since its last sweeps would add very little."""
 
 
 class _Spent(Exception):
     """The time or the work allowed has run out."""
+
+
+class _OutOfReach(Exception):
+    """No region that can be afforded would beat the best bound."""
 
 
 @dataclass(frozen=True)
@@ -85,28 +91,30 @@ class Search:
     def run(self) -> Status:
         shape = Shape(self._flows, np.ones(self._flows.queues, np.int64))
         try:
-            # The first region pays for compiling, so it takes a second to forecast from.
-            stages = [self._solve(shape, 1), self._solve(shape, 2)]
+            # The first two regions pay for compiling, so forecasts start from a third.
+            stages = [self._solve(shape, limit) for limit in (1, 2, 3)]
             if self._is_timed:
                 trials = 2 * self._flows.queues
                 if self._grow(stages, _PILOT_SHARE / trials, _PILOT_STATES):
                     return "solved"
                 stages = self._reshape(stages)
-            if self._grow(stages, 0.8, self._largest):
+            if self._grow(stages, _LAST_SHARE, self._largest):
                 return "solved"
             if 2 * stages[-1].size > self._largest:
                 return "iteration_limit"
+        except _OutOfReach:
+            return "iteration_limit"
         except _Spent:
             pass
         return "time_limit" if self._is_timed else "iteration_limit"
 
     def _grow(self, stages: list[_Stage], share: float, size: float) -> bool:
-        """Add stages up to one that takes a share of what is left. True if no more would help."""
+        """Add stages up to one that takes a share of what is left. True once they have settled."""
         while not _has_settled(stages):
             last = stages[-1]
             # A bound grows more slowly than the limit does, and a better shape adds a little.
             if 1.25 * last.bound * last.reach(self._left, self._largest) < self._best * last.limit:
-                return True
+                raise _OutOfReach
             reach = last.reach(share * self._left, min(size, self._largest))
             if last.shape.size(reach) < 1.5 * last.size and reach < last.shape.full_limit:
                 return False

@@ -1,7 +1,7 @@
 """Gauss–Seidel value iteration on a truncated network, whose every iterate proves a bound.
 
 A state's residual is its cost plus the least drift of the values that the servers can choose.
-The optimal average cost lies between the least residual and the greatest.
+The truncation's optimal average cost lies between the least residual and the greatest.
 """
 
 import time
