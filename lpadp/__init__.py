@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from lpadp import alp as alp
     from lpadp import basis as basis
     from lpadp import models as models
+    from lpadp.aggregation.solve import solve_aggregate as solve_aggregate
     from lpadp.alp.pyomo_model import PyomoMDP as PyomoMDP
     from lpadp.alp.solve import solve_alp as solve_alp
     from lpadp.exact.evaluate import evaluate_exact as evaluate_exact
