@@ -16,8 +16,9 @@ from lpadp.mdp.solution import Solution
 from lpadp.simulation.policies import GreedyPolicy, greedy
 from lpadp.study import theory
 from lpadp.study.audit import TOLERANCE, Audit, audit
+from lpadp.study.auto import ROUTES
 from lpadp.study.copies import Copy, listable_copy
-from lpadp.study.solve import solve
+from lpadp.study.solve import methods_for, solve
 
 
 @dataclass(frozen=True)
@@ -136,14 +137,17 @@ def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solu
             # Otherwise it could wait for ever on a move that the edge forbids.
             policy = greedy(copy.model, policy.value, policy.discount)
         return replace(solution, policy=policy, bound=None)
+    method = solution.method
     options: dict[str, Any] = {}
+    if method in ROUTES and method not in methods_for(copy.model):
+        method, options = "auto", {"exclude": [route for route in ROUTES if route != method]}
     if isinstance(solution, AlpSolution):
         discount = solution.criterion.discount
         options = {"basis": solution.basis, "discount": discount if discount < 1 else None}
     budget.report("Solving the smaller copy", solution.method)
     try:
         limit = None if math.isinf(budget.remaining) else budget.remaining + 1e-9
-        return solve(copy.model, solution.method, time_limit=limit, seed=seed, **options)
+        return solve(copy.model, method, time_limit=limit, seed=seed, **options)
     except (InputError, SolveError) as error:
         raise type(error)(
             f"solving a smaller copy, with {copy.description}, failed: {error}. "

@@ -193,6 +193,13 @@ def test_a_long_lead_time_is_shortened_and_solved_afresh():
     result = lpadp.validate(model, solution, max_states=1000)
     assert result.smaller_copy == "a lead time of 2 in place of 6"
     assert round(result.optimum, 2) == 6.09  # Zipkin (2008).
+    by_rule = lpadp.validate(
+        model,
+        dataclasses.replace(by_hand(model, None, "unused"), method="heuristics"),
+        max_states=1000,
+    )
+    rule = result.model.heuristics()["capped-base-stock"]
+    assert by_rule.policy_value == pytest.approx(lpadp.evaluate_exact(result.model, rule).gain)
 
 
 def test_a_revenue_network_is_scaled_down_and_solved_afresh():
