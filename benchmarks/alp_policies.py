@@ -11,11 +11,19 @@ import lpadp
 from lpadp.alp import Geometric
 from lpadp.basis import Polynomial
 
-for name, degree, samples, discount in [("four-queue", 3, 40_000, 0.99), ("eight-queue", 2, 5_000, 0.995)]:
+for name, degree, samples, discount in [
+    ("four-queue", 3, 40_000, 0.99),
+    ("eight-queue", 2, 5_000, 0.995),
+]:
     model, tables = lpadp.load(name), []
     for seed in range(3):
         solution = lpadp.solve_alp(
-            model, Polynomial(degree), Geometric(0.95), samples=samples, discount=discount, seed=seed
+            model,
+            Polynomial(degree),
+            Geometric(0.95),
+            samples=samples,
+            discount=discount,
+            seed=seed,
         )
         policies = {"alp": solution, **model.heuristics()}
         tables.append(lpadp.compare(model, policies, 0.01, seed))

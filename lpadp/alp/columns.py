@@ -188,7 +188,7 @@ class ColumnGeneration:
         near = stage.scan.tightest(variables, _TIGHT_ROWS)
         rows = Rows.joined([master.rows, master.problem.rebuild(self._pilot), near])
         slacks = np.maximum(rows.costs - rows.matrix @ variables, 0.0)
-        floor = _SLACK_FLOOR * slacks.mean() + 1e-6 * master.scaling.typical_cost
+        floor = _SLACK_FLOOR * slacks.mean() + 1e-6 * master.typical_cost
         return rows, 1 / (slacks + floor)[:, None]
 
     def _best_column(self, stage: _Stage) -> int | None:
@@ -207,7 +207,7 @@ class ColumnGeneration:
         usable = new_parts > _LEAST_NEW_PART * norms(entries, axis=0)
         usable &= ~np.isin(candidates, stage.columns)
         gains = np.abs(prices) * usable / np.where(usable, new_parts, 1.0)
-        if gains.max() <= _LEAST_GAIN * master.scaling.typical_cost:
+        if gains.max() <= _LEAST_GAIN * master.typical_cost:
             return None
         return int(candidates[np.argmax(gains)])
 

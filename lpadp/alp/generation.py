@@ -21,10 +21,6 @@ _MOST_ROUNDS = 20_000
 _CANDIDATES_PER_ROW = 4
 
 
-class Unbounded(SolveError):
-    """The rows leave the objective unbounded."""
-
-
 @dataclass(frozen=True)
 class Finding:
     """What a search for violated rows found. Only a complete one fills the last three."""
@@ -89,16 +85,12 @@ class Generation:
             last = self._add_rows(variables)
             if last is not None and not last.complete:  # Only time cuts a last search short.
                 return "time_limit"
-            if last is not None and master.box_binds:
-                if not master.widen_box():
-                    raise Unbounded("the LP is unbounded")
-            elif last is not None:
-                if last.relative_violation > ACCEPTED_VIOLATION:
-                    raise SolveError(
-                        f"a row stays violated by {last.relative_violation:.1e} of its size, "
-                        "at the limit of the arithmetic; try a basis of lower degree or range"
-                    )
-                return "solved"
+            if last is not None:
+                stuck = last.rows if last.relative_violation > ACCEPTED_VIOLATION else None
+                if stuck is None and master.is_optimal():
+                    return "solved"
+                if not master.refit(stuck):
+                    break
             if budget.spent:
                 return "time_limit"
         return "iteration_limit"
@@ -123,7 +115,7 @@ class Generation:
         return finding
 
     def _search(self, point: FloatArray, complete: bool) -> Finding:
-        typical_cost, most = self.master.scaling.typical_cost, self.master.rows_per_round
+        typical_cost, most = self.master.typical_cost, self.master.rows_per_round
         finding = self._finder.search(point, typical_cost, _CANDIDATES_PER_ROW * most, complete)
         if finding.complete and point is self.variables:
             self.violation = max(finding.violation, 0.0)

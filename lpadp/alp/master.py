@@ -3,14 +3,16 @@
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.alp.scaling import Scaling, dense
+from lpadp.alp.scaling import Scaling, dense, divided, norms
 from lpadp.lp import LinearProgram, Outcome
-from lpadp.lp.highs import Matrix
+from lpadp.lp.highs import SMALLEST_ENTRY, Matrix
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.compiled import kernel
 from lpadp.mdp.errors import SolveError
 
 _FIRST_BOX, _BOX_GROWTH, _LARGEST_BOX = 1e2, 100.0, 1e10
+_MOST_REFITS = 20
+_DUAL_TOLERANCE = 1e-7
 _LP_TOLERANCE = 1e-9
 _SLACK_ROUNDS = 3
 """A row is dropped after this many solves in which it was slack."""
@@ -24,6 +26,10 @@ _OPTIONS: dict[str, str | float] = {
     "primal_feasibility_tolerance": _LP_TOLERANCE,
     "dual_feasibility_tolerance": _LP_TOLERANCE,
 }
+
+
+class Unbounded(SolveError):
+    """The rows leave the objective unbounded."""
 
 
 @kernel
@@ -54,11 +60,19 @@ class Master:
         # The objective sums over all states, so it has columns that the pilot may have missed.
         like_a_row = objective[None] * ((1 - problem.discount) or 1.0)
         self._pilot = Rows.joined([pilot, problem.side_rows(like_a_row, np.zeros(1))])
-        self._box = _FIRST_BOX
-        self._build(first_rows or pilot)
+        self._box, self._refits = _FIRST_BOX, 0
+        self._variables = np.zeros(problem.count)
+        sizes = np.abs(pilot.costs)
+        self.typical_cost = float(np.quantile(sizes[sizes > 0], 0.1)) if sizes.any() else 1.0
+        self._build(first_rows or pilot, self._pilot)
 
-    def _build(self, rows: Rows) -> None:
-        self.scaling = Scaling(self.problem, self._pilot)
+    def _sizes(self, rows: Rows) -> FloatArray:
+        """How large a change in each row would matter here. A very slack row hardly matters."""
+        slacks = rows.costs - rows.matrix @ self._variables
+        return np.asarray(self.typical_cost + np.maximum(np.abs(rows.costs), np.abs(slacks)))
+
+    def _build(self, rows: Rows, pilot: Rows) -> None:
+        self.scaling = Scaling(self.problem, pilot.matrix, self._sizes(pilot), self.typical_cost)
         scaled, (self._objective_length,) = self.scaling.rows(self.objective[None])
         direction = dense(scaled)[0]
         self._program = LinearProgram(direction, 0.0, 0.0, maximise=True, **_OPTIONS)
@@ -97,12 +111,14 @@ class Master:
     def add(self, rows: Rows) -> int:
         """Add the rows that cut deepest and are unlike each other, and return how many."""
         matrix, lengths = self.scaling.rows(rows.matrix)
-        if len(strays := self.scaling.strays(rows, lengths)):
+        if len(strays := np.flatnonzero(lengths > self.scaling.longest * self._sizes(rows))):
             self._pilot = Rows.joined([self._pilot, rows[strays]])
-            self._build(Rows.joined([self.rows, rows[strays]]))
+            self._build(Rows.joined([self.rows, rows[strays]]), self._pilot)
             return len(strays)
         depths = matrix @ self._outcome.values - rows.costs / lengths
-        order = np.argsort(-depths, kind="stable")[: np.count_nonzero(depths > 2 * _LP_TOLERANCE)]
+        # A row no deeper than what HiGHS left violated would be added again and again.
+        unseen = (self._outcome.activities - self._program.row_upper).max(initial=_LP_TOLERANCE)
+        order = np.argsort(-depths, kind="stable")[: np.count_nonzero(depths > 2 * unseen)]
         picked = order[: self.rows_per_round].copy()
         if len(order) and isinstance(matrix, np.ndarray):
             picked = picked[: _pick_unlike(matrix @ matrix.T, order, _MOST_COSINE, picked)]
@@ -123,23 +139,50 @@ class Master:
     def solve(self, seconds: float) -> FloatArray | None:
         """The best variables for the rows so far, or None if time ran out."""
         while (outcome := self._program.solve(seconds)).status == "infeasible":
-            if not self.widen_box():
+            if not self._widen_box():
                 raise SolveError(
                     "no weights satisfy the constraints. If the basis has no constant, add one "
                     "with + Polynomial(0)"
                 )
-        if outcome.status != "optimal":
+        if outcome.status == "unbounded":  # HiGHS takes a step as long as a wide box for a ray.
+            raise Unbounded("the LP is unbounded")
+        if outcome.status == "time_limit":
             return None
         self._outcome = outcome
         slack = self._program.row_upper - outcome.activities > 1e-6
         self._slack_rounds = (self._slack_rounds + 1) * slack
-        return self.scaling.variables(outcome.values)
+        self._variables = self.scaling.variables(outcome.values)
+        return self._variables
 
-    @property
-    def box_binds(self) -> bool:
-        return bool(np.abs(self._outcome.column_duals).max() > _LP_TOLERANCE)
+    def is_optimal(self) -> bool:
+        """Whether the duals prove the solution optimal without the box, in the raw variables.
 
-    def widen_box(self) -> bool:
+        HiGHS's own word is not enough: when the rows that matter at the solution are not those
+        that the variables were scaled for, a large gain can hide below its tolerance.
+        """
+        duals, entries = np.maximum(self.duals(), 0.0), abs(self.rows.matrix)
+        residuals = np.abs(duals @ self.rows.matrix - self.objective)
+        pilot = Rows.joined([self._pilot, self.rows])
+        reach = norms(divided(pilot.matrix, self._sizes(pilot)), axis=0)
+        noise = SMALLEST_ENTRY * (duals @ self._sizes(self.rows)) * reach
+        return bool((residuals <= _DUAL_TOLERANCE * (duals @ entries) + noise).all())
+
+    def refit(self, stuck: Rows | None) -> bool:
+        """Scale the variables for the present solution, and widen the box if it binds.
+
+        `stuck` rows are violated, but by too little for HiGHS to see. False if this has been
+        tried too often.
+        """
+        binds = np.abs(self._outcome.column_duals).max() > _LP_TOLERANCE
+        if binds and not self._widen_box():
+            raise Unbounded("the LP is unbounded")
+        self._refits += 1
+        if stuck is not None:
+            self._pilot = Rows.joined([self._pilot, stuck])
+        self._build(self.rows, Rows.joined([self._pilot, self.rows]))
+        return self._refits <= _MOST_REFITS
+
+    def _widen_box(self) -> bool:
         """False when the box is already as wide as the arithmetic allows."""
         if self._box >= _LARGEST_BOX:
             return False

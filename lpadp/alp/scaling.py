@@ -11,9 +11,9 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from lpadp.alp.rows import BellmanRows, Rows
+from lpadp.alp.rows import BellmanRows
 from lpadp.lp.highs import Matrix
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.arrays import BoolArray, FloatArray
 
 _DEPENDENT = 1e-9
 _STRAY_LENGTH = 300.0
@@ -32,7 +32,7 @@ def norms(matrix: Any, axis: int) -> FloatArray:
     return np.sqrt(np.where(squares > 0, squares, 1.0))
 
 
-def _divided(matrix: Matrix, divisors: FloatArray) -> Matrix:
+def divided(matrix: Matrix, divisors: FloatArray) -> Matrix:
     """Each row over its divisor."""
     if isinstance(matrix, np.ndarray):
         return matrix / divisors[:, None]
@@ -64,12 +64,12 @@ def _one_period(matrix: Matrix, periods: int) -> Matrix:
 class Scaling:
     """variables = transform @ scaled variables, and rows are scaled to length 1."""
 
-    def __init__(self, problem: BellmanRows, pilot: Rows) -> None:
-        sizes = np.abs(pilot.costs)
-        self.typical_cost = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
-        sizes = sizes + self.typical_cost
+    def __init__(
+        self, problem: BellmanRows, pilot: Matrix, sizes: FloatArray, typical_cost: float
+    ) -> None:
+        """Each pilot row counts in units of its size."""
         periods, covered = problem.periods, problem.weight_count + problem.has_gain
-        matrix = _one_period(_divided(pilot.matrix[:, :covered], sizes), periods)
+        matrix = _one_period(divided(pilot[:, :covered], sizes), periods)
         scales, (count, width) = 1 / norms(matrix, axis=0), matrix.shape
 
         # Rotating would fill a sparse matrix, such as that of an indicator basis.
@@ -80,14 +80,13 @@ class Scaling:
         ):
             block, dependent = scipy.sparse.diags_array(scales, format="csr"), np.zeros(width, bool)
         else:
-            scaled = dense(matrix) * scales
-            rotation, dependent = _orthogonaliser(scaled / norms(scaled, axis=1)[:, None])
+            rotation, dependent = _orthogonaliser(dense(matrix) * scales)
             block = scales[:, None] * rotation
         # A typical row then has a right side of about 1.
         unit = float(np.median(1 / norms(matrix @ block, axis=1)))
 
         extra = problem.count - covered
-        blocks = [unit * block] * periods + [self.typical_cost * np.eye(extra)] * bool(extra)
+        blocks = [unit * block] * periods + [typical_cost * np.eye(extra)] * bool(extra)
         self.is_sparse = periods > 1 or not isinstance(block, np.ndarray)
         self._transform: Matrix
         if self.is_sparse:
@@ -96,11 +95,8 @@ class Scaling:
             self._transform = scipy.linalg.block_diag(*map(dense, blocks))
         self._dependent = np.pad(np.tile(dependent, periods), (0, extra))
         self._scales = np.pad(np.tile(unit * scales, periods), (0, extra))
-        self._longest = _STRAY_LENGTH * (self.rows(pilot.matrix)[1] / sizes).max()
-
-    def strays(self, rows: Rows, lengths: FloatArray) -> IntArray:
-        """Rows far longer than the pilot's, for which HiGHS's tolerance would be too coarse."""
-        return np.flatnonzero(lengths > self._longest * (np.abs(rows.costs) + self.typical_cost))
+        self.longest = _STRAY_LENGTH * float((self.rows(pilot)[1] / sizes).max())
+        """Beyond this length per unit of size, HiGHS's tolerance is too coarse for a row."""
 
     def rows(self, matrix: Matrix) -> tuple[Matrix, FloatArray]:
         """The rows in scaled variables, and the length that each was divided by."""
@@ -114,7 +110,7 @@ class Scaling:
                 small = np.abs(rotated.data) < np.repeat(noise, np.diff(rotated.indptr))
                 rotated.data[small & self._dependent[rotated.indices]] = 0.0
         lengths = norms(rotated, axis=1)
-        return _divided(rotated, lengths), lengths
+        return divided(rotated, lengths), lengths
 
     def variables(self, scaled: FloatArray) -> FloatArray:
         return np.asarray(self._transform @ scaled)

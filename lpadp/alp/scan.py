@@ -102,7 +102,10 @@ class Scan:
             self.shortlist = np.sort(np.argpartition(relative, -self._size)[-self._size :])
             self._kept = {key: kept for key, kept in self._kept.items() if key[0]}
         violation, bound = float(found.largest.max()), self.bound(variables, found)
-        return Finding(rows, True, violation, float(relative.max()), bound)
+        worst_share = (
+            0.0 if rows is None else float(rows.violations(variables, typical_cost)[1].max())
+        )
+        return Finding(rows, True, violation, worst_share, bound)
 
     def tightest(self, variables: FloatArray, count: int) -> Rows:
         """The worst rows of the `count` states that are nearest to violation."""

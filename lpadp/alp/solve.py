@@ -7,8 +7,8 @@ import numpy as np
 
 from lpadp.alp.columns import ColumnGeneration
 from lpadp.alp.elimination import elimination_for
-from lpadp.alp.generation import Generation, RowFinder, Unbounded
-from lpadp.alp.master import Master
+from lpadp.alp.generation import Generation, RowFinder
+from lpadp.alp.master import Master, Unbounded
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
 from lpadp.alp.rows import BellmanRows
 from lpadp.alp.sample import Relevance, Sample, Source, States

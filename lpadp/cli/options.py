@@ -7,7 +7,9 @@ import typer
 Instance = Annotated[
     str, typer.Argument(metavar="INSTANCE", help="A name from `lpadp list`, or a file.")
 ]
-Method = Annotated[str, typer.Option(help="auto, alp, aggregation, exact, or one of the family's own.")]
+Method = Annotated[
+    str, typer.Option(help="auto, alp, aggregation, exact, or one of the family's own.")
+]
 TimeLimit = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="For the solve. Evaluation comes on top.")
 ]

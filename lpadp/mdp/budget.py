@@ -24,12 +24,20 @@ class OutOfTime(Exception):
     """Unwinds to a method's driver, which returns the best that it has."""
 
 
+class CompileClock:
+    """The seconds that this process has spent compiling, which `compiled` keeps up to date."""
+
+    seconds = 0.0
+
+
 class Budget:
+    """Time spent compiling counts, but never takes more than half the limit from the work."""
+
     def __init__(self, time_limit: float | None, progress: ProgressCallback | None = None) -> None:
         unlimited = time_limit is None or time_limit == math.inf
         self._limit = math.inf if unlimited else positive_number("time_limit", time_limit)
         self._progress = progress
-        self._began = time.perf_counter()
+        self._began, self._compiled = time.perf_counter(), CompileClock.seconds
 
     @property
     def elapsed(self) -> float:
@@ -37,7 +45,8 @@ class Budget:
 
     @property
     def remaining(self) -> float:
-        return max(self._limit - self.elapsed, 0.0)
+        compiling = CompileClock.seconds - self._compiled
+        return max(max(self._limit, self._limit / 2 + compiling) - self.elapsed, 0.0)
 
     @property
     def is_unlimited(self) -> bool:
@@ -45,7 +54,7 @@ class Budget:
 
     @property
     def spent(self) -> bool:
-        return self.elapsed >= self._limit
+        return self.remaining == 0
 
     def check(self) -> None:
         """Raise `OutOfTime` once the time is spent."""

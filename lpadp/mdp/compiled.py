@@ -19,9 +19,11 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import caching, types
+from numba.core import caching, event, types
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
+
+from lpadp.mdp.budget import CompileClock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -89,6 +91,16 @@ class _KeyedCache(caching.FunctionCache):  # type: ignore[misc]
         # The digest does not cover another package's records.
         if all(map(_is_ours, signature)):
             super().save_overload(signature, compiled)
+
+
+class _CompileTimer(event.TimingListener):  # type: ignore[misc]
+    def on_end(self, happened: Any) -> None:
+        super().on_end(happened)
+        if self.done:
+            CompileClock.seconds = self.duration
+
+
+event.register("numba:compile", _CompileTimer())
 
 
 def kernel(function: Callable[..., Result]) -> Callable[..., Result]:

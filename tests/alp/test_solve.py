@@ -120,6 +120,21 @@ def test_columns_that_matter_in_few_states_are_used(rare):
     assert solution.objective >= without.objective * (1 - 1e-7)
 
 
+@pytest.mark.parametrize("degree", [2, 3, 4, 6])
+def test_a_fit_near_zero_is_optimal_though_far_rows_are_huge(degree):
+    model, x = lpadp.load("single-queue"), np.arange(50_000)
+    solution = lpadp.solve_alp(model, Polynomial(degree), AllStates(relevance=Geometric(0.9)))
+    # The duals prove it: they meet each column's equation, and give the same objective.
+    (states,), rates = solution.occupancy.states.T, 0.2 + 0.2 * solution.occupancy.actions
+    for power in range(degree + 1):
+        column = x.astype(float) ** power
+        up, down = column[np.minimum(states + 1, 49_999)], column[np.maximum(states - 1, 0)]
+        rows = column[states] - 0.98 * (0.2 * up + rates * down + (0.8 - rates) * column[states])
+        assert solution.occupancy.weights @ rows == pytest.approx(0.1 * 0.9**x @ column, rel=1e-5)
+    dual_objective = solution.occupancy.weights @ (states + 60 * rates**3)
+    assert dual_objective == pytest.approx(solution.objective, rel=1e-6)
+
+
 def test_a_function_model_needs_no_hints():
     model = lpadp.MDP(service_actions, service_outcomes, start=(0,), discount=0.9)
     P, costs = service_arrays()
