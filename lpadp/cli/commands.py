@@ -64,7 +64,13 @@ def solve(
         rivals = heuristics_of(model) if heuristics and solution.status != "interrupted" else {}
         policies = {solution.method: solution, **rivals}
         comparison = lpadp.compare(
-            model, policies, precision, seed, loser_precision=3 * precision, progress=progress
+            model,
+            policies,
+            precision,
+            seed,
+            loser_precision=min(3 * precision, 0.99),
+            exact=True,
+            progress=progress,
         )
     if as_json:
         show_json(
@@ -129,7 +135,7 @@ def compare(
         ]
         solved = {solution.method: solution for solution in solutions}
         comparison = lpadp.compare(
-            model, {**solved, **policies}, precision, seed, progress=progress
+            model, {**solved, **policies}, precision, seed, exact=True, progress=progress
         )
     if as_json:
         show_json(

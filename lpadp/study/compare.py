@@ -1,14 +1,20 @@
 """Policies side by side, on common random numbers."""
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from lpadp.exact.evaluate import evaluate_exact
 from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.errors import InputError, positive_number, whole_number
+from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, heuristics_of
 from lpadp.mdp.solution import Solution
-from lpadp.simulation.estimate import Estimate, half_width, undecided
+from lpadp.mdp.transitions import transitions
+from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
 from lpadp.simulation.evaluate import (
     DEFAULT_SECONDS,
     DEFAULT_STEPS,
@@ -16,6 +22,9 @@ from lpadp.simulation.evaluate import (
     measure,
     measurements,
 )
+from lpadp.simulation.policies import random_actions
+
+_EXACT_STATES, _EXACT_OUTCOMES = 1_000_000, 20_000_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +65,7 @@ def compare(
     seed: int = 0,
     *,
     loser_precision: float | None = None,
+    exact: bool = False,
     time_limit: float | None = DEFAULT_SECONDS,
     max_steps: int = DEFAULT_STEPS,
     progress: ProgressCallback | None = None,
@@ -63,6 +73,7 @@ def compare(
     """Evaluate policies or solutions by name, by default the model's heuristics.
 
     A policy that is clearly not the best, and is not listed first, may stop at `loser_precision`.
+    With `exact`, a small model's policies are evaluated with no noise where that can be done.
     The limits are for each policy. Ctrl-C ends the whole comparison with what it has.
     """
     given = heuristics_of(model) if policies is None else policies
@@ -72,9 +83,11 @@ def compare(
     rules = [each.policy if isinstance(each, Solution) else each for each in given.values()]
     runs = dict(zip(map(str, given), measurements(model, rules, precision, seed), strict=True))
     estimates = {name: undecided(0) for name in runs}
+    known = _exact_estimates(model, dict(zip(runs, rules, strict=True))) if exact else {}
+    estimates |= known
 
     def run(name: str, length: int = 0) -> None:
-        if not any(estimate.interrupted for estimate in estimates.values()):
+        if name not in known and not any(each.interrupted for each in estimates.values()):
             estimates[name] = measure(
                 runs[name], Budget(time_limit, progress), max_steps, name, length
             )
@@ -82,6 +95,12 @@ def compare(
     def ranked() -> list[str]:
         stable = [name for name in runs if estimates[name].stable]
         return sorted(stable, key=lambda name: model.sign * estimates[name].mean)
+
+    def gap(name: str, best: str) -> Estimate:
+        if name in known or best in known:
+            own, other = estimates[name], estimates[best]
+            return Estimate(model.sign * (own.mean - other.mean), own.half_width + other.half_width)
+        return _paired_gap(model, runs[name], runs[best])
 
     for name, measurement in runs.items():
         leaders = ranked()
@@ -102,21 +121,35 @@ def compare(
             )
         run(name)
     # Common random numbers cancel only between runs of one length, so even up the close ones.
-    close = [
-        name
-        for name in ranked()
-        if (gap := _gap(model, runs[name], runs[ranked()[0]])).mean <= gap.half_width
-        and estimates[name].converged
-    ]
+    gaps = {name: gap(name, ranked()[0]) for name in ranked() if estimates[name].converged}
+    close = [name for name, each in gaps.items() if each.mean <= each.half_width]
     for name in close:
         run(name, max(runs[other].length for other in close))
     order = ranked()
-    gaps = {name: _gap(model, runs[name], runs[order[0]]) for name in order[1:]}
+    gaps = {name: gap(name, order[0]) for name in order[1:]}
     return Comparison({name: estimates[name] for name in [*order, *runs]}, gaps)
 
 
-def _gap(model: Model, run: Measurement, best: Measurement) -> Estimate:
+def _paired_gap(model: Model, run: Measurement, best: Measurement) -> Estimate:
     """Episodes that only one of the two has run are left out."""
     count = min(len(run.samples), len(best.samples))
     differences = model.sign * (run.samples[:count] - best.samples[:count])
     return Estimate(float(differences.mean()), half_width(differences))
+
+
+def _exact_estimates(model: Model, policies: Mapping[str, AnyPolicy]) -> dict[str, Estimate]:
+    """For those policies with no memory, if the model is small enough for it to be quick."""
+    if model.box is None or (pairs := model.box.size * (model.horizon or 1)) > _EXACT_STATES:
+        return {}
+    estimates = {}
+    with contextlib.suppress(TooLargeError):
+        middle = (model.box.lower + model.box.upper)[None] // 2
+        action = random_actions(model, middle, np.random.default_rng(0))
+        if pairs * len(transitions(model, middle, action).probabilities) > _EXACT_OUTCOMES:
+            return {}
+        for name, policy in policies.items():
+            with contextlib.suppress(InputError):  # Simulation takes it, or names its fault.
+                mean = evaluate_exact(model, policy).mean
+                finite = math.isfinite(mean)
+                estimates[name] = Estimate(mean, 0.0) if finite else unstable(mean, 0)
+    return estimates

@@ -101,6 +101,9 @@ def test_a_finite_network_matches_its_stationary_distribution():
         taken = [actions.tolist().index(action) for action in policy(states).tolist()]
         exact = stationary(P[rows, taken]) @ costs[rows, taken]
         assert_agrees(lpadp.evaluate(model, policy, 0.003), exact)
+        table = lpadp.compare(model, exact=True)
+        assert (table[name].mean, table[name].half_width) == (pytest.approx(exact), 0)
+        assert table["fifo"].half_width > 0
 
 
 def test_an_option_is_paid_for_in_every_step():
