@@ -28,6 +28,7 @@ _HOMES = {
     "lpadp.mdp.functions": ("MDP",),
     "lpadp.mdp.model": ("Model",),
     "lpadp.mdp.solution": ("Solution",),
+    "lpadp.mdp.spending": ("CostBudget",),
     "lpadp.mdp.tabular": ("TabularMDP",),
     "lpadp.mdp.truncation": ("truncated",),
     "lpadp.simulation.estimate": ("Estimate",),
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from lpadp.mdp.functions import MDP as MDP
     from lpadp.mdp.model import Model as Model
     from lpadp.mdp.solution import Solution as Solution
+    from lpadp.mdp.spending import CostBudget as CostBudget
     from lpadp.mdp.tabular import TabularMDP as TabularMDP
     from lpadp.mdp.truncation import truncated as truncated
     from lpadp.simulation.estimate import Estimate as Estimate

@@ -1,5 +1,6 @@
 """Approximate linear programs: sampling and row generation."""
 
+from lpadp.alp.constraints import Concave, Convex, Decreasing, Increasing, PyomoConstraints
 from lpadp.alp.elimination import Elimination
 from lpadp.alp.pyomo_oracle import PyomoOracle
 from lpadp.alp.sampling import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
@@ -10,10 +11,15 @@ __all__ = [
     "AllStates",
     "AlpSuggestion",
     "Answer",
+    "Concave",
+    "Convex",
+    "Decreasing",
     "Elimination",
     "Geometric",
+    "Increasing",
     "Mixture",
     "Oracle",
+    "PyomoConstraints",
     "PyomoOracle",
     "Question",
     "Sampler",

@@ -99,7 +99,7 @@ class BellmanRows:
     def __init__(self, model: Model, basis: Basis, criterion: Criterion, extra: int = 0) -> None:
         self.model, self.basis, self.criterion = model, basis, criterion
         self.discount, self.periods = criterion.discount, criterion.horizon or 1
-        self.has_gain = criterion.kind == "average"
+        self.has_gain, self._extra = criterion.kind == "average", extra
         form = basis.closed_form(model.dimension)
         if form is None:
             self._width = basis(model.start[None]).shape[1]
@@ -116,6 +116,11 @@ class BellmanRows:
                 f"{basis} has {len(self.columns):,} distinct columns, giving {self.count:,} "
                 f"variables; the limits are {MAX_COLUMNS:,} and {MAX_VARIABLES:,}"
             )
+
+    def reserve(self, count: int) -> IntArray:
+        """Add variables ahead of the `extra` ones, before any row is built."""
+        first, self.count = self.count - self._extra, self.count + count
+        return np.arange(first, first + count)
 
     def weights(self, variables: FloatArray) -> FloatArray:
         """In the user's sense, with shape (K,), or (horizon, K)."""

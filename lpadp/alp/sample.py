@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.alp.rows import runs_of
 from lpadp.alp.sampling import MAX_ENTRIES, AllStates, Sampler, as_shares
+from lpadp.mdp.actions import all_actions
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import InputError, TooLargeError, whole_number
 from lpadp.mdp.model import Model
@@ -42,6 +43,19 @@ class Sample:
         pieces = runs_of(times, len(times))
         actions = [random_actions(model, states[piece], rng, t) for t, piece in pieces]
         return Sample(times, states, np.concatenate(actions))
+
+    def with_all_actions(self, model: Model) -> tuple["Sample", IntArray]:
+        """A row for each action, unless the actions are given, and the row that each came from."""
+        if self.actions is not None:
+            return self, np.arange(len(self))
+        owners, actions = [], []
+        for t, piece in runs_of(self.times, len(self)):
+            rows, listed = all_actions(model, self.states[piece], t)
+            owners.append(piece.start + rows)
+            actions.append(listed)
+            _check_size(model, 4 * sum(map(len, owners)))
+        rows = np.concatenate(owners)
+        return Sample(self.times[rows], self.states[rows], np.concatenate(actions)), rows
 
 
 def _check_size(model: Model, count: int) -> None:

@@ -1,12 +1,14 @@
 """What an approximate LP returns."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from lpadp.alp.generation import Generation
 from lpadp.alp.master import Master
-from lpadp.alp.rows import SIDE_ROW
+from lpadp.alp.priced import PricedPolicy, PricedRows
+from lpadp.alp.rows import SIDE_ROW, BellmanRows
 from lpadp.alp.sample import Sample
 from lpadp.basis import Basis
 from lpadp.mdp.arrays import FloatArray, IntArray
@@ -35,19 +37,26 @@ class AlpSolution(Solution):
         ]
 
 
+def from_variables(problem: BellmanRows, variables: FloatArray) -> dict[str, Any]:
+    """The fields of a solution that its variables decide."""
+    value = problem.value(variables)
+    fields = {"value": value, "weights": value.weights}
+    if isinstance(problem, PricedRows):
+        prices = problem.prices(variables)
+        return {**fields, "prices": prices, "policy": PricedPolicy(problem, value, prices)}
+    return {**fields, "policy": greedy(problem.model, value, problem.discount)}
+
+
 def solution_from(generation: Generation, sample: Sample, budget: Budget) -> AlpSolution:
     master, variables = generation.master, np.asarray(generation.variables)
     problem, model = master.problem, master.problem.model
-    value = problem.value(variables)
     return AlpSolution(
         model=model,
         method="alp",
         status=generation.status,
-        value=value,
-        policy=greedy(model, value, problem.discount),
+        **from_variables(problem, variables),
         iterations=generation.rounds,
         objective=model.sign * float(master.objective @ variables),
-        weights=value.weights,
         bound=None if generation.bound is None else model.sign * generation.bound,
         occupancy=_occupancy(master) if generation.status == "solved" else None,
         basis=problem.basis,

@@ -1,16 +1,20 @@
 """The approximate linear program (Schweitzer and Seidmann 1985; de Farias and Van Roy 2003)."""
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lpadp.alp.columns import ColumnGeneration
+from lpadp.alp.constraints import Constrained, WeightConstraint, side_rows
 from lpadp.alp.elimination import elimination_for
+from lpadp.alp.export import AlpExport
 from lpadp.alp.generation import Generation, RowFinder
 from lpadp.alp.master import Master, Unbounded
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
-from lpadp.alp.rows import BellmanRows
+from lpadp.alp.priced import PricedRows, PricedScan, PriceSign
+from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.alp.sample import Relevance, Sample, Source, States
 from lpadp.alp.sampling import AllStates, Sampler, Visits
 from lpadp.alp.scan import Scan, pilot_rows
@@ -26,10 +30,13 @@ from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
+from lpadp.mdp.spending import CostBudget, as_list
 
 _MOST_DOUBLINGS = 6
 _PILOT_SAMPLES = 2_000
 _SAMPLES_BY_MIP = 300
+
+Constraint = WeightConstraint | CostBudget
 
 
 def solve_alp(
@@ -44,6 +51,7 @@ def solve_alp(
     oracle: Oracle | None = None,
     columns: int | None = None,
     violation_budget: float | None = None,
+    constraints: Constraint | Sequence[Constraint] | None = None,
     time_limit: float | None = None,
     seed: int = 0,
     progress: ProgressCallback | None = None,
@@ -61,15 +69,20 @@ def solve_alp(
     oracle: search all states for violated rows. Any `states` then serve only the objective.
     columns: choose this many basis functions, from `basis` or from a pool of our own.
     violation_budget: let rows be violated by this much on average (the smoothed ALP).
+    constraints: on the weights, such as `Convex()`, and budgets on second costs.
     """
     budget = Budget(time_limit, progress)
     criterion = _criterion(model, discount)
     if criterion.kind == "average" and relevance is not None:
         raise InputError("relevance has no place in an average-cost LP; give a discount= as well")
     listed_only = {"decisions": decisions, "columns": columns, "violation_budget": violation_budget}
-    wants_list = [name for name, value in listed_only.items() if value is not None]
+    wants_list = [f"{name}=" for name, value in listed_only.items() if value is not None]
+    shapes, budgets = _sorted(constraints)
+    if budgets:
+        wants_list.append("constraints=CostBudget(...)")
+        relevance = _relevance_with_budget(model, criterion, relevance)
     if oracle is not None and wants_list:
-        raise InputError(f"{wants_list[0]}= works on listed states, so it takes no oracle")
+        raise InputError(f"{wants_list[0]} works on listed states, so it takes no oracle")
     if basis is not None or columns is None:
         basis = suggestion_for(model).basis if basis is None else as_basis(basis)
     cannot_list_all = not model.lists_actions and isinstance(states, str | AllStates)
@@ -93,9 +106,34 @@ def solve_alp(
         own_relevance,
         None if columns is None else whole_number("columns", columns),
         violation_budget,
+        shapes,
+        budgets,
     )
     with serial_blas():
         return job.solve(source, generator(seed, "constraint sampling"), budget)
+
+
+def _sorted(constraints: object) -> tuple[list[WeightConstraint], list[CostBudget]]:
+    given = as_list(constraints)
+    budgets = [each for each in given if isinstance(each, CostBudget)]
+    shapes = [each for each in given if isinstance(each, WeightConstraint)]
+    if len(budgets) + len(shapes) < len(given):
+        raise InputError(
+            "constraints must be such as lpadp.alp.Convex(), lpadp.alp.PyomoConstraints(...) "
+            f"or lpadp.CostBudget(...), not {constraints!r}"
+        )
+    return [*shapes, PriceSign()] if budgets else shapes, budgets
+
+
+def _relevance_with_budget(
+    model: Model, criterion: Criterion, relevance: Relevance | None
+) -> Relevance | None:
+    """The relevance is where the priced process starts, which matters except in the long run."""
+    if relevance is None:
+        return None if criterion.kind == "average" else "start"
+    if model.criterion.kind != "average" and not isinstance(relevance, str):
+        raise InputError("a budget counts from the start state, so it takes no other relevance")
+    return relevance
 
 
 def _own_oracle(model: Model, basis: Basis, criterion: Criterion) -> Oracle | None:
@@ -120,6 +158,8 @@ class _Job:
     oracle_sets_relevance: bool
     columns: int | None
     violation_budget: float | None
+    shapes: list[WeightConstraint]
+    budgets: list[CostBudget]
 
     def __post_init__(self) -> None:
         allowed = self.violation_budget
@@ -129,22 +169,30 @@ class _Job:
             raise InputError(f"violation_budget must be a number, at least 0, not {allowed!r}")
         if self.columns and (self.criterion.horizon or allowed is not None):
             raise InputError("columns= takes neither a horizon nor a violation_budget")
+        if (self.columns and self.shapes) or (self.budgets and allowed is not None):
+            raise InputError("constraints= takes no columns=, and a CostBudget no violation_budget")
         if self.oracle is not None and not isinstance(self.oracle, Oracle):
             raise InputError(f"oracle must be an lpadp.alp.Oracle, not {self.oracle!r}")
 
     def solve(self, source: Source, rng: np.random.Generator, budget: Budget) -> AlpSolution:
         """Draw more states for as long as those so far leave the LP unbounded."""
         can_draw_more = source.is_drawn and self.oracle is None
-        for _ in range(1 + _MOST_DOUBLINGS * can_draw_more):
+        for _ in range(1 + (1 if self.budgets else _MOST_DOUBLINGS) * can_draw_more):
             sample = source.draw(rng)
             weighed, weights = weighted = source.weighted(sample)
             try:
-                generation = self._generate(source, sample, weighted, rng, budget)
+                generation, listed, side = self._generate(source, sample, weighted, rng, budget)
             except Unbounded:
                 continue
             relevance = None if self.oracle_sets_relevance else (weighed.states, weights)
-            return replace(solution_from(generation, sample, budget), relevance=relevance)
-        if self.oracle is not None or (source.is_complete and self.decisions is None):
+            solution = replace(solution_from(generation, sample, budget), relevance=relevance)
+            export = AlpExport.of(solution, generation.master, listed, side, self.violation_budget)
+            return replace(solution, formulation=export)
+        has_every_row = self.oracle is not None or (source.is_complete and self.decisions is None)
+        if self.budgets:
+            doubt = "" if has_every_row else ", or else the states are too few to pin it down"
+            raise SolveError(f"the LP is unbounded: no policy stays within the budget{doubt}")
+        if has_every_row:
             raise SolveError("the LP is unbounded, so the optimal cost is infinite from some state")
         origin = "drawn" if can_draw_more else "given"
         raise SolveError(
@@ -160,7 +208,8 @@ class _Job:
         weighted: tuple[Sample, FloatArray],
         rng: np.random.Generator,
         budget: Budget,
-    ) -> Generation:
+    ) -> tuple[Generation, Sample | None, dict[str, Rows]]:
+        """The finished loop, the sample if it lists the LP's rows, and the side rows by name."""
         model, (weighed, relevance) = self.model, weighted
         proves = source.is_complete and self.decisions is None
         if self.decisions is not None:
@@ -169,10 +218,16 @@ class _Job:
             choice = ColumnGeneration(
                 model, self.criterion, self.basis, sample, (weighed, relevance), proves, rng, budget
             )
-            return choice.run(self.columns or 1)
+            return choice.run(self.columns or 1), sample, {}
 
         slacks = 0 if self.violation_budget is None else GROUPS
-        problem = BellmanRows(model, self.basis, self.criterion, slacks)
+        problem: BellmanRows
+        if self.budgets:
+            sample = sample.with_all_actions(model)[0]
+            problem = PricedRows(model, self.basis, self.criterion, self.budgets, sample)
+        else:
+            problem = BellmanRows(model, self.basis, self.criterion, slacks)
+        side = side_rows(problem, sample, self.shapes)
         objective = problem.objective(weighed.times, weighed.states, relevance)
         pilot, first_rows = pilot_rows(problem, sample, rng, relevance), None
         finder: RowFinder
@@ -189,7 +244,10 @@ class _Job:
         elif isinstance(model, DecidesByMip) and self.decisions is None:
             finder = MipScan(problem, sample, rng, budget)
         else:
-            finder = Scan(problem, sample, rng, proves)
+            finder = (PricedScan if self.budgets else Scan)(problem, sample, rng, proves)
+        is_listed = not isinstance(finder, Search | MipScan)
+        if side:
+            finder = Constrained(finder, Rows.joined(list(side.values())))
         generation = Generation(Master(problem, objective, pilot, first_rows), finder, budget)
         generation.run()
-        return generation
+        return generation, sample if is_listed else None, side

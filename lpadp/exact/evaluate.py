@@ -83,7 +83,9 @@ def _decisions(model: Model, policy: Any, states: IntArray, t: int) -> Any:
 def _rows(model: Model, policy: Any, space: Space, targets: Space, t: int, budget: Budget) -> _Rows:
     states = space.states()
     said = _decisions(model, policy, states, t)
-    if said is not None and (model.action_shape or np.ndim(said) != 2 or np.shape(said)[1] == 1):
+    columns_of = getattr(policy, "columns_of", None)
+    is_matrix = np.ndim(said) == 2 and np.shape(said)[1] > 1 and not model.action_shape
+    if said is not None and not (is_matrix or columns_of):
         actions = as_actions(model, states, said, t)
         table = tabulate(model, space, budget, t=t, targets=targets, actions=actions)
         return table.matrix, table.costs
@@ -92,7 +94,9 @@ def _rows(model: Model, policy: Any, space: Space, targets: Space, t: int, budge
     owners = table.owners[options]
     weights = np.ones(len(options))
     if said is not None:
-        weights = _weights(model, states, said, owners, table.option_actions(options)[:, 0])
+        actions = table.option_actions(options)
+        columns = columns_of(actions) if columns_of else actions[:, 0]
+        weights = _weights(model, states, said, owners, columns)
     weights /= np.bincount(owners, weights)[owners]
     used = weights > 0
     shape = space.count, len(table.costs)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,10 @@ from lpadp.exact.result import ExactSolution, name_states
 from lpadp.exact.table import Table
 from lpadp.exact.tabulate import problem_of, tabulate
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.files import PathLike
+from lpadp.mdp.formulation import Formulation
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Occupancy
+from lpadp.mdp.solution import Occupancy, Solution
 
 Initial = Callable[[Space], FloatArray]
 """Gives values to start from, as costs."""
@@ -150,6 +153,44 @@ def _over_horizon(
     return answer
 
 
+def solve_tables(
+    model: Model,
+    spaces: list[Space],
+    tables: list[Table],
+    algorithm: Algorithm,
+    initial: Initial | None,
+    limits: Limits,
+) -> Answer:
+    """Solve given tables, one for each period, under the model's criterion."""
+    if model.horizon:
+        return induct(model, spaces, tables.__getitem__, limits.budget)
+    solve = _total if model.criterion.kind == "total" else _endless
+    return solve(model, spaces[0], tables[0], algorithm, initial, limits)
+
+
+@dataclass(frozen=True, eq=False)
+class _Formulation:
+    """It imports the LP's code only when asked, which keeps that out of a solve's start-up."""
+
+    model: Model
+    spaces: list[Space]
+    policy: TablePolicy
+
+    def _export(self) -> Formulation:
+        from lpadp.exact.occupancy import OccupancyExport
+
+        return OccupancyExport(self.model, self.spaces, self.policy, [])
+
+    def to_pyomo(self) -> Any:
+        return self._export().to_pyomo()
+
+    def write(self, path: PathLike) -> None:
+        self._export().write(path)
+
+    def solve_changed(self, block: Any, time_limit: float | None) -> Solution:
+        return self._export().solve_changed(block, time_limit)
+
+
 def solve_finite(
     model: Model, spaces: list[Space], algorithm: Algorithm, initial: Initial | None, limits: Limits
 ) -> ExactSolution:
@@ -164,18 +205,20 @@ def solve_finite(
         answer = _endless(model, space, problem, algorithm, initial, limits)
 
     start, sign, error, gains = space.number(model.start), model.sign, answer.error, answer.gains
-    figure = answer.values[start] if gains is None else gains[start if len(gains) > 1 else 0]
+    figure = answer.at(start)
     differ = gains is not None and len(gains) > 1 and np.ptp(gains) > 2 * (error or 0)
     if sign < 0:
         np.subtract(0.0, answer.values, out=answer.values)
     schedule = Schedule(spaces)
+    policy = TablePolicy(model, schedule, answer.actions)
     return ExactSolution(
         model=model,
         method="exact",
         algorithm=name,
         status=answer.status,
         value=TableValue(model, schedule, answer.values),
-        policy=TablePolicy(model, schedule, answer.actions),
+        policy=policy,
+        formulation=_Formulation(model, spaces, policy),
         seconds=budget.elapsed,
         iterations=answer.rounds,
         gain=sign * float(figure) if kind == "average" and answer.status == "solved" else None,

@@ -85,6 +85,12 @@ class Answer:
     """One for each state, or one for all."""
     occupancy: Occupancy | None = None
 
+    def at(self, state: int) -> float:
+        """The state's value or, under average cost, its gain."""
+        if self.gains is None:
+            return float(self.values[state])
+        return float(self.gains[state if len(self.gains) > 1 else 0])
+
 
 def converge(now: Iterate, step: Step, limits: Limits, patience: float = math.inf) -> Ending:
     """Step until the goal is met. It has stalled once rounding hides all progress, or after

@@ -1,7 +1,8 @@
 """The entry point of exact dynamic programming."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,8 @@ from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, positive_number, suggestion, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.truncation import as_box
+from lpadp.mdp.spending import CostBudget, as_list
+from lpadp.mdp.truncation import as_box, truncated
 
 FINITE_TOLERANCE, TRUNCATED_TOLERANCE = 1e-6, 5e-4
 _SHORT_NAMES = {
@@ -51,22 +53,50 @@ def _initial(model: Model, given: Any) -> Initial:
     return values
 
 
+def _solve_within(
+    model: Model, budgets: list[Any], algorithm: Algorithm, limits: Limits
+) -> Solution:
+    from lpadp.exact.constrained import solve_constrained
+
+    if not all(isinstance(each, CostBudget) for each in budgets):
+        raise InputError("the constraints of an exact solve must each be an lpadp.CostBudget")
+    if (spaces := schedule_of(model, limits.budget)) is None:
+        raise InputError(
+            f"a budget needs a finite model; cut {model.name} off with box=, or use solve_alp"
+        )
+    return solve_constrained(model, spaces, budgets, algorithm, limits)
+
+
+@overload
 def solve_exact(
+    model: Model, tol: float | None = None, *, constraints: None = None, **options: Any
+) -> ExactSolution: ...
+@overload
+def solve_exact(
+    model: Model,
+    tol: float | None = None,
+    *,
+    constraints: CostBudget | Sequence[CostBudget],
+    **options: Any,
+) -> Solution: ...
+def solve_exact(  # type: ignore[misc]
     model: Model,
     tol: float | None = None,
     *,
     method: str = "auto",
     initial: Any = None,
     box: Box | ArrayLike | None = None,
+    constraints: CostBudget | Sequence[CostBudget] | None = None,
     time_limit: float | None = None,
     max_iterations: int | None = None,
     progress: ProgressCallback | None = None,
-) -> ExactSolution:
+) -> Solution:
     """The optimal values and policy, to within `tol` × max(1, max|optimal value|).
 
     Under average cost that guarantee is for the gain. An unbounded model is solved on growing
     boxes until its answer changes by at most `tol`, with no guarantee, or on `box` alone.
     `initial` is a solution, a value function or an array of values to start from.
+    `constraints` are budgets on second costs. The best policy may then be randomised.
     """
     budget, algorithm = Budget(time_limit, progress), _algorithm(method)
     if not isinstance(model, Model):
@@ -76,6 +106,10 @@ def solve_exact(
         FINITE_TOLERANCE if tol is None else positive_number("tol", tol, below=1),
         math.inf if max_iterations is None else whole_number("max_iterations", max_iterations),
     )
+    if budgets := as_list(constraints):
+        return _solve_within(
+            model if box is None else truncated(model, box), budgets, algorithm, limits
+        )
     start = None if initial is None else _initial(model, initial)
     if box is None and (spaces := schedule_of(model, budget)) is not None:
         return solve_finite(model, spaces, algorithm, start, limits)

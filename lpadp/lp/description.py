@@ -1,18 +1,24 @@
-"""A linear or mixed-integer program as plain arrays, in the user's own variables and units."""
+"""A linear or mixed-integer program as plain arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import scipy.sparse
 
+from lpadp.lp.highs import LinearProgram
 from lpadp.mdp.arrays import BoolArray, FloatArray
+
+Key = int | str | tuple[int | str, ...] | None
+Names = dict[str, Sequence[Key]]
+"""Consecutive columns or rows: each group's name, and its members' keys. A lone one has None."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Description:
     """Optimise objective · x + offset, with lower ≤ x ≤ upper, row_lower ≤ matrix @ x ≤ row_upper.
 
-    Names may be any text, and are needed only to show the program to a user.
+    Names are needed only to show the program to a user.
     """
 
     objective: FloatArray
@@ -24,5 +30,13 @@ class Description:
     maximise: bool = False
     offset: float = 0.0
     integer: BoolArray | None = None
-    column_names: Sequence[str] = ()
-    row_names: Sequence[str] = ()
+    columns: Names | None = None
+    rows: Names | None = None
+
+    def relaxation(self, **options: Any) -> LinearProgram:
+        """The LP without the offset and the integer restrictions. `options` are HiGHS's own."""
+        program = LinearProgram(
+            self.objective, self.lower, self.upper, maximise=self.maximise, **options
+        )
+        program.add_rows(self.matrix, self.row_lower, self.row_upper)
+        return program

@@ -108,8 +108,7 @@ class Encoder:
         if len(_varying(form)) < 2 or max(form) >= len(base.lower):
             return low, high
         if self._relaxation is None:
-            self._relaxation = LinearProgram(base.objective, base.lower, base.upper)
-            self._relaxation.add_rows(base.matrix, base.row_lower, base.row_upper)
+            self._relaxation = base.relaxation()
         row, least = self.matrix([form]).toarray()[0], []
         for sign in (1, -1):
             self._relaxation.set_objective(sign * row[: len(base.lower)])

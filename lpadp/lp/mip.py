@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import highspy
 import numpy as np
@@ -104,12 +104,8 @@ class MixedProgram:
         none = np.zeros(len(description.objective), np.bool_)
         self._integer = none if description.integer is None else description.integer
         self._bounds = description.lower, description.upper
-        self._relaxation = LinearProgram(
-            description.objective, maximise=False, **_RELAXATION_OPTIONS
-        )
-        self._relaxation.add_rows(description.matrix, description.row_lower, description.row_upper)
+        self._relaxation = replace(description, maximise=False).relaxation(**_RELAXATION_OPTIONS)
         self._branching: _Branching | None = None
-        self.set_bounds(*self._bounds)
 
     def set_bounds(self, lower: FloatArray, upper: FloatArray) -> None:
         self._bounds = lower, upper

@@ -34,8 +34,8 @@ def domain_of(variable: Any) -> tuple[float, float, bool]:
     return float(lower), float(upper), False
 
 
-def read_block(block: Any) -> tuple[Description, list[Any]]:
-    """A linear Pyomo model's active constraints and objective, and the variable of each column."""
+def read_block(block: Any) -> tuple[Description, list[Any], list[Any]]:
+    """A linear Pyomo model as arrays, with each column's variable and each row's constraint."""
     if not isinstance(block, pyo.Block) or not block.is_constructed():
         raise InputError(f"expected a Pyomo ConcreteModel, not {block!r}")
     try:
@@ -60,14 +60,14 @@ def read_block(block: Any) -> tuple[Description, list[Any]]:
         offset=float(sum(form.c_offset)),
         integer=domains[:, 2].astype(np.bool_),
     )
-    return description, list(form.columns)
+    return description, list(form.columns), [row.constraint for row in form.rows]
 
 
 class Reader:
     """Turns expressions in a block's variables into linear forms, with the help of `encoder`."""
 
     def __init__(self, block: Any) -> None:
-        description, variables = read_block(block)
+        description, variables, _ = read_block(block)
         self.encoder = Encoder(description)
         self._forms = {id(v): (v, {column: 1.0}) for column, v in enumerate(variables)}
         """Each entry keeps its expression alive, so that its id is never used again."""

@@ -1,14 +1,15 @@
 """A bound on the optimum that a model proves from its own structure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from lpadp.mdp.budget import Budget
+from lpadp.mdp.formulation import Formulation, HasFormulation
 from lpadp.mdp.solution import Status
 
 
 @dataclass(frozen=True)
-class Bound:
+class Bound(HasFormulation):
     """No policy does better than `value` from the start state, in the user's sense and units."""
 
     value: float
@@ -16,6 +17,7 @@ class Bound:
     """A short name for the argument."""
     status: Status = "solved"
     """Why the search for a tighter bound ended. The bound holds whatever the reason."""
+    formulation: Formulation | None = field(default=None, repr=False, compare=False)
 
 
 @runtime_checkable

@@ -1,11 +1,14 @@
 """What every method returns."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.formulation import Formulation, HasFormulation
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.tabular import TabularMDP
@@ -30,7 +33,7 @@ class Occupancy:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Solution:
+class Solution(HasFormulation):
     """A value function, a policy and how they were reached, in the user's sense and units."""
 
     model: Model
@@ -53,6 +56,9 @@ class Solution:
     occupancy: Occupancy | None = None
     truncation: Truncation | None = None
     """The box on which an exact solve cut off an unbounded model."""
+    prices: FloatArray | None = None
+    """For each budget on a second cost, what one more unit of it would be worth."""
+    formulation: Formulation | None = None
 
     @property
     def values(self) -> FloatArray | None:
@@ -60,6 +66,19 @@ class Solution:
         if not isinstance(self.model, TabularMDP):
             return None
         return self.value(np.arange(self.model.state_count))
+
+    def action_probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        """Shape (n, A). The columns are a tabular model's actions, or else `policy.actions`."""
+        if hasattr(self.policy, "action_probabilities"):
+            return np.asarray(self.policy.action_probabilities(states, t))
+        if not isinstance(self.model, TabularMDP):
+            raise InputError("this policy draws nothing: policy(states) gives its actions")
+        taken = self.policy(states, t=t)[:, None] == np.arange(self.model.action_count)
+        return np.asarray(taken, np.float64)
+
+    def from_pyomo(self, changed: Any, *, time_limit: float | None = None) -> "Solution":
+        """Solve a model from `to_pyomo()` after any changes. The result claims no bound."""
+        return self._formulation().solve_changed(changed, time_limit)
 
     def describe(self) -> list[str]:
         """Lines that tell a reader how the method reached this solution."""

@@ -8,6 +8,7 @@ import numpy as np
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.spending import SecondCost
 from lpadp.mdp.transitions import free_stays, transitions
 from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
 from lpadp.simulation.replications import Replications
@@ -23,8 +24,14 @@ _STALLED_STEPS = 1 << 18
 
 class Episodes:
     def __init__(
-        self, model: Model, policy: AnyPolicy, rng: np.random.Generator, precision: float
+        self,
+        model: Model,
+        policy: AnyPolicy,
+        rng: np.random.Generator,
+        precision: float,
+        cost: SecondCost | None = None,
     ) -> None:
+        self._cost, self._sign = cost, model.sign if cost is None else 1.0
         self._model, self._policy, self._rng, self.precision = model, policy, rng, precision
         self._tail = 0.0
         """An allowance for the discounted cost after the episodes' end."""
@@ -42,17 +49,18 @@ class Episodes:
         """Add a batch of episodes and update the estimate, yielding often."""
         model = self._model
         count = min(max(self.length, _FIRST_BATCH), _LARGEST_BATCH)
-        runs = Replications(model, self._policy, self._rng, count, model.discount)
+        runs = Replications(model, self._policy, self._rng, count, model.discount, cost=self._cost)
         final: FloatArray | float = 0.0
         if model.horizon is not None:
             yield from self._run(runs, model.horizon)
-            final = model.discount**model.horizon * model.terminal(runs.states)
+            if self._cost is None:
+                final = model.discount**model.horizon * model.terminal(runs.states)
         elif model.discount < 1:
             yield from self._run_discounted(runs)
         elif growth := (yield from self._run_to_the_end(runs)):
-            self.estimate = unstable(model.sign * growth, self.steps)
+            self.estimate = unstable(self._sign * growth, self.steps)
             return
-        self.samples = np.concatenate([self.samples, model.sign * runs.costs + final])
+        self.samples = np.concatenate([self.samples, self._sign * runs.costs + final])
         alike = np.ptp(self.samples) == 0
         mean = float(self.samples[0] if alike else self.samples.mean())
         width = self._tail + (0.0 if alike else half_width(self.samples))

@@ -8,6 +8,7 @@ from lpadp.mdp.errors import positive_number, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.spending import CostLike, SecondCost
 from lpadp.simulation.episodes import Episodes
 from lpadp.simulation.estimate import Estimate
 from lpadp.simulation.long_run import LongRun
@@ -28,6 +29,7 @@ def measurements(
     precision: float,
     seed: int,
     purpose: str = "evaluation",
+    cost: SecondCost | None = None,
 ) -> list[Measurement]:
     """One for each policy, not yet run, on common random numbers.
 
@@ -36,10 +38,10 @@ def measurements(
     """
     precision = positive_number("precision", precision, below=1)
     if model.criterion.kind != "average":
-        return [Episodes(model, p, generator(seed, purpose), precision) for p in policies]
-    compiled = all(runs_compiled(model, policy) for policy in policies)
+        return [Episodes(model, p, generator(seed, purpose), precision, cost) for p in policies]
+    compiled = cost is None and all(runs_compiled(model, policy) for policy in policies)
     count = _REPLICATIONS if compiled else _PYTHON_REPLICATIONS
-    return [LongRun(model, p, generator(seed, purpose), count, precision) for p in policies]
+    return [LongRun(model, p, generator(seed, purpose), count, precision, cost) for p in policies]
 
 
 def measure(
@@ -65,6 +67,7 @@ def evaluate(
     precision: float = 0.01,
     seed: int = 0,
     *,
+    cost: CostLike | None = None,
     time_limit: float | None = DEFAULT_SECONDS,
     max_steps: int = DEFAULT_STEPS,
     progress: ProgressCallback | None = None,
@@ -74,7 +77,10 @@ def evaluate(
     A plain function is called with a batch of states (n, d), one for each replication, and with
     `t=` if the model has a horizon and the function takes it. At a limit or on Ctrl-C, the
     estimate so far is returned with `converged` False.
+
+    `cost` measures a second cost in place of the model's own, as `CostBudget` states one.
     """
     budget, max_steps = Budget(time_limit, progress), whole_number("max_steps", max_steps)
-    (measurement,) = measurements(model, [policy], precision, seed)
+    second = None if cost is None else SecondCost(model, cost)
+    (measurement,) = measurements(model, [policy], precision, seed, cost=second)
     return measure(measurement, budget, max_steps, "the policy")

@@ -13,6 +13,7 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.spending import SecondCost
 from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
 from lpadp.simulation.replications import Replications
 
@@ -38,9 +39,11 @@ class LongRun:
         rng: np.random.Generator,
         count: int,
         precision: float,
+        cost: SecondCost | None = None,
     ) -> None:
+        self._sign = model.sign if cost is None else 1.0
         self._model, self.precision = model, precision
-        self._runs = Replications(model, policy, rng, count)
+        self._runs = Replications(model, policy, rng, count, cost=cost)
         self._block = _FIRST_BLOCK
         self._totals = [np.zeros(count)]
         self.samples = np.zeros(0)
@@ -66,7 +69,7 @@ class LongRun:
             self._totals.append(self._runs.costs.copy())
         if count == 2 * _BLOCKS:
             self._totals, self._block = self._totals[::2], 2 * self._block
-        self._update(self._model.sign * np.diff(self._totals, axis=0) / self._block)
+        self._update(self._sign * np.diff(self._totals, axis=0) / self._block)
 
     def _update(self, blocks: FloatArray) -> None:
         kept = blocks[len(blocks) // _WARM_UP_SHARE :]

@@ -15,6 +15,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.noise import stream_keys, uniform
 from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, GivenAction, PolicyWithMemory, as_actions
 from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state, write_option
+from lpadp.mdp.spending import SecondCost
 
 _INTERLEAVED = 16
 _CALL_SECONDS = 0.05
@@ -129,7 +130,8 @@ class Replications:
     """`count` runs, each with its own random numbers, which do not depend on the policy.
 
     They begin at time `t` in `starts` (count, d), by default the model's start state. With
-    `streams`, run i has the same random numbers as run i + streams.
+    `streams`, run i has the same random numbers as run i + streams. A second `cost` is added up in
+    place of the model's own, a step at a time.
     """
 
     def __init__(
@@ -143,7 +145,9 @@ class Replications:
         starts: IntArray | None = None,
         t: int = 0,
         streams: int | None = None,
+        cost: SecondCost | None = None,
     ) -> None:
+        self._cost, self._spent = cost, np.zeros(count)
         self.model, self.t, self._discount = model, t, discount
         keys = np.resize(stream_keys(rng, streams or count), count)
         states = np.tile(model.start, (count, 1)) if starts is None else starts.copy()
@@ -168,19 +172,29 @@ class Replications:
     @property
     def costs(self) -> FloatArray:
         """Each run's discounted cost so far."""
-        return self._runs.costs
+        return self._runs.costs if self._cost is None else self._spent
 
     def step(self) -> IntArray:
         """Take one step, and return its actions, (n, k)."""
+        states, t = self.states.copy(), self.t
         if isinstance(self._policy, _PythonPolicy):
-            self.advance(self.t + 1)
-            return self._runs.memory
-        actions = self._actions()
-        self.advance(self.t + 1)
+            self._advance(t + 1)
+            actions = self._runs.memory
+        else:
+            actions = self._actions()
+            self._advance(t + 1)
+        if self._cost is not None:
+            self._spent += self._discount**t * self._cost(states, actions, t)
         return actions
 
     def advance(self, until: int) -> None:
         """Move all runs toward time `until`, in one short call. Repeat until `t` is there."""
+        if self._cost is None:
+            self._advance(until)
+        else:
+            self.step()
+
+    def _advance(self, until: int) -> None:
         if isinstance(self._policy, _PythonPolicy):
             self._runs = self._runs._replace(memory=self._policy.act(self.states, self.t))
             with self.model.dynamics_for(self.states, self._runs.memory, self.t) as dynamics:

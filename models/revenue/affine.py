@@ -6,15 +6,19 @@ Those rows are slack while every leg expects a whole seat, so only a last stretc
 *tail*, needs them. With an empty tail this is the deterministic LP.
 """
 
+import itertools
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
 
-from lpadp.lp import LinearProgram
+from lpadp.lp.description import Description
+from lpadp.lp.export import Export, Solved, check_size
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.solution import Status
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.solution import Solution, Status
 from lpadp.models.revenue.prices import BidPricePolicy, affine_value, reserves_for
 from lpadp.models.revenue.solution import RevenueSolution
 
@@ -43,7 +47,7 @@ def _feasible_weights(model: "NetworkRevenue", final: FloatArray, rents: FloatAr
     return np.column_stack([constants, prices[:-1]])
 
 
-def _program(model: "NetworkRevenue", tail: int) -> LinearProgram:
+def _program(model: "NetworkRevenue", tail: int) -> Description:
     """The columns are q, then r from the tail's start on. The rows are balances, then q ≤ r."""
     sparse: Any = scipy.sparse
     head = model.periods - tail
@@ -70,12 +74,72 @@ def _program(model: "NetworkRevenue", tail: int) -> LinearProgram:
     # Seats only fall, so bounds on the last suffice. Others would take part of the prices.
     lower = np.zeros(len(objective))
     lower[demand.size : -model.dimension] = -np.inf
-    program = LinearProgram(objective, lower, upper, maximise=True)
     seats[: model.dimension] = model.capacities
-    program.add_rows(sparse.hstack([sold, left], "csr"), seats, seats)
-    if tail:
-        program.add_rows(sparse.hstack([accepted, -held], "csr"), upper=0.0)
-    return program
+    matrix = sparse.block_array([[sold, left], [accepted, -held]], format="csr")
+    return Description(
+        objective=objective,
+        matrix=matrix,
+        row_lower=np.pad(seats, (0, held.shape[0]), constant_values=-np.inf),
+        row_upper=np.pad(seats, (0, held.shape[0])),
+        lower=lower,
+        upper=upper,
+        maximise=True,
+    )
+
+
+def _weights_from(
+    model: "NetworkRevenue", tail: int, row_duals: FloatArray, column_duals: FloatArray
+) -> FloatArray:
+    legs = model.dimension
+    rents = row_duals[(tail + 1) * legs :].reshape(tail, len(model.uses[0]))
+    return _feasible_weights(model, np.maximum(-column_duals[-legs:], 0), np.maximum(rents, 0))
+
+
+@dataclass(frozen=True)
+class _Export(Export):
+    """The periods before the tail share one set of columns, "early", where they are alike."""
+
+    model: "NetworkRevenue"
+    tail: int
+
+    def describe(self) -> Description:
+        model, tail = self.model, self.tail
+        check_size(3 * model.periods * len(model.uses[0]))
+        plain, head = _program(model, tail), model.periods - tail
+        periods = (
+            ["early", *range(head, model.periods)] if model.discount == 1 else range(model.periods)
+        )
+        seats = list(itertools.product(range(head, model.periods + 1), range(model.dimension)))
+        uses = np.transpose(model.uses).tolist()
+        held = [(t, *use) for t in range(head, model.periods) for use in uses]
+        return replace(
+            plain,
+            objective=plain.objective * model.typical_fare,
+            columns={
+                "accept": list(itertools.product(periods, range(model.parts))),
+                "seats": seats,
+            },
+            rows={"balance": seats} | ({"has_seat": held} if tail else {}),
+        )
+
+    def solution(self, solved: Solved, budget: Budget) -> Solution:
+        if solved.row_duals is None or solved.column_duals is None:
+            raise InputError("bid prices are an LP's duals, so it can have no integer variables")
+        weights = _weights_from(self.model, self.tail, solved.row_duals, solved.column_duals)
+        return Solution(
+            **_priced_by(self.model, weights),
+            method="changed-lp",
+            status=solved.status,
+            iterations=1,
+            objective=solved.objective,
+            seconds=budget.elapsed,
+        )
+
+
+def _priced_by(model: "NetworkRevenue", weights: FloatArray) -> dict[str, Any]:
+    value, weights = affine_value(model, weights)
+    policy = BidPricePolicy(value, reserves_for(model, weights[:, 1:]))
+    return {"model": model, "value": value, "weights": weights, "policy": policy}
 
 
 def _solve(model: "NetworkRevenue", method: str, longest: int, budget: Budget) -> RevenueSolution:
@@ -86,12 +150,14 @@ def _solve(model: "NetworkRevenue", method: str, longest: int, budget: Budget) -
     tail = rounds = 0
     try:
         while not budget.spent:
-            outcome = _program(model, tail).solve(budget.remaining)
+            outcome = _program(model, tail).relaxation().solve(budget.remaining)
             if outcome.status != "optimal":
                 break
-            final = np.maximum(-outcome.column_duals[-legs:], 0) * model.typical_fare
-            rents = np.maximum(outcome.row_duals[(tail + 1) * legs :], 0) * model.typical_fare
-            weights, rounds = _feasible_weights(model, final, rents.reshape(tail, uses)), rounds + 1
+            duals = (
+                outcome.row_duals * model.typical_fare,
+                outcome.column_duals * model.typical_fare,
+            )
+            weights, rounds = _weights_from(model, tail, *duals), rounds + 1
             seats_before_tail = outcome.values[-(tail + 1) * legs :][:legs]
             if tail == longest or seats_before_tail.min() >= 1:
                 status = "solved"
@@ -100,18 +166,15 @@ def _solve(model: "NetworkRevenue", method: str, longest: int, budget: Budget) -
             budget.report("Solving the affine LP", f"with the last {tail} periods in full")
     except KeyboardInterrupt:
         status = "interrupted"
-    value, weights = affine_value(model, weights)
     bound = float(weights[0, 0] + weights[0, 1:] @ model.capacities)
     return RevenueSolution(
-        model=model,
+        **_priced_by(model, weights),
         method=method,
         status=status,
-        value=value,
-        policy=BidPricePolicy(value, reserves_for(model, weights[:, 1:])),
         iterations=rounds,
         objective=bound,
-        weights=weights,
         bound=bound,
+        formulation=_Export(model, longest),
         seconds=budget.elapsed,
     )
 

@@ -49,7 +49,7 @@ class Drift:
         """Entry (j, o) tells whether option o can be taken while queue j holds jobs."""
         self.possible[np.arange(self.queues), self.queues + flows.server_of] = flows.idling
 
-        index = _weight_index(flows, is_sparse)
+        self._index = index = _weight_index(flows, is_sparse)
         self.weight_count = count = int(index.max()) + 1
 
         def entries(rows: IntArray, columns: IntArray) -> Sparse:
@@ -66,6 +66,11 @@ class Drift:
         squares = entries(sources, sources) + entries(targets, targets)
         rises = squares / 2 - entries(sources, targets) + changes @ picker(index[-1], count)
         self.constants = Sparse(rates @ rises)
+
+    def weight_places(self) -> list[tuple[int, int]]:
+        """Each weight's entry (i, j) of Q, with i ≤ j. Entry j of b has i = `queues`."""
+        numbers, firsts = np.unique(self._index, return_index=True)
+        return [divmod(first, self.queues) for first in firsts[numbers >= 0].tolist()]
 
     def repaired(self, weights: FloatArray) -> FloatArray:
         """Shrink the weights until cost + drift has no negative slope, under any decision.

@@ -14,7 +14,7 @@ from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import SolveError, TooLargeError
 from lpadp.mdp.solution import Status
 from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
-from lpadp.models.queueing.bounds.quadratic import quadratic_bound
+from lpadp.models.queueing.bounds.quadratic import QuadraticExport, quadratic_bound
 from lpadp.models.queueing.bounds.search import Search
 
 
@@ -37,7 +37,11 @@ def _is_unbounded(flows: Flows) -> bool:
 
 def _quadratic(flows: Flows, seconds: float, is_sparse: bool) -> Bound | None:
     value = quadratic_bound(flows, seconds, is_sparse)
-    return None if value is None else Bound(value, "sparse quadratic" if is_sparse else "quadratic")
+    proof, export = (
+        "sparse quadratic" if is_sparse else "quadratic",
+        QuadraticExport(flows, is_sparse),
+    )
+    return None if value is None else Bound(value, proof, formulation=export)
 
 
 def quadratic_alone(flows: Flows, seconds: float) -> Bound | None:

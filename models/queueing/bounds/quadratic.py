@@ -6,19 +6,23 @@ the least state that allows each decision.
 """
 
 import math
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from lpadp.lp.highs import LinearProgram
+from lpadp.lp.description import Description
+from lpadp.lp.export import Export, check_size
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.models.queueing.bounds.drift import Drift, Sparse, picker
 from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
 
 _JOINT_OPTIONS = 128
 """The LP has a row for most pairs of the teams' joint options."""
+_COLUMNS = "weight", "share", "least_term", "least_slope"
+_ROWS = "option_slope", "total_slope", "play_term", "pair_term"
 
 
 def _teams(drift: Drift) -> list[list[IntArray]]:
@@ -83,7 +87,7 @@ def _sum_of_minima(values: FloatArray, groups: IntArray) -> float:
     return float(minima[np.unique(groups)].sum())
 
 
-def _program(drift: Drift, corners: _Corners) -> LinearProgram:
+def _program(drift: Drift, corners: _Corners) -> Description:
     """The variables are the weights, the shares, each team's least term at a corner, and the
     least slope that each server can give to each queue."""
     queue, option = np.nonzero(drift.possible)
@@ -100,12 +104,37 @@ def _program(drift: Drift, corners: _Corners) -> LinearProgram:
     objective = np.concatenate(
         [corners.arrivals, np.zeros(corners.share_count), np.ones(corners.teams), np.zeros(floors)]
     )
-    program = LinearProgram(objective, maximise=True, solver="ipm")
-    program.add_rows(
-        Sparse(scipy.sparse.block_array([row for row, _ in blocks])),
-        np.concatenate([np.broadcast_to(lower, row[0].shape[0]) for row, lower in blocks]),
+    limits = np.concatenate([np.broadcast_to(lower, row[0].shape[0]) for row, lower in blocks])
+    widths = drift.weight_count, corners.share_count, corners.teams, floors
+    return Description(
+        objective=objective,
+        matrix=Sparse(scipy.sparse.block_array([row for row, _ in blocks])),
+        row_lower=limits,
+        row_upper=limits + np.inf,
+        lower=objective - np.inf,
+        upper=objective + np.inf,
+        maximise=True,
+        columns={name: range(width) for name, width in zip(_COLUMNS, widths, strict=True)},
+        rows={name: range(row[0].shape[0]) for name, (row, _) in zip(_ROWS, blocks, strict=True)},
     )
-    return program
+
+
+@dataclass(frozen=True)
+class QuadraticExport(Export):
+    flows: Flows
+    is_sparse: bool
+
+    def describe(self) -> Description:
+        drift, unit = Drift(self.flows, self.is_sparse), self.flows.cost_unit
+        plain = _program(drift, _Corners(drift))
+        check_size(plain.matrix.nnz)
+        queues = self.flows.queues
+        weights = [
+            f"x{j}" if i == queues else f"x{j}^2/2" if i == j else f"x{i}*x{j}"
+            for i, j in drift.weight_places()
+        ]
+        columns = {**(plain.columns or {}), "weight": weights}
+        return replace(plain, row_lower=unit * plain.row_lower, columns=columns)
 
 
 def quadratic_bound(flows: Flows, seconds: float, is_sparse: bool) -> float | None:
@@ -114,7 +143,7 @@ def quadratic_bound(flows: Flows, seconds: float, is_sparse: bool) -> float | No
         return 0.0
     drift = Drift(flows, is_sparse)
     corners = _Corners(drift)
-    outcome = _program(drift, corners).solve(seconds)
+    outcome = _program(drift, corners).relaxation(solver="ipm").solve(seconds)
     if outcome.status != "optimal":
         return None
     weights, shares, _ = np.split(

@@ -1,0 +1,145 @@
+"""Budgets on second costs, which the approximate LP prices.
+
+With a price for each budget, rows charge cost + price × second cost, and the objective pays back
+price × limit. A bound for the priced costs, less that payment, bounds every policy within budget.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+
+from lpadp.alp.constraints import SideRows, WeightConstraint
+from lpadp.alp.rows import BellmanRows, Rows, runs_of
+from lpadp.alp.sample import Sample
+from lpadp.alp.scan import Excesses, Scan
+from lpadp.basis import Basis
+from lpadp.mdp.actions import all_actions
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.lookahead import look_ahead
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.spending import CostBudget, SecondCost
+
+_STATES_AT_ONCE = 1 << 12
+_ROUNDING = 1e-14
+
+
+def _limit_factor(model: Model, criterion: Criterion) -> float:
+    """From a limit under the model's criterion to one under the LP's."""
+    if model.criterion.kind == "average":
+        return 1 / (1 - criterion.discount) if criterion.kind == "discounted" else 1.0
+    if criterion != model.criterion or criterion.kind == "total":
+        raise InputError(
+            "with a budget, an approximate LP takes neither the total criterion nor another "
+            "discount than the model's"
+        )
+    return 1.0
+
+
+class PricedRows(BellmanRows):
+    """`pairs` lists states with actions. A price's variable is in units of its typical charge."""
+
+    def __init__(
+        self,
+        model: Model,
+        basis: Basis,
+        criterion: Criterion,
+        budgets: Sequence[CostBudget],
+        pairs: Sample,
+    ) -> None:
+        super().__init__(model, basis, criterion)
+        self.limits = _limit_factor(model, criterion) * np.array([each.limit for each in budgets])
+        self.costs = [SecondCost(model, each.cost) for each in budgets]
+        self.price_columns = self.reserve(len(budgets))
+        assert pairs.actions is not None
+        pieces = runs_of(pairs.times, len(pairs))
+        self.spending = np.concatenate(
+            [
+                _spending(self.costs, pairs.states[rows], pairs.actions[rows], t)
+                for t, rows in pieces
+            ]
+        )
+        sizes = np.abs(self.spending).mean(axis=0)
+        self.units = np.where(sizes > 0, sizes, 1.0)
+
+    def prices(self, variables: FloatArray) -> FloatArray:
+        return np.asarray(np.maximum(variables[self.price_columns], 0) / self.units)
+
+    def objective_from(self, means: FloatArray) -> FloatArray:
+        objective = super().objective_from(means)
+        objective[self.price_columns] = -self.limits / self.units
+        return objective
+
+    def _build(self, t: int, states: IntArray, actions: IntArray) -> Rows:
+        rows = super()._build(t, states, actions)
+        charges = _spending(self.costs, states, actions, t) / self.units
+        return replace(rows, matrix=rows.matrix - self._placed(charges, self.price_columns[0]))
+
+
+def _spending(costs: list[SecondCost], states: IntArray, actions: IntArray, t: int) -> FloatArray:
+    return np.column_stack([cost(states, actions, t) for cost in costs])
+
+
+class PriceSign(WeightConstraint):
+    """No price is negative."""
+
+    def rows(self, problem: BellmanRows, sample: Sample) -> SideRows:
+        assert isinstance(problem, PricedRows)
+        count = len(problem.price_columns)
+        return csr_array((-np.ones(count), (np.arange(count), problem.price_columns))), np.zeros(
+            count
+        )
+
+
+class PricedScan(Scan):
+    """Its sample is the problem's pairs."""
+
+    problem: PricedRows
+
+    def excesses(self, variables: FloatArray, among: IntArray | None = None) -> Excesses:
+        found, rows = super().excesses(variables, among), slice(None) if among is None else among
+        charges = self.problem.spending[rows] @ self.problem.prices(variables)
+        violations, sizes = found.violations - charges, found.sizes + np.abs(charges)
+        # The plain scan's largest violations hold its allowance for rounding.
+        times, plain = self.sample.times[rows], np.full(self.problem.periods, -np.inf)
+        largest = plain.copy()
+        np.maximum.at(plain, times, found.violations)
+        np.maximum.at(largest, times, violations + _ROUNDING * sizes)
+        seen = np.isfinite(plain)
+        largest[seen] += found.largest[seen] - plain[seen]
+        return Excesses(found.actions, violations, sizes, largest)
+
+    def bound(self, variables: FloatArray, found: Excesses) -> float | None:
+        priced = super().bound(variables, found)
+        payment = float(self.problem.prices(variables) @ self.problem.limits)
+        return None if priced is None else priced - payment
+
+
+class PricedPolicy:
+    """Takes the first action that is best for cost + prices · second costs + discount × E value."""
+
+    def __init__(self, problem: PricedRows, value: ValueFunction, prices: FloatArray) -> None:
+        self.model, self.value, self.prices = problem.model, value, prices
+        self._costs, self._discount = problem.costs, problem.discount
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        model, discount = self.model, self._discount
+        batch, t = model.as_states(states), model.as_time(t)
+        best = np.empty((len(batch), model.action_size), np.int64)
+        for first in range(0, len(batch), _STATES_AT_ONCE):
+            some = batch[first : first + _STATES_AT_ONCE]
+            owners, actions = all_actions(model, some, t)
+            ahead = look_ahead(model, self.value, some[owners], discount, actions, t)
+            charges = _spending(self._costs, some[owners], actions, t) @ self.prices
+            order = np.lexsort((ahead.cost + charges + discount * ahead.drift, owners))
+            firsts = np.searchsorted(owners, np.arange(len(some)))
+            best[first : first + len(some)] = actions[order[firsts]]
+        return model.for_user(best)
+
+    def __repr__(self) -> str:
+        return f"<greedy policy for {self.value}, at the prices {self.prices}>"

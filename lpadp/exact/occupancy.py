@@ -1,0 +1,249 @@
+"""The exact LP over occupancies from the start state, and the policy that an occupancy implies.
+
+A *pair* is a state, a time under a horizon, and an action. Its occupancy is the expected
+discounted number of times that it occurs or, under average cost, its share of the steps.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse import csr_array
+
+from lpadp.exact import linear, markov
+from lpadp.exact.evaluate import evaluate_exact
+from lpadp.exact.lookup import TableValue
+from lpadp.exact.numbering import Schedule, Space
+from lpadp.exact.randomised import RandomisedPolicy
+from lpadp.exact.table import Table
+from lpadp.exact.tabulate import tabulate
+from lpadp.lp.description import Description, Names
+from lpadp.lp.export import Export, Solved, check_size, keys_of
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import SolveError
+from lpadp.mdp.model import Model
+from lpadp.mdp.solution import Occupancy, Solution
+from lpadp.mdp.spending import CostBudget, SecondCost
+from lpadp.mdp.tabular import TabularMDP
+
+_NOISE = 1e-8
+"""Occupancies up to this size, from HiGHS, say nothing about a state's action."""
+_AGREEMENT = 1e-5
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OccupancySolution(Solution):
+    """`value` and `objective` are those of the policy itself, which may be randomised."""
+
+    policy: RandomisedPolicy
+    spending: FloatArray
+    """What the policy spends of each budget."""
+
+    def describe(self) -> list[str]:
+        spent = [f"spends {each:.6g} of budget {n}" for n, each in enumerate(self.spending, 1)]
+        return [repr(self.policy).strip("<>"), *spent]
+
+
+class Pairs:
+    """Every pair, one period after another. Arrays over them include the unavailable ones."""
+
+    def __init__(
+        self, model: Model, spaces: list[Space], budgets: list[CostBudget], budget: Budget
+    ) -> None:
+        self.model, self.spaces, self.start = model, spaces, spaces[0].number(model.start)
+        stages = list(itertools.pairwise(spaces)) or [(spaces[0], spaces[0])]
+        self.tables: list[Table] = []
+        for t, (space, targets) in enumerate(stages):
+            same = t and spaces[0] is spaces[-1] and not model.varies_with_time
+            self.tables.append(
+                self.tables[0] if same else tabulate(model, space, budget, t=t, targets=targets)
+            )
+        sizes, counts = zip(
+            *((len(table.costs), table.count) for table in self.tables), strict=True
+        )
+        self._cuts = np.cumsum(sizes)[:-1]
+        firsts = np.cumsum([0, *counts])
+        self.owners = np.concatenate(
+            [f + t.owners for f, t in zip(firsts, self.tables, strict=False)]
+        )
+        """Each pair's place in the schedule."""
+        self.firsts = np.searchsorted(self.owners, np.arange(firsts[-1]))
+        """Each place's first pair."""
+        self.times = np.repeat(np.arange(len(counts)), counts)
+        self.states = np.concatenate([space.states() for space, _ in stages])
+        self.actions = np.concatenate(
+            [table.option_actions(np.arange(len(table.costs))) for table in self.tables]
+        )
+        costs = np.concatenate([table.costs for table in self.tables])
+        self.available = costs < np.inf
+        self.costs = np.where(self.available, costs, 0.0)
+        """With the terminal value in those of the last period."""
+        if model.horizon:
+            self.final = model.sign * model.terminal(spaces[-1].states())
+            self.by_period(self.costs)[-1] += model.discount * (self.tables[-1].matrix @ self.final)
+        self.limits = np.array([each.limit for each in budgets], np.float64)
+        self.spending = np.zeros((len(budgets), len(costs)))
+        for row, each in zip(self.spending, budgets, strict=True):
+            cost = SecondCost(model, each.cost)
+            for t, pairs in enumerate(self.by_period(np.arange(len(costs)))):
+                pairs = pairs[self.available[pairs]]
+                row[pairs] = cost(self.states[self.owners[pairs]], self.actions[pairs], t)
+
+    def by_period(self, figures: Any) -> list[Any]:
+        return np.split(figures, self._cuts)
+
+    def ends(self) -> BoolArray:
+        """Under total cost: the pairs that stay where they are for free."""
+        staying = self.tables[0].matrix[np.arange(len(self.costs)), self.owners]
+        return np.asarray((staying > 1 - 1e-12) & (self.costs == 0))
+
+    def taking(self, pairs: IntArray) -> FloatArray:
+        """The probabilities of the policy that takes these pairs, one for each place."""
+        return np.bincount(pairs, minlength=len(self.costs)).astype(np.float64)
+
+    def occupancy(self, probabilities: FloatArray) -> FloatArray:
+        """Of a policy, given as each pair's probability in its state."""
+        model, first, unhurried = self.model, self.tables[0], Budget(None)
+        now = (np.arange(first.count) == self.start).astype(np.float64)
+        if model.horizon:
+            flows = []
+            for table, chances in zip(self.tables, self.by_period(probabilities), strict=True):
+                flows.append(now[table.owners] * chances)
+                now = model.discount * (flows[-1] @ table.matrix)
+            return np.concatenate(flows)
+        used = np.flatnonzero(probabilities)
+        mixing = csr_array((probabilities[used], (self.owners[used], used)), first.matrix.T.shape)
+        moves = csr_array(mixing @ first.matrix)
+        if model.criterion.kind == "discounted":
+            visits = markov.discounted(moves, model.discount, unhurried).solve(now, transposed=True)
+        else:
+            chain = markov.Chain(moves, unhurried)
+            visits = (chain.visits if model.criterion.kind == "total" else chain.stationary)(
+                self.start
+            )
+        return np.asarray(np.maximum(visits, 0)[self.owners] * probabilities)
+
+    def solution(
+        self, wanted: FloatArray, elsewhere: FloatArray, **fields: Any
+    ) -> OccupancySolution:
+        """The policy with the occupancy `wanted`, which acts by `elsewhere` where that is 0."""
+        model, totals = self.model, np.bincount(self.owners, wanted)[self.owners]
+        probabilities = np.divide(wanted, totals, out=elsewhere.copy(), where=totals > 0)
+        flows, figures = self.occupancy(probabilities), np.vstack([self.costs, self.spending])
+        sizes = np.abs(figures) @ wanted + 1e-3 * np.abs(figures).max(axis=1)
+        if (np.abs(figures @ (flows - wanted)) > _AGREEMENT * sizes).any():
+            raise SolveError(
+                "no stationary policy from the start state has the LP's occupancy, which uses "
+                "states that do not lead to each other; solve with a discount or a horizon"
+            )
+        used = np.flatnonzero(probabilities)
+        if isinstance(model, TabularMDP):
+            actions, columns = np.arange(model.action_count)[:, None], self.actions[used, 0]
+        else:
+            actions, columns = np.unique(self.actions[self.available], axis=0, return_inverse=True)
+            columns = columns.ravel()[(np.cumsum(self.available) - 1)[used]]
+        shape = len(self.firsts), len(actions)
+        table = csr_array((probabilities[used], (self.owners[used], columns)), shape)
+        policy = RandomisedPolicy(model, Schedule(self.spaces), table, actions)
+        seen, places = flows > 0, self.owners[flows > 0]
+        times = self.times[places] if model.horizon else None
+        return OccupancySolution(
+            model=model,
+            value=TableValue(model, policy.schedule, self._values(policy, probabilities)),
+            policy=policy,
+            spending=self.spending @ flows,
+            occupancy=Occupancy(
+                self.states[places], model.for_user(self.actions[seen]), flows[seen], times
+            ),
+            **{"objective": model.sign * float(self.costs @ flows), **fields},
+        )
+
+    def _values(self, policy: RandomisedPolicy, probabilities: FloatArray) -> FloatArray:
+        model = self.model
+        if not model.horizon:
+            return evaluate_exact(model, policy).values
+        values = [self.final]
+        for table, chances in zip(
+            self.tables[::-1], self.by_period(probabilities)[::-1], strict=True
+        ):
+            scores = np.where(chances > 0, table.costs, 0) + model.discount * (
+                table.matrix @ values[-1]
+            )
+            values.append(np.bincount(table.owners, chances * scores).astype(np.float64))
+        return model.sign * np.concatenate(values[::-1])
+
+
+@dataclass(frozen=True, eq=False)
+class OccupancyExport(Export):
+    """`policy` is the solved one, which stands in wherever a changed LP has no occupancy."""
+
+    model: Model
+    spaces: list[Space]
+    policy: Any
+    budgets: list[CostBudget]
+
+    def _pairs(self) -> Pairs:
+        check_size(2 * sum(space.count for space in self.spaces))
+        return Pairs(self.model, self.spaces, self.budgets, Budget(None))
+
+    def names(self) -> tuple[Names, None]:
+        return self._columns(self._pairs()), None
+
+    def _columns(self, pairs: Pairs) -> Names:
+        places, actions = pairs.owners[pairs.available], pairs.actions[pairs.available]
+        return {
+            "occupancy": keys_of(self.model, pairs.times[places], pairs.states[places], actions)
+        }
+
+    def describe(self) -> Description:
+        model, pairs = self.model, self._pairs()
+        check_size(len(pairs.costs) + sum(table.matrix.nnz for table in pairs.tables))
+        if model.horizon:
+            balance = linear.horizon_program(pairs.tables, model.discount, pairs.final).matrix
+        else:
+            balance = linear.discounted_program(pairs.tables[0], model.discount).matrix
+        costs, spending = pairs.costs[pairs.available], pairs.spending[:, pairs.available]
+        sources = (np.arange(len(pairs.firsts)) == pairs.start).astype(np.float64)
+        rows: Names = {"balance": keys_of(model, pairs.times, pairs.states)}
+        if model.criterion.kind == "total":  # To stay for free is to leave.
+            ends = pairs.ends()[pairs.available]
+            places = np.arange(len(costs)), pairs.owners[pairs.available]
+            balance = balance + csr_array((ends.astype(np.float64), places), balance.shape)
+        blocks = [csr_array(balance.T)]
+        if model.criterion.kind == "average":
+            blocks.append(csr_array(np.ones((1, len(costs)))))
+            sources, rows["total"] = np.append(0 * sources, 1.0), [None]
+        if self.budgets:
+            blocks.append(csr_array(spending))
+            rows["budget"] = range(len(self.budgets))
+        return Description(
+            objective=model.sign * costs,
+            matrix=scipy.sparse.vstack(blocks, format="csr"),
+            row_lower=np.append(sources, pairs.limits - np.inf),
+            row_upper=np.append(sources, pairs.limits),
+            lower=np.zeros(len(costs)),
+            upper=np.full(len(costs), np.inf),
+            maximise=model.sign < 0,
+            columns=self._columns(pairs),
+            rows=rows,
+        )
+
+    def solution(self, solved: Solved, budget: Budget) -> Solution:
+        pairs = self._pairs()
+        wanted = np.zeros(len(pairs.costs))
+        wanted[pairs.available] = np.where(solved.values > _NOISE, solved.values, 0.0)
+        periods = enumerate(self.spaces[: len(pairs.tables)])
+        usual = np.concatenate([self.policy(space.states(), t=t) for t, space in periods])
+        is_usual = (pairs.actions == usual.reshape(len(usual), -1)[pairs.owners]).all(axis=1)
+        return pairs.solution(
+            wanted,
+            (is_usual & pairs.available).astype(np.float64),
+            method="changed-lp",
+            status=solved.status,
+            iterations=1,
+            objective=solved.objective,
+            seconds=budget.elapsed,
+        )
