@@ -51,7 +51,9 @@ class Iterate:
 
     def back_up(self) -> None:
         values, goal = self.values, self.goal
-        sweep = self.problem.backup(values, values, goal.discount, self.residual, self.choices)
+        # From zeros, the costs alone decide, which saves a pass over the matrix.
+        discount = goal.discount if self.rounds or values.any() else 0.0
+        sweep = self.problem.backup(values, values, discount, self.residual, self.choices)
         self.sweep, self.spread = sweep, goal.spread(sweep.low, sweep.high)
         self.centre, self.allowed = goal.centre(sweep.low, sweep.high), goal.allowed(sweep)
         self.noise = ROUNDING * max(sweep.most, -sweep.least, sweep.high, -sweep.low)

@@ -19,7 +19,7 @@ from lpadp.mdp.compiled import Record, inlined, kernel
 from lpadp.mdp.parallel import in_parallel
 
 BYTES_PER_STATE, BYTES_PER_ENTRY = 52, 8
-_DIVERGED = 1e8
+_CONVERGED, _DIVERGED, _LEAST_ANGLE = 1e-7, 1e8, 0.7
 
 
 @kernel
@@ -162,6 +162,30 @@ class ChainSolver:
 
         in_parallel(work, len(self._blocks))
 
+    def absorbs(self) -> bool:
+        """Whether the loaded chain has a state that it never leaves."""
+        return any((block.cuts[3::3] == block.cuts[:-1:3]).any() for block in self._blocks)
+
+    def _vectors(self, residual: FloatArray) -> tuple[_Vectors, float]:
+        """The residual is scaled to 1, so that float32 can hold it in any units."""
+        scale = float(max(residual.max(), -residual.min())) or 1.0
+        residual /= scale
+        w = _Vectors(self._x, residual, self._z, self._p, self._v, self._t)
+        for vector in (w.x, w.z, w.p, w.v):
+            vector.fill(0)
+        return w, scale
+
+    def smooth(self, residual: FloatArray, steps: int) -> FloatArray:
+        """Plain steps with the factor. From a residual of one sign, they never overshoot."""
+        w, scale = self._vectors(residual)
+        self._each(_advance, w, w.v, 0.0, 0.0, True)
+        for _ in range(steps - 1):
+            self._each(_multiply, w, w.t)
+            self._each(_advance, w, w.t, 0.0, 1.0, True)
+        self._x += w.z
+        self._x *= scale
+        return self._x
+
     def solve(
         self, residual: FloatArray, reduction: float, most_steps: int, budget: Budget
     ) -> FloatArray | None:
@@ -171,12 +195,7 @@ class ChainSolver:
         """
         if self._relative:
             residual -= residual.mean()
-        if not (scale := max(residual.max(), -residual.min())):
-            return None
-        residual /= scale
-        w = _Vectors(self._x, residual, self._z, self._p, self._v, self._t)
-        for vector in (w.x, w.z, w.p, w.v):
-            vector.fill(0)
+        w, scale = self._vectors(residual)
         share = self._relative / self._count
         shadow_sum, rho, initial = self._each(_advance, w, w.v, 0.0, 0.0, False)
         square, goal, beta, omega, v_mean = initial, initial * reduction**2, 0.0, 0.0, 0.0
@@ -187,19 +206,21 @@ class ChainSolver:
             v_mean = share * total
             if not (pace := shadow - v_mean * shadow_sum) or not math.isfinite(alpha := rho / pace):
                 break
-            square = self._each(_advance, w, w.v, v_mean, alpha, True)[2]
-            if not goal < square < _DIVERGED**2 * initial:
+            before, square = square, self._each(_advance, w, w.v, v_mean, alpha, True)[2]
+            if not _CONVERGED**2 * initial < square < _DIVERGED**2 * initial:
                 break
             total, _, t_square, along = self._each(_multiply, w, w.t)
             t_square -= share * total * total
             if not 0 < t_square < math.inf:
                 break
             # A floor on the step avoids breakdown (Sleijpen and van der Vorst 1995).
-            omega = math.copysign(max(abs(along), 0.7 * math.sqrt(t_square * square)), along)
+            omega = math.copysign(max(abs(along), _LEAST_ANGLE * math.sqrt(t_square * square)), along)
             omega /= t_square
             _, next_rho, square = self._each(_advance, w, w.t, share * total, omega, False)
             tired = step >= most_steps and square < initial / 4
-            if not square > goal or not (rho and omega) or tired or budget.spent:
+            # Steps that gain a digit each cost less than the round that they may save.
+            enough = square <= goal and not _CONVERGED**2 * initial < square < before / 100
+            if enough or not (rho and omega) or tired or budget.spent:
                 break
             beta, rho = next_rho / rho * alpha / omega, next_rho
         if not square < initial:

@@ -1,5 +1,7 @@
 """The steps that set the iterative methods apart."""
 
+import math
+
 import numpy as np
 
 from lpadp.exact import krylov
@@ -19,7 +21,9 @@ _SLOW = 0.75
 _ROUGH_SWEEPS, _ROUGH = 0.03, 0.1
 """How far the residual of a policy that is still changing is brought down."""
 _ROUGH_STEPS = 50
-_RELAX_FROM, _RELAX_PASSES = 6, 2
+_PASSES, _SMOOTHING = 2, 8
+_SETTLED, _RESTLESS = 0.002, 0.2
+"""Shares of the states whose choice changes in a round."""
 
 
 def _share(now: Iterate) -> float:
@@ -94,18 +98,25 @@ class Evaluation:
         if problem.count <= _SMALL:
             krylov.eliminate(problem.chain(now.choices), discount, now.residual)
             return now.residual
+        solver = self.loaded(now, discount)
+        return solver.solve(now.residual, self._reduction(now), self._most_steps, now.budget)
+
+    def loaded(self, now: Iterate, discount: float) -> krylov.ChainSolver:
+        problem = now.problem
         if self._solver is None:
             self._solver = krylov.ChainSolver(problem.count, problem.row_length, now.goal.relative)
         self._solver.load(lambda: problem.chain(now.choices), discount)
-        return self._solver.solve(now.residual, self._reduction(now), self._most_steps, now.budget)
+        return self._solver
+
+    def absorbs(self) -> bool:
+        return self._solver is not None and self._solver.absorbs()
 
     def _reduction(self, now: Iterate) -> float:
         """A policy that is still changing is not worth evaluating well."""
         if self._exact:
             return 1e-6
         enough = min(0.1 * now.allowed / now.spread, 0.1)
-        changing = now.sweep.changed / now.problem.count
-        return max(min(_ROUGH, 10 * changing) * 0.5 ** (now.idle // 8), enough, 1e-6)
+        return max(min(_ROUGH, 10 * _changing(now)) * 0.5 ** (now.idle // 8), enough, 1e-6)
 
     def _recover(self, now: Iterate) -> None:
         """Value iteration cannot fail, so take more of it each time that BiCGSTAB does."""
@@ -122,34 +133,70 @@ class Evaluation:
 class Adaptive:
     """The default: plain sweeps for as long as they converge fast, then rough evaluations.
 
-    A policy that goes on changing is learning of distant states a few steps a round. Gauss–Seidel
-    passes then alternate with the evaluations, since one pass carries news across the model.
+    Where news of a distant goal has yet to arrive, values are flat, and the error of a rough
+    evaluation would pick the policy. There it descends from above instead, and never overshoots.
     """
 
     def __init__(self) -> None:
         self._sweeps: Sweeps | None = Sweeps()
         self._evaluation = Evaluation(exact=False)
-        self._evaluated = 0
+        self._descending = self._descended = False
+        self._restless, self._descents_left, self._spread = 0, 0, np.inf
 
     def __call__(self, now: Iterate) -> None:
         problem = now.problem
         if not isinstance(problem, Table):
             (self._evaluation if _chain_fits(problem) else value_iteration)(now)
             return
+        if problem.count > _SMALL:
+            self._choose_direction(now)
+        if self._descending:
+            self._descend(now, problem)
+            return
         if self._sweeps is not None and problem.count > _TINY:
-            changing = now.sweep.changed / problem.count
-            target = max(now.spread * min(_ROUGH_SWEEPS, changing), now.allowed / 4)
+            target = max(now.spread * min(_ROUGH_SWEEPS, _changing(now)), now.allowed / 4)
             if self._sweeps.run(now, target, 1.0, _SLOW) <= target:
                 return
             self._sweeps = None
-        if self._evaluated >= _RELAX_FROM and now.sweep.changed and problem.count > _SMALL:
-            sample = now.residual[:: 1 + problem.count // 1000]
-            gain = float(np.median(sample)) if now.goal.relative else 0.0
-            for turn in range(_RELAX_PASSES):
-                problem.relax(now.values, now.goal.discount, gain, turn % 2 == 0)
-            now.back_up()
-        self._evaluated += 1
         self._evaluation(now)
+
+    def _choose_direction(self, now: Iterate) -> None:
+        slow, self._spread = now.spread > self._spread / 2, now.spread
+        if self._descending:
+            settled = _changing(now) < _SETTLED
+            self._restless = self._restless + 1 if slow and settled else 0
+            self._descents_left -= 1
+            self._descending = self._restless < 3 and self._descents_left > 0
+        elif not self._descended:
+            self._restless = self._restless + 1 if slow and _changing(now) > _RESTLESS else 0
+            if now.rounds == 1:
+                sample = now.residual[:: 1 + now.problem.count // 200]
+                flat = np.count_nonzero(sample >= now.sweep.high - 1e-3 * now.spread)
+                self._descending = flat > len(sample) / 2
+            elif self._restless >= 4 and (self._restless > 20 or self._evaluation.absorbs()):
+                self._descending = True
+                if now.goal.relative:
+                    now.values.fill(0)
+                    now.back_up()
+            if self._descending:
+                self._descended, self._restless, self._sweeps = True, 0, None
+                self._descents_left = 30 + math.isqrt(now.problem.count) // 4
+
+    def _descend(self, now: Iterate, table: Table) -> None:
+        """Gauss–Seidel passes carry the news across the model, and the new policy deepens it."""
+        gain = now.sweep.high if now.goal.relative else 0.0
+        if now.rounds > 1:
+            for turn in range(_PASSES):
+                table.relax(now.values, now.goal.discount, gain, turn % 2 == 0)
+            now.back_up()
+        now.residual -= now.sweep.high if now.goal.relative else 0.0
+        solver = self._evaluation.loaded(now, min(now.goal.discount, 1 - 1e-6))
+        now.values += solver.smooth(now.residual, _SMOOTHING)
+
+
+def _changing(now: Iterate) -> float:
+    """The share of the states whose choice changed in the last backup."""
+    return 1.0 if now.rounds == 1 else now.sweep.changed / now.problem.count
 
 
 def _chain_fits(problem: Problem) -> bool:

@@ -13,6 +13,7 @@ from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.rows import sparse_rows, stochastic
 
 _ENTRIES_PER_THREAD = 120_000
+_AHEAD, _CACHED_ENTRIES = 24, 1_500_000
 
 
 @inlined
@@ -33,7 +34,9 @@ def _best(
     least, best = np.inf, first
     for option in range(first, end):
         if costs[option] < np.inf:
-            score = costs[option] + discount * _expectation(rows, option, values)
+            score = costs[option]
+            if discount:
+                score += discount * _expectation(rows, option, values)
             best = option if score < least else best
             least = min(least, score)
     return least, signed(best) - signed(first)
@@ -81,6 +84,12 @@ def _relax(
         values[state] = min(values[state], score - gain)
 
 
+@inlined
+def _look_ahead(rows: Record, starts: IndexArray, choices: Choices, state: int) -> None:
+    ahead = np.uint64(min(signed(state) + _AHEAD, len(choices) - 1))
+    rows.prefetch(starts[ahead] + np.uint32(choices[ahead, 0]))
+
+
 @kernel
 def _follow(
     rows: Record,
@@ -97,6 +106,8 @@ def _follow(
 ) -> tuple[float, float]:
     low, high = np.inf, -np.inf
     for state in range(np.uint64(first), np.uint64(end)):
+        if len(rows.entries) > _CACHED_ENTRIES:
+            _look_ahead(rows, starts, choices, state)
         option = starts[state] + np.uint32(choices[state, 0])
         step = residual[state] - centre
         values[state] += share * step
@@ -114,6 +125,7 @@ class _ChosenRows(NamedTuple):
 
     def successors(self, state: int, columns: IndexArray, chances: FloatArray) -> int:
         rows = self.rows
+        _look_ahead(rows, self.starts, self.choices, state)
         first, end = rows.span(self.starts[state] + np.uint32(self.choices[state, 0]))
         if signed(end - first) <= len(columns):
             mass = 0.0

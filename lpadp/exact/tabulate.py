@@ -19,13 +19,14 @@ from lpadp.mdp.rows import SparseRows
 from lpadp.mdp.tabular import TabularMDP
 
 _FIRST_BATCH, _ENTRIES_PER_BATCH = 64, 1 << 22
+_COMPILED_PATIENCE, _PYTHON_PATIENCE = 2_000_000, 100_000
 _LISTED_BYTES = 400
 """A low estimate of a listed state's share of the memory."""
 
 
 def patience(model: Model) -> int:
     """How many states take about a second to list."""
-    return 2_000_000 if model.parallel else 100_000
+    return _COMPILED_PATIENCE if model.parallel else _PYTHON_PATIENCE
 
 
 def most_listed() -> int:

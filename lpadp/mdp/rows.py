@@ -4,11 +4,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from lpadp.mdp.arrays import FloatArray, kernel_ready
 from lpadp.mdp.compiled import Record, record
 from lpadp.mdp.errors import InputError
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(typing_context: Any, array: Any, position: Any) -> Any:
+    """Ask the processor to load an entry. A position out of range does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), byte)
+        builder.call(call, [address, word(0), word(3), word(1)])  # To read, keep, and as data.
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), generate
 
 
 @record()
@@ -26,6 +45,15 @@ class SparseRows(NamedTuple):
         """The column of an entry of the row that begins at `first`."""
         return np.uint64(self.columns[entry])
 
+    def prefetch(self, row: int) -> None:
+        """One policy's rows lie too far apart for the processor to foresee them."""
+        first, last = np.int64(self.starts[row]), np.int64(self.starts[row + 1]) - 1
+        _prefetch(self.entries, first)
+        _prefetch(self.entries, (first + last) // 2)
+        _prefetch(self.entries, last)
+        _prefetch(self.columns, first)
+        _prefetch(self.columns, last)
+
 
 @record()
 class DenseRows(NamedTuple):
@@ -37,6 +65,9 @@ class DenseRows(NamedTuple):
 
     def column(self, first: Any, entry: Any) -> Any:
         return entry - first
+
+    def prefetch(self, row: int) -> None:
+        return None
 
 
 def _real(entries: NDArray[Any]) -> NDArray[Any]:
