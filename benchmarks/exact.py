@@ -8,6 +8,7 @@ the best so far, or than `--give-up` times lpadp, and a ratio is then shown as "
 """
 
 import argparse
+import contextlib
 import math
 import time
 import tracemalloc
@@ -46,10 +47,8 @@ def fastest(run, seconds=0.1):
 
 def peak_megabytes(run):
     tracemalloc.start()
-    try:
+    with contextlib.suppress(TooSlow):
         run()
-    except TooSlow:
-        pass
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak / 1e6
@@ -67,7 +66,9 @@ def peer_settings(name, states, discount):
     sweeps = [80, 20, 400] if discount > 0.95 else [20, 8, 50]
     if name in ("random", "dense"):
         sweeps = [3, 1, 8]
-    direct = states <= 2000 or name == "inventory" or (states <= 20_000 and name in ("grid", "tandem"))
+    direct = (
+        states <= 2000 or name == "inventory" or (states <= 20_000 and name in ("grid", "tandem"))
+    )
     return [("mpi", k) for k in sweeps] + [("pi", 0)] * direct
 
 
@@ -114,7 +115,12 @@ def main():
     parser.add_argument("--give-up", type=float, default=5)
     parser.add_argument("--memory", action="store_true", help="add both peaks, in MB")
     given = parser.parse_args()
-    for name, states in ("grid", 16), ("grid", 900), ("tandem", 900), ("dense", 50):  # Load kernels.
+    for name, states in (
+        ("grid", 16),
+        ("grid", 900),
+        ("tandem", 900),
+        ("dense", 50),
+    ):  # Load kernels.
         P, costs = PROBLEMS[name](states)
         lpadp.solve_exact(lpadp.TabularMDP(P, costs, discount=0.99))
         rewards, rows, pairs = peer_arrays(P, costs)

@@ -1,7 +1,7 @@
 """Exact solves of the bundled networks, with their times and the process's peak memory.
 
-    python benchmarks/exact_models.py criss-cross
-    python benchmarks/exact_models.py four-queue --capacity 66
+python benchmarks/exact_models.py criss-cross
+python benchmarks/exact_models.py four-queue --capacity 66
 """
 
 import argparse

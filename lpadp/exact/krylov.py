@@ -20,6 +20,8 @@ from lpadp.mdp.parallel import in_parallel
 
 BYTES_PER_STATE, BYTES_PER_ENTRY = 52, 8
 _CONVERGED, _DIVERGED, _LEAST_ANGLE = 1e-7, 1e8, 0.7
+_FAR_SIGHTED = 0.95
+"""Past this discount, a small residual can still hide an error that misleads the policy."""
 
 
 @kernel
@@ -143,7 +145,6 @@ class ChainSolver:
         self._blocks = [Block.empty(a, b, room * (b - a) + 256) for a, b in ends]
         self._x, self._z = np.empty(count), np.zeros(count)
         self._p, self._v, self._t = np.zeros((3, count), np.float32)
-        self.steps = 0
 
     def _each(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Run a kernel on every block, and add up its results in a fixed order."""
@@ -156,6 +157,8 @@ class ChainSolver:
         return [sum(terms) for terms in zip(*(r for piece in pieces for r in piece), strict=True)]
 
     def load(self, chain: Callable[[], Record], discount: float) -> None:
+        self._far_sighted = discount > _FAR_SIGHTED
+
         def work(some: slice) -> None:
             for number in range(some.start, some.stop):
                 self._blocks[number] = filled(self._blocks[number], chain(), discount)
@@ -199,27 +202,29 @@ class ChainSolver:
         share = self._relative / self._count
         shadow_sum, rho, initial = self._each(_advance, w, w.v, 0.0, 0.0, False)
         square, goal, beta, omega, v_mean = initial, initial * reduction**2, 0.0, 0.0, 0.0
+        ample = min(goal, _CONVERGED**2 * initial) if self._far_sighted else goal
         for step in range(2 * most_steps):
-            self.steps += 1
             self._each(_turn, w, beta, omega, v_mean)
             total, shadow, _, _ = self._each(_multiply, w, w.v)
             v_mean = share * total
             if not (pace := shadow - v_mean * shadow_sum) or not math.isfinite(alpha := rho / pace):
                 break
             before, square = square, self._each(_advance, w, w.v, v_mean, alpha, True)[2]
-            if not _CONVERGED**2 * initial < square < _DIVERGED**2 * initial:
+            if not ample < square < _DIVERGED**2 * initial:
                 break
             total, _, t_square, along = self._each(_multiply, w, w.t)
             t_square -= share * total * total
             if not 0 < t_square < math.inf:
                 break
             # A floor on the step avoids breakdown (Sleijpen and van der Vorst 1995).
-            omega = math.copysign(max(abs(along), _LEAST_ANGLE * math.sqrt(t_square * square)), along)
+            omega = math.copysign(
+                max(abs(along), _LEAST_ANGLE * math.sqrt(t_square * square)), along
+            )
             omega /= t_square
             _, next_rho, square = self._each(_advance, w, w.t, share * total, omega, False)
             tired = step >= most_steps and square < initial / 4
             # Steps that gain a digit each cost less than the round that they may save.
-            enough = square <= goal and not _CONVERGED**2 * initial < square < before / 100
+            enough = square <= goal and not ample < square < before / 100
             if enough or not (rho and omega) or tired or budget.spent:
                 break
             beta, rho = next_rho / rho * alpha / omega, next_rho

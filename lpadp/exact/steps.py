@@ -172,7 +172,7 @@ class Adaptive:
             if now.rounds == 1:
                 sample = now.residual[:: 1 + now.problem.count // 200]
                 flat = np.count_nonzero(sample >= now.sweep.high - 1e-3 * now.spread)
-                self._descending = flat > len(sample) / 2
+                self._descending = bool(flat > len(sample) / 2)
             elif self._restless >= 4 and (self._restless > 20 or self._evaluation.absorbs()):
                 self._descending = True
                 if now.goal.relative:

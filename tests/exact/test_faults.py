@@ -59,7 +59,9 @@ def test_an_lp_gives_the_right_policy_in_states_that_it_never_visits(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_an_unavailable_action_is_never_taken(method):
     junk = [np.nan, -3.0]
-    model = model_of([[junk, 1], [1, junk]], None, rewards=[[-np.inf, 1], [2, -np.inf]], discount=0.5)
+    model = model_of(
+        [[junk, 1], [1, junk]], None, rewards=[[-np.inf, 1], [2, -np.inf]], discount=0.5
+    )
     solution = lpadp.solve_exact(model, method=method)
     assert solution.policy([0, 1]).tolist() == [1, 0]
     np.testing.assert_allclose(solution.values, [3, 4], rtol=1e-6)

@@ -62,7 +62,9 @@ def four_queue_arrays(capacities):
     return np.array(states), P, costs
 
 
-@pytest.mark.parametrize("criterion", [{"discount": 0.99}, {"criterion": "average"}, {"horizon": 6}])
+@pytest.mark.parametrize(
+    "criterion", [{"discount": 0.99}, {"criterion": "average"}, {"horizon": 6}]
+)
 @pytest.mark.parametrize("method", ["auto", "mpi", "no stored policy"])
 def test_a_network_swept_in_place_equals_its_matrix(monkeypatch, criterion, method):
     states, P, costs = four_queue_arrays((3, 2, 3, 6))
@@ -119,7 +121,9 @@ def test_a_model_that_varies_with_time_equals_plain_recursion(wrap, method):
     def best(state, t):
         if t == 5:
             return state[0] / 7
-        return max(sum(p * (r + best(y, t + 1)) for p, y, r in outcomes(state, a, t)) for a in (1, 2))
+        return max(
+            sum(p * (r + best(y, t + 1)) for p, y, r in outcomes(state, a, t)) for a in (1, 2)
+        )
 
     model = lpadp.MDP(
         lambda state: (1, 2), outcomes, (0,), horizon=5, sense="max", terminal=lambda s: s[0] / 7
@@ -141,7 +145,7 @@ def test_a_truncated_policy_works_on_beyond_its_box():
 
 
 def test_an_unsettled_truncation_offers_no_optimum(monkeypatch):
-    monkeypatch.setattr("lpadp.exact.problem.memory_limit", lambda: 3e6)
+    monkeypatch.setattr("lpadp.exact.problem.memory_limit", lambda: 2e7)
     solution = lpadp.solve_exact(lpadp.load("criss-cross-bh"))
     assert (solution.status, solution.gain, solution.bound) == ("iteration_limit", None, None)
     assert solution.truncation.change > 0.01
