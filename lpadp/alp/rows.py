@@ -17,6 +17,7 @@ import numpy as np
 import scipy.sparse
 
 from lpadp.basis import Basis, linear_value
+from lpadp.basis.differences import differences
 from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.lp.highs import Matrix, stacked
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, kernel_ready
@@ -218,6 +219,8 @@ class BellmanRows:
         self, function: Callable[[IntArray], FloatArray], states: IntArray, listed: Transitions
     ) -> tuple[FloatArray, FloatArray]:
         """f(x), and f(x) − discount × E f(x′)."""
+        if isinstance(function, Basis) and (form := function.closed_form(self.model.dimension)):
+            return differences(form.incidence, states, listed, self.discount)
         starts = listed.first_outcomes()
         step = 1 + _ENTRIES_AT_ONCE * len(states) // (self._width * (starts[-1] + len(states)))
         heres, changes = [], []

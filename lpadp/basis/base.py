@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp.basis.differences import Incidence
 from lpadp.basis.layout import Layout
 from lpadp.basis.terms import Products, Term, multiply, term_name
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
@@ -32,6 +33,10 @@ class ClosedForm:
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.products, self.dimension)
+
+    @cached_property
+    def incidence(self) -> Incidence:
+        return Incidence.of(self.products, self.dimension)
 
 
 class Basis(ABC):

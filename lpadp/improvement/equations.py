@@ -10,7 +10,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.parallel import core_count, in_parallel, serial_blas
 
-_BLOCK = 2048
+_BLOCK = 1024
 _SQUARES_RIDGE, _PROJECTION_RIDGE = 1e-9, 1e-7
 
 

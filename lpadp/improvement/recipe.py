@@ -19,7 +19,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.simulation.policies import greedy
 
-_DAMPING, _MOST_STEPS, _ENOUGH_GAIN = 0.7, 12, 0.02
+_DAMPING, _ENOUGH_GAIN = 0.7, 0.02
 _LEAST_STATES, _STATES_PER_COLUMN = 12_000, 25
 
 
@@ -29,13 +29,15 @@ class Recipe:
     """Which of the bases."""
     spread: float = 1.5
     """How far the wide sample reaches."""
-    evenness: float = 0.3
-    scatter: float = 0.5
-    visited: float = 0.05
+    evenness: float = 0.4
+    scatter: float = 0.6
+    visited: float = 0.003
     """The share of the sample that is drawn from the visits."""
-    focus: float = 3.0
+    focus: float = 3.5
     """A state's relevance falls with this power of its cost."""
-    caution: float = 3.0
+    caution: float = 6.0
+    steps: float = 12.0
+    """The most Gauss–Newton steps, rounded down. With none, a fit is a step of policy iteration."""
     freedom: float = 0.0
     """The cost, as a multiple of the mean, up to which a policy may take risky options."""
 
@@ -54,13 +56,15 @@ class Recipe:
         return replace(self, **changes)
 
 
+_ON_DETOURS = Recipe(spread=1.0, visited=0.5, focus=1.5, caution=1.0, steps=1.5)
 _RANGES = {
-    "spread": (0.3, 0.3, 8.0, True),
+    "spread": (0.25, 0.3, 8.0, True),
     "evenness": (0.25, 0.0, 1.0, False),
     "scatter": (0.2, 0.1, 1.2, False),
-    "visited": (0.9, 0.01, 0.9, True),
+    "visited": (1.0, 0.001, 0.9, True),
     "focus": (1.0, 0.0, 6.0, False),
     "caution": (0.9, 0.3, 30.0, True),
+    "steps": (1.2, 0.5, 12.0, True),
     "freedom": (1.0, 0.0, 4.0, False),
 }
 
@@ -76,9 +80,9 @@ class Fitter:
         self._scatters = model.box is not None and not model.is_finite
         self.settings = ["spread", "visited", "focus", "caution"]
         """Those that have an effect here."""
-        self.settings += ["evenness", "scatter"] * self._scatters
+        self.settings += ["evenness", "scatter"] if self._scatters else ["steps"]
         self.settings += ["freedom"] * (restricted is not None)
-        self.first = Recipe() if self._scatters else Recipe(visited=0.5, focus=0.0, caution=1.0)
+        self.first = Recipe() if self._scatters else _ON_DETOURS
 
     def policy(self, value: ValueFunction, ceiling: float) -> Policy:
         if self._restricted is None:
@@ -134,7 +138,7 @@ class Fitter:
         for step, fit in enumerate(
             error.descend(error.of_policy(actions, budget), _DAMPING, budget)
         ):
-            if step == _MOST_STEPS or fit.error > (1 - _ENOUGH_GAIN) * before:
+            if step + 1 > recipe.steps or fit.error > (1 - _ENOUGH_GAIN) * before:
                 break
             before = fit.error
         return fit.variables, ceiling

@@ -134,7 +134,7 @@ class Search:
         assert self._guide is not None
         trial = self.race.trial(self._guide)
         visits = trial.visits()[0]
-        effort = min(1.4**self.stage, 4)
+        effort = min(1.25**self.stage, 3)
         variables, ceiling = self._fitter.fit(
             recipe, self._as_function(self._guide), visits, effort, self._rng, self.budget
         )

@@ -49,6 +49,10 @@ class Budget:
         return max(max(self._limit, self._limit / 2 + compiling) - self.elapsed, 0.0)
 
     @property
+    def limit(self) -> float:
+        return self._limit
+
+    @property
     def is_unlimited(self) -> bool:
         return self._limit == math.inf
 

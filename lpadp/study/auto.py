@@ -1,25 +1,25 @@
 """The automatic choice: solve exactly if that fits, and otherwise race the other routes."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from lpadp.improvement.race import Attempt, Entrant
-from lpadp.improvement.search import Search
-from lpadp.improvement.solve import improve, myopic, solution_of, starting_policies, until_stopped
+from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.errors import InputError, ModelError, SolveError, suggestion, whole_number
+from lpadp.mdp.enumeration import Search
+from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Solution, Status
-from lpadp.study.knockout import Knockout
+from lpadp.mdp.solution import Solution
+from lpadp.mdp.tabular import TabularMDP
 
 ROUTES = ("exact", "heuristics", "alp", "aggregation", "improvement")
-_RIVAL_SHARE, _DEFAULT_RIVAL_SECONDS = 0.05, 3.0
-_RIVALS_AFTER = 0.3
-"""The share of the time after which the rivals run, if the search's first stage is not over."""
-_EPISODIC_SHARE = 0.25
-_TOTAL_STAND_IN = 0.995
+_DEFAULT_SECONDS = 10.0
+_STATES_PER_SECOND, _PYTHON_STATES_PER_SECOND = 30_000, 10_000
+"""Roughly what an exact solve gets through, listing included."""
+_MOST_TRUNCATED_DIMENSIONS = 3
+_FINITE_SHARE, _DOUBTFUL_SHARE = 0.7, 0.4
 
 
 def solve_automatically(
@@ -27,6 +27,7 @@ def solve_automatically(
     *,
     methods: Mapping[str, Method],
     exclude: Iterable[str] | str = (),
+    prove: bool = True,
     time_limit: float | None = None,
     seed: int = 0,
     progress: ProgressCallback | None = None,
@@ -42,9 +43,20 @@ def solve_automatically(
         raise InputError(
             f"the automatic choice takes no {next(iter(options))}=; name the method that it is for"
         )
-    choice = _Choice(model, methods, routes, seed, budget, progress)
+    exact, failures = None, list[str]()
+    if "exact" in routes:
+        try:
+            exact = exact_if_it_fits(model, budget, progress, alone=routes == ["exact"])
+        except (TooLargeError, SolveError) as error:
+            failures.append(f"exact: {error}")
+    if exact is not None and (exact.status in ("solved", "interrupted") or routes == ["exact"]):
+        return replace(exact, seconds=budget.elapsed)
+
+    from lpadp.study.racing import Racing
+
+    racing = Racing(model, methods, routes, seed, prove, budget, progress, exact, failures)
     return (
-        choice.search() if model.criterion.kind in ("average", "discounted") else choice.knockout()
+        racing.search() if model.criterion.kind in ("average", "discounted") else racing.knockout()
     )
 
 
@@ -59,123 +71,42 @@ def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]
     return allowed
 
 
-@dataclass
-class _Choice:
-    model: Model
-    methods: Mapping[str, Method]
-    routes: list[str]
-    seed: int
-    budget: Budget
-    progress: ProgressCallback | None
-    solutions: dict[Entrant, Solution] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
+def exact_if_it_fits(
+    model: Model, budget: Budget, progress: ProgressCallback | None, alone: bool
+) -> Solution | None:
+    """The exact solve, which may be unfinished, or None for a model that is plainly too large."""
+    from lpadp.exact.solve import solve_exact
 
-    def search(self) -> Solution:
-        """Discounted or on average: improve on the heuristics, and let rivals challenge."""
-        starts, budget = starting_policies(self.model), self.budget
-        search = Search(self.model, starts, self.seed, budget, "heuristics" in self.routes)
-        rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
+    seconds = _DEFAULT_SECONDS if budget.is_unlimited else budget.remaining
+    most = seconds * (_STATES_PER_SECOND if model.parallel else _PYTHON_STATES_PER_SECOND)
+    if alone or isinstance(model, TabularMDP):
+        limit = budget.remaining
+    elif (count := _state_count(model, most, budget)) <= most:
+        limit = _FINITE_SHARE * budget.remaining
+    elif count == math.inf and _may_settle(model):
+        limit = 2 * seconds if budget.is_unlimited else _DOUBTFUL_SHARE * budget.remaining
+    else:
+        return None
+    return solve_exact(model, time_limit=limit + 1e-9, progress=progress)
 
-        def race_the_rivals() -> None:
-            for rival in rivals:
-                search.offer(rival)
 
-        def work() -> None:
-            search.begin()
-            for _ in search.candidates() if "improvement" in self.routes else ():
-                if search.has_done_enough:
-                    break
-                if (
-                    search.stage
-                    or budget.elapsed * (1 - _RIVALS_AFTER) > _RIVALS_AFTER * budget.remaining
-                ):
-                    race_the_rivals()
-            race_the_rivals()
+def _state_count(model: Model, most: float, budget: Budget) -> float:
+    """Infinite where the states are not known to be finitely many."""
+    if model.box is not None:
+        return model.box.size
+    if known := getattr(model, "state_count", 0):
+        return float(min(known, 10**300))
+    if model.horizon is not None:  # States beyond the horizon may break the model.
+        return math.inf
+    search = Search(model)
+    complete = search.run(int(most) + 1, Budget(budget.remaining / 5 + 1e-9))
+    return len(search.states) if complete else math.inf
 
-        status = until_stopped(work)
-        return self._result(search.winner(), starts, search.attempts, status)
 
-    def knockout(self) -> Solution:
-        """With a horizon or in total: gather a policy from each route, and drop losers early."""
-        starts = starting_policies(self.model)
-        contest = Knockout(self.model, self.seed, self.budget)
-
-        def work() -> None:
-            contest.enter(each for each in starts if each.route in self.routes)
-            contest.enter(self._rivals(_EPISODIC_SHARE))
-            if "improvement" in self.routes and not self.model.varies_with_time:
-                contest.enter([self._improved_stand_in()])
-            contest.run()
-
-        status = until_stopped(work)
-        return self._result(contest.leader(), starts, contest.attempts(), status)
-
-    def _seconds(self, share: float, default: float | None) -> float | None:
-        budget = self.budget
-        budget.check()
-        if budget.is_unlimited:
-            return default
-        return min(share * (budget.elapsed + budget.remaining), budget.remaining / 2) + 1e-6
-
-    def _rivals(self, share: float) -> Iterator[Entrant]:
-        """Each is solved when it is asked for, and only once."""
-        default = _DEFAULT_RIVAL_SECONDS * share / _RIVAL_SHARE
-        for route in ("alp", "aggregation"):
-            if route not in self.routes or route not in self.methods:
-                continue
-            seconds = self._seconds(share, default)
-            try:
-                solution = self.methods[route](
-                    self.model, time_limit=seconds, seed=self.seed, progress=self.progress
-                )
-            except ModelError:
-                raise
-            except (InputError, SolveError) as error:
-                self.failures.append(f"{route}: {error}")
-                continue
-            limit = f", time_limit={seconds:.3g}" * (solution.status == "time_limit")
-            repeat = f"lpadp.solve(model, {route!r}, seed={self.seed}{limit})"
-            yield self._entrant(route, route, solution, repeat)
-
-    def _improved_stand_in(self) -> Entrant:
-        """A policy for a discounted model whose runs last about as long."""
-        model = self.model
-        discount = model.discount * (1 - 1 / model.horizon if model.horizon else _TOTAL_STAND_IN)
-        stand_in = model.with_criterion(discount, criterion="discounted")
-        seconds = self._seconds(_EPISODIC_SHARE, None)
-        found = improve(stand_in, time_limit=seconds, seed=self.seed, progress=self.progress)
-        call = f"model.with_criterion({discount!r}, criterion='discounted')"
-        repeat = found.repeat.replace("(model", f"({call}", 1)
-        return self._entrant(f"{found.winner}, discounted", found.method, found, repeat)
-
-    def _entrant(self, name: str, route: str, solution: Solution, repeat: str) -> Entrant:
-        entrant = Entrant(name, route, solution.policy, solution.value, repeat)
-        self.solutions[entrant] = solution
-        if solution.status == "interrupted":
-            raise KeyboardInterrupt
-        return entrant
-
-    def _result(
-        self, winner: Entrant | None, starts: list[Entrant], attempts: list[Attempt], status: Status
-    ) -> Solution:
-        if winner is None or winner.route not in self.routes:
-            if status == "solved":
-                reasons = "; ".join(self.failures) or "those that are left do not apply"
-                raise SolveError(f"no route found a policy for {self.model.name}: {reasons}")
-            # Nothing was measured in time, and the status says so.
-            untested = [*self.solutions, *(s for s in starts if s.route in self.routes)]
-            winner = untested[0] if untested else myopic(self.model)
-        sign, own = self.model.sign, self.solutions.get(winner)
-        proved = [
-            s for s in self.solutions.values() if s.bound is not None and s.model is self.model
-        ]
-        bound = max((sign * s.bound for s in proved if s.bound is not None), default=None)
-        return solution_of(
-            self.model,
-            winner,
-            attempts,
-            status,
-            self.budget,
-            objective=None if own is None else own.objective,
-            bound=None if bound is None else sign * bound,
-        )
+def _may_settle(model: Model) -> bool:
+    """Whether a horizon or growing boxes may leave few enough states."""
+    if model.horizon is not None and model.box is None:
+        return True
+    box = model.box
+    free = model.dimension if box is None else int((box.upper >= UNBOUNDED).sum())
+    return free <= _MOST_TRUNCATED_DIMENSIONS

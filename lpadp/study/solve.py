@@ -23,6 +23,12 @@ def _by_alp(model: Model, **options: Any) -> Solution:
     return solve_alp(model, **options)
 
 
+def _by_exact(model: Model, *, seed: int, **options: Any) -> Solution:
+    from lpadp.exact.solve import solve_exact
+
+    return solve_exact(model, **options)
+
+
 def _imported(module: str, function: str) -> Method:
     def method(model: Model, **options: Any) -> Solution:
         solution: Solution = getattr(importlib.import_module(module), function)(model, **options)
@@ -34,12 +40,11 @@ def _imported(module: str, function: str) -> Method:
 METHODS: dict[str, Method] = {
     "alp": _by_alp,
     "aggregation": _imported("lpadp.aggregation.solve", "solve_aggregate"),
+    "exact": _by_exact,
     "bellman": _imported("lpadp.improvement.bellman", "solve_bellman"),
     "improvement": _imported("lpadp.improvement.solve", "improve"),
     "direct-search": _imported("lpadp.improvement.direct", "direct_search"),
 }
-_BOUND_SHARE = 0.25
-"""Of the time limit, kept from the automatic choice for a model's own bound."""
 
 
 def methods_for(model: Model) -> dict[str, Method]:
@@ -68,7 +73,8 @@ def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
     """Spend what is left of the budget on the model's own bound, and keep the tighter one."""
     model = solution.model
     is_exact = solution.gain is not None and solution.bound is not None
-    if is_exact or solution.status == "interrupted" or not isinstance(model, ProvesBound):
+    is_done = is_exact or solution.proof is not None or solution.status == "interrupted"
+    if is_done or not isinstance(model, ProvesBound):
         return solution
     if (proved := model.prove_bound(budget)) is None:
         return solution
@@ -97,9 +103,7 @@ def solve(
     name = method_named(model, method)
     if name == "auto":
         solver = _imported("lpadp.study.auto", "solve_automatically")
-        options["methods"] = methods_for(model)
-        if prove and isinstance(model, ProvesBound) and model.criterion.kind == "average":
-            time_limit = time_limit and (1 - _BOUND_SHARE) * time_limit
+        options |= {"methods": methods_for(model), "prove": prove}
     else:
         solver = methods_for(model)[name]
     solution = solver(model, time_limit=time_limit, seed=seed, progress=progress, **options)
