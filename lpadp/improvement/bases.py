@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import combinations, product
 
 import numpy as np
 
 from lpadp.basis import Basis, Polynomial, linear_value
+from lpadp.basis.selection import Terms
 from lpadp.basis.terms import HINGE, POWER, Atom, Term
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.model import Model
@@ -17,17 +19,12 @@ MOST_COLUMNS = 1_300
 _FIRST_COLUMNS = 600
 
 
-class Terms(Basis):
-    """The distinct ones of given terms, under a name."""
-
-    def __init__(self, name: str, terms: Iterable[Term]) -> None:
-        self.name, self.listed = name, list(dict.fromkeys(terms))
-
-    def terms(self, dimension: int) -> list[Term]:
-        return self.listed
+@dataclass(frozen=True, eq=False, repr=False)
+class _Rung(Terms):
+    name: str
 
     def __repr__(self) -> str:
-        return f"<{self.name}, {len(self.listed)} columns>"
+        return f"<{self.name}, {len(self.chosen)} columns>"
 
 
 def zero_value(model: Model) -> ValueFunction:
@@ -47,11 +44,11 @@ def interactions(shapes: Sequence[Sequence[Atom]], order: int) -> list[Term]:
 
 def ladder(rungs: Iterable[tuple[str, list[Term]]]) -> list[Basis]:
     """Bases that each add a rung's terms to the last. Rungs that do not fit are left out."""
-    bases: list[Terms] = []
+    bases: list[_Rung] = []
     for name, terms in rungs:
-        below = bases[-1].listed if bases else []
-        basis = Terms(name, [*below, *terms])
-        if not bases or len(below) < len(basis.listed) <= MOST_COLUMNS:
+        below = bases[-1].chosen if bases else ()
+        basis = _Rung(tuple(dict.fromkeys([*below, *terms])), name)
+        if not bases or len(below) < len(basis.chosen) <= MOST_COLUMNS:
             bases.append(basis)
     return list(bases)
 

@@ -58,7 +58,7 @@ def solve_bellman(
     `basis`, `states`, `samples`, `relevance` and `discount` are as for `solve_alp`. `start` is a
     solution whose weights are polished, or a policy whose value function the fit begins from.
     Each step goes `damping` of the way to the Gauss–Newton point, or less if the error would
-    rise. A negative residual counts `caution` times. The fit ends, at a local minimum, when a
+    rise. A negative residual counts `caution` times. The fit ends, near a local minimum, when a
     step lowers the error by less than the share `tol`.
     """
     budget = Budget(time_limit, progress)

@@ -7,8 +7,7 @@ from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.transitions import transitions
-from lpadp.simulation.policies import RandomPolicy, random_actions
+from lpadp.simulation.policies import RandomPolicy
 from lpadp.simulation.replications import Replications
 
 _DETOURS, _LOOKS_AFTER_A_DETOUR = 4, 8
@@ -27,10 +26,10 @@ def distinct(states: IntArray) -> tuple[IntArray, IntArray]:
 
 def look_spacing(model: Model, visits: IntArray, rng: np.random.Generator) -> int:
     """About the number of steps in which each coordinate changes twice."""
-    states = resample(visits, 256, rng)
-    listed = transitions(model, states, random_actions(model, states, rng))
-    origins = np.repeat(states, np.diff(listed.first_outcomes()), axis=0)
-    changes = listed.probabilities @ (listed.next_states != origins).sum(axis=1) / len(states)
+    states = resample(visits, 1024, rng)
+    runs = Replications(model, RandomPolicy(model), rng, len(states), starts=states)
+    runs.advance(1)
+    changes = (runs.states != states).sum() / len(states)
     return int(np.clip(2 * model.dimension / max(changes, 1e-9), 2, 256))
 
 

@@ -24,6 +24,8 @@ _PATIENCE = 3
 """The number of stages in a row with no clear gain that end the search."""
 _LEAST_GAIN = 2e-4
 _DEFAULT_WORK = 5.0
+_SLOW_MODEL_SECONDS = 90.0
+"""The count of work knows nothing of how long the model's own functions take."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +101,8 @@ class Search:
     @property
     def has_done_enough(self) -> bool:
         """With no time limit the effort is modest, and counted so that a seed fixes the result."""
-        return self.budget.is_unlimited and self._work >= _DEFAULT_WORK
+        is_slow = self.budget.elapsed > _SLOW_MODEL_SECONDS
+        return self.budget.is_unlimited and (self._work >= _DEFAULT_WORK or is_slow)
 
     def _begin_stage(self, visits: IntArray) -> None:
         self.race, bases = race_for(self.model, visits, self.stage, self.seed, self.budget)

@@ -9,6 +9,7 @@ from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.enumeration import Search
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
+from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
@@ -36,8 +37,11 @@ def solve_automatically(
     """The best policy that the routes not in `exclude` find in the time."""
     budget, seed = Budget(time_limit, progress), whole_number("seed", seed, 0)
     routes = _allowed([*own_methods(model), *ROUTES], exclude)
-    if routes[0] in own_methods(model):
-        own = methods[routes[0]]
+    if not model.lists_actions and "alp" not in routes:
+        raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
+    if routes[0] in own_methods(model) or not model.lists_actions:
+        # With no list of actions only the LP applies, and each decision is too slow for a race.
+        own = methods[routes[0] if routes[0] in own_methods(model) else "alp"]
         return own(model, time_limit=time_limit, seed=seed, progress=progress, **options)
     if options:
         raise InputError(
@@ -54,10 +58,7 @@ def solve_automatically(
 
     from lpadp.study.racing import Racing
 
-    racing = Racing(model, methods, routes, seed, prove, budget, progress, exact, failures)
-    return (
-        racing.search() if model.criterion.kind in ("average", "discounted") else racing.knockout()
-    )
+    return Racing(model, methods, routes, seed, prove, budget, progress, exact, failures).run()
 
 
 def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]:
@@ -79,6 +80,8 @@ def exact_if_it_fits(
 
     seconds = _DEFAULT_SECONDS if budget.is_unlimited else budget.remaining
     most = seconds * (_STATES_PER_SECOND if model.parallel else _PYTHON_STATES_PER_SECOND)
+    if isinstance(model, FactoredModel):  # Every state can lead to every other.
+        most = math.sqrt(10 * most)
     if alone or isinstance(model, TabularMDP):
         limit = budget.remaining
     elif (count := _state_count(model, most, budget)) <= most:

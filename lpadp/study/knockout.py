@@ -1,4 +1,4 @@
-"""Choose among given policies by episodes on common random numbers, dropping losers early."""
+"""Choose among given policies by simulation on common random numbers, dropping losers early."""
 
 import math
 from collections.abc import Iterable
@@ -9,8 +9,8 @@ from lpadp.mdp.budget import Budget
 from lpadp.mdp.model import Model
 from lpadp.simulation.evaluate import Measurement, measurements
 
-_PRECISION = 0.002
-_MOST_STEPS = 1 << 25
+_PRECISION = 0.005
+_MOST_STEPS = 1 << 24
 """For each policy. One whose first episodes have not ended by then is dropped."""
 
 
@@ -27,6 +27,8 @@ class Knockout:
             (run,) = measurements(self._model, [entrant.policy], _PRECISION, self._seed, "choice")
             self._runs[entrant], self._entered[entrant] = run, self._budget.elapsed
             self._extend(entrant)
+            while run.estimate.stable is None and run.steps <= _MOST_STEPS:
+                self._extend(entrant)
             if run.estimate.stable:
                 self._left.append(entrant)
 
@@ -56,10 +58,9 @@ class Knockout:
 
     def _extend(self, entrant: Entrant) -> None:
         run = self._runs[entrant]
-        most = run.steps + _MOST_STEPS
         for _ in run.extend():
             self._budget.check()
-            if not run.length and run.steps > most:
+            if not run.length and run.steps > _MOST_STEPS:
                 return
         self._budget.report(f"Simulating {entrant.name}", f"{run.steps:,} steps")
 

@@ -10,6 +10,7 @@ from lpadp.improvement.solve import improve, myopic, solution_of, starting_polic
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, ModelError, SolveError
+from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution, Status
@@ -38,8 +39,17 @@ class Racing:
     solutions: dict[Entrant, Solution] = field(default_factory=dict)
     bounds: list[Bound] = field(default_factory=list)
 
-    def search(self) -> Solution:
-        """Discounted or on average: improve on the heuristics, and let rivals challenge."""
+    def run(self) -> Solution:
+        is_endless = self.model.criterion.kind in ("average", "discounted")
+        return self._search() if is_endless and self._can_improve else self._knockout()
+
+    @property
+    def _can_improve(self) -> bool:
+        """Fits know nothing of time, and on a factored model they are far slower than its LP."""
+        return not self.model.varies_with_time and not isinstance(self.model, FactoredModel)
+
+    def _search(self) -> Solution:
+        """Improve on the heuristics, and let rivals challenge."""
         starts, budget = starting_policies(self.model), self.budget
         search = Search(self.model, starts, self.seed, budget, "heuristics" in self.routes)
         rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
@@ -66,15 +76,15 @@ class Racing:
         status = until_stopped(work)
         return self._result(search.winner(), starts, search.attempts, status)
 
-    def knockout(self) -> Solution:
-        """With a horizon or in total: gather a policy from each route, and drop losers early."""
+    def _knockout(self) -> Solution:
+        """Gather a policy from each route, and drop losers early."""
         starts = starting_policies(self.model)
         contest = Knockout(self.model, self.seed, self.budget)
 
         def work() -> None:
             contest.enter(each for each in starts if each.route in self.routes)
             contest.enter(self._rivals(_EPISODIC_SHARE))
-            if "improvement" in self.routes and not self.model.varies_with_time:
+            if "improvement" in self.routes and self._can_improve:
                 contest.enter([self._improved_stand_in()])
             contest.run()
 
