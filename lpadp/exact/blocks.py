@@ -51,6 +51,10 @@ class Block(NamedTuple):
             np.empty(count, np.float32),
         )
 
+    def put(self, entry: Record, column: int, weight: float) -> Record:
+        self.columns[entry], self.weights[entry] = column, weight
+        return entry + _ONE
+
     def weighted(self, first_cut: int, end_cut: int, vector: FloatArray) -> float:
         total = 0.0
         entry, end = np.uint64(self.cuts[first_cut]), np.uint64(self.cuts[end_cut])
@@ -80,7 +84,9 @@ class Block(NamedTuple):
         for entry in range(self.cuts[3 * row], self.cuts[3 * row + 1]):
             other = np.uint64(self.columns[entry] - self.first)
             first, end = self.cuts[_THREE * other + _ONE], self.cuts[_THREE * other + _TWO]
-            if end - first <= _LONGEST_SEARCH:
+            # Long rows are mostly sorted, and a missed mirror only weakens the factor.
+            beyond = end - first > 3 and self.columns[end - 1] > self.first + row
+            if end - first <= _LONGEST_SEARCH and not beyond:
                 for mirror in range(first, end):
                     if self.columns[mirror] == self.first + row:
                         back = self.weights[mirror] * self.inverse_pivots[other]
@@ -99,19 +105,29 @@ def _fill(
         length = chain.successors(state, columns, chances)
         if length > len(columns) or signed(filled) + length > len(block.columns):
             return row, length
+        # Earlier columns go straight in. The others wait at the front of the scratch.
+        begun, waiting, outside = filled, np.uint64(0), False
+        for entry in range(np.uint64(length)):
+            column, weight = signed(columns[entry]), discount * chances[entry]
+            if weight > 0 and first <= column < state:
+                filled = block.put(filled, column, weight)
+            elif weight > 0 and column != state:
+                columns[waiting], chances[waiting] = column, weight
+                outside |= not first <= column < first + count
+                waiting += _ONE
+        block.cuts[3 * row + 1] = filled
+        for back in range(waiting):  # Nearest neighbours last, since the solves wait for them.
+            column = signed(columns[waiting - _ONE - back])
+            if not outside or first <= column < first + count:
+                filled = block.put(filled, column, chances[waiting - _ONE - back])
+        block.cuts[3 * row + 2] = filled
+        for entry in range(waiting if outside else np.uint64(0)):
+            if not first <= signed(columns[entry]) < first + count:
+                filled = block.put(filled, signed(columns[entry]), chances[entry])
+        block.cuts[3 * row + 3] = filled
         moving = 0.0
-        for section in range(3):
-            for position in range(length):
-                # Nearest neighbours come last, since the solves must wait for them.
-                entry = np.uint64(length - 1 - position if section == 1 else position)
-                column = signed(columns[entry])
-                place = (column > state) if first <= column < first + count else 2
-                if place == section and column != state and chances[entry] > 0:
-                    block.columns[filled] = column
-                    block.weights[filled] = discount * chances[entry]
-                    moving += block.weights[filled]
-                    filled += _ONE
-            block.cuts[3 * row + section + 1] = filled
+        for entry in range(begun, filled):
+            moving += block.weights[entry]
         block.diagonal[row] = chain.diagonal(state, discount, moving)
         block.inverse_pivots[row] = 1 / block.pivot(row)
     return count, 0

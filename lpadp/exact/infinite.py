@@ -25,6 +25,7 @@ def solve_discounted(
 
     now = Iterate(problem, Goal(discount, allowed), values, limits.budget)
     ending = converge(now, step, limits)
+    del step  # Its memory goes before the answer's comes.
     now.residual += (horizon - 1) * now.centre
     values += now.residual
     error = horizon * (discount * now.spread + now.noise) / 2
@@ -42,6 +43,7 @@ def solve_average(
 
     now = Iterate(problem, Goal(1.0, allowed), values, limits.budget)
     ending = converge(now, step, limits, _PATIENCE)
+    del step
     error = (now.spread + now.noise) / 2
     gains = np.array([now.centre])
     answer = Answer(values, now.actions(), status_of(ending), now.rounds, error, gains)

@@ -137,12 +137,12 @@ def _advance(
 class ChainSolver:
     """Keeps its memory from one policy to the next."""
 
-    def __init__(self, count: int, row_length: int, relative: bool) -> None:
+    def __init__(self, count: int, row_length: float, relative: bool) -> None:
         self._count, self._relative = count, relative
         pieces = block_count(count)
         ends = pairwise(count * i // pieces for i in range(pieces + 1))
         room = min(row_length, 64)
-        self._blocks = [Block.empty(a, b, room * (b - a) + 256) for a, b in ends]
+        self._blocks = [Block.empty(a, b, int(room * (b - a)) + 256) for a, b in ends]
         self._x, self._z = np.empty(count), np.zeros(count)
         self._p, self._v, self._t = np.zeros((3, count), np.float32)
 

@@ -52,7 +52,7 @@ class Successors(Protocol):
 class Problem(ABC):
     count: int
     parts: int = 1
-    row_length: int
+    row_length: float
     """About how many successors a state has under one policy."""
 
     @abstractmethod

@@ -6,8 +6,8 @@ import numpy as np
 
 from lpadp.exact import krylov
 from lpadp.exact.iteration import Iterate
-from lpadp.exact.problem import Problem
 from lpadp.exact.table import Table
+from lpadp.exact.windows import Windows
 from lpadp.mdp.arrays import FloatArray
 
 _APERIODIC = 0.8
@@ -15,7 +15,7 @@ _APERIODIC = 0.8
 _TINY, _SMALL = 40, 150
 """Up to these sizes, elimination is cheaper than any sweeps, and than slow sweeps."""
 _CHAIN_BYTES = 1.3e9
-"""Past this, a problem that stores no matrix is not made to store a policy's either."""
+"""Past this, a problem that stores no matrix stores only part of a policy's at a time."""
 _SLOW = 0.75
 """Sweeps that shrink the residual by less than this lose to BiCGSTAB."""
 _ROUGH_SWEEPS, _ROUGH = 0.03, 0.1
@@ -140,13 +140,14 @@ class Adaptive:
     def __init__(self) -> None:
         self._sweeps: Sweeps | None = Sweeps()
         self._evaluation = Evaluation(exact=False)
+        self._windows: Windows | None = None
         self._descending = self._descended = False
         self._restless, self._descents_left, self._spread = 0, 0, np.inf
 
     def __call__(self, now: Iterate) -> None:
         problem = now.problem
         if not isinstance(problem, Table):
-            (self._evaluation if _chain_fits(problem) else value_iteration)(now)
+            self._without_matrix(now)
             return
         if problem.count > _SMALL:
             self._choose_direction(now)
@@ -159,6 +160,20 @@ class Adaptive:
                 return
             self._sweeps = None
         self._evaluation(now)
+
+    def _without_matrix(self, now: Iterate) -> None:
+        problem = now.problem
+        per_state = krylov.BYTES_PER_STATE + krylov.BYTES_PER_ENTRY * problem.row_length
+        if (excess := problem.count * per_state / _CHAIN_BYTES) <= 1:
+            self._evaluation(now)
+            return
+        if now.rounds == 1 and now.goal.discount < 1:
+            self._windows = Windows(problem, excess)
+        if self._windows is not None and now.idle < 20 * self._windows.count:
+            self._windows.improve(now)
+        else:
+            self._windows = None
+            value_iteration(now)
 
     def _choose_direction(self, now: Iterate) -> None:
         slow, self._spread = now.spread > self._spread / 2, now.spread
@@ -197,8 +212,3 @@ class Adaptive:
 def _changing(now: Iterate) -> float:
     """The share of the states whose choice changed in the last backup."""
     return 1.0 if now.rounds == 1 else now.sweep.changed / now.problem.count
-
-
-def _chain_fits(problem: Problem) -> bool:
-    per_state = krylov.BYTES_PER_STATE + krylov.BYTES_PER_ENTRY * problem.row_length
-    return problem.count * per_state <= _CHAIN_BYTES

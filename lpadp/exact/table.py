@@ -156,7 +156,7 @@ class Table(Problem):
         self.rows, self.starts, self.costs, self.labels = rows, starts, costs, labels
         self.count = len(starts) - 1
         self.width = self.count if width is None else width
-        self.row_length = 1 + len(rows.entries) // len(costs)
+        self.row_length = len(rows.entries) / len(costs)
         self._grain = 1 + _ENTRIES_PER_THREAD * self.count // (len(rows.entries) + 4 * len(costs))
 
     @staticmethod
@@ -234,6 +234,6 @@ class Table(Problem):
         Write that policy's new residual, less the centre, to `after`, and return its range.
         """
         given = self.rows, self.starts, choices, residual, centre, discount, share, values, after
-        grain = 1 + _ENTRIES_PER_THREAD // (self.row_length + 4)
+        grain = 1 + int(_ENTRIES_PER_THREAD / (self.row_length + 4))
         pieces = in_parallel(lambda part: _follow(*given, part.start, part.stop), self.count, grain)
         return min(low for low, _ in pieces), max(high for _, high in pieces)

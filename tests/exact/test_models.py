@@ -65,12 +65,12 @@ def four_queue_arrays(capacities):
 @pytest.mark.parametrize(
     "criterion", [{"discount": 0.99}, {"criterion": "average"}, {"horizon": 6}]
 )
-@pytest.mark.parametrize("method", ["auto", "mpi", "no stored policy"])
+@pytest.mark.parametrize("method", ["auto", "mpi", "windows"])
 def test_a_network_swept_in_place_equals_its_matrix(monkeypatch, criterion, method):
     states, P, costs = four_queue_arrays((3, 2, 3, 6))
     expected = lpadp.solve_exact(lpadp.TabularMDP(P, costs, **criterion), 1e-10, method="pi")
-    if method == "no stored policy":
-        monkeypatch.setattr(steps, "_CHAIN_BYTES", 0)
+    if method == "windows":
+        monkeypatch.setattr(steps, "_CHAIN_BYTES", 15_000)
         method = "auto"
     network = lpadp.truncated(lpadp.load("four-queue", **criterion), (3, 2, 3, 6))
     solution = lpadp.solve_exact(network, 1e-9, method=method)
