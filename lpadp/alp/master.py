@@ -85,12 +85,6 @@ class Master:
         self._append(rows, *self.scaling.rows(rows.matrix))
         self._set_box()
 
-    def start_from(self, narrower: "Master") -> None:
-        """Start hot from a solved LP with the same rows and fewer variables."""
-        self._box = narrower._box
-        self._set_box()
-        self._program.start_from(narrower._program)
-
     @property
     def row_count(self) -> int:
         return len(self._lengths)

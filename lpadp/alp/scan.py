@@ -107,13 +107,6 @@ class Scan:
         )
         return Finding(rows, True, violation, worst_share, bound)
 
-    def tightest(self, variables: FloatArray, count: int) -> Rows:
-        """The worst rows of the `count` states that are nearest to violation."""
-        found = self.excesses(variables)
-        picked = np.sort(np.argsort(-found.violations, kind="stable")[:count])
-        few = self.sample[picked]
-        return self.problem.build(few.times, few.states, found.actions[picked])
-
     def bound(self, variables: FloatArray, found: Excesses) -> float | None:
         if not self.proves:
             return None

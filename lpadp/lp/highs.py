@@ -154,14 +154,6 @@ class LinearProgram:
         self.matrix = self.matrix[keep]
         self.row_lower, self.row_upper = self.row_lower[keep], self.row_upper[keep]
 
-    def start_from(self, narrower: "LinearProgram") -> None:
-        """Take the basis of a solved LP with as many rows. The further columns start outside it."""
-        basis = narrower._highs.getBasis()
-        further = [highspy.HighsBasisStatus.kLower] * (len(self._columns) - len(narrower._columns))
-        basis.col_status = [*basis.col_status, *further]
-        basis.alien = True  # HiGHS then mends a basis that has become singular.
-        _check(self._highs.setBasis(basis), "a basis")
-
     def solve(self, seconds: float = math.inf) -> Outcome:
         """Solve from the last basis. After a failure try cold, then by other means.
 
