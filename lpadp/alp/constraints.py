@@ -17,6 +17,7 @@ from lpadp.lp.description import Key
 from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
 from lpadp.mdp.errors import InputError, LpadpError, TooLargeError
 from lpadp.mdp.model import Model
+from lpadp.mdp.state_index import StateIndex
 
 _LONGEST_AXIS = 10_000
 _MOST_ENTRIES = 50_000_000
@@ -53,7 +54,16 @@ def _anchors(model: Model, states: IntArray, coordinate: int, steps: int) -> Int
     if box is not None:
         points[:, coordinate] = np.minimum(points[:, coordinate], top - steps)
         points = points[points[:, coordinate] >= low]
-    return np.unique(points, axis=0)
+    index = StateIndex.of(points)
+    return index.states[: index.filled[0]]
+
+
+def _distinct(rows: FloatArray) -> FloatArray:
+    """The distinct nonzero rows, told apart by a projection, which is far faster than sorting."""
+    rows = rows[rows.any(axis=1)]
+    direction = np.random.default_rng(0).uniform(1, 2, rows.shape[1])
+    direction /= np.maximum(np.abs(rows).max(axis=0, initial=0), 1e-300)
+    return np.asarray(rows[np.unique(rows @ direction, return_index=True)[1]])
 
 
 @dataclass(frozen=True)
@@ -81,8 +91,8 @@ class _Shape(WeightConstraint):
                     )
                 step = np.arange(model.dimension) == coordinate
                 terms = (f * problem.basis(points + n * step) for n, f in enumerate(self.stencil))
-                block = np.unique(np.asarray(sum(terms))[:, problem.columns], axis=0)
-                blocks.append(csr_array(model.sign * block[block.any(axis=1)]))
+                block = _distinct(np.asarray(sum(terms))[:, problem.columns])
+                blocks.append(csr_array(model.sign * block))
                 held += blocks[-1].nnz
             periods.append(scipy.sparse.vstack(blocks))
         matrix = csr_array(scipy.sparse.block_diag(periods))

@@ -24,8 +24,10 @@ from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.spending import CostBudget, SecondCost
+from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
 
 _STATES_AT_ONCE = 1 << 12
+_MOST_REMEMBERED = 1 << 18
 _ROUNDING = 1e-14
 
 
@@ -126,20 +128,35 @@ class PricedPolicy:
     def __init__(self, problem: PricedRows, value: ValueFunction, prices: FloatArray) -> None:
         self.model, self.value, self.prices = problem.model, value, prices
         self._costs, self._discount = problem.costs, problem.discount
+        self._forget()
+
+    def _forget(self) -> None:
+        """Listing actions is slow, and a simulation keeps returning to the same states."""
+        self._known = StateIndex.empty(self.model.dimension + 1, _MOST_REMEMBERED)
+        self._actions = np.empty((_MOST_REMEMBERED, self.model.action_size), np.int64)
 
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
-        model, discount = self.model, self._discount
-        batch, t = model.as_states(states), model.as_time(t)
+        model = self.model
+        batch, t = model.as_states(states), model.as_time(t) if model.horizon else 0
         best = np.empty((len(batch), model.action_size), np.int64)
         for first in range(0, len(batch), _STATES_AT_ONCE):
-            some = batch[first : first + _STATES_AT_ONCE]
-            owners, actions = all_actions(model, some, t)
-            ahead = look_ahead(model, self.value, some[owners], discount, actions, t)
-            charges = _spending(self._costs, some[owners], actions, t) @ self.prices
-            order = np.lexsort((ahead.cost + charges + discount * ahead.drift, owners))
-            firsts = np.searchsorted(owners, np.arange(len(some)))
-            best[first : first + len(some)] = actions[order[firsts]]
+            some, before = batch[first : first + _STATES_AT_ONCE], int(self._known.filled[0])
+            if before + len(some) > _MOST_REMEMBERED:
+                self._forget()
+                before = 0
+            keys = np.column_stack([some, np.full(len(some), t)])
+            if len(new := np.unique(keys[state_numbers(self._known, keys) < 0], axis=0)):
+                self._actions[before : before + len(new)] = self._decide(new[:, :-1].copy(), t)
+                add_states(self._known, new)
+            best[first : first + len(some)] = self._actions[state_numbers(self._known, keys)]
         return model.for_user(best)
+
+    def _decide(self, states: IntArray, t: int) -> IntArray:
+        owners, actions = all_actions(self.model, states, t)
+        ahead = look_ahead(self.model, self.value, states[owners], self._discount, actions, t)
+        charges = _spending(self._costs, states[owners], actions, t) @ self.prices
+        order = np.lexsort((ahead.cost + charges + self._discount * ahead.drift, owners))
+        return actions[order[np.searchsorted(owners, np.arange(len(states)))]]
 
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}, at the prices {self.prices}>"

@@ -9,6 +9,7 @@ import numpy as np
 from lpadp.alp.mip_policy import MipPolicy, no_action
 from lpadp.alp.pyomo_oracle import PyomoOracle
 from lpadp.alp.sampling import Visits
+from lpadp.alp.solve import solve_alp
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Basis, PiecewiseLinear, Polynomial
 from lpadp.basis.value import LinearValue, StagedValue
@@ -18,6 +19,7 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.unlisted import Consequences, UnlistedModel
@@ -149,6 +151,10 @@ class PyomoMDP(UnlistedModel):
         if self._terminal is None:
             return np.zeros(len(states))
         return as_floats([self._terminal(state) for state in states.tolist()], "terminal values")
+
+    def methods(self) -> dict[str, Method]:
+        """The one that needs no list of actions."""
+        return {"alp": solve_alp}
 
     def oracle(self) -> PyomoOracle:
         return PyomoOracle(self._step, self._terminal)

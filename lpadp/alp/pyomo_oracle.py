@@ -27,6 +27,10 @@ class PyomoOracle(Oracle):
         self._step, self._terminal, self.least_cost = step, terminal, least_cost
         self._programs = StepPrograms(step, terminal, Polynomial(0))
 
+    def smoothing_for(self, model: Model) -> float:
+        """A row for every period in each round steadies the LP, and then a long memory lags."""
+        return self.smoothing / 4 if model.horizon else self.smoothing
+
     def search(self, question: Question) -> Answer:
         model, value = question.model, question.value
         deadline = time.perf_counter() + question.seconds

@@ -62,6 +62,9 @@ class Oracle(ABC):
     @abstractmethod
     def search(self, question: Question) -> Answer: ...
 
+    def smoothing_for(self, model: Model) -> float:
+        return self.smoothing
+
     def mean_features(self, basis: Basis) -> FloatArray | None:
         """Each column's mean under the oracle's own relevance. None means the start state."""
         return None
@@ -78,7 +81,7 @@ class Search:
 
     def __init__(self, problem: BellmanRows, oracle: Oracle, budget: Budget) -> None:
         self._problem, self._oracle, self._budget = problem, oracle, budget
-        self.smoothing = oracle.smoothing
+        self.smoothing = oracle.smoothing_for(problem.model)
 
     def search(
         self, variables: FloatArray, typical_cost: float, most: int, complete: bool

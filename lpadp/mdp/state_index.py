@@ -27,7 +27,7 @@ class StateIndex(NamedTuple):
     def of(states: IntArray, capacity: int = 1) -> "StateIndex":
         """An index of the distinct rows of `states`, with room for at least `capacity`."""
         index = StateIndex.empty(states.shape[1], max(capacity, len(states)))
-        _add_all(index, states)
+        add_states(index, states)
         return index
 
     def slot(self, state: IntArray) -> int:
@@ -60,7 +60,7 @@ class StateIndex(NamedTuple):
 
 
 @kernel
-def _add_all(index: StateIndex, states: IntArray) -> None:
+def add_states(index: StateIndex, states: IntArray) -> None:
     for row in range(len(states)):
         index.add(states[row])
 

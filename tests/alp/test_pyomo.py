@@ -100,7 +100,7 @@ def test_rows_by_mip_give_the_sampled_lp_and_a_greedy_policy(basis, sign):
 
 def test_simulation_matches_the_policys_exact_cost():
     model, (P, costs) = pyomo_shop(5, discount=0.7), shop_arrays(5)
-    policy = lpadp.solve_alp(model, samples=40).policy
+    policy = lpadp.solve(model, samples=40).policy
     chosen = np.arange(len(P)), number(policy(STATES))
     exact = np.linalg.solve(np.eye(len(P)) - 0.7 * P[chosen], costs[chosen])[0]
     estimate = lpadp.evaluate(model, policy, precision=0.02)

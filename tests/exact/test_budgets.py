@@ -45,6 +45,18 @@ def test_a_solve_that_is_cut_short_keeps_the_budget_and_a_true_bound(kind, seed,
     )
 
 
+def test_ctrl_c_returns_the_best_mixture_so_far():
+    def interrupt(progress):
+        if progress.detail.startswith("2 policies"):
+            raise KeyboardInterrupt
+
+    case = Case("discounted", 3)
+    solution = lpadp.solve_exact(case.model, constraints=case.budgets, progress=interrupt)
+    assert solution.status == "interrupted"
+    assert solution.bound <= case.optimum() <= solution.objective
+    assert solution.spending[0] <= case.limits[0] + 1e-6
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_simulation_draws_by_the_action_probabilities(kind):
     case = Case(kind, 3, -1, slack=0.02)
