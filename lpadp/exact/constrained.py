@@ -22,7 +22,7 @@ from lpadp.mdp.solution import Status
 from lpadp.mdp.spending import CostBudget
 
 _PRECISION = 1e-9
-_FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 10.0, 100.0, 1e7
+_FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e7
 """On overspending, where costs and spending have both been scaled to about 1."""
 
 

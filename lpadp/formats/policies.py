@@ -10,7 +10,7 @@ from lpadp.formats.assembly import OwnActionsMDP
 from lpadp.formats.sheet import written_name
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.enumeration import all_states
-from lpadp.mdp.errors import TooLargeError
+from lpadp.mdp.errors import InputError, TooLargeError
 from lpadp.mdp.files import PathLike, replacing
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
@@ -64,6 +64,11 @@ def policy_table(solution: Solution) -> dict[str, list[Any]]:
     With a horizon those are for time 0, and `action_at_1`, `action_at_2`, … follow.
     """
     model = solution.model
+    if getattr(solution.policy, "mixed_count", 0):
+        raise InputError(
+            "this policy draws its actions at random, so no table of actions holds it; "
+            "use solution.action_probabilities(states)"
+        )
     states = table_states(model)
     columns: dict[str, list[Any]] = {
         "state": state_texts(model, states),

@@ -75,6 +75,8 @@ def test_one_state_takes_the_dear_action_as_often_as_it_can_afford():
     assert solution.action_probabilities([0])[0] == pytest.approx([0.75, 0.25])
     assert solution.policy(np.zeros(20_000)).mean() == pytest.approx(0.25, abs=0.01)
     assert solution.prices == pytest.approx([2])
+    with pytest.raises(lpadp.InputError, match="draws its actions at random"):
+        lpadp.policy_table(solution)
     assert lpadp.solve_exact(model).action_probabilities([0]).tolist() == [[0, 1]]
     with pytest.raises(lpadp.SolveError, match="the nearest spends 0 against -1"):
         lpadp.solve_exact(model, constraints=CostBudget([[0, 2]], -1.0))
