@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from lpadp.aggregation.race import Race, Round
 from lpadp.aggregation.reduction import Solved
 from lpadp.aggregation.refiners import GridRefiner, GroupRefiner, unreduced
-from lpadp.aggregation.trial import OutOfTime
+from lpadp.aggregation.trial import Stopped
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import SolveError, whole_number
 from lpadp.mdp.model import Model
@@ -49,14 +49,12 @@ def refine(
             return whole.solve(baseline, budget), []
         last, size = None, 1
         while size <= most and (last := refiner.refined(last, race.visits(), size)):
-            if last.status in ("time_limit", "interrupted"):
-                race.leader, status = race.leader or last, last.status
-                break
-            race.enter(last)
+            if race.enter(last, last) and (hedged := refiner.hedged(last, race.leading)):
+                race.enter(hedged, last)
             reached = max(size, last.aggregation.size)
             size = min(math.ceil(reached * _GROWTH), most) + (reached == most)
-    except OutOfTime:
-        status = "time_limit"
+    except Stopped as stop:
+        status = stop.status
     except KeyboardInterrupt:
         status = "interrupted"
     except SolveError:

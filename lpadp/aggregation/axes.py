@@ -19,6 +19,7 @@ from lpadp.mdp.transitions import transitions
 
 _MULTILINEAR_AXES = 6
 _PROBES = 4096
+_MOST_STRETCH = 3
 _TAIL, _FAR_TAIL = 0.02, 0.002
 
 
@@ -31,12 +32,17 @@ def _quantile(levels: IntArray, weights: FloatArray, share: float) -> int:
     return int(np.quantile(levels, share, weights=weights, method="inverted_cdf"))
 
 
-def first_grid(trial: Trial, size: int) -> Grid:
-    """Up to three knots on each axis, across the visits. The widest axes are served first."""
-    wanted = [
-        [_quantile(levels, trial.visits, share) for share in (0, 1 - _TAIL, 0.5)]
-        for levels in trial.states.T
-    ]
+def first_grid(model: Model, trial: Trial, size: int) -> Grid:
+    """Three knots on each axis, which curvature needs. If `size` is short, the widest go first."""
+    lows, middles, highs = (
+        np.array([_quantile(levels, trial.visits, share) for levels in trial.states.T])
+        for share in (0, 0.5, 1 - _TAIL)
+    )
+    # An axis that a poor policy hardly uses may matter to a good one.
+    room = trial.states.max(axis=0) if model.box is None else model.box.upper
+    highs = np.minimum(np.maximum(highs, lows + max(int(np.median(highs - lows)), 4)), room)
+    middles = np.maximum(np.minimum(np.maximum(middles, lows + 1), highs - 1), lows)
+    wanted = np.column_stack([lows, highs, middles])
     axes = [np.array(knots[2:]) for knots in wanted]
     for count in (2, 3):
         for axis in np.argsort(-trial.states.std(axis=0), kind="stable").tolist():
@@ -115,7 +121,8 @@ def _with_rivals(
 def _trimmed(knots: IntArray, levels: IntArray, weights: FloatArray, tail: float) -> IntArray:
     """Draw in the knots that lie far beyond the visits, since a wide cell has a poor slope."""
     low, high = (_quantile(levels, weights, share) for share in (tail, 1 - tail))
-    return np.unique(knots.clip(low, high))
+    trimmed = np.unique(knots.clip(low, high))
+    return trimmed if len(trimmed) >= 3 else knots
 
 
 def _blame(
@@ -140,9 +147,13 @@ def _blame(
 
 
 def _new_knot(knots: IntArray, levels: IntArray, blame: FloatArray) -> int:
-    """In the middle of the blame within a gap, and past most of it beyond an edge."""
+    """In the middle of the blame within a gap, and past most of it beyond an edge.
+
+    A policy that runs away would drag the edge along, so the edge moves by a limited step.
+    """
     share = 0.8 if levels[0] > knots[-1] else 0.2 if levels[0] < knots[0] else 0.5
-    return _quantile(levels, blame, share)
+    reach = _MOST_STRETCH * max(knots[-1] - knots[0], 2)
+    return int(np.clip(_quantile(levels, blame, share), knots[0] - reach, knots[-1] + reach))
 
 
 def on_valid_states(aggregation: Aggregation, visited: IntArray) -> Aggregation:

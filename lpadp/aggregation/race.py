@@ -5,7 +5,7 @@ from functools import cached_property
 
 from lpadp.aggregation.options import Options
 from lpadp.aggregation.reduction import Solved
-from lpadp.aggregation.trial import Trial, run_trial
+from lpadp.aggregation.trial import Stopped, Trial, run_trial
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.model import Model
 from lpadp.simulation.estimate import half_width
@@ -35,6 +35,7 @@ class Race:
         self.rounds: list[Round] = []
         self._leading: Trial | None = None
         self._latest: Trial | None = None
+        self._control: Solved | None = None
 
     @cached_property
     def _random(self) -> Trial:
@@ -48,24 +49,31 @@ class Race:
         outcomes = 1 + Options.of(self._model, states).moves.nnz // len(states)
         return outcomes * (1 if self._model.parallel else _PYTHON_SLOWDOWN)
 
-    def visits(self) -> Trial:
-        """Where the leader and the latest policy go, or at first a random policy."""
-        if self._leading is None or self._latest is None:
-            return self._random
-        return self._leading.joined(self._latest)
+    @property
+    def leading(self) -> Trial:
+        """The leader's trial, or at first a random policy's."""
+        return self._leading or self._random
 
-    def enter(self, solved: Solved) -> None:
+    def visits(self) -> Trial:
+        """Where the leader and the latest policy go."""
+        return self.leading.joined(self._latest or self.leading)
+
+    def enter(self, solved: Solved, control: Solved) -> bool:
         """Lengthen both trials until one is better, they are close, or the size warrants no more.
 
-        The newcomer is the finer, so it wins a near tie.
+        The newcomer is the finer, so it wins a near tie. Return whether it lost clearly.
+        `control` is an undiscounted solution, whose values quieten the noise.
         """
         size, leader, leading = solved.aggregation.size, self.leader or solved, self._leading
-        self.leader = leader
+        self.leader, self._control = leader, self._control or control
+        if solved.status in ("time_limit", "interrupted"):
+            raise Stopped(solved.status)
         steps = _LEAST_WORK // self._effort if leading is None else leading.steps
         while True:
-            trial = self._simulate(solved, steps)
+            trial = self._simulate(solved, control, steps)
             if leading is None or leading.steps != steps:
-                leading = trial if leader is solved else self._simulate(leader, steps)
+                again = leader is not solved
+                leading = self._simulate(leader, self._control, steps) if again else trial
             excess = trial.costs - leading.costs
             gap, noise = excess.mean(), half_width(excess)
             decided = gap > noise or noise <= _CLOSE_ENOUGH * abs(leading.costs.mean())
@@ -74,12 +82,13 @@ class Race:
                 break
             steps *= 2
         if gap <= noise / 4:
-            self.leader, leading = solved, trial
+            self.leader, self._control, leading = solved, control, trial
         self._leading, self._latest = leading, trial
         figure = self._model.sign * float(trial.costs.mean())
         self.rounds.append(Round(size, figure, self.leader is solved, self._budget.elapsed))
         self._budget.report("aggregation", f"{size:,} states: about {figure:.5g}")
+        return bool(gap > max(noise, _CLOSE_ENOUGH * abs(figure)))
 
-    def _simulate(self, solved: Solved, steps: int) -> Trial:
+    def _simulate(self, solved: Solved, control: Solved, steps: int) -> Trial:
         policy = greedy(self._model, solved.value, solved.value.model.discount)
-        return run_trial(self._model, policy, solved.value, steps, self._seed, self._budget)
+        return run_trial(self._model, policy, control.value, steps, self._seed, self._budget)

@@ -11,9 +11,9 @@ from lpadp.aggregation.extension import extension
 from lpadp.aggregation.grid import Grid
 from lpadp.aggregation.hard import partition
 from lpadp.aggregation.members import Members, listed_states
-from lpadp.aggregation.membership import indicator
 from lpadp.aggregation.quadratic import Quadratic
 from lpadp.aggregation.reduction import Reduction, Solved
+from lpadp.aggregation.scheme import Aggregation
 from lpadp.aggregation.soft import Representatives
 from lpadp.aggregation.trend import FIT_TOLERANCE, Fit, fit_trend, forgiving
 from lpadp.aggregation.trial import Trial
@@ -22,15 +22,17 @@ from lpadp.basis import Polynomial
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import SolveError
+from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.tabular import TabularMDP
 
 _UNVISITED = 0.02
-"""The weight that is spread evenly, so that no aggregate state goes without."""
-_FIRST_GROUPS, _FIRST_NODES = 16, 1000
+"""The weight that is spread evenly, so that no state goes without."""
+_FIRST_GROUPS, _FIRST_NODES = 16, 3**8
 _ALP_STATES = 4_000
+_NEAR = 0.3
 
 
 class Refiner(ABC):
@@ -44,6 +46,10 @@ class Refiner(ABC):
     def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
         """The solution on about `size` aggregate states, or None if no refinement would help."""
 
+    def hedged(self, last: Solved, trial: Trial) -> Solved | None:
+        """Another solution on the same aggregation, for when its policy has done badly."""
+        return None
+
 
 class GridRefiner(Refiner):
     """Adds knots to a grid, under a quadratic trend unless there is a baseline."""
@@ -53,25 +59,39 @@ class GridRefiner(Refiner):
     def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
         model = self.model
         if last is None:
-            self._grid = first_grid(trial, min(self.most, _FIRST_NODES))
+            self._grid = first_grid(model, trial, min(self.most, _FIRST_NODES))
         elif finer := finer_grid(self._grid, model, last.value, trial, size, self.most, self.rng):
             self._grid = finer
         else:
             return None
         aggregation = on_valid_states(self._grid.aggregate(model, self.rng), trial.states)
-        relevance = _widened(trial.visits @ self._grid(trial.states))
         guess = None if last is None else last.value
         if self.baseline is None and model.horizon is None:
             trend = self._first_trend() if last is None else last.value.baseline
             assert trend is None or isinstance(trend, Quadratic)
-            return fit_trend(aggregation, self.budget, relevance, trend, guess)
+            return fit_trend(aggregation, self.budget, _relevance(aggregation, trial), trend, guess)
         reduction = Reduction(aggregation, False, FIT_TOLERANCE)
         baseline = self.baseline or extension(aggregation, self.budget)
         return reduction.solve(baseline, self.budget, guess)
 
+    def hedged(self, last: Solved, trial: Trial) -> Solved | None:
+        """Under average cost, a policy can chase small errors far ahead. Discounting at the
+        model's own time scale, the spread of the values over that of the costs, hides them."""
+        model, trend = self.model, last.value.baseline
+        if model.criterion.kind != "average":
+            return None
+        ahead = look_ahead(model, last.value, trial.states, 1.0)
+        values, costs = (trial.spread(each) for each in (ahead.value, ahead.cost))
+        if not 0 < costs < values:
+            return None
+        stand_in = replace(last.aggregation, model=model.with_criterion(1 - costs / values))
+        if isinstance(trend, Quadratic):
+            return fit_trend(stand_in, self.budget, _relevance(stand_in, trial), trend)
+        return Reduction(stand_in, False, FIT_TOLERANCE).solve(trend, self.budget)
+
     def _first_trend(self) -> Quadratic | None:
         """A grid with under three knots on some axes cannot see curvature, but an ALP can."""
-        if 3**self.model.dimension <= _FIRST_NODES:
+        if 3**self.model.dimension <= min(max(self.most, 3**4), _FIRST_NODES):
             return None
         seconds = max(self.budget.remaining / 2, 1e-3)
         try:
@@ -85,8 +105,12 @@ class GridRefiner(Refiner):
         return Quadratic(fit.columns @ fit.coordinates(alp.value(states)))
 
 
-def _widened(visits: FloatArray) -> FloatArray:
-    return visits + _UNVISITED / len(visits)
+def _relevance(aggregation: Aggregation, trial: Trial) -> FloatArray:
+    """A quadratic grows with the distance squared, so these weights fit its relative error."""
+    centre = trial.states[trial.visits.argmax()]
+    typical = max(trial.visits @ np.abs(trial.states - centre).sum(axis=1), 1.0)
+    distances = np.abs(aggregation.states - centre).sum(axis=1)
+    return np.asarray((distances + _NEAR * typical) ** -4.0)
 
 
 class GroupRefiner(Refiner):
@@ -101,7 +125,8 @@ class GroupRefiner(Refiner):
         model = self.model
         assert isinstance(model, TabularMDP)
         states = model.box.states()
-        weights = _widened(trial.visits @ indicator(trial.states[:, 0], len(states)))
+        weights = np.full(len(states), _UNVISITED / len(states))
+        weights[trial.states[:, 0]] += trial.visits
         if last is None:
             self._labels, size = np.zeros(len(states), np.int64), min(_FIRST_GROUPS, self.most)
             errors = model.costs.min(axis=1)

@@ -51,6 +51,8 @@ class AggregateSolution(Solution):
         lines = [f"{aggregation.description}, {aggregation.size:,} aggregate states"]
         if self.rounds:
             lines.append(f"chosen by simulation among {len(self.rounds)} refinements")
+        if (discount := self.value.model.discount) != self.model.discount:
+            lines.append(f"solved at a discount of {discount:.6g}")
         if baseline is not None:
             lines.append(f"as a correction to {baseline}")
         if self.error is not None and math.isfinite(self.error.policy):

@@ -11,7 +11,8 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.policy import AnyPolicy, ValueFunction
+from lpadp.mdp.policy import Policy, ValueFunction
+from lpadp.mdp.solution import Status
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.replications import Replications
 
@@ -22,8 +23,9 @@ _WARM_UP_SHARE = 8
 _TIME_CONSTANTS = 7
 
 
-class OutOfTime(Exception):
-    pass
+@dataclass
+class Stopped(Exception):
+    status: Status
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,10 @@ class Trial:
     costs: FloatArray
     """One figure for each run, to be minimised."""
 
+    def spread(self, figures: FloatArray) -> float:
+        """The mean absolute deviation, over the visits, of a figure for each state."""
+        return float(self.visits @ np.abs(figures - self.visits @ figures))
+
     def joined(self, other: "Trial") -> "Trial":
         """With the other's visits as half of the whole."""
         states, numbers = distinct(np.concatenate([self.states, other.states]))
@@ -45,13 +51,13 @@ class Trial:
 
 def run_trial(
     model: Model,
-    policy: AnyPolicy,
+    policy: Policy,
     value: ValueFunction | None,
     steps: int,
     seed: int,
     budget: Budget,
 ) -> Trial:
-    """Simulate about `steps` steps. `value` is what the policy is greedy for, if anything."""
+    """Simulate about `steps` steps. Under average cost, `value` serves as a control variate."""
     count, times = _plan(model, steps)
     runs = Replications(model, policy, generator(seed, "aggregation trials"), count, model.discount)
     seen, costs = [], []
@@ -59,7 +65,7 @@ def run_trial(
         while runs.t < t:
             runs.advance(t)
             if budget.spent:
-                raise OutOfTime
+                raise Stopped("time_limit")
         seen.append(runs.states.copy())
         costs.append(runs.costs.copy())
     states, numbers = distinct(np.concatenate(seen))
@@ -71,7 +77,8 @@ def run_trial(
         if value is not None:
             # The residual has the same long-run mean as the cost, and far less variance. Only a
             # policy that runs away can pull the two apart.
-            smooth = residuals(model, value, states)[numbers].reshape(-1, count).mean(axis=0)
+            actions = np.asarray(policy(states), np.int64).reshape(len(states), -1)
+            smooth = residuals(model, value, states, actions)[numbers].reshape(-1, count).mean(0)
             if (figures - smooth).mean() < 2 * half_width(figures - smooth):
                 figures = smooth
     return Trial(steps, states, np.bincount(numbers) / len(numbers), figures)
