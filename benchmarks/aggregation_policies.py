@@ -1,13 +1,12 @@
 """How good the policies from aggregation are, against published figures.
 
-    python benchmarks/aggregation_policies.py optima|sizes|uniform|four-queue [CASE ...]
+    python benchmarks/aggregation_policies.py optima|sizes|uniform|curved|four-queue [CASE ...]
 
 A policy's average cost is the long-run mean of c + E V(x′) − V(x) for any V that grows no faster
 than a polynomial. With V near the optimal values this has far less variance than the cost, so
 the gaps are measured that way, on random numbers that played no part in any solve.
 """
 
-import itertools
 import sys
 
 import numpy as np
@@ -80,28 +79,38 @@ def sizes(cases):
             automatic(case, size, 100_000, control)
 
 
-def uniform(cases):
-    """The best uniform grid of each size, over ranges that each axis picks for itself."""
+def best_uniform(model, points, control, baseline):
+    """Each axis in turn picks its spacing, by short runs."""
+    tried = {}
+
+    def screened(spacings):
+        if spacings not in tried:
+            grid = Grid.uniform((points - 1) * np.array(spacings), points)
+            policy = lpadp.solve_aggregate(model, grid, baseline=baseline).policy
+            tried[spacings] = costs(model, policy, control, 8_000, seed=1).mean(), policy
+        return tried[spacings][0]
+
+    best = (2, 2, 2)
+    for axis in 2 * [0, 1, 2]:
+        best = min(((*best[:axis], h, *best[axis + 1 :]) for h in (1, 2, 3, 5, 9)), key=screened)
+    return best, tried[best][1]
+
+
+def uniform(cases, baseline=None):
+    """Larger and larger uniform grids, until one is within 2%."""
     for case in cases or HEAVY:
         model = load(case)
         control = lpadp.solve_aggregate(model).value
         for points in (3, 4, 5, 6, 8, 10, 13):
-            spacings, best = np.full(3, 2), {}
-
-            def screened(spacings, points=points, model=model, control=control, best=best):
-                if (key := tuple(spacings)) not in best:
-                    grid = Grid.uniform((points - 1) * np.array(key), points)
-                    policy = lpadp.solve_aggregate(model, grid).policy
-                    best[key] = costs(model, policy, control, 8_000, seed=1).mean(), policy
-                return best[key][0]
-
-            for axis in itertools.chain(range(3), range(3)):
-                choices = [np.where(np.arange(3) == axis, h, spacings) for h in (1, 2, 3, 5, 9)]
-                spacings = min(choices, key=screened)
-            figures = costs(model, best[tuple(spacings)][1], control, 200_000)
+            spacings, policy = best_uniform(model, points, control, baseline)
+            figures = costs(model, policy, control, 200_000)
             print(f"{case}, {points**3} states {spacings} apart: {gap(case, figures)}", flush=True)
             if figures.mean() <= 1.02 * PUBLISHED[case]:
                 break
+
+
+def curved(cases):
+    uniform(cases, "quadratic")
 
 
 def four_queue(budgets):
@@ -110,5 +119,5 @@ def four_queue(budgets):
 
 
 if __name__ == "__main__":
-    PARTS = {"optima": optima, "sizes": sizes, "uniform": uniform, "four-queue": four_queue}
-    PARTS[sys.argv[1]](sys.argv[2:])
+    PARTS = {part.__name__: part for part in (optima, sizes, uniform, curved, four_queue)}
+    PARTS[sys.argv[1].replace("-", "_")](sys.argv[2:])

@@ -8,7 +8,7 @@ from lpadp.aggregation.reduction import Solved
 from lpadp.aggregation.refiners import GridRefiner, GroupRefiner, unreduced
 from lpadp.aggregation.trial import Stopped
 from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError, whole_number
+from lpadp.mdp.errors import SolveError, TooLargeError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.solution import Status
@@ -57,7 +57,7 @@ def refine(
         status = stop.status
     except KeyboardInterrupt:
         status = "interrupted"
-    except SolveError:
+    except (SolveError, TooLargeError):
         if race.leader is None:
             raise
         status = "time_limit" if budget.spent else "iteration_limit"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.aggregation.membership import Matrix, indicator
+from lpadp.exact.problem import require_memory
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import TooLargeError
 from lpadp.mdp.model import Model
@@ -16,6 +17,7 @@ from lpadp.mdp.transitions import transitions
 MAX_PAIRS = 50_000_000
 """The most support states × distinct actions in a reduced model."""
 _ROUNDING = 1e-14
+_PILOT_STATES = 128
 
 
 def distinct(states: IntArray) -> tuple[IntArray, IntArray]:
@@ -29,6 +31,12 @@ def sorted_distinct(rows: IntArray) -> tuple[IntArray, IntArray]:
     found, numbers = distinct(rows)
     order = np.lexsort(found.T[::-1])
     return found[order], np.argsort(order)[numbers]
+
+
+def outcomes_per_state(model: Model, states: IntArray, t: int = 0) -> float:
+    """An estimate from a few of the states."""
+    pilot = states[:: 1 + len(states) // _PILOT_STATES].copy()
+    return len(transitions(model, pilot, t=t).probabilities) / len(pilot)
 
 
 def runs(counts: IntArray) -> tuple[IntArray, IntArray]:
@@ -59,6 +67,9 @@ class Options:
 
     @staticmethod
     def of(model: Model, states: IntArray, t: int = 0) -> "Options":
+        if len(states) > _PILOT_STATES:
+            words = outcomes_per_state(model, states, t) * (3 * model.dimension + 8)
+            require_memory(8 * words * len(states), f"listing {len(states):,} states' transitions")
         listed = transitions(model, states, t=t)
         targets, numbers = distinct(np.concatenate([states, listed.next_states]))
         moves = Matrix(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from lpadp.aggregation.options import Options
+from lpadp.aggregation.options import outcomes_per_state
 from lpadp.aggregation.reduction import Solved
 from lpadp.aggregation.trial import Stopped, Trial, run_trial
 from lpadp.mdp.budget import Budget
@@ -44,9 +44,7 @@ class Race:
 
     @cached_property
     def _effort(self) -> int:
-        seen = self._random.states
-        states = seen[:: 1 + len(seen) // 256].copy()
-        outcomes = 1 + Options.of(self._model, states).moves.nnz // len(states)
+        outcomes = 1 + int(outcomes_per_state(self._model, self._random.states))
         return outcomes * (1 if self._model.parallel else _PYTHON_SLOWDOWN)
 
     @property

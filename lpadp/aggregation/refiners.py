@@ -15,7 +15,7 @@ from lpadp.aggregation.quadratic import Quadratic
 from lpadp.aggregation.reduction import Reduction, Solved
 from lpadp.aggregation.scheme import Aggregation
 from lpadp.aggregation.soft import Representatives
-from lpadp.aggregation.trend import FIT_TOLERANCE, Fit, fit_trend, forgiving
+from lpadp.aggregation.trend import FIT_TOLERANCE, Fit, fit_trend, forgiving, relative_weights
 from lpadp.aggregation.trial import Trial
 from lpadp.alp.solve import solve_alp
 from lpadp.basis import Polynomial
@@ -32,7 +32,6 @@ _UNVISITED = 0.02
 """The weight that is spread evenly, so that no state goes without."""
 _FIRST_GROUPS, _FIRST_NODES = 16, 3**8
 _ALP_STATES = 4_000
-_NEAR = 0.3
 
 
 class Refiner(ABC):
@@ -106,11 +105,9 @@ class GridRefiner(Refiner):
 
 
 def _relevance(aggregation: Aggregation, trial: Trial) -> FloatArray:
-    """A quadratic grows with the distance squared, so these weights fit its relative error."""
     centre = trial.states[trial.visits.argmax()]
-    typical = max(trial.visits @ np.abs(trial.states - centre).sum(axis=1), 1.0)
-    distances = np.abs(aggregation.states - centre).sum(axis=1)
-    return np.asarray((distances + _NEAR * typical) ** -4.0)
+    typical = trial.visits @ np.abs(trial.states - centre).sum(axis=1)
+    return relative_weights(aggregation.states, centre, float(typical))
 
 
 class GroupRefiner(Refiner):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,7 @@ from lpadp.aggregation.members import listed_states
 from lpadp.aggregation.race import Round
 from lpadp.aggregation.reduction import Reduction, Solved
 from lpadp.aggregation.scheme import Aggregation, Scheme
+from lpadp.aggregation.trend import fit_trend, relative_weights
 from lpadp.basis.value import LinearValue
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.budget import Budget, ProgressCallback
@@ -93,7 +95,7 @@ def solve_aggregate(
     scheme: Scheme | Automatic | None = None,
     *,
     shared_action: bool = False,
-    baseline: Solution | ValueFunction | None = None,
+    baseline: Solution | ValueFunction | Literal["quadratic"] | None = None,
     discount: float | None = None,
     time_limit: float | None = None,
     seed: int = 0,
@@ -104,10 +106,12 @@ def solve_aggregate(
     With V = baseline + aggregation @ r, it solves r = disaggregation @ (TV − baseline), where T
     lets each original state take its best action, or with `shared_action` one action for each
     aggregate state. `discount` solves a discounted stand-in. The default scheme is `Automatic()`.
+    `baseline="quadratic"` fits one to the reduced problem's own values, as `Automatic` does.
     """
     budget = Budget(time_limit, progress)
     working = model if discount is None else model.with_criterion(discount=discount)
-    base = _as_baseline(model, baseline)
+    fits = isinstance(baseline, str) and baseline == "quadratic"
+    base = None if fits else _as_baseline(model, baseline)
     rounds: list[Round] = []
     if scheme is None or isinstance(scheme, Automatic):
         if shared_action:
@@ -115,7 +119,13 @@ def solve_aggregate(
         solved, rounds = refine(working, scheme or Automatic(), base, seed, budget)
     else:
         try:
-            solved = _solve_given(_aggregate(working, scheme, seed), shared_action, base, budget)
+            aggregation = _aggregate(working, scheme, seed)
+            budget.report("aggregation", f"solving for {aggregation.size:,} aggregate states")
+            if fits:
+                solved = _solve_with_trend(aggregation, budget)
+            else:
+                reduction = Reduction(aggregation, shared_action)
+                solved = reduction.solve(base or extension(aggregation, budget), budget)
         except KeyboardInterrupt:
             raise SolveError("the solve was interrupted before it had a policy") from None
     solution = AggregateSolution(
@@ -142,20 +152,21 @@ def _aggregate(model: Model, scheme: Scheme, seed: int) -> Aggregation:
     return scheme.aggregate(model, generator(seed, "aggregation"))
 
 
-def _solve_given(
-    aggregation: Aggregation, shared_action: bool, baseline: ValueFunction | None, budget: Budget
-) -> Solved:
-    budget.report("aggregation", f"solving for {aggregation.size:,} aggregate states")
-    reduction = Reduction(aggregation, shared_action)
-    return reduction.solve(baseline or extension(aggregation, budget), budget)
+def _solve_with_trend(aggregation: Aggregation, budget: Budget) -> Solved:
+    """Both forms of the reduced problem are the same here."""
+    states, start = aggregation.states, aggregation.model.start
+    if not np.array_equal(aggregation.disaggregation.indices, np.arange(aggregation.size)):
+        raise InputError("a quadratic baseline is fitted on a Grid or on Representatives")
+    typical = float(np.abs(states - start).sum(axis=1).mean()) / 2
+    return fit_trend(aggregation, budget, relative_weights(states, start, typical))
 
 
-def _as_baseline(model: Model, given: Solution | ValueFunction | None) -> ValueFunction | None:
+def _as_baseline(model: Model, given: object) -> ValueFunction | None:
     value = given.value if isinstance(given, Solution) else given
     if value is None:
         return None
     if not callable(value):
-        raise InputError(f"baseline must be a solution or a function of states, not {value!r}")
+        raise InputError(f"baseline must be a solution, a function or 'quadratic', not {value!r}")
     # A compiled value that may depend on the time is frozen at time 0, like any other function.
     if isinstance(value, CompiledValue) and (
         model.horizon is None or isinstance(value, LinearValue)

@@ -22,6 +22,7 @@ _MOST_ROUNDS = 16
 _SETTLED = 2e-3
 _DAMPING = 0.5
 _MEMORY = 6
+_NEAR = 0.3
 _NEARLY_UNDISCOUNTED = 1 - 1e-6
 
 
@@ -29,6 +30,12 @@ def forgiving(model: Model) -> Model:
     """The model or, for total cost, a stand-in that stays finite under any scheme and baseline."""
     is_total = model.criterion.kind == "total"
     return model.with_criterion(discount=_NEARLY_UNDISCOUNTED) if is_total else model
+
+
+def relative_weights(states: IntArray, centre: IntArray, typical: float) -> FloatArray:
+    """A quadratic grows with the distance squared, so these weights fit its relative error."""
+    distances = np.abs(states - centre).sum(axis=1)
+    return np.asarray((distances + _NEAR * max(typical, 1.0)) ** -4.0)
 
 
 def fit_trend(

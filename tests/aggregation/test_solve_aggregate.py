@@ -158,6 +158,13 @@ def test_the_edge_does_not_reward_parking():
     assert lpadp.solve_aggregate(model, Grid([range(7)], extend=False)).reduced_gain < 2
 
 
+def test_a_fitted_quadratic_undoes_the_spread_of_a_coarse_grid():
+    model, grid = single_queue(criterion="average"), Grid([[0, 4, 8, 12]])
+    assert lpadp.solve_aggregate(model, grid).reduced_gain > 4
+    curved = lpadp.solve_aggregate(model, grid, baseline="quadratic")
+    assert curved.reduced_gain == pytest.approx(3, rel=0.01)
+
+
 def test_a_discounted_stand_in_keeps_the_models_criterion():
     states, _, P, costs = crossing_arrays(3)
     solution = lpadp.solve_aggregate(crossing(3), Grid([range(4)] * 3), discount=0.9)
