@@ -5,7 +5,7 @@ import networkx as nx
 import numpy as np
 import pytest
 import scipy.optimize
-from factored_cases import flattened
+from factored_cases import flattened, optimum
 
 import lpadp
 from lpadp.models import SysAdmin
@@ -77,6 +77,14 @@ def test_a_ring_of_200_is_bounded_and_simulated_but_never_listed():
         lpadp.solve_alp(model, states="all")
     with pytest.raises(lpadp.TooLargeError, match="list of next states"):
         lpadp.greedy(model, lambda x: x.sum(axis=1))(model.start)
+
+
+def test_small_networks_are_solved_exactly_and_large_ones_refused():
+    model = SysAdmin(nx.cycle_graph(6), reboot_cost=0.3)
+    assert lpadp.solve_exact(model).value([model.start])[0] == pytest.approx(optimum(model), 1e-5)
+    for machines in (12, 200):
+        with pytest.raises(lpadp.TooLargeError):
+            lpadp.solve_exact(SysAdmin(nx.cycle_graph(machines)))
 
 
 def test_a_horizon_needs_no_list_either():
