@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 # Names load on first use, so that `lpadp --help` imports nothing heavy.
-_MODULES = ("aggregation", "alp", "basis", "models")
+_MODULES = ("aggregation", "alp", "basis", "learning", "models")
 _HOMES = {
     "lpadp.aggregation.solve": ("solve_aggregate",),
     "lpadp.alp.pyomo_model": ("PyomoMDP",),
@@ -27,6 +27,8 @@ _HOMES = {
     "lpadp.mdp.factored": ("Action", "FactoredModel", "Local"),
     "lpadp.mdp.functions": ("MDP",),
     "lpadp.mdp.model": ("Model",),
+    "lpadp.mdp.sampled": ("SampledModel",),
+    "lpadp.mdp.simulator": ("Simulator",),
     "lpadp.mdp.solution": ("Solution",),
     "lpadp.mdp.spending": ("CostBudget",),
     "lpadp.mdp.tabular": ("TabularMDP",),
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from lpadp import aggregation as aggregation
     from lpadp import alp as alp
     from lpadp import basis as basis
+    from lpadp import learning as learning
     from lpadp import models as models
     from lpadp.aggregation.solve import solve_aggregate as solve_aggregate
     from lpadp.alp.pyomo_model import PyomoMDP as PyomoMDP
@@ -76,6 +79,8 @@ if TYPE_CHECKING:
     from lpadp.mdp.factored import Local as Local
     from lpadp.mdp.functions import MDP as MDP
     from lpadp.mdp.model import Model as Model
+    from lpadp.mdp.sampled import SampledModel as SampledModel
+    from lpadp.mdp.simulator import Simulator as Simulator
     from lpadp.mdp.solution import Solution as Solution
     from lpadp.mdp.spending import CostBudget as CostBudget
     from lpadp.mdp.tabular import TabularMDP as TabularMDP

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from lpadp.aggregation.membership import CompiledMembership, c_strides, indicator
 from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.aggregation.splitters import Interpolation
-from lpadp.mdp.arrays import IntArray, as_integers, scratch
+from lpadp.mdp.arrays import IntArray, as_integers, as_points, scratch
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.errors import InputError, TooLargeError, suggestion
@@ -18,6 +18,11 @@ from lpadp.mdp.model import Model
 
 MAX_NODES = 5_000_000
 _INTERPOLATIONS = ("multilinear", "simplex")
+
+
+def _as_axis(given: ArrayLike) -> IntArray:
+    """Integers, unless there are fractions, which suit only a model with real-valued states."""
+    return as_points(given, "axes").reshape(np.shape(given))
 
 
 class Grid(Scheme, CompiledMembership):
@@ -34,7 +39,7 @@ class Grid(Scheme, CompiledMembership):
         if interpolation not in _INTERPOLATIONS:
             advice = suggestion(str(interpolation), _INTERPOLATIONS)
             raise InputError(f"unknown interpolation {interpolation!r}; {advice}")
-        self.axes = [as_integers(axis, "axes") for axis in axes] if np.iterable(axes) else []
+        self.axes = list(map(_as_axis, axes)) if np.iterable(axes) else []
         if not self.axes or any(axis.ndim != 1 or not axis.size for axis in self.axes):
             raise InputError("axes must hold a list of coordinates for each dimension")
         for number, axis in enumerate(self.axes):

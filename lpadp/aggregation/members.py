@@ -13,13 +13,14 @@ from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.enumeration import reachable_states
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
+from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.tabular import TabularMDP
 
 Disaggregation = Sampler | ArrayLike | None
 Keys = NDArray[Any]
 """(n,) or (n, k): states with equal keys form a group."""
 
-SAMPLES = 50_000
+SAMPLES, _SIMULATOR_SAMPLES = 50_000, 2_000
 _LISTED_BOX, _LISTED_COMPILED, _LISTED_PYTHON = 1_000_000, 250_000, 50_000
 _CLOSING_ROUNDS = 32
 
@@ -29,11 +30,17 @@ def listed_states(model: Model, limit: int | None = None) -> IntArray | None:
     if model.box is not None:
         most = np.inf if isinstance(model, TabularMDP) else _LISTED_BOX
         return model.box.states() if model.box.size <= (limit or most) else None
+    if isinstance(model, SampledModel):
+        return None
     if model.varies_with_time:  # What the start leads to at one time says nothing of the others.
         return None
     most = _LISTED_COMPILED if model.parallel else _LISTED_PYTHON
     states, complete = reachable_states(model, limit or most)
     return states if complete else None
+
+
+def _samples(model: Model) -> int:
+    return _SIMULATOR_SAMPLES if isinstance(model, SampledModel) else SAMPLES
 
 
 def numbered(keys: Keys) -> tuple[Keys, IntArray]:
@@ -65,7 +72,7 @@ class Members:
             bounded = model.box is not None and model.box.is_finite
             source = Mixture([Visits(), Uniform()]) if bounded else Visits()
         drawn = model.as_states(
-            source.draw(model, SAMPLES, rng) if isinstance(source, Sampler) else source
+            source.draw(model, _samples(model), rng) if isinstance(source, Sampler) else source
         )
         if not len(drawn):
             raise InputError("disaggregation holds no states")
@@ -83,7 +90,7 @@ class Members:
             targets = Options.of(model, fresh).targets
             found, numbers = numbered(np.concatenate([known, keys_of(targets)]))
             fresh = targets[~np.isin(numbers[len(known) :], numbers[: len(known)])]
-            if not 0 < len(fresh) <= 2 * SAMPLES - len(states):
+            if not 0 < len(fresh) <= 2 * _samples(model) - len(states):
                 break
             states, known = np.concatenate([states, fresh]), found
         weights = np.pad(self.weights, (0, len(states) - len(self.states)))

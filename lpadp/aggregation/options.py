@@ -22,6 +22,9 @@ _PILOT_STATES = 128
 
 def distinct(states: IntArray) -> tuple[IntArray, IntArray]:
     """The distinct rows in order of first appearance, and each row's number among them."""
+    if states.dtype.kind == "f":  # Real states are compared by their bits, with −0 made 0.
+        found, numbers = distinct((states + 0.0).view(np.int64))
+        return found.view(np.float64), numbers
     index = StateIndex.of(states)
     return index.states[: index.filled[0]].copy(), state_numbers(index, states)
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.aggregation.automatic import Automatic, refine
+from lpadp.aggregation.bins import even_bins
 from lpadp.aggregation.bound import ErrorBound, bound_over
 from lpadp.aggregation.extension import extension, leaks
 from lpadp.aggregation.forms import SharedAction
@@ -25,6 +26,7 @@ from lpadp.mdp.errors import InputError, SolveError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledValue, ValueFunction
+from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.simulation.policies import greedy
@@ -113,6 +115,9 @@ def solve_aggregate(
     fits = isinstance(baseline, str) and baseline == "quadratic"
     base = None if fits else _as_baseline(model, baseline)
     rounds: list[Round] = []
+    if isinstance(model, SampledModel) and (scheme is None or isinstance(scheme, Automatic)):
+        # Refinement needs exact residuals, which a simulator cannot give.
+        scheme = even_bins(model, scheme.states if scheme else None)
     if scheme is None or isinstance(scheme, Automatic):
         if shared_action:
             raise InputError("an automatic scheme gives each state its own action")

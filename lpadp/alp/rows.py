@@ -174,7 +174,8 @@ class BellmanRows:
 
     def rebuild(self, labels: IntArray) -> Rows:
         times, states, actions = np.split(labels, [1, 1 + self.model.dimension], axis=1)
-        return self.build(times.ravel(), states.copy(), actions.copy())
+        # Real-valued states make the whole label real.
+        return self.build(times.ravel().astype(int), states.copy(), actions.astype(np.int64))
 
     def side_rows(self, matrix: Matrix, limits: FloatArray) -> Rows:
         """Any other rows, matrix @ variables ≤ limits."""
@@ -219,7 +220,11 @@ class BellmanRows:
         self, function: Callable[[IntArray], FloatArray], states: IntArray, listed: Transitions
     ) -> tuple[FloatArray, FloatArray]:
         """f(x), and f(x) − discount × E f(x′)."""
-        if isinstance(function, Basis) and (form := function.closed_form(self.model.dimension)):
+        if (
+            isinstance(function, Basis)
+            and (form := function.closed_form(self.model.dimension))
+            and states.dtype.kind == "i"
+        ):
             return differences(form.incidence, states, listed, self.discount)
         starts = listed.first_outcomes()
         step = 1 + _ENTRIES_AT_ONCE * len(states) // (self._width * (starts[-1] + len(states)))

@@ -115,6 +115,8 @@ class Visits(Sampler):
     spacing: int = 10
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        if model.horizon is not None and (model.varies_with_time or not model.lists_actions):
+            return np.concatenate(self.draw_periods(model, count, rng))[:count]  # None can go on.
         spacing = whole_number("spacing", self.spacing)
         looks = math.ceil(count / 256)
         if model.discount < 1:

@@ -77,7 +77,7 @@ def _occupancy(master: Master) -> Occupancy | None:
     times, states, actions = np.split(labels, [1, 1 + model.dimension], axis=1)
     return Occupancy(
         states.copy(),
-        actions.reshape(len(labels), *model.action_shape).copy(),
+        actions.reshape(len(labels), *model.action_shape).astype(np.int64),
         np.bincount(inverse.ravel(), duals[active]).astype(np.float64),
-        times.ravel() if model.horizon else None,
+        times.ravel().astype(np.int64) if model.horizon else None,
     )

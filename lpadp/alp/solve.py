@@ -30,11 +30,12 @@ from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
+from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.spending import CostBudget, as_list
 
 _MOST_DOUBLINGS = 6
 _PILOT_SAMPLES = 2_000
-_SAMPLES_BY_MIP = 300
+_SAMPLES_BY_MIP, _SAMPLES_BY_SIMULATOR = 300, 2_000
 
 Constraint = WeightConstraint | CostBudget
 
@@ -86,6 +87,8 @@ def solve_alp(
     if basis is not None or columns is None:
         basis = suggestion_for(model).basis if basis is None else as_basis(basis)
     cannot_list_all = not model.lists_actions and isinstance(states, str | AllStates)
+    if cannot_list_all and isinstance(model, SampledModel):
+        raise InputError(f"{model.name} can only be simulated, so its states cannot all be listed")
     wants_search = cannot_list_all or (model.lists_actions and states is None and samples is None)
     if oracle is None and basis is not None and wants_search and not wants_list:
         oracle = _own_oracle(model, basis, criterion)
@@ -95,7 +98,8 @@ def solve_alp(
     elif states is None:
         states = suggestion_for(model).sampler
     if not model.lists_actions and isinstance(states, Sampler) and not cannot_list_all:
-        samples = _SAMPLES_BY_MIP if samples is None else samples
+        usual = _SAMPLES_BY_SIMULATOR if isinstance(model, SampledModel) else _SAMPLES_BY_MIP
+        samples = usual if samples is None else samples
     source = Source(model, states, samples, "start" if own_relevance else relevance)
     job = _Job(
         model,

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from lpadp.basis.differences import Incidence
 from lpadp.basis.layout import Layout
 from lpadp.basis.terms import Products, Term, multiply, term_name
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_points
 from lpadp.mdp.errors import InputError, TooLargeError
 
 MAX_COLUMNS = 50_000
@@ -61,7 +61,7 @@ class Basis(ABC):
         return self._forms[dimension]
 
     def __call__(self, states: ArrayLike) -> FloatArray:
-        batch = as_rows(states, "states", None if np.ndim(states) > 1 else 1)
+        batch = as_points(states, "states", None if np.ndim(states) > 1 else 1)
         form = self.closed_form(batch.shape[1])
         return self.evaluate(batch) if form is None else form.products.features(batch)
 

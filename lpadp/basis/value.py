@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.basis.layout import WeightedTerms
 from lpadp.basis.standard import Polynomial
-from lpadp.mdp.arrays import FloatArray, as_floats, as_rows, private_copy
+from lpadp.mdp.arrays import FloatArray, as_floats, as_points, private_copy
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
@@ -21,7 +21,7 @@ class LinearValue:
         self.basis, self.weights, self.dimension = basis, weights, dimension
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
-        batch = as_rows(states, "states", self.dimension)
+        batch = as_points(states, "states", self.dimension)
         values = np.empty(len(batch))
         step = 1 + _ENTRIES_AT_ONCE // len(self.weights)
         for first in range(0, len(batch), step):

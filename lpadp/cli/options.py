@@ -8,7 +8,11 @@ Instance = Annotated[
     str, typer.Argument(metavar="INSTANCE", help="A name from `lpadp list`, or a file.")
 ]
 Method = Annotated[
-    str, typer.Option(help="auto, alp, aggregation, exact, or one of the family's own.")
+    str,
+    typer.Option(
+        help="auto, alp, aggregation, exact, avi, q-learning, sarsa, api-td, api-lstd, api-lspe, "
+        "actor-critic, policy-gradient, rollout, or one of the family's own."
+    ),
 ]
 TimeLimit = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="For the solve. Evaluation comes on top.")

@@ -66,6 +66,18 @@ def rollout(
     Each next state is valued by `runs` simulations, on the same random numbers for all states.
     By default they last to the horizon, or until the discount has fallen to 0.001, or 1,000 steps.
     """
+    return greedy(model, simulated_values(model, policy, value, steps, runs, seed))
+
+
+def simulated_values(
+    model: Model,
+    policy: AnyPolicy | Solution,
+    value: ValueFunction | Solution | None,
+    steps: int | None,
+    runs: int,
+    seed: int,
+) -> ValueFunction:
+    """The values that `rollout` is greedy on."""
     base = policy.policy if isinstance(policy, Solution) else policy
     final = _value_of(model, zero_value(model) if value is None else value)
     runs, seed = whole_number("runs", runs), whole_number("seed", seed, 0)
@@ -87,7 +99,7 @@ def rollout(
         pieces = np.array_split(batch, min(1 + len(batch) * runs // _RUNS_AT_ONCE, len(batch)))
         return np.concatenate([simulated(piece, t) for piece in pieces])[places]
 
-    return greedy(model, values)
+    return values
 
 
 def _default_steps(model: Model) -> int:

@@ -65,7 +65,7 @@ def until_stopped(work: Callable[[], None]) -> Status:
     return "solved"
 
 
-def _no_value(states: ArrayLike, t: int = 0) -> FloatArray:
+def no_value(states: ArrayLike, t: int = 0) -> FloatArray:
     raise SolveError("the policy is a heuristic, and no value function was fitted to it")
 
 
@@ -81,7 +81,7 @@ def solution_of(
         model=model,
         method=winner.route,
         status=status,
-        value=winner.value or _no_value,
+        value=winner.value or no_value,
         policy=cast(Policy, winner.policy),
         seconds=budget.elapsed,
         iterations=len(attempts),

@@ -34,14 +34,24 @@ def as_integers(values: ArrayLike, name: str) -> IntArray:
     return kernel_ready(array, np.int64)
 
 
-def as_rows(values: ArrayLike, name: str, width: int | None = None) -> IntArray:
+def as_rows(
+    values: ArrayLike, name: str, width: int | None = None, *, real: bool = False
+) -> NDArray[Any]:
     """A batch of shape (n, width). Shape (n,) is n rows of one entry, or else a single row."""
-    array = as_integers(values, name)
+    array = as_floats(values, name) if real else as_integers(values, name)
     if array.ndim <= 1 and (width in (None, 1) or array.size in (0, width)):
         array = array.reshape(-1, width or 1)
     if array.ndim != 2 or width not in (None, array.shape[1]):
         raise InputError(f"{name} must have shape (n, {width or 'd'}), not {array.shape}")
     return array
+
+
+def as_points(values: ArrayLike, name: str, width: int | None = None) -> NDArray[Any]:
+    """Rows of integers or, if any entry has a fraction, of reals."""
+    try:
+        return as_rows(values, name, width)
+    except InputError:
+        return as_rows(values, name, width, real=True)
 
 
 def as_floats(values: ArrayLike, name: str) -> FloatArray:

@@ -12,6 +12,7 @@ from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, Rule, find_option, write_option
+from lpadp.mdp.sampled import SampledModel
 
 
 class ValueFunction(Protocol):
@@ -136,9 +137,12 @@ def as_actions(model: Model, states: IntArray, actions: ArrayLike, t: int = 0) -
         shape = (len(states), *model.action_shape)
         raise InputError(f"a policy must return actions of shape {shape}, not {batch.shape}")
     batch = batch.reshape(wanted)
-    available = np.ones(len(states), np.bool_)
-    with model.dynamics_for(states, batch, t) as dynamics:
-        _mark_available(dynamics, states, t, batch, available)
+    if isinstance(model, SampledModel):
+        available = model.allows(states, batch, t)
+    else:
+        available = np.ones(len(states), np.bool_)
+        with model.dynamics_for(states, batch, t) as dynamics:
+            _mark_available(dynamics, states, t, batch, available)
     if not available.all():
         row = np.argmin(available)
         raise InputError(

@@ -8,6 +8,7 @@ from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.compiled import inlined, kernel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Dynamics, copy_state, find_option
+from lpadp.mdp.sampled import SampledModel
 
 
 class Transitions(NamedTuple):
@@ -89,10 +90,30 @@ def _list(
     return options, outcomes
 
 
+def _sampled(
+    model: SampledModel, states: IntArray, actions: IntArray | None, t: int
+) -> Transitions:
+    """Equally likely draws stand for each action's outcomes. There is no background."""
+    counts = np.ones(len(states), np.int64)
+    if actions is None:
+        counts, actions = model.menu(states, t)
+    after, own_costs = model.sampled_outcomes(np.repeat(states, counts, axis=0), actions, t)
+    option_start = np.append(0, np.cumsum(np.column_stack([np.ones_like(counts), counts])))
+    is_action = np.ones(option_start[-1], np.bool_)
+    is_action[option_start[:-1:2]] = False
+    labels, costs = np.zeros((len(is_action), model.action_size), np.int64), 0.0 * is_action
+    labels[is_action], costs[is_action] = actions, own_costs
+    outcome_start = np.append(0, np.cumsum(is_action * model.samples))
+    chances = np.full(len(after), 1 / model.samples)
+    return Transitions(2, option_start, labels, costs, outcome_start, chances, after)
+
+
 def transitions(
     model: Model, states: IntArray, actions: IntArray | None = None, t: int = 0
 ) -> Transitions:
     """List every option of checked states, or only those of one checked action (n, k) in each."""
+    if isinstance(model, SampledModel):
+        return _sampled(model, states, actions, t)
     groups = model.parts + 1
     chosen = np.zeros((0, model.action_size), np.int64) if actions is None else actions
     options = outcomes = 0

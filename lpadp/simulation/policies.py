@@ -20,6 +20,7 @@ from lpadp.mdp.policy import (
     ValueFunction,
 )
 from lpadp.mdp.records import NONE, Dynamics, Rule
+from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.unlisted import UnlistedModel
 
@@ -195,7 +196,7 @@ def random_actions(
     model: Model, states: IntArray, rng: np.random.Generator, t: int = 0
 ) -> IntArray:
     """One random action (n, k) in each checked state."""
-    if isinstance(model, UnlistedModel):
+    if isinstance(model, UnlistedModel | SampledModel):
         return model.random_actions(states, rng, t)
     policy = RandomPolicy(model)
     return policy.decide(states, policy.memory(states, rng), t).reshape(-1, model.action_size)

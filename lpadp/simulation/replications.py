@@ -15,6 +15,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.noise import stream_keys, uniform
 from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, GivenAction, PolicyWithMemory, as_actions
 from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state, write_option
+from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.spending import SecondCost
 
 _INTERLEAVED = 16
@@ -162,7 +163,7 @@ class Replications:
             )
         times, standing = np.full(count, t, np.int64), np.full(count, np.nan)
         self._runs = _Runs(keys, states, memory, times, standing, np.ones(count), np.zeros(count))
-        self._stride = 1
+        self._stride, self._streams = 1, streams or count
         self._local = threading.local()
 
     @property
@@ -181,7 +182,7 @@ class Replications:
             self._advance(t + 1)
             actions = self._runs.memory
         else:
-            actions = self._actions()
+            actions = self.actions()
             self._advance(t + 1)
         if self._cost is not None:
             self._spent += self._discount**t * self._cost(states, actions, t)
@@ -197,8 +198,11 @@ class Replications:
     def _advance(self, until: int) -> None:
         if isinstance(self._policy, _PythonPolicy):
             self._runs = self._runs._replace(memory=self._policy.act(self.states, self.t))
-            with self.model.dynamics_for(self.states, self._runs.memory, self.t) as dynamics:
-                _simulate(dynamics, GivenAction(), self._runs, self.t + 1, self._discount)
+            if isinstance(self.model, SampledModel):
+                self._sample_step(self.model)
+            else:
+                with self.model.dynamics_for(self.states, self._runs.memory, self.t) as dynamics:
+                    _simulate(dynamics, GivenAction(), self._runs, self.t + 1, self._discount)
             self._policy.observe(self.states)
             self.t += 1
             return
@@ -221,7 +225,7 @@ class Replications:
             looks = int(np.searchsorted(times, self.t, side="right"))
             taken = np.zeros((count, 1, self.model.action_size), np.int64)
             if looks:
-                taken[:, 0] = self._actions()
+                taken[:, 0] = self.actions()
             return np.repeat(self.states[:, None], looks, 1), np.repeat(taken, looks, 1)
         near = times[: np.searchsorted(times, self.t + self._stride, side="right")].copy()
         states = np.empty((count, len(near), self.model.dimension), np.int64)
@@ -236,7 +240,17 @@ class Replications:
             self.advance(int(times[0]))
         return states, actions
 
-    def _actions(self) -> IntArray:
+    def _sample_step(self, model: SampledModel) -> None:
+        """Take the actions that the memory holds."""
+        runs, t = self._runs, self.t
+        rng = np.random.default_rng([int(runs.keys[0]) % 2**64, t])
+        noise = model.noise(rng, self._streams, t)[np.arange(len(runs.keys)) % self._streams]
+        runs.states[:], costs = model.advance(runs.states.copy(), runs.memory, noise, t)
+        runs.costs[:] += runs.weights * costs
+        runs.weights[:] *= self._discount
+
+    def actions(self) -> IntArray:
+        """What each run would do now, (n, k)."""
         if isinstance(self._policy, _PythonPolicy):
             return self._policy.act(self.states, self.t)
         actions = self._policy.decide(self.states, self._runs.memory, self.t)

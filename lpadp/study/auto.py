@@ -12,6 +12,7 @@ from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, 
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model
+from lpadp.mdp.sampled import HasPostDecision, SampledModel
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
 
@@ -37,6 +38,11 @@ def solve_automatically(
     """The best policy that the routes not in `exclude` find in the time."""
     budget, seed = Budget(time_limit, progress), whole_number("seed", seed, 0)
     routes = _allowed([*own_methods(model), *ROUTES], exclude)
+    if isinstance(model, SampledModel) and routes[0] not in own_methods(model):
+        # The other routes race on exact expectations.
+        options.setdefault("post_decision", isinstance(model, HasPostDecision))
+        learn = methods["api-lstd"]
+        return learn(model, time_limit=time_limit, seed=seed, progress=progress, **options)
     if not model.lists_actions and "alp" not in routes:
         raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
     if routes[0] in own_methods(model) or not model.lists_actions:

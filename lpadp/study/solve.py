@@ -38,6 +38,17 @@ def _imported(module: str, function: str) -> Method:
     return method
 
 
+def _by_policy_iteration(evaluator: str) -> Method:
+    def method(model: Model, **options: Any) -> Solution:
+        from lpadp import learning
+
+        given = {key: options.pop(key) for key in ("trace", "incremental") if key in options}
+        options.setdefault("evaluator", getattr(learning, evaluator)(**given))
+        return learning.policy_iteration(model, **options)
+
+    return method
+
+
 METHODS: dict[str, Method] = {
     "alp": _by_alp,
     "aggregation": _imported("lpadp.aggregation.solve", "solve_aggregate"),
@@ -45,6 +56,15 @@ METHODS: dict[str, Method] = {
     "bellman": _imported("lpadp.improvement.bellman", "solve_bellman"),
     "improvement": _imported("lpadp.improvement.solve", "improve"),
     "direct-search": _imported("lpadp.improvement.direct", "direct_search"),
+    "avi": _imported("lpadp.learning", "value_iteration"),
+    "q-learning": _imported("lpadp.learning", "q_learning"),
+    "sarsa": _imported("lpadp.learning", "sarsa"),
+    "api-td": _by_policy_iteration("TD"),
+    "api-lstd": _by_policy_iteration("LSTD"),
+    "api-lspe": _by_policy_iteration("LSPE"),
+    "actor-critic": _imported("lpadp.learning", "actor_critic"),
+    "policy-gradient": _imported("lpadp.learning", "policy_gradient"),
+    "rollout": _imported("lpadp.learning", "rollout_iteration"),
 }
 
 

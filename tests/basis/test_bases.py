@@ -84,7 +84,7 @@ def test_compiled_differences_equal_differences_of_features(a, b, c, reach, seed
         (lambda: Polynomial(9)(np.zeros((1, 30))), "the limit is"),
         (lambda: Function(lambda s: np.ones(3))(X), r"shape \(4, K\)"),
         (lambda: Function(lambda s: s * np.nan)(X), "finite"),
-        (lambda: Polynomial(1)([[0.5, 1]]), "integers"),
+        (lambda: Polynomial(1)([[np.nan, 1]]), "finite"),
     ],
 )
 def test_bad_bases_are_explained(make, message):

@@ -1,0 +1,220 @@
+"""A value function in training, around the states before or after the decision."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.alp.suggestion import suggestion_for
+from lpadp.basis import Basis, Polynomial, linear_value
+from lpadp.learning.beliefs import Regressor
+from lpadp.learning.exploration import GREEDY, Exploration, epsilon_greedy
+from lpadp.learning.options import Options
+from lpadp.learning.steps import StepSize
+from lpadp.learning.stores import Linear, Store, Table
+from lpadp.learning.task import Task, Walk
+from lpadp.learning.training import Snapshot
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_points
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.lookahead import LISTED_STATES
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy, ValueFunction
+from lpadp.mdp.sampled import HasPostDecision, States
+from lpadp.mdp.tabular import TabularMDP
+from lpadp.simulation.policies import greedy
+
+
+def as_store(given: Any) -> Store:
+    """A store, from a store, a basis, or an object with `fit` and `predict`."""
+    if isinstance(given, Store):
+        return copy.deepcopy(given)
+    if isinstance(given, Basis) or (callable(given) and not hasattr(given, "fit")):
+        return Linear(given)
+    return copy.deepcopy(Regressor(given))
+
+
+def store_for(model: Model, given: Any, post_decision: bool, step: StepSize | None = None) -> Store:
+    """The given store, the model's own, or a table with this step if the model is tabular."""
+    if given is not None:
+        return as_store(given)
+    if (own := getattr(model, "suggest_store", None)) is not None:
+        return as_store(own(post_decision))
+    if isinstance(model, TabularMDP):
+        return Table(step)
+    return Linear(Polynomial(2) if post_decision else suggestion_for(model).basis)
+
+
+def exploration_for(
+    model: Model, given: Exploration | AnyPolicy | None, usual: Exploration | None = None
+) -> Exploration | AnyPolicy:
+    """The given rule or policy, the model's own, or the usual one, which is ε-greedy."""
+    own = getattr(model, "suggest_exploration", None)
+    return given or (own and own()) or usual or epsilon_greedy()
+
+
+class Move(NamedTuple):
+    """One step of n paths. A *point* is where the value of what follows it is stored."""
+
+    t: int
+    points: States | None
+    """The states, or the previous post-decision states, of which the first step has none."""
+    costs: FloatArray
+    carry: FloatArray
+    """The weight of what follows: the discount, or 0 where the path has ended."""
+    next_points: States
+    next_states: States
+    best: FloatArray
+    """The least estimated cost of any action, which stands in where the path `explored`."""
+    explored: BoolArray
+
+
+class Approximation:
+    """One store, or one for each period. Figures here are costs to be minimised."""
+
+    def __init__(self, task: Task, store: Store, post_decision: bool = False) -> None:
+        model = task.model
+        if post_decision and not (isinstance(model, HasPostDecision) and model.parts == 1):
+            raise InputError(f"{model.name} has no post-decision states")
+        self.task, self.model, self.post_decision = task, model, post_decision
+        periods = 1 if model.horizon is None else model.horizon + post_decision
+        self.stores = [copy.deepcopy(store) for _ in range(periods)]
+
+    def store(self, t: int) -> Store:
+        return self.stores[t if self.model.horizon else 0]
+
+    def at(self, points: States, t: int) -> FloatArray:
+        if t == self.model.horizon and not self.post_decision:
+            return self.terminal(points)
+        return self.model.sign * self.store(t)(points)
+
+    def terminal(self, states: States) -> FloatArray:
+        values = self.model.sign * self.model.terminal(states)
+        self.task.allow(values)
+        return values
+
+    def update(self, points: States | None, t: int, targets: FloatArray) -> None:
+        self.task.check(targets)
+        if points is not None:
+            self.store(t).update(points, self.model.sign * targets)
+
+    def _left(self, states: States, actions: IntArray, t: int) -> States:
+        assert isinstance(self.model, HasPostDecision)
+        return as_points(self.model.post_decision(states, actions, t), "post-decision states")
+
+    def _offered(self, options: Options) -> States:
+        rows = options.decided
+        return self._left(options.states[options.owners[rows]], options.labels[rows], options.t)
+
+    def scores(self, options: Options) -> FloatArray:
+        """Each option's share in cost + discount × E value."""
+        later, t = np.zeros(len(options.costs)), options.t + 1
+        if self.post_decision:
+            later[options.decided] = self.at(self._offered(options), t)
+        else:
+            here, later = options.drift(lambda states: self.at(states, t))
+            later[~options.decided] += here
+        return options.costs + self.task.discount * later
+
+    def spreads(self, options: Options) -> FloatArray:
+        spreads, t = np.zeros(len(options.costs)), options.t + 1
+        if self.post_decision:
+            spreads[options.decided] = self.store(t).spread(self._offered(options))
+        elif t != self.model.horizon:
+            spreads += options.chances @ self.store(t).spread(options.listed.next_states)
+        return spreads
+
+    def moves(self, exploration: Exploration | AnyPolicy) -> Iterator[Move]:
+        """A batch of paths. Each decision uses the stores as they are at that moment."""
+        task, walk = self.task, Walk(self.task)
+        points = None if self.post_decision else walk.states
+        while not walk.over:
+            t, states = walk.t, walk.states
+            options = Options(self.model, states, t)
+            scores = self.scores(options)
+            if not task.steps:
+                task.allow(scores)
+            best = options.choose(scores)
+            actions = preferred = options.actions(best)
+            if not isinstance(exploration, Exploration):
+                actions = task.follow(exploration, states, t)
+            elif exploration != GREEDY:
+                spreads = self.spreads(options) if exploration.bonus else None
+                actions = options.actions(options.choose(scores, exploration, task.rng, spreads))
+            costs, carry = walk.step(actions)
+            after = self._left(states, actions, t) if self.post_decision else walk.states
+            explored = (actions != preferred).any(axis=1)
+            yield Move(t, points, costs, carry, after, walk.states, scores[best].sum(1), explored)
+            points = after
+
+    def learn_the_end(self, last: Move) -> None:
+        """The last post-decision states are worth the terminal values that follow them."""
+        if self.post_decision and last.t + 1 == self.model.horizon:
+            self.update(last.next_points, last.t + 1, self.terminal(last.next_states))
+
+    def returns(self, moves: list[Move], trace: float) -> Iterator[tuple[Move, FloatArray]]:
+        """Each move's λ-return, from the last move to the first."""
+        last = moves[-1]
+        if last.t + 1 == self.model.horizon:
+            later = self.terminal(last.next_states)
+        else:
+            later = self.at(last.next_points, last.t + 1)
+        for move in reversed(moves):
+            if trace < 1:
+                later = trace * later + (1 - trace) * self.at(move.next_points, move.t + 1)
+            later = np.where(move.explored, move.best, move.costs + move.carry * later)
+            yield move, later
+
+    def backward_pass(self, moves: list[Move], trace: float) -> None:
+        """Move the stores toward the λ-returns: each period's in turn, or the only one at once."""
+        self.learn_the_end(moves[-1])
+        pairs = ((m, g) for m, g in self.returns(moves, trace) if m.points is not None)
+        if self.model.horizon is not None:
+            for move, returns in pairs:
+                self.update(move.points, move.t, returns)
+        elif listed := [(move.points, returns) for move, returns in pairs][::-1]:
+            points, returns = map(np.concatenate, zip(*listed, strict=True))
+            self.update(points, 0, returns)
+
+    def snapshot(self) -> Snapshot:
+        model, kept = self.model, copy.copy(self)
+        kept.stores = copy.deepcopy(self.stores)
+        weights = None
+        used = self.stores[-(model.horizon or 1) :]
+        rows = [store.weights for store in used if isinstance(store, Linear)]
+        if rows and all(map(len, rows)):
+            weights = np.array(rows) if model.horizon else rows[0]
+        if self.post_decision:
+            return Snapshot(kept._best_value, kept._best_action, weights, kept._post_value)
+        value: ValueFunction = kept._value
+        if model.horizon is None and weights is not None:
+            value = linear_value(cast(Linear, used[0]).basis, weights, model.dimension)
+        return Snapshot(value, greedy(model, value, self.task.discount), weights)
+
+    def _value(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        model = self.model
+        t = t if t == model.horizon else model.as_time(t)
+        return model.sign * self.at(model.as_states(states), t)
+
+    def _post_value(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        return self.store(self.model.as_time(t) + 1)(as_points(states, "post-decision states"))
+
+    def _best(self, states: ArrayLike, t: int) -> tuple[IntArray, FloatArray]:
+        batch, t = self.model.as_states(states), self.model.as_time(t)
+        actions = np.empty((len(batch), self.model.action_size), np.int64)
+        costs = np.empty(len(batch))
+        for first in range(0, len(batch), LISTED_STATES):
+            rows = slice(first, first + LISTED_STATES)
+            options = Options(self.model, batch[rows], t)
+            best = options.choose(scores := self.scores(options))
+            actions[rows], costs[rows] = options.actions(best), scores[best].sum(axis=1)
+        return actions, costs
+
+    def _best_action(self, states: ArrayLike, t: int = 0) -> IntArray:
+        return self.model.for_user(self._best(states, t)[0])
+
+    def _best_value(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        if t == self.model.horizon:
+            return self.model.terminal(self.model.as_states(states))
+        return self.model.sign * self._best(states, t)[1]

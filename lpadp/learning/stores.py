@@ -1,0 +1,219 @@
+"""Where values are kept while they are learned: a lookup table, or weights on a basis."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.basis.base import BasisLike, as_basis
+from lpadp.learning.algebra import Matrix, one_hot, solver
+from lpadp.learning.steps import (
+    MEAN,
+    UNKNOWN_SPREAD,
+    StepSize,
+    checked_step,
+    harmonic,
+    polynomial,
+    smooth,
+    standard_error,
+)
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
+from lpadp.mdp.compiled import kernel
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.sampled import States
+from lpadp.mdp.state_index import StateIndex, state_numbers
+
+Key = Callable[[States], ArrayLike]
+_REFINEMENTS = 3
+
+
+class Store(ABC):
+    """A function of points (n, p), in the user's sense. Methods train copies of the one given."""
+
+    @abstractmethod
+    def __call__(self, points: States) -> FloatArray: ...
+
+    @abstractmethod
+    def update(self, points: States, targets: FloatArray) -> None:
+        """Move the values at these points toward noisy observations of them."""
+
+    def spread(self, points: States) -> FloatArray:
+        """The standard error of each value."""
+        raise InputError(f"interval estimation needs standard errors, which {self} does not keep")
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+class LinearStore(Store):
+    """A store whose values are features @ weights."""
+
+    weights: FloatArray
+
+    @abstractmethod
+    def features(self, points: States) -> Matrix: ...
+
+    @abstractmethod
+    def admit(self, points: States) -> None:
+        """Make `weights` and `features` cover these points."""
+
+
+@kernel
+def _add(index: StateIndex, keys: IntArray, numbers: IntArray) -> None:
+    for row in range(len(keys)):
+        numbers[row] = index.add(keys[row])
+
+
+def add_states(index: StateIndex, keys: IntArray) -> IntArray:
+    """Each key's number in an index that has room for them all."""
+    numbers = np.empty(len(keys), np.int64)
+    _add(index, keys, numbers)
+    return numbers
+
+
+class Numbering:
+    """Numbers rows of integers in the order in which they are added."""
+
+    def __init__(self, key: Key | None = None) -> None:
+        self._key, self.count = key, 0
+        self._index: StateIndex | None = None
+
+    def _keys(self, points: States) -> IntArray:
+        try:
+            keys = points if self._key is None else self._key(points)
+            return as_rows(keys, "a table's keys", self._index and self._index.states.shape[1])
+        except InputError as error:
+            raise InputError(f"{error}; give a key= that rounds, or learn on a basis") from None
+
+    def find(self, points: States) -> IntArray:
+        """Each point's number, or −1."""
+        if self._index is None:
+            return np.full(len(points), -1)
+        return state_numbers(self._index, self._keys(points))
+
+    def add(self, points: States) -> IntArray:
+        keys = self._keys(points)
+        if self._index is None or self.count + len(keys) > len(self._index.states):
+            held = keys[:0] if self._index is None else self._index.states[: self.count]
+            self._index = StateIndex.of(held, 2 * (self.count + len(keys)) + 1)
+        numbers = add_states(self._index, keys)
+        self.count = int(self._index.filled[0])
+        return numbers
+
+
+@kernel
+def _smooth_all(entries: FloatArray, rows: IntArray, targets: FloatArray, step: StepSize) -> None:
+    for position in range(len(rows)):
+        entry = entries[rows[position]]
+        smooth(entry, targets[position] - entry[MEAN], step)
+
+
+@kernel
+def _spreads(entries: FloatArray, rows: IntArray, out: FloatArray) -> None:
+    for position in range(len(rows)):
+        out[position] = standard_error(entries[rows[position]])
+
+
+class Table(LinearStore):
+    """One value for each point, or for each `key(points)`, and `initial` for those not yet seen.
+
+    Each entry counts its own updates for `step`.
+    """
+
+    def __init__(
+        self, step: StepSize | None = None, initial: float = 0.0, key: Key | None = None
+    ) -> None:
+        self.step, self._numbering = checked_step(step, polynomial()), Numbering(key)
+        # The last entry stands for every point that has none of its own.
+        self._entries = np.array([[as_floats(initial, "initial").item(), 0.0, 0.0]])
+
+    @property
+    def weights(self) -> FloatArray:
+        return self._entries[:-1, MEAN].copy()
+
+    @weights.setter
+    def weights(self, values: FloatArray) -> None:
+        self._entries[:-1, MEAN] = values
+
+    def __call__(self, points: States) -> FloatArray:
+        return np.asarray(self._entries[self._numbering.find(points), MEAN])
+
+    def admit(self, points: States) -> None:
+        self._numbering.add(points)
+        if more := self._numbering.count + 1 - len(self._entries):
+            self._entries = np.pad(self._entries, ((0, more), (0, 0)), "edge")
+
+    def features(self, points: States) -> Matrix:
+        return one_hot(self._numbering.find(points), self._numbering.count)
+
+    def update(self, points: States, targets: FloatArray) -> None:
+        self.admit(points)
+        _smooth_all(self._entries, self._numbering.find(points), targets, self.step)
+
+    def spread(self, points: States) -> FloatArray:
+        out = np.empty(len(points))
+        _spreads(self._entries, self._numbering.find(points), out)
+        return out
+
+
+class Linear(LinearStore):
+    """basis(points) @ weights, fitted by recursive least squares with forgetting.
+
+    Batch n gets the share step(n) of all the weight in the fit, which is the forgetting factor
+    step(n − 1) × (1 − step(n)) / step(n). So `harmonic()` forgets nothing, and `constant(s)`
+    forgets at the rate s.
+    """
+
+    def __init__(
+        self, basis: BasisLike, step: StepSize | None = None, initial: ArrayLike | None = None
+    ) -> None:
+        self.basis, self.step = as_basis(basis), checked_step(step, harmonic(25))
+        self.weights = as_floats([] if initial is None else initial, "initial").ravel().copy()
+        self._updates, self._mean_square, self._inverse_count = 0, 0.0, 0.0
+        self._moments: FloatArray = np.zeros((1, 1))
+        """The weighted mean of [features]ᵀ [features, target]."""
+
+    def __deepcopy__(self, memo: object) -> "Linear":
+        return copy.copy(self)  # Its arrays are replaced, never changed.
+
+    def features(self, points: States) -> FloatArray:
+        features = self.basis(points)
+        if not len(self.weights):
+            self.weights = np.zeros(features.shape[1])
+        if len(self.weights) != features.shape[1]:
+            raise InputError(f"{self.basis} needs {features.shape[1]} initial weights")
+        return features
+
+    def admit(self, points: States) -> None:
+        self.features(points[:1])
+
+    def __call__(self, points: States) -> FloatArray:
+        return self.features(points) @ self.weights
+
+    def update(self, points: States, targets: FloatArray) -> None:
+        features, count = self.features(points), len(points)
+        self._updates += 1
+        share = self.step.at(self._updates) if self._updates > 1 else 1.0
+        fresh = features.T @ np.column_stack([features, targets]) / count
+        self._moments = (1 - share) * self._moments + share * fresh
+        gram, right = self._moments[:, :-1], self._moments[:, -1]
+        errors = targets - features @ self.weights
+        self._mean_square += share * (float(errors @ errors) / count - self._mean_square)
+        self._inverse_count = (1 - share) ** 2 * self._inverse_count + share**2 / count
+        solve = solver(gram, gram.diagonal())
+        for _ in range(_REFINEMENTS):
+            self.weights = self.weights + solve(right - gram @ self.weights)
+
+    def spread(self, points: States) -> FloatArray:
+        if not self._updates:
+            return np.full(len(points), UNKNOWN_SPREAD)
+        features, gram = self.features(points), self._moments[:, :-1]
+        solve = solver(gram, gram.diagonal())
+        inverse = np.array([solve(unit) for unit in np.eye(len(gram))])
+        leverage = np.abs(np.einsum("ij,ij->i", features @ inverse, features))
+        return np.asarray(np.sqrt(self._mean_square * self._inverse_count * leverage))
+
+    def __repr__(self) -> str:
+        return f"Linear({self.basis})"

@@ -1,0 +1,243 @@
+"""Q-learning, double Q-learning and Sarsa, on a lookup table."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.improvement.solve import myopic
+from lpadp.learning.exploration import Exploration, epsilon_greedy
+from lpadp.learning.factors import QTable, Update
+from lpadp.learning.options import Options
+from lpadp.learning.steps import MEAN, StepSize, checked_step, polynomial
+from lpadp.learning.task import Task, Walk
+from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.compiled import Record, kernel, record
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.model import Model
+from lpadp.mdp.records import NONE, Dynamics, Rule
+from lpadp.mdp.sampled import SampledModel
+from lpadp.mdp.state_index import StateIndex, state_numbers
+
+if TYPE_CHECKING:
+    from lpadp.aggregation import Scheme
+
+_STEPS_PER_ITERATION, _STEPS_PER_CALL = 1 << 17, 1 << 20
+_MOST_ENTRIES = 1 << 23
+"""Once the table is this large, a path ends at its first new state."""
+
+
+@record(Rule)
+class _Taken(NamedTuple):
+    """Takes the entries that the memory holds."""
+
+    ranks: IntArray
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        return int(dynamics.options(state, part)[0] + self.ranks[memory[part]])
+
+
+@kernel
+def _learn_on_paths(
+    dynamics: Dynamics,
+    factors: Record,
+    rule: Rule,
+    states: IntArray,
+    length: int,
+    discount: float,
+    taken: IntArray,
+) -> tuple[int, int, float, float]:
+    """Until the table is full. Returns the paths begun, their steps, cost and largest cost."""
+    steps, spent, largest, cost = 0, 0.0, 0.0, 0.0
+    for run in range(len(states)):
+        state = states[run]
+        for t in range(length + 1):
+            dynamics.open(state, 0)
+            row, now = factors.row(dynamics, state), taken[t & 1]
+            if row == NONE:
+                return run + 1, steps, spent, largest
+            factors.choose(row, now)
+            if t:
+                factors.learn(taken[1 - (t & 1)], cost, discount, row, now)
+                steps, spent, largest = steps + 1, spent + cost, max(largest, abs(cost))
+            if t < length:
+                cost, outcome = dynamics.draw(rule, state, 0, now, factors.dice.roll())
+                cost += dynamics.state_cost(state)
+                if outcome != NONE:
+                    dynamics.move(state, outcome)
+    return len(states), steps, spent, largest
+
+
+def _keys(model: Model, states: IntArray, t: int) -> IntArray:
+    return states if model.horizon is None else np.column_stack([states, np.full(len(states), t)])
+
+
+class _Learner:
+    """Feeds a table from a kernel where paths never end, and else from batches of steps."""
+
+    def __init__(self, task: Task, table: QTable) -> None:
+        self.task, self.model, self.table = task, task.model, table
+        self.is_compiled = (
+            self.model.lists_actions and self.model.horizon is None and task.discount < 1
+        )
+
+    def iterate(self) -> None:
+        self._in_a_kernel() if self.is_compiled else self._in_batches()
+
+    def _in_a_kernel(self) -> None:
+        task, table, states = self.task, self.table, self.task.first_states()
+        taken, at_once = (
+            np.zeros((2, self.model.parts), np.int64),
+            1 + _STEPS_PER_CALL // task.length,
+        )
+        while len(states) and (task.iteration == 1 or not task.budget.spent):
+            factors, some = table.factors, states[:at_once]
+            with self.model.dynamics() as dynamics:
+                begun, steps, spent, largest = _learn_on_paths(
+                    dynamics,
+                    factors,
+                    _Taken(factors.ranks),
+                    some,
+                    task.length,
+                    task.discount,
+                    taken,
+                )
+            task.count(steps, spent, largest)
+            states = states[begun:]
+            if steps < begun * task.length and len(factors.ranks) < _MOST_ENTRIES:
+                table.reserve(1, len(factors.ranks) // 2)
+
+    def _rows(self, states: IntArray, t: int) -> IntArray:
+        model, table, keys = self.model, self.table, _keys(self.model, states, t)
+        rows = table.find(keys)
+        if (rows >= 0).all():
+            return rows
+        new = np.unique(states[rows < 0], axis=0)
+        if isinstance(model, SampledModel):
+            counts, labels = model.menu(new, t)
+        else:
+            options = Options(model, new, t)
+            counts = np.diff(options.starts).reshape(len(new), -1)[:, 1:].ravel()
+            labels = options.labels[options.decided]
+        table.add(_keys(model, new, t), counts, labels)
+        return table.find(keys)
+
+    def _in_batches(self) -> None:
+        model, table, walk = self.model, self.table, Walk(self.task)
+        rows = self._rows(walk.states, 0)
+        then = table.choose(rows)
+        while not walk.over:
+            taken = then
+            costs, carry = walk.step(table.factors.labels[taken].reshape(len(taken), -1))
+            if walk.t == model.horizon:
+                self.task.allow(final := model.sign * model.terminal(walk.states))
+                costs, carry = costs + carry * final, 0 * carry
+            else:
+                rows = self._rows(walk.states, walk.t)
+                then = table.choose(rows)
+            table.learn(taken, costs, carry, rows, then)
+
+    def snapshot(self) -> Snapshot:
+        learned = LearnedFactors(self.task, self.table)
+        return Snapshot(learned, learned.policy)
+
+
+class LearnedFactors:
+    """The value function of a table of Q-factors. A state that was never seen acts myopically."""
+
+    def __init__(self, task: Task, table: QTable) -> None:
+        factors, self._model = table.factors, task.model
+        level = float(factors.level[0]) * task.reach
+        self._index = StateIndex.of(table.keys)
+        self._actions, values = table.best()
+        task.check(values + level)
+        self._values = task.model.sign * np.append(values + level, level + table.initial)
+        self._means = factors.cells[: factors.used(), :, MEAN].mean(axis=1) + level / factors.parts
+        # Rows are only ever appended, so these arrays need no copies.
+        self._starts, self._labels = factors.starts, factors.labels
+
+    def _rows(self, states: IntArray, t: int) -> IntArray:
+        return state_numbers(self._index, _keys(self._model, states, self._model.as_time(t)))
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = self._model.as_states(states)
+        if t == self._model.horizon:
+            return self._model.terminal(batch)
+        return np.asarray(self._values[self._rows(batch, t)])
+
+    def factors(self, state: ArrayLike, t: int = 0) -> tuple[IntArray, FloatArray]:
+        """One state's options and their Q-factors, part after part."""
+        model = self._model
+        if (row := self._rows(model.as_states(state), t)[0]) < 0:
+            raise InputError(f"state {state!r} was never visited")
+        entries = slice(*self._starts[[row * model.parts, (row + 1) * model.parts]])
+        return self._labels[entries].copy(), model.sign * self._means[entries]
+
+    def policy(self, states: ArrayLike, t: int = 0) -> IntArray:
+        model = self._model
+        rows = self._rows(batch := model.as_states(states), t)
+        actions = model.for_user(self._actions[rows])
+        if (rows < 0).any():
+            actions[rows < 0] = myopic(model).policy(batch[rows < 0], t)
+        return actions
+
+
+def q_learning(
+    model: Model,
+    scheme: "Scheme | None" = None,
+    *,
+    double: bool = False,
+    on_policy: bool = False,
+    step: StepSize | None = None,
+    exploration: Exploration | None = None,
+    initial: float | None = None,
+    **settings: Unpack[Settings],
+) -> LearnedSolution:
+    """Move Q(state, action) toward cost + discount × min Q(next state, ·), one step at a time.
+
+    scheme: learn on the aggregate model of this scheme, and lift the values. Real-valued states
+        need one, and get quantile bins by default.
+    double: keep two tables, each of which values the other's choice.
+    on_policy: use the next action in place of the best, which is Sarsa.
+    initial: every factor's first value. By default they start at the level of the others.
+    """
+    if exploration is not None and not isinstance(exploration, Exploration):
+        raise InputError(f"exploration is one such as epsilon_greedy(0.1), not {exploration!r}")
+    learned_on = model
+    is_aggregate = scheme is not None or (
+        isinstance(model, Model) and model.start.dtype.kind == "f"
+    )
+    if is_aggregate:
+        from lpadp.learning.aggregate import AggregateSimulator
+
+        learned_on = aggregate = AggregateSimulator(model, scheme, settings.get("seed", 0))
+        settings = {"starts": aggregate.states, **settings}
+    task = task_for(learned_on, False, settings)
+    is_centred = initial is None and model.horizon is None and task.discount < 1
+    update = Update(
+        checked_step(step, polynomial()),
+        exploration or epsilon_greedy(),
+        bool(on_policy),
+        is_centred,
+    )
+    task.allow(first := model.sign * as_floats(initial or 0.0, "initial").item())
+    keys = learned_on.dimension + (model.horizon is not None)
+    table = QTable(keys, learned_on.parts, model.action_size, update, task.rng, first, bool(double))
+    learner = _Learner(task, table)
+    if learner.is_compiled and model.parallel:
+        task.runs = settings.get("runs") or max(_STEPS_PER_ITERATION // task.length, 1)
+
+    def snapshot() -> Snapshot:
+        learned = learner.snapshot()
+        return aggregate.lifted(learned.value, task.discount) if is_aggregate else learned
+
+    name = "sarsa" if on_policy else "q-learning"
+    return train(task, name, learner.iterate, snapshot, settings, judged_on=model)
+
+
+def sarsa(model: Model, scheme: "Scheme | None" = None, **options: Any) -> LearnedSolution:
+    """`q_learning` toward the factor of the action that is taken next, exploring or not."""
+    return q_learning(model, scheme, on_policy=True, **options)

@@ -1,0 +1,77 @@
+"""Small problems whose outcomes can be listed, so that learning can be checked exactly."""
+
+import math
+
+import numpy as np
+
+from lpadp.basis import Polynomial
+from lpadp.learning import Linear, Store
+from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.errors import whole_number
+from lpadp.mdp.functions import MDP
+from lpadp.mdp.tabular import TabularMDP
+
+State = tuple[int, ...]
+Outcomes = list[tuple[float, State, float]]
+
+
+def exploration_trap(discount: float = 0.9) -> TabularMDP:
+    """Figure 17.6. Staying (action 0) earns nothing; leaving state 0 earns −5, and returning 20.
+
+    The discount is our own.
+    """
+    moves = np.array([np.eye(2), np.eye(2)[::-1]])
+    return TabularMDP(moves, rewards=[[0, -5], [0, 20]], discount=discount, name="exploration trap")
+
+
+class Inventory(MDP):
+    """Exercise 17.9. The state is the stock, and the action an order that arrives next period.
+
+    Demand is uniform on 1 to 20. A unit sells for 50 and costs 10. The number of periods and the
+    limit on the stock plus the order are our own.
+    """
+
+    def __init__(self, periods: int = 20, capacity: int = 40) -> None:
+        capacity = whole_number("capacity", capacity)
+
+        def orders(state: State) -> range:
+            return range(max(capacity - state[0], 0) + 1)
+
+        def outcomes(state: State, order: int) -> Outcomes:
+            sales = [min(state[0], demand) for demand in range(1, 21)]
+            return [(1 / 20, (state[0] - sold + order,), 50 * sold - 10 * order) for sold in sales]
+
+        super().__init__(orders, outcomes, 0, horizon=periods, sense="max", name="inventory")
+
+    def post_decision(self, states: IntArray, actions: IntArray, t: int) -> np.ndarray:
+        """The exercise's approximation: the stock that would follow the mean demand."""
+        return np.asarray(np.maximum(states - 10.5, 0) + actions)
+
+    def suggest_store(self, post_decision: bool) -> Store:
+        return Linear(Polynomial(2))
+
+
+class Budgeting(MDP):
+    """Exercises 17.10 and 17.11. Spending x of what is left earns √x, or with `log` ln x.
+
+    Spending evenly is best. The budget, and spending at least one whole unit, are our own.
+    """
+
+    def __init__(self, budget: int = 100, periods: int = 20, log: bool = False) -> None:
+        budget = whole_number("budget", budget, whole_number("periods", periods))
+        self._utility = np.log if log else np.sqrt
+
+        def actions(state: State, t: int) -> range:
+            return range(1, max(state[0] - (periods - 1 - t), 1) + 1)
+
+        def outcomes(state: State, spent: int) -> Outcomes:
+            return [(1.0, (state[0] - spent,), math.log(spent) if log else math.sqrt(spent))]
+
+        super().__init__(actions, outcomes, budget, horizon=periods, sense="max", name="budgeting")
+
+    def post_decision(self, states: IntArray, actions: IntArray, t: int) -> IntArray:
+        return states - actions
+
+    def suggest_store(self, post_decision: bool) -> Store:
+        """The true values have this form."""
+        return Linear(Polynomial(0) + (lambda left: self._utility(np.maximum(left, 1))))

@@ -1,0 +1,122 @@
+"""An American put on a stock that follows geometric Brownian motion."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.basis import Indicator, PiecewiseLinear, Polynomial
+from lpadp.learning import Linear, StoppingRule, Store, fit_stopping
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import positive_number, whole_number
+from lpadp.mdp.noise import generator
+from lpadp.mdp.policy import Policy
+from lpadp.mdp.sampled import SampledModel, States
+from lpadp.simulation.estimate import Estimate, half_width
+
+
+class AmericanPut(SampledModel):
+    """The state is (the stock's price, still held), and action 1 exercises.
+
+    There are `dates` exercise dates a year. The defaults are Longstaff and Schwartz's (2001).
+    """
+
+    name, sense, samples = "American put", "max", 64
+
+    def __init__(
+        self,
+        spot: float = 36,
+        volatility: float = 0.2,
+        years: float = 1,
+        strike: float = 40,
+        interest: float = 0.06,
+        dates: int = 50,
+    ) -> None:
+        self.start = np.array([positive_number("spot", spot), 1.0])
+        self.strike, self.years = positive_number("strike", strike), positive_number("years", years)
+        self.volatility = positive_number("volatility", volatility)
+        self.interest = as_floats(interest, "interest").item()
+        self.last = math.ceil(years * whole_number("dates", dates))
+        self.period = years / self.last
+        self.criterion = Criterion.of(math.exp(-interest * self.period), self.last + 1)
+
+    def payoff_at(self, prices: FloatArray) -> FloatArray:
+        return np.maximum(self.strike - prices, 0)
+
+    def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
+        allowed = np.column_stack(
+            [np.ones(len(states)), states[:, 1] * self.payoff_at(states[:, 0])]
+        )
+        return np.count_nonzero(allowed, axis=1), np.nonzero(allowed)[1][:, None]
+
+    def noise(self, rng: np.random.Generator, count: int, t: int) -> FloatArray:
+        return self._factors(rng.normal(size=count))
+
+    def scenarios(self, t: int) -> FloatArray:
+        """Quantiles, since the error in a random sample's mean would swamp a period's interest."""
+        shares = (np.arange(self.samples) + 0.5) / self.samples
+        return self._factors(np.array(list(map(NormalDist().inv_cdf, shares))))
+
+    def _factors(self, normals: FloatArray) -> FloatArray:
+        """By which prices change."""
+        drift = (self.interest - self.volatility**2 / 2) * self.period
+        return np.exp(drift + self.volatility * math.sqrt(self.period) * normals)
+
+    def post_decision(self, states: States, actions: IntArray, t: int) -> States:
+        return np.column_stack([states[:, 0], states[:, 1] - actions[:, 0]])
+
+    def step(
+        self, states: States, actions: IntArray, noise: FloatArray, t: int
+    ) -> tuple[States, FloatArray]:
+        after = self.post_decision(states, actions, t)
+        after[:, 0] *= noise
+        return after, actions[:, 0] * self.payoff_at(states[:, 0])
+
+    def suggest_store(self, post_decision: bool) -> Store:
+        knots = self.strike * np.linspace(0.7, 1.2, 6)
+        return Linear(Indicator([1], [1]) * PiecewiseLinear(knots, [0]))
+
+    def suggest_exploration(self) -> Policy:
+        """Always hold, since a path that exercises learns no more."""
+        return lambda states, t=0: np.zeros(len(self.as_states(states)), np.int64)
+
+    def paths(self, count: int, rng: np.random.Generator) -> FloatArray:
+        """The prices at every date, (count, dates + 1)."""
+        factors = [self.noise(rng, count, t) for t in range(self.last)]
+        return np.cumprod([np.full(count, self.start[0]), *factors], axis=0).T
+
+    def fit(self, paths: int = 50_000, seed: int = 0) -> StoppingRule:
+        """An exercise rule, by regression on a quartic in the price."""
+        prices = self.paths(whole_number("paths", paths), generator(seed, "exercise rule"))
+        return fit_stopping(prices, self.payoff_at(prices), Polynomial(4), discount=self.discount)
+
+    def policy(self, rule: StoppingRule) -> Policy:
+        def exercises(states: ArrayLike, t: int = 0) -> IntArray:
+            batch = self.as_states(states)
+            payoffs = batch[:, 1] * self.payoff_at(batch[:, 0])
+            return np.asarray(rule.stops(batch[:, :1], payoffs, t) & (payoffs > 0), np.int64)
+
+        return exercises
+
+    def european(self, prices: ArrayLike, years_left: ArrayLike) -> FloatArray:
+        """Black and Scholes's value of the put that cannot be exercised early."""
+        from scipy.special import ndtr
+
+        spread = np.maximum(self.volatility * np.sqrt(years_left), 1e-12)
+        strike = self.strike * np.exp(-self.interest * np.asarray(years_left))
+        below = np.log(strike / np.asarray(prices)) / spread + spread / 2
+        return np.asarray(strike * ndtr(below) - prices * ndtr(below - spread))
+
+    def price(self, rule: StoppingRule, paths: int = 50_000, seed: int = 0) -> Estimate:
+        """The rule's worth on fresh paths.
+
+        The discounted European value is a martingale, so only the excess over it is simulated.
+        """
+        prices = self.paths(whole_number("paths", paths, 30), generator(seed, "pricing"))
+        dates = rule.dates(prices, self.payoff_at(prices))
+        ends = prices[np.arange(len(prices)), dates]
+        excess = self.payoff_at(ends) - self.european(ends, (self.last - dates) * self.period)
+        worth = self.european(self.start[0], self.years) + self.discount**dates * excess
+        return Estimate(float(worth.mean()), half_width(worth), steps=int(dates.sum()))
