@@ -11,12 +11,14 @@ import itertools
 import math
 import runpy
 import time
+import types
 from pathlib import Path
 
 import numpy as np
 from random_networks import random_network
 
 import lpadp
+import lpadp.mdp.budget
 from lpadp.models.lost_sales import LostSales
 
 # The lowest of Dai and Gluzman's (2022) policies, static priorities and max-pressure rules.
@@ -43,6 +45,11 @@ GROUPS = {
 }
 USERS = {"hotel": ("hotel_admission", 30), "workshop": ("machine_repair", 4)}
 FRESH_SEED = 1000
+
+
+def count_processor_time():
+    """Make time limits count this process's own seconds, which other work does not use up."""
+    lpadp.mdp.budget.time = types.SimpleNamespace(perf_counter=time.process_time)
 
 
 def load(case):
@@ -101,6 +108,8 @@ def measure(case, model, policy, precision, seed):
 def run(case, options):
     model, figures, used = load(case), [], []
     exclude = [] if options.exact else ["exact"]
+    # Aggregation keeps every state of a small model apart, which is an exact solve too.
+    exclude += ["aggregation"] * (is_small(case) and not options.exact)
     exclude += ["heuristics"] * (case in GROUPS["lines"])
     for seed in options.seeds:
         began = time.process_time()
@@ -129,7 +138,10 @@ if __name__ == "__main__":
     parser.add_argument("--precision", type=float, default=0.005, help="of each evaluation")
     parser.add_argument("--exact", action="store_true", help="allow the exact route")
     parser.add_argument("--no-bound", dest="prove", action="store_false")
+    parser.add_argument("--processor-time", action="store_true", help="for a shared machine")
     arguments = parser.parse_args()
+    if arguments.processor_time:
+        count_processor_time()
     for each in arguments.cases:
         for member in GROUPS.get(each, [each]):
             run(member, arguments)

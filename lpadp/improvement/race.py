@@ -60,7 +60,7 @@ class Race:
 
     def verdict(self, challenger: Entrant, holder: Entrant | None) -> Verdict:
         if holder is None:
-            self.trial(challenger).figures(1)
+            self.trial(challenger).reading()
             return Verdict(-math.inf, 0.0)
         return duel(self.trial(challenger), self.trial(holder), self.most_pieces)
 
@@ -68,7 +68,11 @@ class Race:
         """The entrant's cost or reward under the criterion, from what has been simulated."""
         model = self.course.model
         steps = 1 if model.discount == 1 else 1 / (1 - model.discount)
-        return model.sign * steps * float(self.trial(entrant).figures().mean())
+        return model.sign * steps * float(self.trial(entrant).latest().figures.mean())
+
+    def relative(self, verdict: Verdict, holder: Entrant) -> float:
+        """A challenger's excess, as a share of the holder's cost."""
+        return verdict.excess / (abs(float(self.trial(holder).reading().figures.mean())) or 1.0)
 
     def keep_only(self, *entrants: Entrant | None) -> None:
         self._trials = {e: trial for e, trial in self._trials.items() if e in entrants}

@@ -20,20 +20,20 @@ from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.simulation.policies import greedy
 
 _DAMPING, _ENOUGH_GAIN = 0.7, 0.02
-_LEAST_STATES, _STATES_PER_COLUMN = 12_000, 25
+_LEAST_STATES, _STATES_PER_COLUMN = 12_000, 16
 
 
 @dataclass(frozen=True)
 class Recipe:
     rung: int = 0
     """Which of the bases."""
-    spread: float = 1.5
+    spread: float = 1.6
     """How far the wide sample reaches."""
     evenness: float = 0.4
     scatter: float = 0.6
     visited: float = 0.003
     """The share of the sample that is drawn from the visits."""
-    focus: float = 3.5
+    focus: float = 4.0
     """A state's relevance falls with this power of its cost."""
     caution: float = 6.0
     steps: float = 12.0

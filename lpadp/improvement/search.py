@@ -5,8 +5,10 @@ duels than the one before. No choice depends on the clock, so a seed fixes the w
 candidates, and a time limit only cuts it short.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from lpadp.alp.rows import BellmanRows
 from lpadp.improvement.equations import projected, summed
@@ -22,7 +24,8 @@ from lpadp.mdp.policy import AnyPolicy, ValueFunction
 _VARIATIONS, _POLISHES = 10, 10
 _PATIENCE = 3
 """The number of stages in a row with no clear gain that end the search."""
-_LEAST_GAIN = 2e-4
+_LEAST_GAIN, _NEARLY = 2e-4, 0.07
+_COSTLY_COLUMNS, _AVERAGED = 800, 12
 _DEFAULT_WORK = 5.0
 _SLOW_MODEL_SECONDS = 90.0
 """The count of work knows nothing of how long the model's own functions take."""
@@ -45,11 +48,11 @@ class Search:
         starts: list[Entrant],
         seed: int,
         budget: Budget,
-        may_return_heuristics: bool = True,
+        may_return: Callable[[Entrant], bool] = lambda start: True,
         given_starts: bool = False,
     ) -> None:
         self.model, self.seed, self.budget = model, seed, budget
-        self._starts, self._may_return_heuristics = starts, may_return_heuristics
+        self._starts, self._may_return = starts, may_return
         self._call = (
             f"lpadp.solve(model, 'improvement', {'start=start, ' * given_starts}seed={seed}"
         )
@@ -59,6 +62,7 @@ class Search:
         """The search's own best, whose visits are sampled."""
         self._leader: Fitted | None = None
         """The best plain fit, whose recipe is varied."""
+        self._good_fits: list[Fitted] = []
         self.attempts: list[Attempt] = []
         self.count = self.stage = 0
         """The candidates made, and the stages finished."""
@@ -71,16 +75,18 @@ class Search:
         """Race the starting policies. This and all that follows may raise `OutOfTime`."""
         self._begin_stage(first_visits(self.model, self._starts[0].policy, self._rng, self.budget))
         for start in self._starts:
-            self._consider(start, self._may_return_heuristics or start.route != "heuristics")
+            self._consider(start, self._may_return(start))
 
     def candidates(self) -> Iterator[Fitted]:
         """Yield each candidate once it has been raced, until the stages stop gaining."""
-        idle_stages = 0
+        idle_stages, start = 0, self._guide
         while idle_stages < _PATIENCE:
             before = self._guide
             assert before is not None
             if self.stage or not self._hints.bases:
                 self._begin_stage(self.race.trial(before).visits()[0])
+            if start is not None and start is not before:  # It may have lost by bad luck.
+                self._consider(start, self._may_return(start))
             yield from self._refits()
             yield from self._polishes()
             idle_stages = 0 if self._gained_since(before) else idle_stages + 1
@@ -106,13 +112,16 @@ class Search:
 
     def _begin_stage(self, visits: IntArray) -> None:
         self.race, bases = race_for(self.model, visits, self.stage, self.seed, self.budget)
+        if not self._hints.bases:  # The bases are new.
+            self._good_fits = []
         self._fitter = Fitter(self.model, bases, self._hints.restricted, self.race.course.spacing)
 
     def _gained_since(self, before: Entrant) -> bool:
         assert self._guide is not None
+        if self._guide is before:
+            return False
         verdict = self.race.verdict(self._guide, before)
-        size = abs(self.race.trial(self._guide).figures().mean())
-        return verdict.wins(2) and -verdict.excess > _LEAST_GAIN * size
+        return verdict.wins(2) and self.race.relative(verdict, self._guide) < -_LEAST_GAIN
 
     def _refits(self) -> Iterator[Fitted]:
         """Climb to richer bases while they help, and vary the other settings in between."""
@@ -122,36 +131,65 @@ class Search:
             known = fitter.first if self._leader is None else self._leader.recipe
             return replace(known, rung=min(known.rung, top))
 
+        # Risky options seldom help, so they wait until the other settings are roughly right.
+        settings = [name for name in fitter.settings if self.stage or name != "freedom"]
         if self._leader is None:
             yield self._refit(recipe())
         for variation in range(_VARIATIONS):
             if variation % 5 == 0:
                 rung = recipe().rung
                 while (rung := rung + 1) <= min(recipe().rung + 1 + (self.stage > 0), top):
+                    if not variation and fitter.rows[rung - 1].count > _COSTLY_COLUMNS:
+                        break
                     yield self._refit(replace(recipe(), rung=rung))
-            yield self._refit(recipe().varied(fitter.settings, self._rng))
+            yield self._refit(recipe().varied(settings, self._rng))
+            if variation % 2:
+                yield from self._average(recipe().rung)
         if recipe().rung:
             yield self._refit(replace(recipe(), rung=recipe().rung - 1))
 
     def _refit(self, recipe: Recipe) -> Fitted:
-        assert self._guide is not None
-        trial = self.race.trial(self._guide)
-        visits = trial.visits()[0]
+        source = self._source()
+        visits = self.race.trial(source).visits()[0]
         effort = min(1.25**self.stage, 3)
         variables, ceiling = self._fitter.fit(
-            recipe, self._as_function(self._guide), visits, effort, self._rng, self.budget
+            recipe, self._as_function(source), visits, effort, self._rng, self.budget
         )
         rows = self._fitter.rows[recipe.rung]
         fitted = self._entrant("Bellman-error fit", recipe, rows, variables, ceiling)
-        if self.race.verdict(fitted, self._leader).wins():
+        verdict = self.race.verdict(fitted, self._leader)
+        if verdict.wins():
             self._leader = fitted
+        if self.race.relative(verdict, source) < _NEARLY:
+            self._good_fits = [*self._good_fits[-_AVERAGED:], fitted]
         self._consider(fitted, may_win=self._leader is fitted)
         return fitted
+
+    def _average(self, rung: int) -> Iterator[Fitted]:
+        """Fits on different samples err in different ways, and their mean often beats them all."""
+        fits = [fit for fit in self._good_fits if fit.recipe.rung == rung]
+        if len(fits) > 1 and self._leader is not None:
+            variables = np.mean([fit.variables for fit in fits], axis=0)
+            recipe, rows, ceiling = fits[-1].recipe, fits[-1].rows, self._leader.ceiling
+            fitted = self._entrant("average of fits", recipe, rows, variables, ceiling)
+            self._consider(fitted)
+            yield fitted
+
+    def _source(self) -> Entrant:
+        """A fit that is nearly as good as a heuristic is the better start for the next fit."""
+        guide, leader = self._guide, self._leader
+        assert guide is not None
+        if isinstance(guide, Fitted) or leader is None:
+            return guide
+        is_near = self.race.relative(self.race.verdict(leader, guide), guide) < _NEARLY
+        return leader if is_near else guide
 
     def _as_function(self, entrant: Entrant) -> AnyPolicy:
         """A policy that remembers cannot be asked about a state, so its critic stands in."""
         trial = self.race.trial(entrant)
-        return self._fitter.policy(trial.value, 0.0) if trial.remembers else entrant.policy
+        return (
+            self._fitter.policy(trial.reading().critic, 0.0) if trial.remembers else entrant.policy
+        )
 
     def _polishes(self) -> Iterator[Fitted]:
         """Damped policy iteration: move toward the policy's own value function while it helps."""
@@ -193,6 +231,6 @@ class Search:
         self.attempts.append(Attempt(entrant.name, figure, budget.elapsed, self.best is entrant))
         if self.best is not None:
             best = f"best about {self.race.figure(self.best):.5g}"
-            self._critic = self.race.trial(self.best).value
+            self._critic = self.race.trial(self.best).latest().critic
             budget.report("Improving the policy", f"{len(self.attempts)} tried, {best}")
         self.race.keep_only(entrant, self.best, self._guide, self._leader)

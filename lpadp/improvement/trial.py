@@ -27,7 +27,7 @@ from lpadp.simulation.replications import Replications
 RUNS = 32
 _LOOKS = 512
 _LEAST_EPISODE_LOOKS = 64
-_KEPT_PIECES = 4
+_KEPT_PIECES, _SAMPLED_PIECES = 4, 2
 
 
 def look_at(runs: Replications, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
@@ -58,27 +58,37 @@ class Course:
         return self.rows.model
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a trial shows after some pieces. Figures are costs per step, one for each run."""
+
+    costs: FloatArray
+    figures: FloatArray
+    """With less noise than the costs, unless the critic is of no use."""
+    critic: ValueFunction
+
+    @staticmethod
+    def of(costs: FloatArray, residuals: FloatArray, critic: ValueFunction) -> "Reading":
+        if not residuals.std() < costs.std():
+            return Reading(costs, costs, critic)
+        # Residuals say nothing of runs that drift away, so the costs must bear them out.
+        deviation = 1.5 * np.median(np.abs(costs - np.median(costs)))
+        doubt = costs.mean() - residuals.mean() - 4 * deviation / math.sqrt(RUNS)
+        return Reading(costs, residuals + max(doubt, 0.0), critic)
+
+
 class Trial:
-    """One policy's runs, which grow by equal pieces. Figures are costs per step."""
+    """One policy's runs, which grow by equal pieces. A reading never changes once it is taken."""
 
     def __init__(self, course: Course, policy: AnyPolicy) -> None:
         self.course, self.policy = course, policy
         self._rng = generator(course.seed, course.purpose)
         self._runs: Replications | None = None
         self._sums = np.zeros((course.rows.count + 1,) * 2)
+        self._kept: list[tuple[IntArray, IntArray]] = []
         self._pieces: list[FloatArray] = []
         """For each piece, every run's mean cost and mean residual."""
-        self._kept: list[tuple[IntArray, IntArray]] = []
-        self.critic = np.zeros(course.rows.count)
-
-    @property
-    def pieces(self) -> int:
-        return len(self._pieces)
-
-    @property
-    def value(self) -> ValueFunction:
-        """The critic, which approximates the policy's value function."""
-        return self.course.rows.value(self.critic)
+        self._readings: list[Reading] = []
 
     @property
     def remembers(self) -> bool:
@@ -87,38 +97,38 @@ class Trial:
             return bool(policy.memory(model.start[None], np.random.default_rng(0)).size)
         return isinstance(policy, PolicyWithMemory)
 
+    def reading(self, pieces: int = 1) -> Reading:
+        while len(self._readings) < pieces:
+            self._extend()
+        return self._readings[pieces - 1]
+
+    def latest(self) -> Reading:
+        return self.reading(max(len(self._readings), 1))
+
     def visits(self) -> tuple[IntArray, IntArray]:
         """A sample of the states visited, with their actions."""
-        self.figures(1)
-        states, actions = map(np.concatenate, zip(*self._kept, strict=True))
+        self.reading(_SAMPLED_PIECES)
+        states, actions = map(np.concatenate, zip(*self._kept[:_SAMPLED_PIECES], strict=True))
         return states, actions
 
-    def figures(self, pieces: int | None = None) -> FloatArray:
-        """One independent figure for each run, from its first pieces."""
-        while self.pieces < (pieces or 1):
-            self._extend()
-        costs, residuals = np.mean(self._pieces[:pieces], axis=0)
-        if not residuals.std() < costs.std():
-            return np.asarray(costs)
-        # Residuals say nothing of runs that drift away, so the costs must bear them out.
-        deviation = 1.5 * np.median(np.abs(costs - np.median(costs)))
-        doubt = costs.mean() - residuals.mean() - 4 * deviation / math.sqrt(RUNS)
-        return np.asarray(residuals + max(doubt, 0.0))
-
     def _extend(self) -> None:
-        rows, count = self.course.rows, self.pieces + 1
+        rows, count = self.course.rows, len(self._pieces) + 1
         piece = self._long_runs() if rows.has_gain else self._episodes()
         if count & (count - 1) == 0 or count % 8 == 0:
             self._sums = self._sums + summed(rows, *piece, None, self.course.budget)
-            self.critic = projected(self._sums)
+            critic: ValueFunction = rows.value(projected(self._sums))
             if count <= 2 * _KEPT_PIECES:  # The first critics are rough, so judge again.
-                self._pieces[: len(self._kept)] = [self._means(*kept) for kept in self._kept]
-        self._pieces.append(self._means(*piece))
+                self._pieces[: len(self._kept)] = [self._means(critic, *k) for k in self._kept]
+        else:
+            critic = self._readings[-1].critic
+        self._pieces.append(self._means(critic, *piece))
+        costs, residuals = np.mean(self._pieces, axis=0)
+        self._readings.append(Reading.of(costs, residuals, critic))
         if count <= _KEPT_PIECES:
             self._kept.append(piece)
 
-    def _means(self, states: IntArray, actions: IntArray) -> FloatArray:
-        model, discount, value = self.course.model, self.course.rows.discount, self.value
+    def _means(self, value: ValueFunction, states: IntArray, actions: IntArray) -> FloatArray:
+        model, discount = self.course.model, self.course.rows.discount
         ahead = look_ahead(model, value, states, discount, actions)
         start = model.sign * value(model.start[None])[0]
         change = discount * ahead.drift + (1 - discount) * (start - ahead.value)
@@ -166,7 +176,13 @@ def duel(challenger: Trial, holder: Trial, most_pieces: int) -> Verdict:
     """Double both trials until the result is plain, or a win has become unlikely."""
     pieces = 1
     while True:
-        verdict = Verdict.of(challenger.figures(pieces) - holder.figures(pieces))
+        ours, theirs = challenger.reading(pieces), holder.reading(pieces)
+        # Where a critic fails, common random numbers cancel more between the plain costs.
+        verdict = min(
+            Verdict.of(ours.figures - theirs.figures),
+            Verdict.of(ours.costs - theirs.costs),
+            key=lambda each: each.error,
+        )
         hopeless = not verdict.excess < verdict.error * (1.5 if pieces == 1 else 0.5)
         if hopeless or pieces >= most_pieces or (pieces > 1 and verdict.wins(4)):
             return verdict

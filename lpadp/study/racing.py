@@ -16,10 +16,12 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution, Status
 from lpadp.study.knockout import Knockout
 
-_RIVAL_SHARE, _DEFAULT_RIVAL_SECONDS = 0.05, 3.0
+_RIVAL_SHARE, _DEFAULT_RIVAL_SECONDS = 0.05, 1.5
 _RIVALS_AFTER = 0.3
 """The share of the time after which the rivals run, if the search's first stage is not over."""
 _EPISODIC_SHARE = 0.25
+_MOST_GRID_DIMENSIONS = 8
+"""Beyond this, a grid that fits a rival's share of the time has about two levels to an axis."""
 _BOUND_SHARE = 1 / 3
 _TOTAL_STAND_IN = 0.995
 
@@ -51,7 +53,7 @@ class Racing:
     def _search(self) -> Solution:
         """Improve on the heuristics, and let rivals challenge."""
         starts, budget = starting_policies(self.model), self.budget
-        search = Search(self.model, starts, self.seed, budget, "heuristics" in self.routes)
+        search = Search(self.model, starts, self.seed, budget, lambda s: s.route in self.routes)
         rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
 
         @functools.cache
@@ -115,7 +117,8 @@ class Racing:
             call = f"lpadp.solve(model, 'exact', time_limit={self.unfinished.seconds:.3g})"
             yield self._entrant("an unfinished exact solve", "exact", self.unfinished, call)
         for route in ("alp", "aggregation"):
-            if route not in self.routes or route not in self.methods:
+            is_hopeless = route == "aggregation" and self.model.dimension > _MOST_GRID_DIMENSIONS
+            if route not in self.routes or (is_hopeless and "improvement" in self.routes):
                 continue
             seconds = self._seconds(share, default)
             try:

@@ -11,6 +11,7 @@ from lpadp.basis.terms import DECAY, POWER, Atom, Term, multiply
 from lpadp.improvement.bases import interactions, ladder, quadratic
 from lpadp.models.queueing.topology import Topology
 
+_MOST_PAIRED_SERVERS = 3
 _MOST_FOR_PRODUCTS = 300
 """Servers × queues."""
 
@@ -20,14 +21,16 @@ def _starvation(topology: Topology, ratio: float) -> list[Term]:
     fades = []
     for queues in topology.servers.values():
         work = topology.service_rates[queues].min() / topology.service_rates[queues]
-        pairs = zip(queues, work.tolist(), strict=True)
-        fades.append(tuple(Atom(queue, DECAY, ratio**share) for queue, share in pairs))
+        shares = zip(queues, work.tolist(), strict=True)
+        fades.append(tuple(Atom(queue, DECAY, ratio**share) for queue, share in shares))
     count = len(topology.queues)
     if len(fades) * count > _MOST_FOR_PRODUCTS:
         return fades
     lengths = [(Atom(queue, POWER, 1),) for queue in range(count)]
     products = [multiply(fade, length) for fade in fades for length in lengths]
-    return fades + products + [multiply(*pair) for pair in combinations(fades, 2)]
+    # Long products slow every step of a simulation, so only a few servers are paired.
+    pairs = combinations(fades, 2) if len(fades) <= _MOST_PAIRED_SERVERS else ()
+    return fades + products + [multiply(*pair) for pair in pairs]
 
 
 def network_bases(topology: Topology) -> list[Basis]:

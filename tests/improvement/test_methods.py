@@ -118,7 +118,7 @@ def test_a_trial_with_a_perfect_critic_has_no_noise(criterion):
     course = Course(BellmanRows(model, Indicator(13), model.criterion), 2, 0, "test", Budget(None))
     actions = policy(STATES)
     exact = gain(actions) if model.discount == 1 else 0.1 * discounted_values(actions, 0.9)[0]
-    assert Trial(course, policy).figures(1) == pytest.approx(exact, rel=1e-3)
+    assert Trial(course, policy).reading().figures == pytest.approx(exact, rel=1e-3)
 
 
 @given(seeds, st.integers(1, 3), st.sampled_from(["min", "max"]))
