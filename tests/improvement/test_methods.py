@@ -114,11 +114,14 @@ def test_rows_from_the_terms_that_move_equal_those_from_all_features():
 
 @pytest.mark.parametrize("criterion", [{"criterion": "average"}, {"discount": 0.9}])
 def test_a_trial_with_a_perfect_critic_has_no_noise(criterion):
-    model, policy = queue(**criterion), threshold(2)
-    course = Course(BellmanRows(model, Indicator(13), model.criterion), 2, 0, "test", Budget(None))
-    actions = policy(STATES)
-    exact = gain(actions) if model.discount == 1 else 0.1 * discounted_values(actions, 0.9)[0]
-    assert Trial(course, policy).reading().figures == pytest.approx(exact, rel=1e-3)
+    chances, costs = random_arrays(1)
+    model, actions = from_arrays(chances, costs, **criterion), costs.argmin(axis=1)
+    chain, paid = chances[np.arange(8), actions], costs.min(axis=1)
+    values = np.linalg.solve(np.eye(8) - 0.9 * chain, paid)
+    exact = stationary(chain) @ paid if model.discount == 1 else 0.1 * values[0]
+    course = Course(BellmanRows(model, Indicator(8), model.criterion), 2, 0, "test", Budget(None))
+    reading = Trial(course, lambda states: actions[states[:, 0]]).reading()
+    assert reading.figures == pytest.approx(exact, rel=1e-4) != reading.costs
 
 
 @given(seeds, st.integers(1, 3), st.sampled_from(["min", "max"]))

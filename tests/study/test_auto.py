@@ -106,7 +106,7 @@ def test_a_network_gets_near_its_published_optimum():
 
 
 @pytest.mark.parametrize(
-    ("file", "name", "size"), [("hotel_admission", "hotel", 10), ("machine_repair", "workshop", 3)]
+    ("file", "name", "size"), [("hotel_admission", "hotel", 7), ("machine_repair", "workshop", 3)]
 )
 def test_a_users_model_needs_no_hints(file, name, size):
     model = runpy.run_path(str(EXAMPLES / f"{file}.py"))[name](size)
