@@ -54,6 +54,7 @@ class Knockout:
                 each is leader,
             )
             for each, run in self._runs.items()
+            if run.estimate.stable is not None
         ]
 
     def _extend(self, entrant: Entrant) -> None:
