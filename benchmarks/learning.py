@@ -54,7 +54,7 @@ def table(seconds, methods):
                 print(f"{name:13} {method:16} {error}")
                 continue
             used = time.process_time() - began
-            cost = lpadp.evaluate(model, solution.policy, 0.02, seed=1, time_limit=2 * seconds)
+            cost = lpadp.evaluate(model, solution.policy, 0.02, seed=1, time_limit=20)
             print(
                 f"{name:13} {method:16} {cost}  ({used:.1f} s of CPU)",
                 *solution.describe()[:2],

@@ -6,11 +6,10 @@ import numpy as np
 
 from lpadp.learning.exploration import Dice, Exploration, pick
 from lpadp.learning.steps import MEAN, VISITS, StepSize, smooth, standard_error
-from lpadp.learning.stores import add_states
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.records import NONE, Dynamics
-from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
 
 
 class Update(NamedTuple):

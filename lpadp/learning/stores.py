@@ -23,7 +23,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
 from lpadp.mdp.compiled import kernel
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.sampled import States
-from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
 
 Key = Callable[[States], ArrayLike]
 _REFINEMENTS = 3
@@ -60,19 +60,6 @@ class LinearStore(Store):
         """Make `weights` and `features` cover these points."""
 
 
-@kernel
-def _add(index: StateIndex, keys: IntArray, numbers: IntArray) -> None:
-    for row in range(len(keys)):
-        numbers[row] = index.add(keys[row])
-
-
-def add_states(index: StateIndex, keys: IntArray) -> IntArray:
-    """Each key's number in an index that has room for them all."""
-    numbers = np.empty(len(keys), np.int64)
-    _add(index, keys, numbers)
-    return numbers
-
-
 class Numbering:
     """Numbers rows of integers in the order in which they are added."""
 
@@ -98,9 +85,9 @@ class Numbering:
         if self._index is None or self.count + len(keys) > len(self._index.states):
             held = keys[:0] if self._index is None else self._index.states[: self.count]
             self._index = StateIndex.of(held, 2 * (self.count + len(keys)) + 1)
-        numbers = add_states(self._index, keys)
+        add_states(self._index, keys)
         self.count = int(self._index.filled[0])
-        return numbers
+        return state_numbers(self._index, keys)
 
 
 @kernel

@@ -1,11 +1,12 @@
 """Q-learning, double Q-learning and Sarsa, on a lookup table."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.improvement.solve import myopic
+from lpadp.improvement.bases import zero_value
 from lpadp.learning.exploration import Exploration, epsilon_greedy
 from lpadp.learning.factors import QTable, Update
 from lpadp.learning.options import Options
@@ -16,9 +17,11 @@ from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
+from lpadp.mdp.policy import Policy
 from lpadp.mdp.records import NONE, Dynamics, Rule
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.simulation.policies import greedy
 
 if TYPE_CHECKING:
     from lpadp.aggregation import Scheme
@@ -159,6 +162,10 @@ class LearnedFactors:
         # Rows are only ever appended, so these arrays need no copies.
         self._starts, self._labels = factors.starts, factors.labels
 
+    @cached_property
+    def _myopic(self) -> Policy:
+        return greedy(self._model, zero_value(self._model))
+
     def _rows(self, states: IntArray, t: int) -> IntArray:
         return state_numbers(self._index, _keys(self._model, states, self._model.as_time(t)))
 
@@ -181,7 +188,7 @@ class LearnedFactors:
         rows = self._rows(batch := model.as_states(states), t)
         actions = model.for_user(self._actions[rows])
         if (rows < 0).any():
-            actions[rows < 0] = myopic(model).policy(batch[rows < 0], t)
+            actions[rows < 0] = self._myopic(batch[rows < 0], t)
         return actions
 
 
