@@ -30,7 +30,7 @@ WAYS = [
     (form, {"solver": solver, "simplex_strategy": strategy, "presolve": presolve})
     for presolve in ("off", "on")
     for form in ("dual", "primal")
-    for solver, strategy in (("simplex", DUAL_SIMPLEX), ("simplex", PRIMAL_SIMPLEX), ("ipm", 1))
+    for solver, strategy in (("simplex", PRIMAL_SIMPLEX), ("simplex", DUAL_SIMPLEX), ("ipm", 1))
 ]
 
 
