@@ -108,7 +108,12 @@ class Hard(Scheme):
         if labels.shape not in ((len(states),), (len(states), 1)):
             raise InputError(f"labels must have shape ({len(states)},), not {labels.shape}")
         if labels.dtype.kind == "O":
-            labels = labels.astype(str)
+            plain = np.array(labels.tolist())  # Numbers must sort as numbers.
+            labels = (
+                plain
+                if plain.dtype.kind != "O" and plain.shape == labels.shape
+                else labels.astype(str)
+            )
         return (as_floats(labels, "labels") if labels.dtype.kind == "f" else labels).reshape(-1)
 
 

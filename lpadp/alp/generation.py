@@ -18,7 +18,8 @@ TOLERANCE = 1e-9
 ACCEPTED_VIOLATION = 1e-6
 """Or by this share, where HiGHS's precision ends first."""
 _MOST_ROUNDS = 20_000
-_CANDIDATES_PER_ROW = 4
+_CANDIDATES_PER_ROW = 5
+_PATIENCE_FOR_SEARCHES = 3
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Generation:
 
     def __init__(self, master: Master, finder: RowFinder, budget: Budget) -> None:
         self.master, self._finder, self._budget = master, finder, budget
+        if finder.smoothing:  # Such a finder's rows are dear to find again.
+            master.patience = _PATIENCE_FOR_SEARCHES
         self.status: Status = "iteration_limit"
         self.rounds = 0
         self.variables: FloatArray | None = None

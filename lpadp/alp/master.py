@@ -14,9 +14,9 @@ _FIRST_BOX, _BOX_GROWTH, _LARGEST_BOX = 1e2, 100.0, 1e10
 _MOST_REFITS = 20
 _DUAL_TOLERANCE = 1e-7
 _LP_TOLERANCE = 1e-9
-_SLACK_ROUNDS = 3
-"""A row is dropped after this many solves in which it was slack."""
-_MOST_COSINE = 0.85
+_KEPT_PER_VARIABLE = 2
+"""The tightest rows always stay."""
+_MOST_COSINE = 0.75
 _OPTIONS: dict[str, str | float] = {
     "solver": "simplex",
     "presolve": "off",
@@ -48,6 +48,9 @@ def _pick_unlike(cosines: FloatArray, order: IntArray, limit: float, picked: Int
 
 class Master:
     """Maximise objective · variables. `pilot` sets the scaling, and is the default first rows."""
+
+    patience = 1
+    """Any other row is dropped after this many solves in which it was slack."""
 
     def __init__(
         self,
@@ -123,7 +126,11 @@ class Master:
 
     def _drop_slack_rows(self) -> None:
         """Only when the objective has fallen since the last time, or rows could cycle."""
-        keep = self._slack_rounds < _SLACK_ROUNDS
+        keep = self._slack_rounds < self.patience
+        slacks = self._program.row_upper - self._outcome.activities
+        keep[np.argsort(slacks, kind="stable")[: _KEPT_PER_VARIABLE * self.problem.count + 10]] = (
+            True
+        )
         objective = self._outcome.objective
         if not keep.all() and objective < self._dropped_at - _LP_TOLERANCE * abs(objective):
             self._program.keep_rows(keep)
@@ -134,9 +141,12 @@ class Master:
         """The best variables for the rows so far, or None if time ran out."""
         while (outcome := self._program.solve(seconds)).status == "infeasible":
             if not self._widen_box():
+                endless = "; or else some policy gains without limit" * (
+                    self.problem.criterion.kind == "total"
+                )
                 raise SolveError(
-                    "no weights satisfy the constraints. If the basis has no constant, add one "
-                    "with + Polynomial(0)"
+                    "no weights satisfy the constraints. If the basis cannot make a constant, "
+                    f"add one with + Polynomial(0){endless}"
                 )
         if outcome.status == "unbounded":  # HiGHS takes a step as long as a wide box for a ray.
             raise Unbounded("the LP is unbounded")

@@ -16,7 +16,7 @@ from lpadp.mdp.transitions import FreeStays, Transitions, free_stays, transition
 
 _STATES_AT_ONCE = 1 << 17
 _KEPT_BYTES = 1 << 29
-_SHORTLIST_PER_VARIABLE, _LEAST_SHORTLIST = 30, 3_000
+_SHORTLIST_PER_VARIABLE, _LEAST_SHORTLIST = 30, 5_000
 _PILOT_PER_VARIABLE, _MOST_SPARE_PILOTS = 4, 2_000
 _ROUNDING = 1e-14
 

@@ -27,7 +27,7 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, whole_number
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
 from lpadp.mdp.sampled import SampledModel
@@ -72,6 +72,7 @@ def solve_alp(
     violation_budget: let rows be violated by this much on average (the smoothed ALP).
     constraints: on the weights, such as `Convex()`, and budgets on second costs.
     """
+    require_model(model)
     budget = Budget(time_limit, progress)
     criterion = _criterion(model, discount)
     if criterion.kind == "average" and relevance is not None:

@@ -20,13 +20,15 @@ from lpadp.exact.tabulate import tabulate
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError, TooLargeError
+from lpadp.mdp.errors import NeverEnds, SolveError, TooLargeError
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Status
 from lpadp.mdp.truncation import ClampedModel, Truncation, as_box, truncated
 
 _GROWTH = 1.4
 _FIRST_STATES, _FIRST_REACH = 2000, 16
+_ENOUGH_STATES, _ENOUGH_REACH = 20_000, 1000
+"""Of a model with no box nothing is known, so a smaller box may have missed what matters."""
 _BYTES_PER_STATE = 400
 _TRUSTED = 0.6
 """The policy is used within this share of the way to a face. Beyond it, the face lures it."""
@@ -57,6 +59,25 @@ def _answer(solution: ExactSolution) -> float:
         return float(solution.value(model.start[None])[0])
     gain = solution.bound if solution.gain is None else solution.gain
     return np.nan if gain is None else gain
+
+
+def _largest(solution: ExactSolution) -> float:
+    table = solution.value.table
+    return float(np.abs(table[np.isfinite(table)]).max(initial=0))
+
+
+def _size(solution: ExactSolution) -> float:
+    """What a change in the answer is measured against, in any units, also if the answer is 0."""
+    assert solution.truncation is not None
+    return max(abs(solution.truncation.answer), 1e-6 * min(_largest(solution), 1)) or 1.0
+
+
+def _answer_share(last: ExactSolution | None) -> float:
+    """A finite solve's tolerance is relative to 1 or to its largest value, not to the answer."""
+    if last is None:
+        return 1.0
+    scale = min(_largest(last), 1) if last.model.criterion.kind == "average" else _largest(last)
+    return min(_size(last) / (scale or 1.0), 1.0)
 
 
 def _face_shares(solution: ExactSolution, box: Box, budget: Budget) -> FloatArray:
@@ -119,8 +140,14 @@ def solve_growing(
     try:
         while True:
             box = _box(model, reach)
-            finer = dataclasses.replace(limits, tol=tol / 10)
-            inner, outer, cut = solve_on_box(model, box, algorithm, initial, finer)
+            finer = dataclasses.replace(limits, tol=max(tol / 10 * _answer_share(best), 1e-12))
+            try:
+                inner, outer, cut = solve_on_box(model, box, algorithm, initial, finer)
+            except NeverEnds:  # The end may lie outside the box.
+                if box.size > _ENOUGH_STATES * 10:
+                    raise
+                reach = 2 * reach
+                continue
             if outer.truncation is None:
                 return outer
             if inner.status != "solved":
@@ -128,10 +155,16 @@ def solve_growing(
             answer, change = outer.truncation.answer, None
             if best is not None and best.truncation is not None:
                 before = best.truncation.answer
-                change = abs(answer - before) / max(abs(answer), 1) if answer != before else 0.0
+                change = 0.0 if answer == before else abs(answer - before) / _size(outer)
             best = dataclasses.replace(outer, truncation=Truncation(box, change, answer))
             budget.report("truncation", f"{answer:.7g} on a box of shape {box.shape}")
             settled = change is not None and change <= tol
+            seen = inner.value.schedule.spaces[0].count
+            short = cut & (reach < _ENOUGH_REACH)
+            if settled and model.box is None and seen < _ENOUGH_STATES and short.any():
+                more = np.ceil(reach * 3 / model.dimension**2).astype(np.int64)
+                grown, reach, initial = short, reach + short * more, None
+                continue
             if settled and (grown | ~cut).all():
                 return best
             # A face's effect on the answer is about its share of the steps times its distance.

@@ -12,16 +12,29 @@ from lpadp.mdp.arrays import FloatArray
 _PATIENCE = 25
 
 
+class _Unit:
+    """The least size that a tolerance is relative to: 1, or less if the first backup is tiny.
+
+    So a model in small units is solved as well as the same model in large ones.
+    """
+
+    size = 0.0
+
+    def __call__(self, sweep: Sweep) -> float:
+        self.size = self.size or min(max(sweep.most, -sweep.least, sweep.high, -sweep.low), 1)
+        return self.size
+
+
 def solve_discounted(
     problem: Problem, discount: float, values: FloatArray, step: Step, limits: Limits
 ) -> Answer:
     """With the residual in [low, high], the optimal values and the greedy policy's own both lie
     in Tv + [low, high] · discount / (1 − discount) (MacQueen 1966)."""
-    horizon = 1 / (1 - discount)
+    horizon, unit = 1 / (1 - discount), _Unit()
 
     def allowed(sweep: Sweep) -> float:
-        largest = max(sweep.most + horizon * sweep.low, -sweep.least - horizon * sweep.high, 1)
-        return limits.tol * largest / horizon
+        largest = max(sweep.most + horizon * sweep.low, -sweep.least - horizon * sweep.high)
+        return limits.tol * max(largest, unit(sweep)) / horizon
 
     now = Iterate(problem, Goal(discount, allowed), values, limits.budget)
     ending = converge(now, step, limits)
@@ -37,9 +50,10 @@ def solve_average(
 ) -> Answer:
     """Every state's optimal gain, and the greedy policy's, lies within the residual's range
     (Odoni 1969). If that range will not close, the gains may differ, which takes `table`."""
+    unit = _Unit()
 
     def allowed(sweep: Sweep) -> float:
-        return limits.tol * max(sweep.low, -sweep.high, 1)
+        return limits.tol * max(sweep.low, -sweep.high, unit(sweep))
 
     now = Iterate(problem, Goal(1.0, allowed), values, limits.budget)
     ending = converge(now, step, limits, _PATIENCE)

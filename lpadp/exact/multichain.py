@@ -42,7 +42,7 @@ def solve_multichain(table: Table, options: IntArray, limits: Limits, so_far: An
             excess = table.costs + matrix @ bias - (bias + gains)[owners]
             excess[drift > drift[options][owners] + tie] = np.inf
             answer.error = tie + max(-excess.min(), 0) + max(excess[options].max(), 0)
-            if answer.error <= limits.tol * max(np.abs(gains).min(), 1):
+            if answer.error <= limits.tol * max(np.abs(gains).min(), min(np.abs(costs).max(), 1)):
                 answer.status = "solved"
                 break
             options = _improved(table, options, excess, tie + _TIE * np.abs(bias).max())

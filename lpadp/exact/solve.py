@@ -16,7 +16,7 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, positive_number, suggestion, whole_number
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.spending import CostBudget, as_list
 from lpadp.mdp.truncation import as_box, truncated
@@ -99,8 +99,7 @@ def solve_exact(  # type: ignore[misc]
     `constraints` are budgets on second costs. The best policy may then be randomised.
     """
     budget, algorithm = Budget(time_limit, progress), _algorithm(method)
-    if not isinstance(model, Model):
-        raise InputError(f"solve_exact needs a model, not {type(model).__name__}")
+    require_model(model)
     limits = Limits(
         budget,
         FINITE_TOLERANCE if tol is None else positive_number("tol", tol, below=1),

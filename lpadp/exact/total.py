@@ -17,7 +17,7 @@ from lpadp.exact.problem import Sweep
 from lpadp.exact.steps import Adaptive, Evaluation
 from lpadp.exact.table import Table
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
-from lpadp.mdp.errors import ModelError, SolveError
+from lpadp.mdp.errors import ModelError, NeverEnds, SolveError
 
 _STOP = -1
 Namer = Callable[[BoolArray], str]
@@ -67,7 +67,7 @@ class ShortestPath:
         self._safe = graph.surely_reaching(resting, available)
         self.finite = resting | (np.bincount(owners[self._safe], minlength=len(keys)) > 0)
         if not self.finite.any():
-            raise ModelError(
+            raise NeverEnds(
                 f"the total {payoff} is infinite from every state: none is absorbing and free of "
                 f"{payoff}. Give a discount or a horizon, or use the average criterion"
             )
@@ -155,8 +155,7 @@ def solve_shortest_path(
     cheapest = table.costs[1:].min(initial=np.inf)
 
     def allowed(sweep: Sweep) -> float:
-        share = min(limits.tol, 0.1) * max(1 / max(sweep.most, 1e-300), 1) / 2
-        return float(max(cheapest, 0) * min(share, 0.1))
+        return float(max(cheapest, 0) * min(limits.tol, 0.1) / 2)
 
     goal = Goal(1.0, allowed, relative=False)
     now = Iterate(table, goal, np.zeros(table.count) if values is None else values, limits.budget)
@@ -169,7 +168,7 @@ def solve_shortest_path(
     if not residual:
         error = 0.0
     elif ending == "stalled":
-        enough = limits.tol * max(size, 1) / 2
+        enough = limits.tol * (size or 1.0) / 2
         slack = table.costs + table.matrix @ now.values - now.values[table.owners]
         margin = min(enough, 1e-8 * size) + residual
         # An option with more slack than the error cannot undercut the bound.

@@ -1,5 +1,7 @@
 """The search for a better policy, as a method."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -13,8 +15,9 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
 from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, Policy, heuristics_of
+from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction, heuristics_of
 from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.simulation.policies import RandomPolicy, greedy
 
 _SHOWN = 8
@@ -69,6 +72,30 @@ def no_value(states: ArrayLike, t: int = 0) -> FloatArray:
     raise SolveError("the policy is a heuristic, and no value function was fitted to it")
 
 
+def _value_of(model: Model, winner: Entrant) -> ValueFunction:
+    """The winner's value function or, if none was fitted, its exact cost on a finite model."""
+    if winner.value is not None and winner.name != "myopic":
+        return winner.value
+
+    @functools.cache
+    def exact() -> tuple[StateIndex, FloatArray]:
+        from lpadp.exact.evaluate import evaluate_exact
+
+        found = evaluate_exact(model, winner.policy)
+        return StateIndex.of(found.states), found.values
+
+    def values(states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = model.as_states(states)
+        if t == 0 and model.is_finite:
+            with contextlib.suppress(InputError):
+                index, table = exact()
+                if (numbers := state_numbers(index, batch)).min(initial=0) >= 0:
+                    return table[numbers]
+        return no_value(states, t)
+
+    return values
+
+
 def solution_of(
     model: Model,
     winner: Entrant,
@@ -81,11 +108,11 @@ def solution_of(
         model=model,
         method=winner.route,
         status=status,
-        value=winner.value or no_value,
+        value=(value := _value_of(model, winner)),
         policy=cast(Policy, winner.policy),
         seconds=budget.elapsed,
         iterations=len(attempts),
-        weights=getattr(winner.value, "weights", None),
+        weights=getattr(value, "weights", None),
         winner=winner.name,
         repeat=winner.repeat,
         attempts=tuple(attempts),

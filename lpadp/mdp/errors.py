@@ -18,6 +18,10 @@ class ModelError(InputError):
     """A model breaks the rules at some state or action."""
 
 
+class NeverEnds(ModelError):
+    """Under total cost, a model has no state where it ends."""
+
+
 class TooLargeError(InputError):
     """The job is past a stated limit."""
 

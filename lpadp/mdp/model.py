@@ -152,3 +152,9 @@ class Model(ABC):
     def __repr__(self) -> str:
         goal = "least cost" if self.sense == "min" else "most reward"
         return f"<{type(self).__name__} {self.name}: {goal} {self.criterion}>"
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        hint = f"lpadp.load({model!r})" if isinstance(model, str) else "lpadp.load('four-queue')"
+        raise InputError(f"this needs a model, such as {hint}, not a {type(model).__name__}")

@@ -66,7 +66,7 @@ class Episodes:
         width = self._tail + (0.0 if alike else half_width(self.samples))
         tried = not alike or self.length >= _LEAST_EPISODES_IF_ALIKE
         done = tried and width <= self.precision * abs(mean)
-        self.estimate = Estimate(mean, width, True, done, self.steps)
+        self.estimate = Estimate(mean, width, True, bool(done), self.steps)
 
     def _run(self, runs: Replications, until: int) -> Iterator[None]:
         while (before := runs.t) < until:
@@ -82,9 +82,9 @@ class Episodes:
         while True:
             before = runs.costs.copy()
             yield from self._run(runs, runs.t + stage)
-            added, total = abs((runs.costs - before).mean()), np.abs(runs.costs).mean()
-            # Costs that are all 0 so far may only be late.
-            if added < self.precision / 20 * total or discount**runs.t < 1e-16:
+            added, total = abs(float((runs.costs - before).mean())), np.abs(runs.costs).mean()
+            # After a stage with no cost at all, a large one may still be on its way.
+            if (0 < added < self.precision / 20 * total) or discount**runs.t < 1e-16:
                 self._tail = max(self._tail, added / 4)
                 return
 

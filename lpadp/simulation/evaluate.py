@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import positive_number, whole_number
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.spending import CostLike, SecondCost
@@ -36,6 +36,7 @@ def measurements(
     Methods that choose among policies pass a `purpose` of their own, which keeps their random
     numbers out of any evaluation.
     """
+    require_model(model)
     precision = positive_number("precision", precision, below=1)
     if model.criterion.kind != "average":
         return [Episodes(model, p, generator(seed, purpose), precision, cost) for p in policies]

@@ -137,6 +137,12 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
         return model.greedy(value, factor)
     if isinstance(value, StagedValueFunction):
         return GreedyPolicy(model, value, factor)
+    if model.criterion.kind == "total" and factor == 1:
+        from lpadp.exact.finishing import finishing_policy
+
+        own = value if isinstance(value, CompiledValue) else checked_value(model, value)
+        if (finishing := finishing_policy(model, own)) is not None:
+            return finishing
     if not isinstance(value, CompiledValue):
         value = checked_value(model, value)
         if not isinstance(model, TabularMDP) or model.horizon is not None:

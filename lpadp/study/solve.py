@@ -8,7 +8,7 @@ from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.methods import Method, own_methods
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
 
 # Each method is imported when it is used, which keeps the others out of a command's start-up.
@@ -84,8 +84,7 @@ def bound(
     model: Model, *, time_limit: float | None = None, progress: ProgressCallback | None = None
 ) -> Bound | None:
     """The best bound on the optimum that the model can prove for itself, if it can prove any."""
-    if not isinstance(model, Model):
-        raise InputError(f"a bound needs a model, such as lpadp.load('four-queue'), not {model!r}")
+    require_model(model)
     budget = Budget(time_limit, progress)
     return model.prove_bound(budget) if isinstance(model, ProvesBound) else None
 
@@ -121,6 +120,7 @@ def solve(
     `prove=False`.
     """
     budget = Budget(time_limit, progress)
+    require_model(model)
     name = method_named(model, method)
     if name == "auto":
         solver = _imported("lpadp.study.auto", "solve_automatically")
