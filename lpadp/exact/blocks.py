@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from lpadp.exact.problem import Successors
 from lpadp.mdp.arrays import FloatArray, IndexArray
 from lpadp.mdp.compiled import Record, kernel, record, signed
+from lpadp.mdp.rows import short_loop
 
 Singles = NDArray[np.float32]
 
 _STATES_PER_BLOCK = 15_000
 _LONGEST_SEARCH = 24
 """Past this many entries, finding a row's mirror entry costs more than a better pivot saves."""
+_SAMPLES, _PRIME, _SLACK = 256, 2654435761, 1.05
 _ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 
 
@@ -59,6 +61,7 @@ class Block(NamedTuple):
         total = 0.0
         entry, end = np.uint64(self.cuts[first_cut]), np.uint64(self.cuts[end_cut])
         while entry < end:
+            short_loop()
             total += self.weights[entry] * vector[self.columns[entry]]
             entry += _ONE
         return total
@@ -88,6 +91,7 @@ class Block(NamedTuple):
             beyond = end - first > 3 and self.columns[end - 1] > self.first + row
             if end - first <= _LONGEST_SEARCH and not beyond:
                 for mirror in range(first, end):
+                    short_loop()
                     if self.columns[mirror] == self.first + row:
                         back = self.weights[mirror] * self.inverse_pivots[other]
                         pivot -= np.float64(self.weights[entry]) * back
@@ -108,6 +112,7 @@ def _fill(
         # Earlier columns go straight in. The others wait at the front of the scratch.
         begun, waiting, outside = filled, np.uint64(0), False
         for entry in range(np.uint64(length)):
+            short_loop()
             column, weight = signed(columns[entry]), discount * chances[entry]
             if weight > 0 and first <= column < state:
                 filled = block.put(filled, column, weight)
@@ -117,6 +122,7 @@ def _fill(
                 waiting += _ONE
         block.cuts[3 * row + 1] = filled
         for back in range(waiting):  # Nearest neighbours last, since the solves wait for them.
+            short_loop()
             column = signed(columns[waiting - _ONE - back])
             if not outside or first <= column < first + count:
                 filled = block.put(filled, column, chances[waiting - _ONE - back])
@@ -127,23 +133,40 @@ def _fill(
         block.cuts[3 * row + 3] = filled
         moving = 0.0
         for entry in range(begun, filled):
+            short_loop()
             moving += block.weights[entry]
         block.diagonal[row] = chain.diagonal(state, discount, moving)
         block.inverse_pivots[row] = 1 / block.pivot(row)
     return count, 0
 
 
-def filled(block: Block, chain: Record, discount: float) -> Block:
-    """The block with this chain's rows, in new arrays if they need more room."""
-    count, longest = len(block.diagonal), 256
+@kernel
+def _room(chain: Successors, first: int, end: int, columns: IndexArray, chances: FloatArray) -> int:
+    """About how many entries these rows have off the diagonal, from a sample of them."""
+    total = longest = 0
+    samples = min(end - first, _SAMPLES)
+    for sample in range(samples):
+        state = first + sample * _PRIME % (end - first)
+        moves = length = chain.successors(state, columns, chances)
+        for entry in range(length if length <= len(columns) else 0):
+            moves -= signed(columns[entry]) == state
+        total, longest = total + moves, max(longest, moves)
+    return int(min(_SLACK * total / samples, longest) * (end - first)) + len(columns)
+
+
+def filled(block: Block | None, rows: range, chain: Record, discount: float) -> Block:
+    """A block of these rows of the chain. It takes over the arrays of `block` if they have room."""
+    scratch = np.empty(256, np.uint32), np.empty(256)
+    if block is None:
+        block = Block.empty(rows.start, rows.stop, _room(chain, rows.start, rows.stop, *scratch))
     while True:
-        scratch = np.empty(longest, np.uint32), np.empty(longest)
         done, length = _fill(chain, discount, block, *scratch)
-        if done == count:
+        if done == len(rows):
             return block
-        if length > longest:
-            longest = 2 * length
+        if length > len(scratch[0]):
+            scratch = np.empty(2 * length, np.uint32), np.empty(2 * length)
         else:
-            room = len(block.columns)
-            room = int(room * min(1.05 * count / max(done, 1), 2)) + 2 * length
-            block = Block.empty(block.first, block.first + count, room)
+            growth = min(_SLACK * len(rows) / max(done, 1), 2)
+            room = int(len(block.columns) * growth) + 2 * length
+            del block  # Its memory goes before the next one's comes.
+            block = Block.empty(rows.start, rows.stop, room)

@@ -6,6 +6,7 @@ removes the eigenvalue 1 − discount, which would otherwise set the pace.
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from lpadp.mdp.parallel import in_parallel
 
 BYTES_PER_STATE, BYTES_PER_ENTRY = 52, 8
 _CONVERGED, _DIVERGED, _LEAST_ANGLE = 1e-7, 1e8, 0.7
+_WISHFUL_STEPS = 4
 _FAR_SIGHTED = 0.95
 """Past this discount, a small residual can still hide an error that misleads the policy."""
 
@@ -81,6 +83,8 @@ class _Vectors(NamedTuple):
     p: Singles
     v: Singles
     t: Singles
+    scale: float
+    """The unit of all but x, chosen so that float32 can hold them."""
 
 
 @inlined
@@ -124,7 +128,7 @@ def _advance(
     """
     total = shadow = square = 0.0
     for i in range(np.uint64(block.first), np.uint64(block.first + len(block.diagonal))):
-        w.x[i] += length * w.z[i]
+        w.x[i] += w.scale * length * w.z[i]
         w.r[i] = entry = w.r[i] - length * (product[i] - mean)
         total += _shadow(i)
         shadow += entry * _shadow(i)
@@ -137,22 +141,28 @@ def _advance(
 class ChainSolver:
     """Keeps its memory from one policy to the next."""
 
-    def __init__(self, count: int, row_length: float, relative: bool) -> None:
+    def __init__(self, count: int, relative: bool) -> None:
         self._count, self._relative = count, relative
         pieces = block_count(count)
         ends = pairwise(count * i // pieces for i in range(pieces + 1))
-        room = min(row_length, 64)
-        self._blocks = [Block.empty(a, b, int(room * (b - a)) + 256) for a, b in ends]
-        self._x, self._z = np.empty(count), np.zeros(count)
-        self._p, self._v, self._t = np.zeros((3, count), np.float32)
+        self._rows = [range(first, end) for first, end in ends]
+        self._blocks: dict[int, Block] = {}
+        self._z, self._t = np.zeros(count), np.zeros(count, np.float32)
+
+    @cached_property
+    def _directions(self) -> tuple[FloatArray, Singles, Singles]:
+        """x, p and v, which `smooth` does without."""
+        count = self._count
+        return np.empty(count), np.empty(count, np.float32), np.empty(count, np.float32)
 
     def _each(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Run a kernel on every block, and add up its results in a fixed order."""
-        if len(self._blocks) == 1:
+        if len(self._rows) == 1:
             return work(self._blocks[0], *arguments)
+        numbers = range(len(self._rows))
         pieces = in_parallel(
-            lambda some: [work(block, *arguments) or () for block in self._blocks[some]],
-            len(self._blocks),
+            lambda some: [work(self._blocks[i], *arguments) or () for i in numbers[some]],
+            len(numbers),
         )
         return [sum(terms) for terms in zip(*(r for piece in pieces for r in piece), strict=True)]
 
@@ -161,44 +171,49 @@ class ChainSolver:
 
         def work(some: slice) -> None:
             for number in range(some.start, some.stop):
-                self._blocks[number] = filled(self._blocks[number], chain(), discount)
+                self._blocks[number] = filled(
+                    self._blocks.pop(number, None), self._rows[number], chain(), discount
+                )
 
-        in_parallel(work, len(self._blocks))
+        in_parallel(work, len(self._rows))
 
     def absorbs(self) -> bool:
         """Whether the loaded chain has a state that it never leaves."""
-        return any((block.cuts[3::3] == block.cuts[:-1:3]).any() for block in self._blocks)
+        return any((block.cuts[3::3] == block.cuts[:-1:3]).any() for block in self._blocks.values())
 
-    def _vectors(self, residual: FloatArray) -> tuple[_Vectors, float]:
-        """The residual is scaled to 1, so that float32 can hold it in any units."""
+    def _vectors(self, residual: FloatArray, x: FloatArray, p: Singles, v: Singles) -> _Vectors:
         scale = float(max(residual.max(), -residual.min())) or 1.0
         residual /= scale
-        w = _Vectors(self._x, residual, self._z, self._p, self._v, self._t)
-        for vector in (w.x, w.z, w.p, w.v):
+        for vector in (self._z, p, v):
             vector.fill(0)
-        return w, scale
+        return _Vectors(x, residual, self._z, p, v, self._t, scale)
 
-    def smooth(self, residual: FloatArray, steps: int) -> FloatArray:
-        """Plain steps with the factor. From a residual of one sign, they never overshoot."""
-        w, scale = self._vectors(residual)
-        self._each(_advance, w, w.v, 0.0, 0.0, True)
+    def smooth(self, values: FloatArray, residual: FloatArray, steps: int) -> None:
+        """Add plain steps with the factor. From a residual of one sign, they never overshoot."""
+        w = self._vectors(residual, values, self._t, self._t)
+        self._each(_advance, w, w.t, 0.0, 0.0, True)
         for _ in range(steps - 1):
             self._each(_multiply, w, w.t)
             self._each(_advance, w, w.t, 0.0, 1.0, True)
-        self._x += w.z
-        self._x *= scale
-        return self._x
+        values += np.multiply(w.z, w.scale, out=w.z)
 
     def solve(
-        self, residual: FloatArray, reduction: float, most_steps: int, budget: Budget
+        self,
+        residual: FloatArray,
+        reduction: float,
+        most_steps: int,
+        budget: Budget,
+        wish: float = 1.0,
     ) -> FloatArray | None:
         """An x that shrinks the residual's norm by `reduction`, or as far as the steps allow.
 
+        A few steps go on to the reduction `wish`, where that is finer.
         The residual is overwritten. None means that it did not shrink.
         """
         if self._relative:
             residual -= residual.mean()
-        w, scale = self._vectors(residual)
+        w = self._vectors(residual, *self._directions)
+        w.x.fill(0)
         share = self._relative / self._count
         shadow_sum, rho, initial = self._each(_advance, w, w.v, 0.0, 0.0, False)
         square, goal, beta, omega, v_mean = initial, initial * reduction**2, 0.0, 0.0, 0.0
@@ -223,12 +238,10 @@ class ChainSolver:
             omega /= t_square
             _, next_rho, square = self._each(_advance, w, w.t, share * total, omega, False)
             tired = step >= most_steps and square < initial / 4
+            wishing = step < _WISHFUL_STEPS and square > initial * wish**2
             # Steps that gain a digit each cost less than the round that they may save.
-            enough = square <= goal and not ample < square < before / 100
+            enough = square <= goal and not (wishing or ample < square < before / 100)
             if enough or not (rho and omega) or tired or budget.spent:
                 break
             beta, rho = next_rho / rho * alpha / omega, next_rho
-        if not square < initial:
-            return None
-        self._x *= scale
-        return self._x
+        return w.x if square < initial else None

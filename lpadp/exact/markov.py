@@ -71,7 +71,7 @@ class System:
         count = len(self._diagonal)
         diagonal = self._leaving + rounded @ np.ones(count) + self._padding(1e-9)
         chain = _Explicit(sparse_rows(csr_array(rounded.T) if transposed else rounded), diagonal)
-        solver = ChainSolver(count, 1 + rounded.nnz // count, relative=False)
+        solver = ChainSolver(count, relative=False)
         solver.load(lambda: chain, 1.0)
         return lambda residual: solver.solve(residual, 1e-5, 500, self._budget)
 

@@ -18,9 +18,13 @@ _CHAIN_BYTES = 1.3e9
 """Past this, a problem that stores no matrix stores only part of a policy's at a time."""
 _SLOW = 0.75
 """Sweeps that shrink the residual by less than this lose to BiCGSTAB."""
-_ROUGH_SWEEPS, _ROUGH = 0.03, 0.1
+_ROUGH = 0.1
 """How far the residual of a policy that is still changing is brought down."""
-_ROUGH_STEPS = 50
+_ROUGH_STEPS = _MOST_SWEEPS = 50
+_OPENING_ROUNDS, _OPENING_SWEEPS = 3, 4
+"""The first policies are guesses, whose distant future misleads more than it informs."""
+_JUMP = 100
+"""A residual that grows this many times over shows that rough evaluations misled the policy."""
 _PASSES, _SMOOTHING = 2, 8
 _SETTLED, _RESTLESS = 0.002, 0.2
 """Shares of the states whose choice changes in a round."""
@@ -40,25 +44,29 @@ def value_iteration(now: Iterate) -> None:
 class Sweeps:
     """Modified policy iteration: a number of steps under the greedy policy."""
 
-    def __init__(self, most: int = 50) -> None:
-        self._most, self._spare = most, np.empty(0)
+    def __init__(self) -> None:
+        self._spare = np.empty(0)
 
     def __call__(self, now: Iterate) -> None:
-        self.run(now, now.allowed / 4, _share(now))
+        # Under total cost, values that are too low can favour a policy that never ends.
+        safe = now.goal.relative or now.sweep.high <= now.noise
+        self.run(now, now.allowed / 4, _share(now), _MOST_SWEEPS if safe else 1)
 
-    def run(self, now: Iterate, target: float, share: float, slow: float = np.inf) -> float:
+    def run(self, now: Iterate, target: float, share: float, most: int, slow: float = 0.0) -> float:
         """Sweep until the spread is down to `target`, or shrinks by less than `slow` a sweep."""
         table, goal = now.problem, now.goal
         assert isinstance(table, Table)
         if not len(self._spare):
             self._spare = np.empty(table.count)
         centre, spread = now.centre, now.spread
-        for done in range(self._most):
+        for done in range(most):
             given = now.choices, now.residual, centre, goal.discount, share, now.values, self._spare
             low, high = table.follow(*given)
             now.residual, self._spare = self._spare, now.residual
-            centre, spread = goal.centre(low, high), goal.spread(low, high)
-            if spread <= target or spread > now.spread * slow ** (done - 0.5):
+            before, centre, spread = spread, goal.centre(low, high), goal.spread(low, high)
+            # Sweeps that gain a digit each cost less than the round that they may save.
+            enough = spread <= target and not now.allowed / 4 < spread < before / 10
+            if enough or (slow and spread > now.spread * slow ** (done - 1.5)):
                 break
         return spread
 
@@ -75,11 +83,14 @@ class Evaluation:
         self._solver: krylov.ChainSolver | None = None
         self._stopping, self._held_up = 1e-4, 0.0
         self._most_steps = 1000 if exact else _ROUGH_STEPS
-        self._failures = 0
+        self._failures, self._lowest, self._misled = 0, np.inf, False
 
     def __call__(self, now: Iterate) -> None:
         discount = now.goal.discount
-        if discount == 1:
+        if discount < 1:
+            self._lowest = min(self._lowest, now.spread)
+            self._misled |= now.spread > _JUMP * self._lowest
+        else:
             if now.spread <= 3 * self._held_up:
                 self._stopping = max(self._stopping / 30, 1e-15)
             discount -= self._stopping
@@ -99,24 +110,28 @@ class Evaluation:
             krylov.eliminate(problem.chain(now.choices), discount, now.residual)
             return now.residual
         solver = self.loaded(now, discount)
-        return solver.solve(now.residual, self._reduction(now), self._most_steps, now.budget)
+        enough = min(0.1 * now.allowed / now.spread, 0.1)
+        # What is left of the residual comes back in the values, 1 / (1 − discount) times as large.
+        wish = max(10 * (1 - discount), enough) if now.goal.discount < 1 else 1.0
+        reduction = self._reduction(now, enough)
+        return solver.solve(now.residual, reduction, self._most_steps, now.budget, wish)
 
     def loaded(self, now: Iterate, discount: float) -> krylov.ChainSolver:
         problem = now.problem
         if self._solver is None:
-            self._solver = krylov.ChainSolver(problem.count, problem.row_length, now.goal.relative)
+            self._solver = krylov.ChainSolver(problem.count, now.goal.relative)
         self._solver.load(lambda: problem.chain(now.choices), discount)
         return self._solver
 
     def absorbs(self) -> bool:
         return self._solver is not None and self._solver.absorbs()
 
-    def _reduction(self, now: Iterate) -> float:
+    def _reduction(self, now: Iterate, enough: float) -> float:
         """A policy that is still changing is not worth evaluating well."""
         if self._exact:
             return 1e-6
-        enough = min(0.1 * now.allowed / now.spread, 0.1)
-        return max(min(_ROUGH, 10 * _changing(now)) * 0.5 ** (now.idle // 8), enough, 1e-6)
+        rough = 0.0 if self._misled else min(_ROUGH, _changing(now)) * 0.5 ** (now.idle // 8)
+        return max(rough, enough, 1e-6)
 
     def _recover(self, now: Iterate) -> None:
         """Value iteration cannot fail, so take more of it each time that BiCGSTAB does."""
@@ -155,8 +170,11 @@ class Adaptive:
             self._descend(now, problem)
             return
         if self._sweeps is not None and problem.count > _TINY:
-            target = max(now.spread * min(_ROUGH_SWEEPS, _changing(now)), now.allowed / 4)
-            if self._sweeps.run(now, target, 1.0, _SLOW) <= target:
+            target = max(now.spread * min(_ROUGH, _changing(now)), now.allowed / 4)
+            if now.rounds <= _OPENING_ROUNDS:
+                self._sweeps.run(now, target, 1.0, _OPENING_SWEEPS)
+                return
+            if self._sweeps.run(now, target, 1.0, _MOST_SWEEPS, _SLOW) <= target:
                 return
             self._sweeps = None
         self._evaluation(now)
@@ -206,7 +224,7 @@ class Adaptive:
             now.back_up()
         now.residual -= now.sweep.high if now.goal.relative else 0.0
         solver = self._evaluation.loaded(now, min(now.goal.discount, 1 - 1e-6))
-        now.values += solver.smooth(now.residual, _SMOOTHING)
+        solver.smooth(now.values, now.residual, _SMOOTHING)
 
 
 def _changing(now: Iterate) -> float:

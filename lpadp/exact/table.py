@@ -10,9 +10,11 @@ from lpadp.exact.problem import Choices, Problem, Successors, Sweep
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
 from lpadp.mdp.compiled import Record, inlined, kernel, record, signed
 from lpadp.mdp.parallel import in_parallel
-from lpadp.mdp.rows import sparse_rows, stochastic
+from lpadp.mdp.rows import short_loop, sparse_rows, stochastic
 
 _ENTRIES_PER_THREAD = 120_000
+_SHORT_ROW = 32
+"""Reading a row this short costs less than a mispredicted test of whether to read it."""
 _AHEAD, _CACHED_ENTRIES = 24, 1_500_000
 
 
@@ -29,11 +31,18 @@ def _expectation(rows: Record, row: int, values: FloatArray) -> float:
 
 @inlined
 def _best(
-    rows: Record, costs: FloatArray, first: int, end: int, values: FloatArray, discount: float
+    rows: Record,
+    costs: FloatArray,
+    first: int,
+    end: int,
+    values: FloatArray,
+    discount: float,
+    floor: float,
 ) -> tuple[float, int]:
+    """No option scores less than its cost plus `floor`, so many rows need not be read."""
     least, best = np.inf, first
     for option in range(first, end):
-        if costs[option] < np.inf:
+        if costs[option] < np.inf and (floor == -np.inf or costs[option] + floor < least):
             score = costs[option]
             if discount:
                 score += discount * _expectation(rows, option, values)
@@ -50,6 +59,7 @@ def _backup(
     values: FloatArray,
     own: FloatArray,
     discount: float,
+    floor: float,
     residual: FloatArray,
     choices: Choices,
     first: int,
@@ -58,7 +68,7 @@ def _backup(
     low, high, least, most, changed = np.inf, -np.inf, np.inf, -np.inf, 0
     for state in range(np.uint64(first), np.uint64(end)):
         last = starts[state + np.uint64(1)]
-        score, choice = _best(rows, costs, starts[state], last, values, discount)
+        score, choice = _best(rows, costs, starts[state], last, values, discount, floor)
         residual[state] = excess = score - own[state]
         changed += choice != choices[state, 0]
         choices[state, 0] = choice
@@ -80,7 +90,8 @@ def _relax(
     step: int,
 ) -> None:
     for state in range(first, end, step):
-        score = _best(rows, costs, starts[state], starts[state + 1], values, discount)[0]
+        options = starts[state], starts[state + 1]
+        score = _best(rows, costs, options[0], options[1], values, discount, -np.inf)[0]
         values[state] = min(values[state], score - gain)
 
 
@@ -130,9 +141,11 @@ class _ChosenRows(NamedTuple):
         if signed(end - first) <= len(columns):
             mass = 0.0
             for entry in range(first, end):
+                short_loop()
                 mass += rows.entries[entry]
             scale = 1 / mass
             for entry in range(first, end):
+                short_loop()
                 columns[entry - first] = rows.column(first, entry)
                 chances[entry - first] = scale * rows.entries[entry]
         return signed(end - first)
@@ -204,7 +217,9 @@ class Table(Problem):
         residual: FloatArray,
         choices: Choices,
     ) -> Sweep:
-        given = self.rows, self.starts, self.costs, values, own, discount, residual, choices
+        screen = discount and self.row_length > _SHORT_ROW
+        floor = discount * float(values[values.argmin()]) if screen else -np.inf
+        given = self.rows, self.starts, self.costs, values, own, discount, floor, residual, choices
         return Sweep.merged(
             in_parallel(
                 lambda part: _backup(*given, part.start, part.stop), self.count, self._grain
@@ -236,4 +251,5 @@ class Table(Problem):
         given = self.rows, self.starts, choices, residual, centre, discount, share, values, after
         grain = 1 + int(_ENTRIES_PER_THREAD / (self.row_length + 4))
         pieces = in_parallel(lambda part: _follow(*given, part.start, part.stop), self.count, grain)
-        return min(low for low, _ in pieces), max(high for _, high in pieces)
+        lows, highs = zip(*pieces, strict=True)
+        return min(lows), max(highs)

@@ -43,7 +43,7 @@ class Windows:
     def __init__(self, problem: Problem, excess: float) -> None:
         self.count = math.ceil(_OVERLAP * excess)
         self._size = int(_OVERLAP * problem.count / self.count)
-        self._solver = ChainSolver(self._size, problem.row_length, relative=False)
+        self._solver = ChainSolver(self._size, relative=False)
 
     def improve(self, now: Iterate) -> None:
         problem = now.problem

@@ -30,6 +30,18 @@ def _prefetch(typing_context: Any, array: Any, position: Any) -> Any:
     return types.none(array, types.int64), generate
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def short_loop(typing_context: Any) -> Any:
+    """Keep the enclosing loop as written. Over a few entries, SIMD and unrolling only cost time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=("convergent", "nounwind"))
+        return context.get_dummy_value()
+
+    return types.none(), generate
+
+
 @record()
 class SparseRows(NamedTuple):
     """CSR with unsigned indices. A row may repeat a column, and sums to 1 only roughly."""

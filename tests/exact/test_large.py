@@ -125,3 +125,30 @@ def test_a_horizon_cut_short_says_so(monkeypatch):
     solution = lpadp.solve_exact(lpadp.TabularMDP(P, costs, horizon=9))
     assert (solution.status, solution.bound) == ("interrupted", None)
     np.testing.assert_array_equal(solution.policy(np.arange(16)), expected.policy(np.arange(16)))
+
+
+def test_a_long_chain_with_a_far_horizon_settles_in_few_rounds():
+    """Stock drains slowly, so a rough evaluation can make it pay to order at any level."""
+    count, orders, demand = 8000, 3 * np.arange(4), np.arange(7)
+    level = np.arange(count)[:, None] + orders
+    left = np.clip(level[:, :, None] - demand, 0, count - 1).ravel()
+    P = scipy.sparse.csr_array((np.full(len(left), 1 / 7), left, np.arange(0, len(left) + 1, 7)))
+    lost = np.maximum(demand - level[:, :, None], 0).mean(axis=2)
+    costs = 15.0 * (orders > 0) + orders + 0.1 * level + 10 * lost
+    solution = lpadp.solve_exact(lpadp.TabularMDP(P, costs, discount=0.9999), max_iterations=12)
+    assert solution.status == "solved"
+
+
+def test_long_rows_that_go_unread_hide_no_better_action():
+    rng = np.random.default_rng(7)
+    P = rng.dirichlet(np.full(60, 0.05), (60, 8))
+    rewards = rng.normal(size=(60, 8)) + 3 * rng.normal(size=(60, 1))
+    solution = lpadp.solve_exact(lpadp.TabularMDP(P, rewards=rewards, discount=0.9), 1e-10)
+    best = (rewards + 0.9 * P @ solution.values).max(axis=1)
+    np.testing.assert_allclose(solution.values, best, atol=1e-7)
+
+
+def test_modified_policy_iteration_takes_many_sweeps_a_round():
+    model = lpadp.TabularMDP(*walk(15, seed=8), discount=0.99)
+    plain, modified = (lpadp.solve_exact(model, method=m).iterations for m in ("vi", "mpi"))
+    assert modified < plain / 10
