@@ -10,7 +10,7 @@ from lpadp.exact.problem import Problem, require_memory
 from lpadp.exact.tabulate import finite_space, most_listed, out_of_time, patience
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
-from lpadp.mdp.enumeration import Search, next_states
+from lpadp.mdp.enumeration import Search, next_states, seems_unbounded
 from lpadp.mdp.errors import ModelError, SolveError
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Status
@@ -55,7 +55,11 @@ def schedule_of(model: Model, budget: Budget) -> list[Space] | None:
     # A state that no run can be in at some time may break the model there, and that is no fault.
     if not model.varies_with_time:
         try:
-            if (search := Search(model)).run(patience(model), budget):
+            search, glance = Search(model), patience(model) // 50
+            endless = not search.run(glance, budget) and seems_unbounded(
+                model, search.states[-1], glance
+            )
+            if not endless and search.run(patience(model), budget):
                 return [Space(search.index)] * (horizon + 1)
         except ModelError:
             pass
