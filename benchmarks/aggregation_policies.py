@@ -115,7 +115,7 @@ def curved(cases):
 
 def four_queue(budgets):
     for size in budgets or (5_000, 50_000):
-        automatic("four-queue", int(size), 400_000)
+        automatic("four-queue", int(size), 800_000)
 
 
 if __name__ == "__main__":

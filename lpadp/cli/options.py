@@ -10,8 +10,9 @@ Instance = Annotated[
 Method = Annotated[
     str,
     typer.Option(
-        help="auto, alp, aggregation, exact, avi, q-learning, sarsa, api-td, api-lstd, api-lspe, "
-        "actor-critic, policy-gradient, rollout, or one of the family's own."
+        help="auto, alp, aggregation, exact, bellman, improvement, direct-search, avi, q-learning, "
+        "sarsa, api-td, api-lstd, api-lspe, actor-critic, policy-gradient, rollout, "
+        "or one of the family's own."
     ),
 ]
 TimeLimit = Annotated[

@@ -26,7 +26,7 @@ def working() -> Iterator[ProgressCallback]:
         phases.add(progress.phase)
 
     try:
-        with console.status("Starting (a first run compiles for a few seconds)") as status:
+        with console.status("Starting (a first run also compiles)") as status:
             yield report
     except (LpadpError, MemoryError) as error:
         message = str(error) if isinstance(error, LpadpError) else "out of memory"

@@ -31,12 +31,10 @@ class RacedSolution(Solution):
     attempts: tuple[Attempt, ...]
 
     def describe(self) -> list[str]:
-        """The winner, and the best figure of each kind of attempt."""
-        best: dict[str, float] = {}
-        for attempt in sorted(self.attempts, key=lambda each: self.model.sign * each.figure):
-            best.setdefault(attempt.name.split(" on <")[0], attempt.figure)
-        kinds = ", ".join(f"{name} {figure:.4g}" for name, figure in list(best.items())[:_SHOWN])
-        tried = [f"tried {len(self.attempts)} policies; in the search, {kinds}"] * bool(best)
+        """The winner and the kinds of attempt, whose rough figures are no estimates to show."""
+        names = dict.fromkeys(attempt.name.split(" on <")[0] for attempt in self.attempts)
+        tried = [f"tried {len(self.attempts)} policies: {', '.join(list(names)[:_SHOWN])}"]
+        tried = [line + ", …" * (len(names) > _SHOWN) for line in tried if names]
         return [f"chose {self.winner}", *tried, f"to repeat: {self.repeat}"]
 
 
