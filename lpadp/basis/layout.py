@@ -210,7 +210,9 @@ class Layout:
         self._pairs_only = fixed(ranks if ranks <= 2 and not len(linked) else 0)
 
         widest = max(len(products.coordinates), self._slot_count)
-        self._factor_table = products.factor_table(min(_MOST_LEVELS, _TABLE_ENTRIES // widest))
+        table = products.factor_table(min(_MOST_LEVELS, _TABLE_ENTRIES // widest))
+        # A growing exponential overflows far out, and would spoil other coordinates' entries.
+        self._factor_table = table[np.logical_and.accumulate((np.abs(table) < 1e150).all(axis=1))]
         self._slot_factors = np.full(ranks * dimension, -1, np.int64)
         self._slot_factors[list(slots.values())] = list(slots)
         padded = np.pad(self._factor_table, ((0, 0), (0, 1)))  # So that factor −1 is zero.
