@@ -8,6 +8,7 @@ from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.tabular import TabularMDP
 
 _NAMED_STATES = 5
 
@@ -27,6 +28,13 @@ class ExactSolution(Solution):
     """A proved limit on the error of every value or, under average cost, of every gain."""
     gains: FloatArray | None = None
     """Where the optimal gain differs between states, that of each of `states`."""
+
+    @property
+    def values(self) -> FloatArray | None:
+        """For a tabular model, the value of every state at time 0."""
+        if isinstance(self.model, TabularMDP) and self.value.trusted is None:
+            return self.value.table[: self.model.state_count].copy()
+        return super().values
 
     @property
     def states(self) -> IntArray:

@@ -40,10 +40,11 @@ def out_of_time(model: Model) -> SolveError:
 def finite_space(model: Model, budget: Budget) -> Space | None:
     """The model's box, or else the states that the start leads to. None if they seem endless."""
     if model.box is not None:
-        if not model.box.is_finite:
+        if (size := model.box.size) == float("inf"):
             return None
-        needed = min(model.box.size, 10**300) * (16 + 4 * model.parts + 8 * model.action_size)
-        require_memory(needed, f"the {min(model.box.size, 10**300):.3g} states of {model.name}")
+        size = min(size, 10**300)
+        needed = size * (16 + 4 * model.parts + 8 * model.action_size)
+        require_memory(needed, f"the {size:.3g} states of {model.name}")
         return Space(model.box)
     known = getattr(model, "state_count", 0)
     require_memory(min(known, 10**300) * _LISTED_BYTES, f"listing the states of {model.name}")
