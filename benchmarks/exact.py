@@ -102,7 +102,8 @@ def compare(name, P, costs, discount, give_up, memory):
         f"{more:>2}{limit / own_time:>5.1f}  {best or ''!s:13}"
     )
     if memory:
-        peer = peak_megabytes(lambda: theirs(*(best or settings[0]), 2 * own_time))
+        # The peer peaks in its second round or later, so it gets as long as when it was timed.
+        peer = peak_megabytes(lambda: theirs(*(best or settings[0]), 1.2 * limit))
         line += f"{peak_megabytes(ours):>8.1f}{peer:>8.1f}"
     print(line, flush=True)
 
