@@ -20,11 +20,6 @@ from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Polynomial
 from lpadp.mdp.criterion import Criterion
 
-CASES = {
-    "four": ("four-queue", 3, 40_000, 0.99),
-    "eight": ("eight-queue", 2, 5_000, 0.995),
-    "eight-cubic": ("eight-queue", 3, 5_000, 0.995),
-}
 DUAL_SIMPLEX, PRIMAL_SIMPLEX = 1, 4
 WAYS = [
     (form, {"solver": solver, "simplex_strategy": strategy, "presolve": presolve})
@@ -32,6 +27,12 @@ WAYS = [
     for form in ("dual", "primal")
     for solver, strategy in (("simplex", PRIMAL_SIMPLEX), ("simplex", DUAL_SIMPLEX), ("ipm", 1))
 ]
+CASES = {
+    "four": ("four-queue", 3, 40_000, 0.99),
+    "eight": ("eight-queue", 2, 5_000, 0.995),
+    # Presolve only loses on the other two, and here each way runs for many seconds.
+    "eight-cubic": ("eight-queue", 3, 5_000, 0.995, 25, WAYS[:6]),
+}
 
 
 def whole_lp(model, basis, states, discount):
@@ -74,7 +75,8 @@ def peer(matrix, costs, objective, form, options, seconds):
     return time.perf_counter() - began, abs(highs.getObjectiveValue())
 
 
-def run(name, degree, count, discount, ways=WAYS):
+def run(name, degree, count, discount, patience=100, ways=WAYS):
+    """A way is stopped once it has taken `patience` times as long as we did."""
     model, basis = lpadp.load(name), Polynomial(degree)
     states = np.random.default_rng(0).geometric(0.05, (count, model.dimension)) - 1
     ours, solution = best_time(
@@ -83,9 +85,12 @@ def run(name, degree, count, discount, ways=WAYS):
     lp = whole_lp(model, basis, states, discount)
     best = (math.inf, math.nan, None)
     for way in ways:
-        seconds, objective = peer(*lp, *way, min(best[0], 120.0))
+        seconds, objective = peer(*lp, *way, min(best[0], patience * ours))
         if seconds < best[0]:
             best = seconds, objective, way
+    if best[2] is None:
+        print(f"{name}, {lp[0].shape}: ours {ours * 1e3:.1f} ms, over {patience} times faster")
+        return
     print(
         f"{name}, {lp[0].shape[0]:,} × {lp[0].shape[1]}: ours {ours * 1e3:.1f} ms, "
         f"whole matrix {best[0]:.2f} s, {best[0] / ours:.0f} times; objectives differ by "
