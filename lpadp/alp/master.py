@@ -4,10 +4,10 @@ import numpy as np
 
 from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.alp.scaling import Scaling, dense, divided, norms
+from lpadp.alp.unlike import pick_unlike
 from lpadp.lp import LinearProgram, Outcome
 from lpadp.lp.highs import SMALLEST_ENTRY, Matrix
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.compiled import kernel
+from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.errors import SolveError
 
 _FIRST_BOX, _BOX_GROWTH, _LARGEST_BOX = 1e2, 100.0, 1e10
@@ -30,20 +30,6 @@ _OPTIONS: dict[str, str | float] = {
 
 class Unbounded(SolveError):
     """The rows leave the objective unbounded."""
-
-
-@kernel
-def _pick_unlike(cosines: FloatArray, order: IntArray, limit: float, picked: IntArray) -> int:
-    """Take rows in order, passing over those nearly parallel to one taken. Return the count."""
-    count = 0
-    for row in order:
-        unlike = True
-        for earlier in range(count):
-            unlike &= cosines[row, picked[earlier]] < limit
-        if unlike and count < len(picked):
-            picked[count] = row
-            count += 1
-    return count
 
 
 class Master:
@@ -118,7 +104,7 @@ class Master:
         order = np.argsort(-depths, kind="stable")[: np.count_nonzero(depths > 2 * unseen)]
         picked = order[: self.rows_per_round].copy()
         if len(order) and isinstance(matrix, np.ndarray):
-            picked = picked[: _pick_unlike(matrix @ matrix.T, order, _MOST_COSINE, picked)]
+            picked = picked[: pick_unlike(matrix @ matrix.T, order, _MOST_COSINE, picked)]
         if len(picked):
             self._drop_slack_rows()
             self._append(rows[picked], matrix[picked], lengths[picked])

@@ -78,14 +78,31 @@ def _is_ours(kind: Any) -> bool:
     return kind.instance_class.__module__.startswith("lpadp.") and all(map(_is_ours, kind))
 
 
+class _FilePerSignature(caching.IndexDataCacheFile):  # type: ignore[misc]
+    """Numba numbers its files in an index, where two processes can give two kernels one number."""
+
+    def _name(self, key: Any) -> str:
+        digest = hashlib.sha256(f"{self._source_stamp} {self._version} {key}".encode())
+        return f"{self._index_name.removesuffix('.nbi')}.{digest.hexdigest()[:24]}.nbc"
+
+    def save(self, key: Any, data: Any) -> None:
+        self._save_data(self._name(key), (key, data))
+
+    def load(self, key: Any) -> Any:
+        try:
+            saved_key, data = self._load_data(self._name(key))
+        except OSError:
+            return None
+        return data if saved_key == key else None
+
+
 class _KeyedCache(caching.FunctionCache):  # type: ignore[misc]
     """Numba's cache watches only a kernel's own file; this one is keyed on all of them."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file = caching.IndexDataCacheFile(
-            self.cache_path, f"{self._impl.filename_base}.{_source_digest()}", _source_digest()
-        )
+        name = self._impl.filename_base
+        self._cache_file = _FilePerSignature(self.cache_path, name, _source_digest())
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         # The digest does not cover another package's records.

@@ -1,9 +1,11 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lpadp
+from lpadp.mdp.compiled import _FilePerSignature
 
 
 def test_editing_a_function_that_a_cached_kernel_calls_takes_effect(tmp_path):
@@ -18,3 +20,13 @@ def test_editing_a_function_that_a_cached_kernel_calls_takes_effect(tmp_path):
     for answer in (1, 2):
         (copy / "inner.py").write_text(header + f"@inlined\ndef inner():\n    return {answer}\n")
         assert int(subprocess.check_output(command, cwd=tmp_path)) == answer
+
+
+def test_processes_that_fill_the_cache_at_once_keep_their_kernels_apart(tmp_path):
+    def save(number):
+        _FilePerSignature(tmp_path, "kernel", "stamp").save(("signature", number), number)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(save, range(200)))
+    cache = _FilePerSignature(tmp_path, "kernel", "stamp")
+    assert [cache.load(("signature", number)) for number in range(201)] == [*range(200), None]
