@@ -1,6 +1,22 @@
 """The command line. Nothing heavy is imported until a command runs."""
 
-from lpadp.cli.commands import app
+import typer
+
+from lpadp.cli.compare import compare
+from lpadp.cli.listing import list_instances
+from lpadp.cli.solve import solve
+from lpadp.cli.validate import validate
+
+app = typer.Typer(
+    help="Policies, measured costs and bounds for large Markov decision problems.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(solve)
+app.command()(compare)
+app.command()(validate)
+app.command("list")(list_instances)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import lpadp
 from lpadp.aggregation import Automatic
-from lpadp.cli.commands import app
+from lpadp.cli import app
 
 
 def test_criss_cross_reaches_its_published_optimum():

@@ -135,5 +135,5 @@ def test_an_encoded_expression_can_take_only_its_true_value(formula, reach):
 
 
 def test_ordinary_use_never_imports_pyomo():
-    code = "import sys, lpadp.cli.commands, lpadp.alp.solve; sys.exit('pyomo' in sys.modules)"
+    code = "import sys, lpadp.cli, lpadp.alp.solve; sys.exit('pyomo' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -26,7 +26,7 @@ from scipy import optimize
 from typer.testing import CliRunner
 
 import lpadp
-from lpadp.cli.commands import app
+from lpadp.cli import app
 from lpadp.models import NetworkRevenue
 from lpadp.models.revenue import read_network, recursion, subnetworks
 from lpadp.models.revenue.grouping import best_groups

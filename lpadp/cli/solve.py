@@ -1,0 +1,79 @@
+"""`lpadp solve`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import lpadp
+from lpadp.cli import options
+from lpadp.cli.terminal import show, show_json, working
+from lpadp.mdp.errors import InputError, positive_number
+from lpadp.mdp.files import check_writable
+
+if TYPE_CHECKING:
+    from lpadp.mdp.model import Model
+
+
+def _check_policy_out(model: "Model", instance: str, path: str) -> None:
+    """Refuse before the solve what would fail after it."""
+    from lpadp.formats.policies import table_states
+
+    target = check_writable(path)
+    if target.exists() and os.path.exists(instance) and target.samefile(instance):
+        raise InputError(f"--policy-out would overwrite the model in {instance}")
+    table_states(model)
+
+
+def solve(
+    instance: options.Instance,
+    method: options.Method = "auto",
+    time_limit: options.TimeLimit = None,
+    seed: options.Seed = 0,
+    discount: options.Discount = None,
+    horizon: options.Horizon = None,
+    criterion: options.CriterionName = None,
+    precision: options.Precision = 0.01,
+    heuristics: Annotated[bool, typer.Option(help="Measure the model's heuristics too.")] = True,
+    policy_out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write each state's action and value as CSV.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Find a policy, and measure it beside the usual heuristics."""
+    with working() as progress:
+        positive_number("precision", precision, below=1)
+        model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
+        from lpadp.mdp.policy import heuristics_of
+        from lpadp.report import summary
+
+        if policy_out is not None:
+            _check_policy_out(model, instance, policy_out)
+        solution = lpadp.solve(model, method, time_limit=time_limit, seed=seed, progress=progress)
+        if policy_out is not None:
+            lpadp.write_policy(solution, policy_out)
+        rivals = heuristics_of(model) if heuristics and solution.status != "interrupted" else {}
+        policies = {solution.method: solution, **rivals}
+        comparison = lpadp.compare(
+            model,
+            policies,
+            precision,
+            seed,
+            loser_precision=min(3 * precision, 0.99),
+            exact=True,
+            progress=progress,
+        )
+    if as_json:
+        show_json(
+            {
+                **summary.model_data(model),
+                **summary.solution_data(solution),
+                "policy_value": summary.estimate_data(comparison[solution.method]),
+                "gap": summary.number(summary.gap(solution, comparison[solution.method])),
+                "policies": summary.comparison_data(comparison),
+            }
+        )
+    else:
+        table = summary.comparison_table(model, comparison)
+        show(summary.model_text(model), summary.solution_text(solution), "", table)
+        show(*summary.gap_text(solution, comparison[solution.method]))
