@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 # Names load on first use, so that `lpadp --help` imports nothing heavy.
-_MODULES = ("aggregation", "alp", "basis", "learning", "models")
+_MODULES = ("aggregation", "alp", "basis", "learning", "models", "report")
 _HOMES = {
     "lpadp.aggregation.solve": ("solve_aggregate",),
     "lpadp.alp.pyomo_model": ("PyomoMDP",),
@@ -16,6 +16,9 @@ _HOMES = {
     "lpadp.formats.graphs": ("from_graph",),
     "lpadp.formats.instances": ("bundled", "load"),
     "lpadp.formats.policies": ("policy_table", "write_policy"),
+    "lpadp.formats.solutions": ("load_solution",),
+    "lpadp.report.page": ("write_report",),
+    "lpadp.study.sweep": ("Sweep", "sweep"),
     "lpadp.mdp.bound": ("Bound",),
     "lpadp.lp.step": ("Step", "positive_part"),
     "lpadp.improvement.bellman": ("solve_bellman",),
@@ -48,6 +51,7 @@ if TYPE_CHECKING:
     from lpadp import basis as basis
     from lpadp import learning as learning
     from lpadp import models as models
+    from lpadp import report as report
     from lpadp.aggregation.solve import solve_aggregate as solve_aggregate
     from lpadp.alp.pyomo_model import PyomoMDP as PyomoMDP
     from lpadp.alp.solve import solve_alp as solve_alp
@@ -60,6 +64,7 @@ if TYPE_CHECKING:
     from lpadp.formats.instances import load as load
     from lpadp.formats.policies import policy_table as policy_table
     from lpadp.formats.policies import write_policy as write_policy
+    from lpadp.formats.solutions import load_solution as load_solution
     from lpadp.improvement.bellman import solve_bellman as solve_bellman
     from lpadp.improvement.direct import direct_search as direct_search
     from lpadp.improvement.rollout import lookahead as lookahead
@@ -85,6 +90,7 @@ if TYPE_CHECKING:
     from lpadp.mdp.spending import CostBudget as CostBudget
     from lpadp.mdp.tabular import TabularMDP as TabularMDP
     from lpadp.mdp.truncation import truncated as truncated
+    from lpadp.report.page import write_report as write_report
     from lpadp.simulation.estimate import Estimate as Estimate
     from lpadp.simulation.evaluate import evaluate as evaluate
     from lpadp.simulation.policies import RandomPolicy as RandomPolicy
@@ -93,6 +99,8 @@ if TYPE_CHECKING:
     from lpadp.study.compare import compare as compare
     from lpadp.study.solve import bound as bound
     from lpadp.study.solve import solve as solve
+    from lpadp.study.sweep import Sweep as Sweep
+    from lpadp.study.sweep import sweep as sweep
     from lpadp.study.validate import Validation as Validation
     from lpadp.study.validate import validate as validate
 else:

@@ -3,8 +3,10 @@
 import typer
 
 from lpadp.cli.compare import compare
+from lpadp.cli.decide import decide
 from lpadp.cli.listing import list_instances
 from lpadp.cli.solve import solve
+from lpadp.cli.sweep import sweep
 from lpadp.cli.validate import validate
 
 app = typer.Typer(
@@ -16,6 +18,8 @@ app = typer.Typer(
 app.command()(solve)
 app.command()(compare)
 app.command()(validate)
+app.command()(sweep)
+app.command()(decide)
 app.command("list")(list_instances)
 
 

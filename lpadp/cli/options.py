@@ -28,3 +28,9 @@ Precision = Annotated[
     float, typer.Option(help="The 95% half-width to reach, relative to the mean.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Report = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Write the results and plots as one HTML page.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Dask cluster.")
+]

@@ -17,6 +17,17 @@ class Progress:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Trace:
+    """A figure that shows a method's convergence, and the seconds at which it was taken."""
+
+    name: str
+    seconds: tuple[float, ...]
+    figures: tuple[float, ...]
+    is_error: bool = False
+    """Whether it falls toward 0. Otherwise it is a cost or reward, in the user's units."""
+
+
 ProgressCallback = Callable[[Progress], None]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Trace
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.formulation import Formulation, HasFormulation
 from lpadp.mdp.model import Model
@@ -58,6 +59,8 @@ class Solution(HasFormulation):
     """The box on which an exact solve cut off an unbounded model."""
     prices: FloatArray | None = None
     """For each budget on a second cost, what one more unit of it would be worth."""
+    history: tuple[Trace, ...] = ()
+    """How the method converged."""
     formulation: Formulation | None = None
 
     @property

@@ -4,12 +4,14 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lpadp.exact.evaluate import evaluate_exact
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
+from lpadp.mdp.extras import require_extra
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, heuristics_of
 from lpadp.mdp.solution import Solution
@@ -23,6 +25,9 @@ from lpadp.simulation.evaluate import (
     measurements,
 )
 from lpadp.simulation.policies import random_actions
+
+if TYPE_CHECKING:
+    import pandas
 
 _EXACT_STATES, _EXACT_OUTCOMES = 1_000_000, 20_000_000
 
@@ -48,6 +53,23 @@ class Comparison(Mapping[str, Estimate]):
 
     def __len__(self) -> int:
         return len(self.estimates)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each policy, best first. The gap is NaN for the best and the unstable."""
+        require_extra("pandas")
+        import pandas
+
+        columns = ("mean", "half_width", "stable", "converged")
+        frame = pandas.DataFrame(
+            {column: [getattr(each, column) for each in self.values()] for column in columns},
+            pandas.Index(list(self), name="policy"),
+        )
+        return frame.assign(
+            gap=pandas.Series({name: gap.mean for name, gap in self.gaps.items()}, dtype=float),
+            gap_half_width=pandas.Series(
+                {name: gap.half_width for name, gap in self.gaps.items()}, dtype=float
+            ),
+        )
 
     def __repr__(self) -> str:
         width = max(map(len, self))

@@ -1,0 +1,13 @@
+"""Packages that are installed only with one of our extras."""
+
+import importlib.util
+
+from lpadp.mdp.errors import InputError
+
+
+def require_extra(extra: str, module: str | None = None) -> None:
+    """Call it before long work, to fail early."""
+    if importlib.util.find_spec(module or extra) is None:
+        raise InputError(
+            f"this needs {extra}; install it with pip install '.[{extra}]' in a clone of lpadp"
+        )
