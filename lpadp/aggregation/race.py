@@ -84,6 +84,7 @@ class Race:
         self._leading, self._latest = leading, trial
         figure = self._model.sign * float(trial.costs.mean())
         self.rounds.append(Round(size, figure, self.leader is solved, self._budget.elapsed))
+        self._budget.note("rough figure of each refinement", figure)
         self._budget.report("aggregation", f"{size:,} states: about {figure:.5g}")
         return bool(gap > max(noise, _CLOSE_ENOUGH * abs(figure)))
 

@@ -143,6 +143,7 @@ def solve_aggregate(
         aggregation=solved.aggregation,
         reduced_gain=solved.gain,
         rounds=tuple(rounds),
+        history=budget.trace("rough figure of each refinement"),
         seconds=0.0,
     )
     if solved.status != "interrupted" and not budget.spent:

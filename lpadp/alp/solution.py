@@ -63,6 +63,7 @@ def solution_from(generation: Generation, sample: Sample, budget: Budget) -> Alp
         states=sample.states,
         criterion=problem.criterion,
         violation=generation.violation,
+        history=budget.trace("LP objective"),
         seconds=budget.elapsed,
     )
 

@@ -221,6 +221,7 @@ def solve_finite(
         formulation=_Formulation(model, spaces, policy),
         seconds=budget.elapsed,
         iterations=answer.rounds,
+        history=budget.trace("Bellman residual", is_error=True),
         gain=sign * float(figure) if kind == "average" and answer.status == "solved" else None,
         gains=sign * gains if gains is not None and differ else None,
         bound=None if error is None else sign * float(figure - error),

@@ -102,6 +102,7 @@ def converge(now: Iterate, step: Step, limits: Limits, patience: float = math.in
     try:
         while True:
             now.back_up()
+            budget.note("Bellman residual", now.spread)
             if now.spread + now.noise <= now.allowed:
                 return "solved"
             if now.spread < lowest * (1 - 1e-9):

@@ -83,6 +83,7 @@ def solve_bellman(
     try:
         for fit in error.descend(_first_variables(error, start, budget), damping, budget):
             variables, errors = fit.variables, [*errors, fit.error**0.5]
+            budget.note("Bellman error", errors[-1])
             budget.report("Fitting", f"Bellman error {errors[-1]:.5g}")
             if len(errors) > 1 and errors[-1] > (1 - tol) * errors[-2]:
                 break
@@ -105,6 +106,7 @@ def solve_bellman(
         weights=value.weights,
         basis=rows.basis,
         errors=tuple(errors),
+        history=budget.trace("Bellman error", is_error=True),
     )
 
 

@@ -12,7 +12,7 @@ from lpadp.improvement.bases import zero_value
 from lpadp.improvement.race import Attempt, Entrant
 from lpadp.improvement.search import Search
 from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, Trace
 from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction, heuristics_of
@@ -114,6 +114,9 @@ def solution_of(
         winner=winner.name,
         repeat=winner.repeat,
         attempts=tuple(attempts),
+        history=Trace.of(
+            "rough figure of each leader", ((a.seconds, a.figure) for a in attempts if a.led)
+        ),
         **figures,
     )
 

@@ -126,6 +126,7 @@ class _Judge:
         latest = costs, snapshot, point
         self._kept = [min([latest, *self._kept], key=lambda each: each[0].mean()), latest]
         self.seconds = task.budget.elapsed - began
+        task.budget.note("rough figure at each checkpoint", final)
         task.budget.report("Learning", f"{task.steps:,} steps, about {final:.5g}")
 
     def winner(self) -> tuple[Snapshot, Checkpoint]:
@@ -191,5 +192,6 @@ def train(
         iterations=done,
         curve=tuple(judge.curve),
         chosen=chosen,
+        history=budget.trace("rough figure at each checkpoint"),
         **result._asdict(),
     )

@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lpadp.mdp.errors import positive_number
+
+_MOST_NOTES = 1000
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,16 @@ class Trace:
     figures: tuple[float, ...]
     is_error: bool = False
     """Whether it falls toward 0. Otherwise it is a cost or reward, in the user's units."""
+
+    @staticmethod
+    def of(
+        name: str, points: Iterable[tuple[float, float]], is_error: bool = False
+    ) -> tuple["Trace", ...]:
+        """A history of one trace through the finite (seconds, figure) points, or an empty one."""
+        if not (finite := [point for point in points if math.isfinite(point[1])]):
+            return ()
+        seconds, figures = zip(*finite, strict=True)
+        return (Trace(name, seconds, figures, is_error),)
 
 
 ProgressCallback = Callable[[Progress], None]
@@ -48,6 +60,7 @@ class Budget:
         unlimited = time_limit is None or time_limit == math.inf
         self._limit = math.inf if unlimited else positive_number("time_limit", time_limit)
         self._progress = progress
+        self._notes: dict[str, list[tuple[float, float]]] = {}
         self._began, self._compiled = time.perf_counter(), CompileClock.seconds
 
     @property
@@ -75,6 +88,17 @@ class Budget:
         """Raise `OutOfTime` once the time is spent."""
         if self.spent:
             raise OutOfTime
+
+    def note(self, name: str, figure: float) -> None:
+        """Record a figure for the solution's history. A long record loses every other entry."""
+        notes = self._notes.setdefault(name, [])
+        if len(notes) == _MOST_NOTES:
+            del notes[1::2]
+        notes.append((self.elapsed, float(figure)))
+
+    def trace(self, name: str, is_error: bool = False) -> tuple[Trace, ...]:
+        """What was noted under this name, if anything."""
+        return Trace.of(name, self._notes.get(name, ()), is_error)
 
     def report(self, phase: str, detail: str) -> None:
         if self._progress is not None:

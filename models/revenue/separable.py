@@ -80,6 +80,7 @@ class FareSplit:
                 before = self.bound
                 smoothed = self._descend(smoothing, stage_steps, budget)
                 excess = smoothed - self._keep_if_better()
+                budget.note("bound from single legs", self.bound)
                 budget.report("Splitting the fares", f"bound {self.bound:.7g}")
                 allowance = tol * max(self.bound, 1e-9 * self.model.typical_fare)
                 if excess > allowance:
@@ -165,5 +166,6 @@ def solve_piecewise_linear(
         iterations=split.steps,
         objective=split.bound,
         bound=split.bound,
+        history=budget.trace("bound from single legs"),
         seconds=budget.elapsed,
     )

@@ -162,7 +162,8 @@ def solve_subnetworks(
     budget, tol = Budget(time_limit, progress), positive_number("tol", tol, below=1)
     max_states, seed = whole_number("max_states", max_states), whole_number("seed", seed, 0)
     split, most_work = FareSplit(model), _unless_timed(_SPLIT_WORK, budget)
-    status: Status = split.improve(tol, _half_of(budget, progress), most_work)
+    splitting = _half_of(budget, progress)
+    status: Status = split.improve(tol, splitting, most_work)
     search = _Search(split, budget, seed)
     try:
         if status != "interrupted":
@@ -179,6 +180,7 @@ def solve_subnetworks(
         policy=BidPricePolicy(search.value),
         iterations=split.steps,
         bound=search.bound,
+        history=splitting.trace("bound from single legs"),
         notes=(
             f"bid prices from {search.policy_source}",
             f"bound from groups of up to {search.largest_group} of {model.dimension} legs",
