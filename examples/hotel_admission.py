@@ -7,7 +7,7 @@ ARRIVAL_RATES = (0.45, 0.25, 0.12, 0.04)  # For each room of the hotel.
 LEAVE_RATES = (0.5, 1.0, 0.6, 0.4)
 
 
-def hotel(rooms: int) -> lpadp.MDP:
+def hotel(rooms: int = 30) -> lpadp.MDP:
     """The state is the guests of each kind. Bit k of the action opens the door to kind k."""
     clock = rooms * (sum(ARRIVAL_RATES) + max(LEAVE_RATES))
 
@@ -31,6 +31,6 @@ def hotel(rooms: int) -> lpadp.MDP:
 
 
 if __name__ == "__main__":
-    model = hotel(30)
+    model = hotel()
     solution = lpadp.solve(model, exclude=["exact"])
     print(*solution.describe(), lpadp.evaluate(model, solution.policy), sep="\n")

@@ -7,7 +7,7 @@ import lpadp
 BROKEN, NONE = 6, -1
 
 
-def workshop(machines: int) -> lpadp.MDP:
+def workshop(machines: int = 4) -> lpadp.MDP:
     """The state is each machine's wear. The action is the machine to overhaul, or NONE."""
 
     def actions(wear):
@@ -33,6 +33,6 @@ def workshop(machines: int) -> lpadp.MDP:
 
 
 if __name__ == "__main__":
-    model = workshop(4)
+    model = workshop()
     solution = lpadp.solve(model, exclude=["exact"])
     print(*solution.describe(), lpadp.evaluate(model, solution.policy), sep="\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,13 +10,17 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from lpadp.mdp.blame import explained, users_line
 from lpadp.mdp.budget import Progress, ProgressCallback
 from lpadp.mdp.errors import InputError, LpadpError
 
 
 @contextlib.contextmanager
 def working() -> Iterator[ProgressCallback]:
-    """Show progress, and turn errors into a message and an exit code."""
+    """Show progress, and turn errors into a message and an exit code.
+
+    What a user's model prints goes to standard error, so show results after leaving this.
+    """
     console = Console(stderr=True)
     phases: set[str] = set()
 
@@ -26,12 +31,17 @@ def working() -> Iterator[ProgressCallback]:
         phases.add(progress.phase)
 
     try:
-        with console.status("Starting (a first run also compiles)") as status:
+        with (
+            contextlib.redirect_stdout(sys.stderr),
+            console.status("Starting (a first run also compiles)") as status,
+        ):
             yield report
-    except (LpadpError, MemoryError) as error:
-        message = str(error) if isinstance(error, LpadpError) else "out of memory"
-        console.print(Text.assemble(("error: ", "bold red"), message), soft_wrap=True)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except (Exception, SystemExit) as error:
+        is_expected = isinstance(error, (LpadpError, MemoryError))
+        if not is_expected and users_line(error) is None:
+            raise
+        console.print(Text.assemble(("error: ", "bold red"), explained(error)), soft_wrap=True)
+        raise typer.Exit(1 if is_expected and not isinstance(error, InputError) else 2) from None
 
 
 def show(*parts: RenderableType) -> None:

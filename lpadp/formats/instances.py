@@ -55,6 +55,24 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     )
 
 
+def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """The file that `load` would read, and the name in `file.py:name`."""
+    named = re.fullmatch(r"(.+\.py):(\w+)", os.fspath(source))
+    if named and not os.path.exists(source):
+        return _locate(named[1]), named[2]
+    return _locate(source), None
+
+
+def _run_script(path: Path, name: str | None, overrides: dict[str, Any]) -> "Model":
+    from lpadp.formats import scripts
+    from lpadp.mdp.model import Model
+
+    with scripts.as_script(path):
+        found = scripts.find_model(path, name)
+        model = found if isinstance(found, Model) else scripts.call_factory(found, {})
+    return model.with_criterion(**overrides)
+
+
 def _build(path: Path, overrides: dict[str, Any]) -> "Model":
     from lpadp.formats.schema import COMMON_KEYS, Instance
 
@@ -103,15 +121,21 @@ def load(
     horizon: int | None = None,
     criterion: str | None = None,
 ) -> "Model":
-    """A bundled instance by name, or a TOML, CSV or .npz file. Keywords override its criterion."""
-    path = _locate(source)
+    """A bundled instance by name, or a TOML, CSV, .npz or .py file. Only a .py file is run.
+
+    Keywords override its criterion.
+    """
+    path, name = locate(source)
+    overrides = {"discount": discount, "horizon": horizon, "criterion": criterion}
+    is_script = path.suffix == ".py"
     try:
-        model = _read_any(path, {"discount": discount, "horizon": horizon, "criterion": criterion})
+        model = _run_script(path, name, overrides) if is_script else _read_any(path, overrides)
     except OSError as error:
         raise InputError(f"{source}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{source}: this is not UTF-8 text; save the file as UTF-8") from None
     except InputError as error:
-        raise type(error)(f"{source}: {error}") from None
-    model.name = path.stem
+        raise type(error)(f"{source}: {error}") from error.__cause__
+    if not is_script or model.name == "model":
+        model.name = path.stem
     return model
