@@ -104,7 +104,7 @@ def test_an_edited_sibling_is_read_afresh():
         assert lpadp.load(name).discount == discount
 
 
-def test_an_error_in_compiled_code_has_its_line():
+def test_an_error_in_compiled_code_has_its_state():
     name = written(f"""import lpadp, numba
 actions = numba.njit(lambda state: [0])
 @numba.njit
@@ -113,8 +113,7 @@ def outcomes(state, action):
 model = {MDP}""")
     result = CliRunner().invoke(app, ["solve", name], catch_exceptions=False)
     assert result.exit_code == 2
-    assert "ZeroDivisionError" in result.stderr
-    assert "mine.py, line 5" in result.stderr
+    assert "state (1,), action 0: ZeroDivisionError" in result.stderr
 
 
 def test_the_functions_run_where_the_files_are_missing():
