@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.aggregation.membership import Matrix, indicator
-from lpadp.exact.problem import require_memory
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import TooLargeError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.state_index import StateIndex, state_numbers

@@ -14,13 +14,13 @@ from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import Limits
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Space
-from lpadp.exact.problem import require_memory
 from lpadp.exact.result import ExactSolution
 from lpadp.exact.tabulate import tabulate
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import NeverEnds, SolveError, TooLargeError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Status
 from lpadp.mdp.truncation import ClampedModel, Truncation, as_box, truncated

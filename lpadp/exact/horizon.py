@@ -6,12 +6,13 @@ import numpy as np
 
 from lpadp.exact.iteration import ROUNDING, Answer
 from lpadp.exact.numbering import Space
-from lpadp.exact.problem import Problem, require_memory
+from lpadp.exact.problem import Problem
 from lpadp.exact.tabulate import finite_space, most_listed, out_of_time, patience
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.enumeration import Search, next_states, seems_unbounded
 from lpadp.mdp.errors import ModelError, SolveError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Status
 from lpadp.mdp.state_index import StateIndex

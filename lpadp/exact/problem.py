@@ -1,10 +1,7 @@
 """What the iterative methods ask of a finite problem, whose states are 0, 1, 2, …"""
 
-import functools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +9,6 @@ from numpy.typing import NDArray
 
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
 from lpadp.mdp.compiled import Record
-from lpadp.mdp.errors import TooLargeError
 
 Choices = NDArray[np.int32]
 """(n, parts): each state's options, counted from the first of each part."""
@@ -76,24 +72,3 @@ class Problem(ABC):
 
     def no_choices(self) -> Choices:
         return np.zeros((self.count, self.parts), np.int32)
-
-
-@functools.cache
-def memory_limit() -> float:
-    """The bytes that a solve may plan to use: half of the machine's or the container's."""
-    try:
-        total = float(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    except (AttributeError, ValueError):  # Windows
-        total = 8e9
-    quota = Path("/sys/fs/cgroup/memory.max")
-    if quota.is_file() and (text := quota.read_text().strip()).isdigit():
-        total = min(total, float(text))
-    return total / 2
-
-
-def require_memory(needed: float, what: str) -> None:
-    if needed > memory_limit():
-        raise TooLargeError(
-            f"{what} would take about {min(needed, 1e300) / 1e9:.3g} GB, and the limit is "
-            f"{memory_limit() / 1e9:.3g} GB, half of this machine's memory"
-        )

@@ -6,13 +6,14 @@ import numpy as np
 
 from lpadp.exact.lattice import Escape, Lattice, escape_error
 from lpadp.exact.numbering import Space
-from lpadp.exact.problem import MAX_ENTRIES, Problem, memory_limit, require_memory
+from lpadp.exact.problem import MAX_ENTRIES, Problem
 from lpadp.exact.table import Table
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, inlined, kernel
 from lpadp.mdp.enumeration import LEFT_OVER, Search, seems_unbounded
 from lpadp.mdp.errors import SolveError, TooLargeError
+from lpadp.mdp.memory import memory_limit, require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, find_option, write_option
 from lpadp.mdp.rows import SparseRows
