@@ -20,6 +20,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import caching, event, types
+from numba.core.runtime import rtsys
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
 
@@ -57,9 +58,9 @@ def _source_digest() -> str:
     """A digest of every file with compiled code. Constants that kernels read must live in one."""
     package = Path(__file__).parents[1]
     families = package / "models" if (package / "models").is_dir() else package.parent / "models"
-    files = {path.resolve() for folder in (package, families) for path in folder.rglob("*.py")}
-    declares = re.compile(rb"^@(kernel|inlined|record|intrinsic|register_model)", re.MULTILINE)
-    sources = sorted(filter(declares.search, map(Path.read_bytes, files)))
+    files = [path for folder in (package, families) for path in folder.rglob("*.py")]
+    declares = re.compile(rb"\n@(kernel|inlined|record|intrinsic|register_model)")
+    sources = sorted(set(filter(declares.search, map(Path.read_bytes, files))))
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
 
 
@@ -103,6 +104,13 @@ class _KeyedCache(caching.FunctionCache):  # type: ignore[misc]
         super().__init__(function)
         name = self._impl.filename_base
         self._cache_file = _FilePerSignature(self.cache_path, name, _source_digest())
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import all that it needs to compile, which takes longer than a small
+        # solve. Finished code needs only the runtime, and a compilation does its own imports.
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         # The digest does not cover another package's records.
