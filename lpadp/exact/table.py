@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from lpadp.exact.problem import Choices, Problem, Successors, Sweep
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
@@ -173,13 +173,13 @@ class Table(Problem):
         self._grain = 1 + _ENTRIES_PER_THREAD * self.count // (len(rows.entries) + 4 * len(costs))
 
     @staticmethod
-    def of(matrix: scipy.sparse.csr_array, owners: IntArray, costs: FloatArray) -> "Table":
+    def of(matrix: "scipy.sparse.csr_array", owners: IntArray, costs: FloatArray) -> "Table":
         """The table of these rows, given the state of each in rising order."""
         starts = np.searchsorted(owners, np.arange(matrix.shape[1] + 1)).astype(np.uint32)
         return Table(sparse_rows(matrix), starts, costs)
 
     @cached_property
-    def matrix(self) -> scipy.sparse.csr_array:
+    def matrix(self) -> "scipy.sparse.csr_array":
         return stochastic(self.rows, self.costs, self.width)
 
     @cached_property

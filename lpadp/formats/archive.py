@@ -1,14 +1,19 @@
 """Tabular models in NumPy's .npz files. Nothing is pickled."""
 
+import contextlib
+import math
 import os
+import sys
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from lpadp.formats.assembly import OwnActionsMDP
@@ -16,10 +21,12 @@ from lpadp.mdp.arrays import as_integers
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, TooLargeError, suggestion
 from lpadp.mdp.files import PathLike, replacing
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.tabular import TabularMDP
 
 MAX_UNPACKED_BYTES = 16 << 30
-
+_TEXT_BYTES = 150
+"""A name as a Python string, in a tuple and a set."""
 _SPARSE = ("data", "indices", "indptr", "shape")
 _SCIPY_MARKS = ("format", "_is_array")
 _CRITERION = ("discount", "horizon", "criterion")
@@ -29,6 +36,7 @@ _KEYS = ("P", *_SPARSE, *_FIGURES, *_CRITERION, "start", *_NAMES, "action_labels
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),  # In the archive.
     *(ValueError, TypeError, SyntaxError, tokenize.TokenError, MemoryError),  # In an array.
+    OverflowError,
 )
 
 Arrays = dict[str, NDArray[Any]]
@@ -43,26 +51,64 @@ def _key(member: str) -> str:
     return key
 
 
-def _unpack(path: Path) -> Arrays:
-    arrays, what = {}, "this is not a readable .npz file"
-    with open(path, "rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-                    raise TooLargeError(f"its arrays take over {MAX_UNPACKED_BYTES >> 30} GB")
-                for key, member in [(_key(member), member) for member in archive.namelist()]:
-                    what = f"{key} is not a plain array of numbers or text"
-                    with archive.open(member) as stream:
-                        arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
-        except InputError:
-            raise
-        except _DAMAGE as error:
-            raise InputError(f"{what} ({error})") from None
+def _loaded_bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+    """What an array will take once it is in use, from its header, which must fit its size."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("it is not compressed as NumPy does it")
+    with archive.open(member) as stream:
+        old = npy.read_magic(stream) == (1, 0)
+        shape, _, kind = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
+        count, held = math.prod(shape), member.file_size - stream.tell()
+    if kind.hasobject:
+        raise ValueError("it needs pickle, which could run code")
+    # Only an array that is read to its end has its checksum tested.
+    if count * kind.itemsize != held or (count and not held):
+        raise ValueError(f"its header says {shape} of {kind}, but it has {held:,} bytes")
+    in_place = kind.kind in "fi" and kind.itemsize >= 4
+    return held + count * (_TEXT_BYTES if kind.kind in "SU" else 0 if in_place else 8)
+
+
+@contextlib.contextmanager
+def _damage_means(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"{problem} ({error})") from None
+
+
+def read_arrays(path: PathLike, key_of: Callable[[str], str]) -> Arrays:
+    """The arrays of an .npz file, under `key_of` each member's name, if they fit in memory."""
+    arrays, needed = {}, 0
+    unreadable = "{} is not a plain array of numbers or text".format
+    with (
+        open(path, "rb") as file,
+        _damage_means("this is not a readable .npz file"),
+        zipfile.ZipFile(file) as archive,
+    ):
+        members = {key_of(member.filename): member for member in archive.infolist()}
+        # A damaged list of members can hide some in the comment of another.
+        if len(members) < len(archive.infolist()) or any(m.comment for m in members.values()):
+            raise ValueError("its list of arrays is damaged, or has one twice")
+        for key, member in members.items():
+            with _damage_means(unreadable(key)):
+                needed += _loaded_bytes(archive, member)
+        if needed > MAX_UNPACKED_BYTES:
+            raise TooLargeError(f"its arrays take over {MAX_UNPACKED_BYTES >> 30} GB")
+        require_memory(needed, "its arrays", "store P in the sparse form, or in float32")
+        for key, member in members.items():
+            with _damage_means(unreadable(key)), archive.open(member) as stream:
+                arrays[key] = npy.read_array(stream, allow_pickle=False)
     return arrays
 
 
 def _plain(array: NDArray[Any]) -> Any:
     """As Python's numbers and strings."""
+    if array.dtype.kind == "U" and array.size:
+        codes = np.ascontiguousarray(array).ravel().view(array.dtype.str[0] + "u4")
+        if ((codes > sys.maxunicode) | (codes >> 11 == 0xD800 >> 11)).any():
+            raise InputError("a name holds a code that is not a character")
     return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()
 
 
@@ -94,7 +140,7 @@ def _matrix(arrays: Arrays) -> Any:
 
 def read_archive(path: Path, overrides: dict[str, Any]) -> TabularMDP:
     """The model in an .npz file. `overrides` change its criterion."""
-    arrays = _unpack(path)
+    arrays = read_arrays(path, _key)
     stated = {key: _single(arrays, key) for key in _CRITERION if key in arrays}
     keywords = Criterion.keywords_after(stated, overrides)
     for key in arrays.keys() & _FIGURES:

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
 from lpadp.mdp.errors import InputError, ModelError, TooLargeError
 from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.memory import require_memory
+from lpadp.mdp.rows import SparseRows
 from lpadp.mdp.tabular import TabularMDP
 
 MAX_CELLS = 250_000_000
-"""The most states × actions, which takes about 4 GB."""
+"""The most states × actions."""
+_CELL_BYTES = 28
 
 Kind = TypeVar("Kind", bound=TabularMDP)
 
@@ -110,14 +112,23 @@ def _expected_payoffs(listed: TransitionList, rows: IntArray, count: int) -> Flo
     return np.divide(payoffs, totals, out=payoffs, where=totals > 0)
 
 
-def _repeat(listed: TransitionList, rows: IntArray) -> ModelError:
-    order = np.lexsort((listed.next_states, rows))
-    same = (np.diff(rows[order]) == 0) & (np.diff(listed.next_states[order]) == 0)
-    earliest = np.argmin(order[1:][same])
-    first, again = int(order[:-1][same][earliest]), int(order[1:][same][earliest])
+def _repeat(listed: TransitionList, firsts: IntArray, repeats: IntArray) -> ModelError:
+    first, again = int(firsts[np.argmin(repeats)]), int(repeats.min())
     name = listed.state_names[listed.next_states[again]]
     where = f" from {listed.locate(first)}" if listed.locate else ""
     return listed.fault(again, f"the next state {name!r} is repeated{where}")
+
+
+def _matrix(listed: TransitionList, rows: IntArray, count: int, add_repeats: bool) -> SparseRows:
+    order = np.argsort(rows * len(listed.state_names) + listed.next_states, kind="stable")
+    columns = listed.next_states.astype(np.uint32)[order]
+    if not add_repeats:
+        same = (np.diff(columns) == 0) & (np.diff(rows.astype(np.uint32)[order]) == 0)
+        if same.any():
+            raise _repeat(listed, order[:-1][same], order[1:][same])
+    starts = np.zeros(count + 1, np.uint32)
+    np.cumsum(np.bincount(rows, minlength=count), out=starts[1:])
+    return SparseRows(starts, columns, listed.probabilities[order])
 
 
 def assemble(
@@ -128,17 +139,14 @@ def assemble(
     _check_figures(listed)
     numbers = _own_numbers(listed) if own_actions else listed.actions
     shape = states, width = len(listed.state_names), int(numbers.max()) + 1
+    busiest = listed.state_names[listed.states[np.argmax(numbers)]]
+    what = f"{states:,} states times the {width:,} actions of state {busiest!r}"
+    instead = "split that state's choice into steps"
     if states * width > MAX_CELLS:
-        busiest = listed.state_names[listed.states[np.argmax(numbers)]]
-        raise TooLargeError(
-            f"{states:,} states times the {width:,} actions of state {busiest!r} is over the "
-            f"limit of {MAX_CELLS:,}; split that state's choice into steps"
-        )
+        raise TooLargeError(f"{what} is over the limit of {MAX_CELLS:,}; {instead}")
+    require_memory(states * width * _CELL_BYTES, what, instead)
     rows = listed.states * width + numbers
-    places = rows.astype(np.int32), listed.next_states.astype(np.int32)
-    matrix = scipy.sparse.csr_array((listed.probabilities, places), shape=(states * width, states))
-    if matrix.nnz < len(rows) and not add_repeats:
-        raise _repeat(listed, rows)
+    matrix = _matrix(listed, rows, states * width, add_repeats)
     keywords[f"{listed.payoff}s"] = _expected_payoffs(listed, rows, states * width).reshape(shape)
     keywords["state_names"] = listed.state_names
     if not own_actions:

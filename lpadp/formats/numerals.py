@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them: 0.5, 0,5, 50%, 1/2, 1,234.50, $12 or (12)."""
+"""Numbers as spreadsheets write them: 0.5, 0,5, 50%, 1/2, 1,234.50, $12, (12) or $-."""
 
 import math
 import re
@@ -20,6 +20,7 @@ _SURELY_DECIMAL = {
     )
     for mark, other in _OTHER.items()
 }
+_SURELY_GROUPING = {mark: re.compile(rf"[{mark}]\d{{3}}[{mark}]\d{{3}}") for mark in _OTHER}
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2})((?P<mark>[.,'’\s])\d{3}(?:(?P=mark)\d{3})*)([.,]\d*)?")
 _CURRENCY = re.compile(r"^([+-]?)\s*[$€£¥]\s*|\s*[$€£¥]$")
 
@@ -35,10 +36,12 @@ def _plain(text: str) -> float:
 
 def _formatted(cell: str) -> float:
     """The number in a cell, or NaN."""
-    text, factor = cell.strip().replace("−", "-"), 1.0
+    signed = cell.strip().replace("−", "-")
+    text, factor = _CURRENCY.sub(r"\1", signed), 1.0
+    if text == "-" != signed:  # How the accounting format shows 0.
+        return 0.0
     if text.startswith("(") and text.endswith(")") and "-" not in text:
-        text, factor = text[1:-1], -1.0
-    text = _CURRENCY.sub(r"\1", text)
+        text, factor = _CURRENCY.sub(r"\1", text[1:-1]), -1.0
     numerator, slash, denominator = text.partition("/")
     try:
         if slash:
@@ -48,6 +51,11 @@ def _formatted(cell: str) -> float:
         return factor * _plain(text)
     except (ValueError, ArithmeticError):
         return math.nan
+
+
+def reads_two_ways(cell: str) -> bool:
+    """Whether its one mark may be decimal or may group thousands."""
+    return any(unsure.search(cell) for unsure in _UNSURE.values())
 
 
 class NumberColumn:
@@ -69,6 +77,8 @@ class NumberColumn:
             if _SURELY_DECIMAL[mark].search(text):
                 self._decimal_marks.add(mark)
             else:
+                if _SURELY_GROUPING[mark].search(text):
+                    self._decimal_marks.add(_OTHER[mark])
                 unsure = _UNSURE[mark].search
                 rows.extend(row for row, cell in enumerate(cells, first) if unsure(cell))
         plain = [cell.replace(",", ".") for cell in cells] if "," in text else cells

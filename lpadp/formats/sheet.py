@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,6 +34,10 @@ def _heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell).casefold()
 
 
+def _rows(lines: Iterable[str], separator: str) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+
 class Sheet:
     """A table whose header has one column from each group of names in `wanted`.
 
@@ -41,6 +45,8 @@ class Sheet:
     """
 
     def __init__(self, path: Path, wanted: Sequence[Sequence[str]]) -> None:
+        if path.exists() and not path.is_file():  # A pipe cannot be read twice.
+            raise InputError("this is not an ordinary file")
         self._path = path
         self._header_line, self.separator, header = self._find_header(wanted)
         headings = [_heading(cell) for cell in header]
@@ -63,20 +69,26 @@ class Sheet:
         return open(self._path, encoding="utf-8-sig", newline="")
 
     def _find_header(self, wanted: Sequence[Sequence[str]]) -> tuple[int, str, list[str]]:
-        """The line, and the separator, that give the most of the wanted columns."""
+        """The header's last line, and the separator, that give the most of the wanted columns."""
         groups = [set(map(_heading, group)) for group in wanted]
-        most, best = 1, None
+        most, best = min(len(groups) - 1, 1), None
         with self._open() as file:
-            for number in range(1, _TITLE_LINES + 1):
-                line = file.readline(_LONGEST_HEADER)
-                for separator in _SEPARATORS:
-                    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                    headings = set(map(_heading, cells))
-                    count = sum(not group.isdisjoint(headings) for group in groups)
-                    if count == len(groups):
-                        return number, separator, cells
-                    if count > most:
-                        most, best = count, (number, separator, cells)
+            lines = [file.readline(_LONGEST_HEADER) for _ in range(_TITLE_LINES)]
+        if not any(map(str.strip, lines)):
+            raise InputError("the file is empty")
+        for above, separator in product(range(_TITLE_LINES), _SEPARATORS):
+            # A heading that is wrapped in its cell goes on in the next line.
+            reader = _rows(lines[above:], separator)
+            try:
+                cells = next(reader)
+            except csv.Error:
+                continue
+            headings = set(map(_heading, cells))
+            count = sum(not group.isdisjoint(headings) for group in groups)
+            if count > most:
+                most, best = count, (above + reader.line_num, separator, cells)
+            if count == len(groups):
+                break
         if best is None:
             columns = ", ".join(" or ".join(group) for group in wanted)
             raise InputError(
@@ -88,7 +100,7 @@ class Sheet:
     def _reader(self, file: IO[str]) -> Any:
         for _ in range(self._header_line):
             file.readline(_LONGEST_HEADER)
-        return csv.reader(file, delimiter=self.separator, skipinitialspace=True, strict=True)
+        return _rows(file, self.separator)
 
     def batches(self) -> Iterator[list[list[str]]]:
         """The cells of the wanted columns, for some rows at a time."""

@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from lpadp.formats.assembly import MAX_CELLS, OwnActionsMDP, TransitionList, assemble, spelling_hint
-from lpadp.formats.numerals import NumberColumn
+from lpadp.formats.numerals import NumberColumn, reads_two_ways
 from lpadp.formats.sheet import Sheet, read_name
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.tabular import TabularMDP
 
 _COLUMNS = (("state",), ("action",), ("next_state",), ("probability",), ("cost", "reward"))
+_BYTES_PER_BYTE = 4
 _SHARED_CELLS = 4_000_000
 _SHARED_CELLS_PER_ROW = 16
 """Past both of these, a column for every action name would be mostly empty."""
@@ -77,7 +79,12 @@ def _transitions(sheet: Sheet) -> TransitionList:
             row, cell = column.first_unreadable
             problem = f"{cell[:40]!r}, not a number" if cell.strip() else "empty"
             raise listed.fault(row, f"the {name} is {problem}")
-    if (doubtful := payoffs.settle_thousands(sheet.separator)) is not None:
+    if len(marks) > 1:  # A file with both decimal marks settles nothing.
+        cells = itertools.chain.from_iterable(batch[-1] for batch in sheet.batches())
+        doubtful = next((row for row, cell in enumerate(cells) if reads_two_ways(cell)), None)
+    else:
+        doubtful = payoffs.settle_thousands(sheet.separator)
+    if doubtful is not None:
         number = listed.payoffs[doubtful]
         raise listed.fault(
             doubtful,
@@ -113,6 +120,7 @@ def _check_every_state_has_rows(listed: TransitionList) -> None:
 
 def read_table(path: Path, overrides: dict[str, Any]) -> TabularMDP:
     """The model in a CSV file, under the criterion that `overrides` states."""
+    require_memory(_BYTES_PER_BYTE * path.stat().st_size, "reading it", "save it as an .npz file")
     sheet, criterion = Sheet(path, _COLUMNS), Criterion.of(**overrides)
     listed = _transitions(sheet)
     _check_every_state_has_rows(listed)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy  # It loads scipy.sparse on first use, which a small solve never needs.
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lpadp.mdp.arrays import FloatArray, kernel_ready
 from lpadp.mdp.compiled import Record, record
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.memory import require_memory
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -85,7 +86,11 @@ class DenseRows(NamedTuple):
 def _real(entries: NDArray[Any]) -> NDArray[Any]:
     if entries.dtype.kind not in "fiub":
         raise InputError(f"P must hold real numbers, not {entries.dtype}")
-    return kernel_ready(entries, np.float32 if entries.dtype == np.float32 else np.float64)
+    kind = np.float32 if entries.dtype == np.float32 else np.float64
+    if entries.dtype != kind or not entries.flags.carray:
+        instead = "pass a sparse matrix, or a C-ordered array of floats, which are read in place"
+        require_memory(entries.size * kind().itemsize, "a copy of P", instead)
+    return kernel_ready(entries, kind)
 
 
 def sparse_rows(matrix: Any) -> SparseRows:
@@ -98,16 +103,18 @@ def sparse_rows(matrix: Any) -> SparseRows:
     return SparseRows(starts, columns, _real(matrix.data))
 
 
-def as_csr(rows: Record, width: int) -> scipy.sparse.csr_array:
+def as_csr(rows: Record, width: int) -> "scipy.sparse.csr_array":
     """Rows as a SciPy matrix, which shares the memory of sparse ones."""
     if isinstance(rows, DenseRows):
+        needed = 36 * int(np.count_nonzero(rows.entries))
+        require_memory(needed, "P in sparse form", "use solve_exact, which reads it in place")
         return scipy.sparse.csr_array(rows.entries.reshape(-1, width))
     kind = np.int32 if rows.starts.itemsize == 4 else np.int64
     arrays = rows.entries, rows.columns.view(kind), rows.starts.view(kind)
     return scipy.sparse.csr_array(arrays, shape=(len(rows.starts) - 1, width))
 
 
-def stochastic(rows: Record, costs: FloatArray, width: int) -> scipy.sparse.csr_array:
+def stochastic(rows: Record, costs: FloatArray, width: int) -> "scipy.sparse.csr_array":
     """A float64 copy with sorted, positive entries that sum to 1. Unavailable rows are empty."""
     matrix: scipy.sparse.csr_array = as_csr(rows, width).astype(np.float64)
     unavailable = np.repeat(costs == np.inf, np.diff(matrix.indptr))
@@ -119,7 +126,9 @@ def stochastic(rows: Record, costs: FloatArray, width: int) -> scipy.sparse.csr_
 
 
 def read_rows(P: Any, states: int, actions: int) -> Record:
-    """Any of the three forms of P, with row s·A + a."""
+    """Any of the three forms of P, or a reader's finished rows, with row s·A + a."""
+    if isinstance(P, SparseRows):
+        return P
     if hasattr(P, "tocsr"):
         if P.shape != (states * actions, states):
             wanted = (states * actions, states)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, kernel_ready
@@ -190,7 +190,7 @@ class TabularMDP(Model):
         return ModelError(f"{place}, action {self.action_name(np.array([action]))}: {problem}")
 
     @cached_property
-    def transition_matrix(self) -> scipy.sparse.csr_array:
+    def transition_matrix(self) -> "scipy.sparse.csr_array":
         """(S·A, S) in float64, with row s·A + a summing to 1, or empty if it is unavailable."""
         return stochastic(self.rows, self.costs.ravel(), self.state_count)
 

@@ -56,6 +56,8 @@ SAVED_FORMS = {
     "thousands": CLEAN.replace("2400", '"2,400"').replace("1250.5", '"1,250.50"'),
     "european thousands": EUROPEAN.replace("2400", "2.400").replace("1250,5", "1\xa0250,5"),
     "accounting": CLEAN.replace("-40.5", "($40.50)").replace("2400", '"$2,400"'),
+    "excel accounting": CLEAN.replace("-40.5", " $(40.50)").replace("75,0", "75, $-   "),
+    "wrapped heading": CLEAN.replace("next_state", '"Next\nstate"'),
     "typeset minus": CLEAN.replace("-40", "−40"),
     "decomposed accent": CLEAN.replace("é,replace", "e\u0301,replace"),
 }
@@ -86,11 +88,12 @@ def test_rewards_stay_rewards(tmp_path):
         ("a;go;a;1,0;1.234", 1234),
         ("a;go;a;1;1.234.567", 1234567),
         ("a;go;a;1;1,234E-2", 0.01234),
+        ("a\tgo\ta\t1\t1.234\na\tbuy\ta\t1\t1.000.000", 1234),
     ],
 )
 def test_the_rest_of_the_file_settles_a_lone_mark(tmp_path, rows, cost):
     model = load(tmp_path, LINES[0].replace(",", rows[1]) + "\n" + rows)
-    assert model.costs.item() == pytest.approx(cost)
+    assert model.costs[0, 0] == pytest.approx(cost)
 
 
 BROKEN = [
@@ -115,10 +118,13 @@ BROKEN = [
     (CLEAN.replace("probability", "p"), "no column named 'probability'"),
     (CLEAN.replace("cost", "cost,reward"), "more than one column named 'cost' or 'reward'"),
     ("\n".join(LINES[1:]), "is a header with the columns"),
-    ("", "is a header with the columns"),
+    ("\n", "the file is empty"),
     (LINES[0], "no rows below the header"),
     (LINES[0] + '\na,go,a,1,"1,234"', "line 2: .* could be 1.234 or 1234"),
     (LINES[0].replace(",", ";") + "\na;go;a;1;1.234", "could be 1.234 or 1234"),
+    (CLEAN.replace("0.25", '"0,25"').replace("2400", '"2,400"'), "line 4: .* 2.400 or 2400"),
+    (CLEAN.replace("300", "-"), "the cost is '-', not a number"),
+    (CLEAN.replace("cost", 'cost,"note'), "is a header with the columns"),
     (CLEAN.encode("cp1252"), "save the file as UTF-8"),
     (CLEAN.encode("utf-16"), "save the file as UTF-8"),
 ]
