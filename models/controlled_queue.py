@@ -1,7 +1,7 @@
 """A single queue whose service rate is chosen at a price."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
@@ -14,6 +14,7 @@ from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.events import Event, EventModel, Option
+from lpadp.mdp.storing import Stored
 
 
 class _Parameters(Fields):
@@ -32,6 +33,7 @@ class ControlledQueue(EventModel):
     """
 
     name = "controlled queue"
+    saved_as = "controlled-queue"
 
     def __init__(
         self,
@@ -74,6 +76,17 @@ class ControlledQueue(EventModel):
                 f"arrivals ({arrival}) match or outpace the fastest service ({fastest}), "
                 "so no policy keeps the queue stable and its average cost is infinite"
             )
+
+    def stored(self) -> dict[str, Any]:
+        return self._given.model_dump()
+
+    @classmethod
+    def restored(cls, stored: Stored, **criterion: Any) -> Self:
+        return cls(**stored.fields, **criterion)
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        return ["length"]
 
     def suggest_alp(self) -> AlpSuggestion:
         geometric = Geometric(0.9)

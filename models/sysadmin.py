@@ -1,7 +1,8 @@
 """SysAdmin: keep a network of machines running (Guestrin, Koller and Parr 2001)."""
 
 import itertools
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 import pydantic
@@ -18,8 +19,10 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, TooLargeError
 from lpadp.mdp.factored import Action, FactoredModel, Local
 from lpadp.mdp.factored_dynamics import offsets
+from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Dynamics, Rule
+from lpadp.mdp.storing import Stored
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -109,6 +112,8 @@ class _Triage(NamedTuple):
 
 
 class _TriagePolicy(CompiledPolicy):
+    saved_as = "policy/triage"
+
     def __init__(self, model: "SysAdmin", name: str, merits: FloatArray, caution: float) -> None:
         self.model, self.name = model, name
         neighbours = np.array(list(itertools.chain(*model.neighbours)), np.uint32)
@@ -117,6 +122,17 @@ class _TriagePolicy(CompiledPolicy):
 
     def compiled(self) -> Record:
         return self._rule
+
+    def stored(self) -> dict[str, Any]:
+        scores = {"merits": self._rule.merits, "caution": self._rule.caution}
+        return {"model": self.model, "name": self.name, **scores}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, name = cast("SysAdmin", stored.model), stored.get("name", str)
+        return cls(
+            model, name, stored.floats("merits", [model.dimension]), stored.number("caution")
+        )
 
     def __repr__(self) -> str:
         return f"<{self.name} policy>"
@@ -133,6 +149,7 @@ class SysAdmin(FactoredModel):
     """
 
     name = "sysadmin"
+    saved_as, saved_kinds = "sysadmin", (_TriagePolicy,)
 
     def __init__(
         self,
@@ -158,7 +175,7 @@ class SysAdmin(FactoredModel):
         given, earnings = _Rates.read(rates), as_floats(rewards, "rewards")
         if earnings.shape not in ((), (count,)):
             raise InputError(f"rewards must be one number, or one for each of {count} machines")
-        self.rewards = earnings * np.ones(count)
+        self.rewards, self._rates = earnings * np.ones(count), given
         rebooted = Local([], [1 - given.reboot_success, given.reboot_success])
         price = [Local([], -given.reboot_cost)]
         super().__init__(
@@ -174,6 +191,41 @@ class SysAdmin(FactoredModel):
     def check_criterion(self) -> None:
         if self.criterion.kind == "total":
             raise ModelError("the machines never stop earning, so the total reward is infinite")
+
+    def same_dynamics(self, other: Model) -> bool:
+        if type(self) is not SysAdmin or type(other) is not SysAdmin:
+            return super().same_dynamics(other)
+        is_alike = (other.neighbours, other._rates) == (self.neighbours, self._rates)
+        return is_alike and np.array_equal(other.rewards, self.rewards)
+
+    def stored(self) -> dict[str, Any]:
+        links = [(source, m) for m, sources in enumerate(self.neighbours) for source in sources]
+        return {
+            "machines": [m if isinstance(m, int | str) else str(m) for m in self.machines],
+            "links": np.array(links, np.int64).reshape(-1, 2),
+            "rewards": self.rewards,
+            "rates": self._rates.model_dump(),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored, **criterion: Any) -> Self:
+        import networkx as nx
+
+        machines = stored.get("machines", list)
+        graph: nx.DiGraph[int] = nx.empty_graph(len(machines), nx.DiGraph)
+        graph.add_edges_from(stored.integers("links", [None, 2], 0, len(machines) - 1).tolist())
+        rewards = stored.floats("rewards", [len(machines)])
+        model = cls(graph, rewards=rewards, **stored.get("rates", dict), **criterion)
+        model.machines = machines
+        return model
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        """A bare number would make a header look like a state."""
+        return [f"m{node}" if str(node).isdigit() else str(node) for node in self.machines]
+
+    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
+        return row_texts(labels, [*(f"reboot {name}" for name in self.coordinate_names), "wait"])
 
     def basis(self, links: bool = False) -> Basis:
         """The constant and each machine's level; with `links`, also each linked pair's product."""

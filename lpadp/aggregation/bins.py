@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.aggregation.hard import feature_rows, partition
+from lpadp.aggregation.hard import ByKey, feature_rows, partition
 from lpadp.aggregation.members import Disaggregation, Keys, Members
-from lpadp.aggregation.membership import CompiledMembership
+from lpadp.aggregation.membership import CompiledMembership, Membership
 from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.aggregation.splitters import Cells, LinearFeatures, ValueFeature
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
@@ -18,70 +18,116 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.storing import Given, Stored
 
 FeaturesLike = Solution | Callable[[IntArray], ArrayLike] | ArrayLike | None
 
 _COMPILED_CELLS = 1 << 22
 
 
-class _Features:
+class BinFeatures:
     """A function of states, which kernels can call if it is linear or a compiled value."""
 
+    saved_as = "function/features"
+
     def __init__(self, model: Model, given: FeaturesLike) -> None:
-        self.compiled: Callable[[], Record] | None = None
-        source: Any = given.value if isinstance(given, Solution) else given
-        if isinstance(source, CompiledValue):
-            self.compiled = lambda: ValueFeature(source.compiled())
-        if callable(source):
-            self._function = source
+        self._source: Any = given.value if isinstance(given, Solution) else given
+        self.count = 1 if isinstance(self._source, CompiledValue) else None
+        """How many features there are, if kernels can call them."""
+        if callable(self._source):
             return
-        weights = np.eye(model.dimension) if source is None else as_floats(source, "features")
-        weights = np.atleast_2d(weights)
+        weights = np.eye(model.dimension) if given is None else as_floats(self._source, "features")
+        self._source = weights = np.atleast_2d(weights)
         if weights.shape[1:] != (model.dimension,):
             raise InputError(
                 f"as a matrix, features must have shape (k, {model.dimension}), not {weights.shape}"
             )
-        self._function = lambda states: states @ weights.T
-        self.compiled = lambda: LinearFeatures(weights)
+        self.count = len(weights)
 
     def __call__(self, states: IntArray) -> FloatArray:
-        return feature_rows(self._function, states)
-
-
-class _ByCell(CompiledMembership):
-    """A cell that holds no member joins the nearest one that does."""
-
-    width = 1
-
-    def __init__(self, features: Callable[[], Record], edges: list[FloatArray], known: Keys):
-        from scipy.spatial import KDTree
-
-        self._features, self._edges, self.size = features, edges, len(known)
-        cells = np.indices([len(each) + 1 for each in edges]).reshape(len(edges), -1).T
-        self._groups = np.asarray(KDTree(known).query(cells)[1], np.int64)
+        source = self._source
+        return feature_rows(source if callable(source) else lambda x: x @ source.T, states)
 
     def compiled(self) -> Record:
-        starts = np.cumsum([0, *map(len, self._edges)])
-        return Cells(self._features(), np.concatenate(self._edges), starts, self._groups)
+        source = self._source
+        return ValueFeature(source.compiled()) if callable(source) else LinearFeatures(source)
+
+    def stored(self) -> dict[str, Any]:
+        source = self._source
+        return {"function": Given(source, "function")} if callable(source) else {"matrix": source}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        if stored.has("matrix"):
+            return cls(stored.solved, stored.floats("matrix", [None, None]))
+        return cls(stored.solved, stored.function("function", "function"))
 
 
-def _binned(
-    model: Model, members: Members, features: _Features, edges: list[FloatArray]
-) -> Aggregation:
-    def bins_of(states: IntArray) -> Keys:
-        columns = features(states).T
+class BinNumbers:
+    """The bin that each feature of a state falls in."""
+
+    saved_as = "function/bins"
+
+    def __init__(self, features: BinFeatures, edges: list[FloatArray]) -> None:
+        self.features, self.edges = features, edges
+
+    def __call__(self, states: IntArray) -> Keys:
+        columns, edges = self.features(states).T, self.edges
         if len(columns) != len(edges):
             raise InputError(f"there are {len(columns)} features, but edges for {len(edges)}")
         pairs = zip(edges, columns, strict=True)
         return np.column_stack([np.searchsorted(*pair, side="right") for pair in pairs])
 
-    def compile_(known: Keys) -> _ByCell | None:
-        entries = len(edges) * math.prod(len(each) + 1 for each in edges)
-        if features.compiled is None or entries > _COMPILED_CELLS:
+    def compile(self, known: Keys) -> "ByCell | None":
+        entries = len(self.edges) * math.prod(len(each) + 1 for each in self.edges)
+        if self.features.count != len(self.edges) or entries > _COMPILED_CELLS:
             return None
-        return _ByCell(features.compiled, edges, known)
+        return ByCell(self, known)
 
-    return partition(model, "bins", members, bins_of, compile_)
+    def stored(self) -> dict[str, Any]:
+        return {"features": self.features, "edges": self.edges}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        edges = Bins([each.floats("edges", [None]) for each in stored.each("edges")]).edges
+        return cls(stored.get("features", BinFeatures), edges)
+
+
+class ByCell(CompiledMembership):
+    """A cell that holds no member joins the nearest one that does."""
+
+    saved_as = "membership/cells"
+
+    width = 1
+
+    def __init__(self, bins: BinNumbers, known: Keys):
+        from scipy.spatial import KDTree
+
+        self._bins, self._known, self.size = bins, known, len(known)
+        cells = np.indices([len(each) + 1 for each in bins.edges]).reshape(len(bins.edges), -1).T
+        self._groups = np.asarray(KDTree(known).query(cells)[1], np.int64)
+
+    def compiled(self) -> Record:
+        features, edges = self._bins.features.compiled(), self._bins.edges
+        starts = np.cumsum([0, *map(len, edges)])
+        return Cells(features, np.concatenate(edges), starts, self._groups)
+
+    def stored(self) -> dict[str, Any]:
+        return {"bins": self._bins, "cells": self._known}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Membership:
+        bins = stored.get("bins", BinNumbers)
+        if not len(known := stored.integers("cells", [None, len(bins.edges)], 0)):
+            raise InputError("there are no cells")
+        return bins.compile(known) or ByKey(bins, known)
+
+
+def _binned(
+    model: Model, members: Members, features: BinFeatures, edges: list[FloatArray]
+) -> Aggregation:
+    bins = BinNumbers(features, edges)
+    return partition(model, "bins", members, bins, bins.compile)
 
 
 class Bins(Scheme):
@@ -103,7 +149,7 @@ class Bins(Scheme):
         self.features, self.disaggregation = features, disaggregation
 
     def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
-        features = _Features(model, self.features)
+        features = BinFeatures(model, self.features)
         return _binned(model, Members.of(model, self.disaggregation, rng), features, self.edges)
 
 
@@ -119,7 +165,7 @@ class Quantiles(Scheme):
         self.features, self.disaggregation = features, disaggregation
 
     def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
-        features = _Features(model, self.features)
+        features = BinFeatures(model, self.features)
         members = Members.of(model, self.disaggregation, rng)
         columns = features(members.states).T
         if self.bins.size not in (1, len(columns)):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.errors import InputError, TooLargeError, suggestion
 from lpadp.mdp.model import Model
+from lpadp.mdp.storing import Stored
 
 MAX_NODES = 5_000_000
 _INTERPOLATIONS = ("multilinear", "simplex")
@@ -32,6 +33,8 @@ class Grid(Scheme, CompiledMembership):
     them. Where the model can leave the grid, values beyond its edge rise along a fitted trend.
     With `extend=False` they stay level, which rewards a policy for parking at the edge.
     """
+
+    saved_as = "membership/grid"
 
     def __init__(
         self, axes: Iterable[ArrayLike], interpolation: str = "multilinear", *, extend: bool = True
@@ -107,6 +110,16 @@ class Grid(Scheme, CompiledMembership):
             labels=nodes,
             extent=Box(nodes[0].copy(), nodes[-1].copy()) if self.extend else None,
         )
+
+    def stored(self) -> dict[str, Any]:
+        return {"axes": self.axes, "interpolation": self.interpolation, "extend": self.extend}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        axes = [each.array("axes", [None]) for each in stored.each("axes")]
+        if len(axes) != stored.solved.dimension:
+            raise InputError("the grid needs an axis for each coordinate")
+        return cls(axes, stored.get("interpolation", str), extend=stored.get("extend", bool))
 
     def __repr__(self) -> str:
         return f"Grid({[axis.tolist() for axis in self.axes]}, {self.interpolation!r})"

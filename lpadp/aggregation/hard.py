@@ -1,7 +1,7 @@
 """Hard aggregation: each state belongs to one group."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,17 +12,20 @@ from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.mdp.arrays import IntArray, as_floats
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
+from lpadp.mdp.storing import Given, Stored
 
 KeyFunction = Callable[[IntArray], Keys]
 
 
-class _ByKey(Membership):
+class ByKey(Membership):
     """A state whose key no member has joins the group with the nearest key."""
+
+    saved_as = "membership/keys"
 
     def __init__(self, keys_of: KeyFunction, known: Keys) -> None:
         from scipy.spatial import KDTree
 
-        self._keys_of, self._known = keys_of, known
+        self._keys_of, self._known, self.size = keys_of, known, len(known)
         self._tree = KDTree(known) if known.ndim > 1 else None
 
     def __call__(self, states: IntArray) -> Matrix:
@@ -36,6 +39,16 @@ class _ByKey(Membership):
         if known.dtype.kind in "if":
             groups -= (groups > 0) & (keys - known[groups - 1] < known[groups] - keys)
         return indicator(groups, len(known))
+
+    def stored(self) -> dict[str, Any]:
+        return {"keys_of": Given(self._keys_of, "function"), "keys": self._known}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        known = stored.array("keys", kinds="biufUS")
+        if known.ndim not in (1, 2) or not known.size:
+            raise InputError("keys must hold one for each group")
+        return cls(stored.function("keys_of", "function"), known)
 
 
 def partition(
@@ -54,7 +67,7 @@ def partition(
     if members.complete and model.box is not None:
         membership = StoredMembership(model.box, belongs)
     else:
-        membership = compile_(known) or _ByKey(keys_of, known)
+        membership = compile_(known) or ByKey(keys_of, known)
     kept, shares = members.shares(groups)
     states = members.states
     if not kept.all():
@@ -72,6 +85,44 @@ def feature_rows(function: Callable[[IntArray], ArrayLike], states: IntArray) ->
             f"not {features.shape}"
         )
     return features.reshape(len(states), -1)
+
+
+class Labels:
+    """A user's labels or, `as_features`, features, as checked keys."""
+
+    saved_as = "function/labels"
+
+    def __init__(
+        self, labels: ArrayLike | Callable[[IntArray], ArrayLike], as_features: bool = False
+    ) -> None:
+        self.labels, self._as_features = labels, as_features
+
+    def __call__(self, states: IntArray) -> Keys:
+        """An array of labels is asked only about all the states at once."""
+        if self._as_features and callable(self.labels):
+            return feature_rows(self.labels, states)
+        try:
+            given = self.labels(states.copy()) if callable(self.labels) else self.labels
+            labels = np.asarray(given)
+        except ValueError as error:
+            raise InputError(f"labels: {error}") from error
+        if labels.shape not in ((len(states),), (len(states), 1)):
+            raise InputError(f"labels must have shape ({len(states)},), not {labels.shape}")
+        if labels.dtype.kind == "O":
+            plain = np.array(labels.tolist())  # Numbers must sort as numbers.
+            labels = (
+                plain
+                if plain.dtype.kind != "O" and plain.shape == labels.shape
+                else labels.astype(str)
+            )
+        return (as_floats(labels, "labels") if labels.dtype.kind == "f" else labels).reshape(-1)
+
+    def stored(self) -> dict[str, Any]:
+        return {"function": Given(self.labels, "function"), "as_features": self._as_features}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(stored.function("function", "function"), stored.get("as_features", bool))
 
 
 class Hard(Scheme):
@@ -96,25 +147,7 @@ class Hard(Scheme):
         members = Members.of(model, self.disaggregation, rng)
         if not callable(self.labels) and not members.complete:
             raise InputError(f"{model.name} has too many states to list; make labels a function")
-        return partition(model, "hard aggregation", members, self._labels_of)
-
-    def _labels_of(self, states: IntArray) -> Keys:
-        """An array of labels is asked only about all the states at once."""
-        try:
-            given = self.labels(states.copy()) if callable(self.labels) else self.labels
-            labels = np.asarray(given)
-        except ValueError as error:
-            raise InputError(f"labels: {error}") from error
-        if labels.shape not in ((len(states),), (len(states), 1)):
-            raise InputError(f"labels must have shape ({len(states)},), not {labels.shape}")
-        if labels.dtype.kind == "O":
-            plain = np.array(labels.tolist())  # Numbers must sort as numbers.
-            labels = (
-                plain
-                if plain.dtype.kind != "O" and plain.shape == labels.shape
-                else labels.astype(str)
-            )
-        return (as_floats(labels, "labels") if labels.dtype.kind == "f" else labels).reshape(-1)
+        return partition(model, "hard aggregation", members, Labels(self.labels))
 
 
 class Features(Scheme):
@@ -129,4 +162,4 @@ class Features(Scheme):
 
     def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
         members = Members.of(model, self.disaggregation, rng)
-        return partition(model, "features", members, lambda x: feature_rows(self.function, x))
+        return partition(model, "features", members, Labels(self.function, True))

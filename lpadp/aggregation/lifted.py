@@ -1,18 +1,20 @@
 """Values of aggregate states, lifted to the original states."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.aggregation.membership import CompiledMembership, Membership, Mix
 from lpadp.aggregation.quadratic import NO_BASELINE, Quadratic
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, kernel_ready, scratch
+from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, as_floats, kernel_ready, scratch
 from lpadp.mdp.compiled import Record, record
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, ValueFunction
 from lpadp.mdp.records import Values, copy_state
+from lpadp.mdp.storing import Given, Stored
 
 _Compiles = CompiledValue | Quadratic
 
@@ -59,6 +61,8 @@ class LiftedValue:
     The table has one row, or with a horizon one for each time from 0 to the horizon.
     """
 
+    saved_as = "value/lifted"
+
     def __init__(
         self,
         model: Model,
@@ -76,11 +80,27 @@ class LiftedValue:
         values: FloatArray = self.membership(batch) @ self.table[min(t, last)]
         return values if self.baseline is None else values + self.baseline(batch)
 
+    def stored(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "membership": self.membership,
+            "values": self.table,
+            "baseline": None if self.baseline is None else Given(self.baseline, "value"),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> "LiftedValue":
+        model, membership = stored.model, stored.get("membership", Membership)  # type: ignore[type-abstract]
+        table = stored.floats("values", [(model.horizon or 0) + 1, membership.size], finite=False)
+        baseline = stored.function("baseline", "value") if stored.has("baseline") else None
+        return lift(model, membership, table, baseline)
+
     def __repr__(self) -> str:
         return f"<value function lifted from {self.table.shape[1]:,} aggregate states>"
 
 
 class _CompiledLiftedValue(LiftedValue, CompiledValue):
+    saved_as = LiftedValue.saved_as
     membership: CompiledMembership
 
     def compiled(self) -> Record:
@@ -93,6 +113,33 @@ class _CompiledLiftedValue(LiftedValue, CompiledValue):
             scratch(self.model.dimension, np.int64),
             scratch(1),
         )
+
+
+@dataclass(frozen=True, repr=False)
+class CheckedBaseline:
+    """A user's function, or a value function at time 0."""
+
+    saved_as = "function/checked-baseline"
+
+    model: Model
+    function: ValueFunction
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = self.model.as_states(states)
+        values = as_floats(self.function(batch.copy()), "the baseline's values")
+        if values.shape not in ((len(batch),), (len(batch), 1)):
+            raise InputError(f"the baseline must give shape ({len(batch)},), not {values.shape}")
+        return values.ravel()
+
+    def stored(self) -> dict[str, Any]:
+        return {"function": Given(self.function, "function")}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(stored.solved, stored.function("function", "function"))
+
+    def __repr__(self) -> str:
+        return "a given function"
 
 
 def lift(

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,9 +16,28 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import InputError, TooLargeError
 from lpadp.mdp.model import Model
 from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.mdp.storing import Stored
 from lpadp.mdp.tabular import TabularMDP
 
 _MOST_STATES = 5_000_000
+
+
+class BlockNumbers:
+    saved_as = "function/blocks"
+
+    def __init__(self, states: IntArray, blocks: IntArray) -> None:
+        self._states, self._index, self._blocks = states, StateIndex.of(states), blocks
+
+    def __call__(self, states: IntArray) -> IntArray:
+        return self._blocks[state_numbers(self._index, states)]
+
+    def stored(self) -> dict[str, Any]:
+        return {"states": self._states, "blocks": self._blocks}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        states = stored.integers("states", [None, stored.solved.dimension])
+        return cls(states, stored.integers("blocks", [len(states) or 1]))
 
 
 class Bisimulation(Hard):
@@ -29,8 +49,7 @@ class Bisimulation(Hard):
         self.error = error
         """Proved: the most by which the reduced model's optimal values differ from the model's."""
         if model.box is None:
-            index = StateIndex.of(states)
-            super().__init__(lambda batch: blocks[state_numbers(index, batch)], states)
+            super().__init__(BlockNumbers(states, blocks), states)
         else:
             super().__init__(blocks)
 

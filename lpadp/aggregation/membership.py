@@ -1,7 +1,7 @@
 """Aggregation probabilities: the share of each aggregate state in any original state."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import scipy.sparse
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from lpadp.mdp.arrays import FloatArray, IntArray, scratch
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record, kernel, record
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.storing import Stored, box_data, matrix_data
 
 Matrix = scipy.sparse.csr_array
 
@@ -34,6 +36,9 @@ class Splitter(Protocol):
 
 
 class Membership(ABC):
+    size: int
+    """The number of aggregate states."""
+
     @abstractmethod
     def __call__(self, states: IntArray) -> Matrix:
         """The aggregation probabilities (n, M) of checked states."""
@@ -42,8 +47,6 @@ class Membership(ABC):
 class CompiledMembership(Membership):
     """A membership that kernels can call, so that its greedy policies simulate compiled."""
 
-    size: int
-    """The number of aggregate states."""
     width: int
     """The most of them that share in one state."""
 
@@ -95,6 +98,8 @@ class _Stored(NamedTuple):
 class StoredMembership(CompiledMembership):
     """A matrix with a row for each state of a finite box, in C order."""
 
+    saved_as = "membership/matrix"
+
     def __init__(self, box: Box, matrix: Matrix) -> None:
         self.matrix, self._box = matrix, box
         self.size, self.width = matrix.shape[1], int(np.diff(matrix.indptr).max())
@@ -102,6 +107,17 @@ class StoredMembership(CompiledMembership):
     def compiled(self) -> Record:
         box, matrix = self._box, narrowed(self.matrix)
         return _Stored(box.lower, c_strides(box.shape), matrix.indptr, matrix.indices, matrix.data)
+
+    def stored(self) -> dict[str, Any]:
+        return {"box": box_data(self._box), "size": self.size, "shares": matrix_data(self.matrix)}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        box, own = stored.box("box"), stored.solved.box
+        if box is None or own is None or not box.holds(np.array([own.lower, own.upper])).all():
+            raise InputError("the matrix needs a row for each state")
+        shape = int(box.size), stored.whole("size", 1)
+        return cls(box, stored.matrix("shares", shape).astype(np.float64))
 
 
 def c_strides(shape: tuple[int, ...]) -> IntArray:

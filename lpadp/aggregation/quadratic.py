@@ -2,7 +2,7 @@
 so that kernels are compiled once for the three."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.storing import Stored, box_data
 
 
 @record()
@@ -49,6 +50,8 @@ def terms(states: IntArray) -> FloatArray:
 class Quadratic:
     """terms(x) @ weights. With an `edge`, only its rise from the nearest point of that box."""
 
+    saved_as = "value/quadratic"
+
     weights: FloatArray
     edge: Box | None = None
 
@@ -69,6 +72,14 @@ class Quadratic:
     def compiled(self) -> Record:
         edge = self.edge or Box(*np.zeros((2, 0), np.int64))
         return _Quadratic(self.weights, edge.lower, edge.upper)
+
+    def stored(self) -> dict[str, Any]:
+        return {"weights": self.weights, "edge": box_data(self.edge)}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        size = stored.solved.dimension
+        return cls(stored.floats("weights", [size * (size + 3) // 2]), stored.box("edge"))
 
     def __repr__(self) -> str:
         return "a fitted quadratic" + " beyond the edge" * (self.edge is not None)

@@ -1,6 +1,6 @@
 """Schemes in which a state shares in several aggregate states."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,12 +9,13 @@ from lpadp.aggregation.membership import CompiledMembership, Matrix, StoredMembe
 from lpadp.aggregation.options import distinct
 from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.aggregation.splitters import Nearest
-from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.arrays import IntArray, as_points
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.model import Model
+from lpadp.mdp.storing import Stored
 
 
 def _probabilities(given: Any, name: str) -> Matrix:
@@ -67,8 +68,10 @@ class Soft(Scheme):
 class ByDistance(CompiledMembership):
     """Shares among the nearest of some states, in inverse proportion to their distances."""
 
+    saved_as = "membership/nearest"
+
     def __init__(self, states: IntArray, neighbours: int) -> None:
-        self.size, self.width = len(states), min(neighbours, len(states))
+        self._states, self.size, self.width = states, len(states), min(neighbours, len(states))
         axis = int(states.std(axis=0).argmax())
         order = np.argsort(states[:, axis], kind="stable")
         points = states[order].astype(np.float64)
@@ -76,6 +79,16 @@ class ByDistance(CompiledMembership):
 
     def compiled(self) -> Record:
         return self._search
+
+    def stored(self) -> dict[str, Any]:
+        return {"states": self._states, "neighbours": self.width}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        states = as_points(stored.array("states", [None, stored.solved.dimension]), "states")
+        if not (np.abs(states) < 1e100).all():
+            raise InputError("a representative state is out of range")
+        return cls(states, stored.whole("neighbours", 1, len(states)))
 
 
 class Representatives(Scheme):

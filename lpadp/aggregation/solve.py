@@ -6,21 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from lpadp.aggregation.automatic import Automatic, refine
 from lpadp.aggregation.bins import even_bins
 from lpadp.aggregation.bound import ErrorBound, bound_over
 from lpadp.aggregation.extension import extension, leaks
 from lpadp.aggregation.forms import SharedAction
-from lpadp.aggregation.lifted import LiftedValue
+from lpadp.aggregation.lifted import CheckedBaseline, LiftedValue
 from lpadp.aggregation.members import listed_states
 from lpadp.aggregation.race import Round
 from lpadp.aggregation.reduction import Reduction, Solved
 from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.aggregation.trend import fit_trend, relative_weights
 from lpadp.basis.value import LinearValue
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, SolveError
 from lpadp.mdp.model import Model
@@ -179,23 +178,7 @@ def _as_baseline(model: Model, given: object) -> ValueFunction | None:
     ):
         value(model.start[None])  # Kernels would not notice one for states of another shape.
         return value
-    return _Checked(model, value)
-
-
-@dataclass(frozen=True, repr=False)
-class _Checked:
-    model: Model
-    function: ValueFunction
-
-    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
-        batch = self.model.as_states(states)
-        values = as_floats(self.function(batch.copy()), "the baseline's values")
-        if values.shape not in ((len(batch),), (len(batch), 1)):
-            raise InputError(f"the baseline must give shape ({len(batch)},), not {values.shape}")
-        return values.ravel()
-
-    def __repr__(self) -> str:
-        return "a given function"
+    return CheckedBaseline(model, value)
 
 
 def _with_bound(solution: AggregateSolution, solved: Solved) -> AggregateSolution:

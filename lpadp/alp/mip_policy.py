@@ -1,7 +1,7 @@
 """Greedy decisions by MIP: as a policy, and as the search for violated rows at sampled states."""
 
 import math
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,11 +11,14 @@ from lpadp.alp.pyomo_oracle import violation_factors
 from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.alp.sample import Sample
 from lpadp.basis import Basis
+from lpadp.basis.base import basis_in
 from lpadp.lp.step import StepPrograms
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import ModelError
+from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.model import Model
+from lpadp.mdp.storing import Given, Stored
+from lpadp.simulation.policies import discount_in, stand_in_discount
 
 _MOST_REMEMBERED = 1_000_000
 _STATES_AT_ONCE = 16
@@ -33,11 +36,13 @@ def no_action(model: Model, state: IntArray) -> ModelError:
 class MipPolicy:
     """Takes an action that is best for cost + discount × E value(next state), and remembers it."""
 
+    saved_as = "policy/mip"
+
     def __init__(
         self, model: Model, programs: StepPrograms, weights: FloatArray, discount: float
     ) -> None:
         self.model, self._programs, self._weights = model, programs, weights
-        self._discount = discount
+        self.discount = discount
         self._remembered: dict[tuple[int, bytes], IntArray] = {}
 
     def decide(self, state: IntArray, t: int, seconds: float = math.inf) -> IntArray | None:
@@ -45,7 +50,7 @@ class MipPolicy:
         model = self.model
         key = t if model.horizon else 0, state.tobytes()
         if key not in self._remembered:
-            factors = violation_factors(model, self._weights, self._discount, t)
+            factors = violation_factors(model, self._weights, self.discount, t)
             best = self._programs.at(model, t).search(factors, seconds, state)
             if best is None:
                 raise no_action(model, state)
@@ -60,6 +65,24 @@ class MipPolicy:
         batch, t = self.model.as_states(states), self.model.as_time(t)
         actions = np.array([self.decide(state, t) for state in batch], np.int64)
         return self.model.for_user(actions)
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "basis": Given(self._programs.basis, "function"),
+            "weights": self._weights,
+            "discount": stand_in_discount(self.model, self.discount),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, basis = stored.model, basis_in(stored, "basis")
+        form = basis.closed_form(model.dimension)
+        if form is None or not isinstance(model, DecidesByMip):
+            raise InputError(f"{model.name} cannot decide by MIP on {basis}")
+        shape = [model.horizon] * bool(model.horizon) + [len(form.terms)]
+        weights = stored.floats("weights", shape)
+        return cls(model, model.programs(basis), weights, discount_in(stored))
 
     def __repr__(self) -> str:
         return f"<greedy policy by MIP on {self._programs.basis}>"

@@ -6,6 +6,7 @@ price × limit. A bound for the priced costs, less that payment, bounds every po
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +26,8 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.spending import CostBudget, SecondCost
 from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
+from lpadp.mdp.storing import Given, Stored
+from lpadp.simulation.policies import discount_in, stand_in_discount
 
 _STATES_AT_ONCE = 1 << 12
 _MOST_REMEMBERED = 1 << 18
@@ -125,10 +128,23 @@ class PricedScan(Scan):
 class PricedPolicy:
     """Takes the first action that is best for cost + prices · second costs + discount × E value."""
 
-    def __init__(self, problem: PricedRows, value: ValueFunction, prices: FloatArray) -> None:
-        self.model, self.value, self.prices = problem.model, value, prices
-        self._costs, self._discount = problem.costs, problem.discount
+    saved_as = "policy/priced"
+
+    def __init__(
+        self,
+        model: Model,
+        value: ValueFunction,
+        prices: FloatArray,
+        costs: list[SecondCost],
+        discount: float,
+    ) -> None:
+        self.model, self.value, self.prices = model, value, prices
+        self._costs, self.discount = costs, discount
         self._forget()
+
+    def charges(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
+        """What each checked state's action (n, k) pays for its second costs."""
+        return _spending(self._costs, states, actions, t) @ self.prices
 
     def _forget(self) -> None:
         """Listing actions is slow, and a simulation keeps returning to the same states."""
@@ -153,10 +169,28 @@ class PricedPolicy:
 
     def _decide(self, states: IntArray, t: int) -> IntArray:
         owners, actions = all_actions(self.model, states, t)
-        ahead = look_ahead(self.model, self.value, states[owners], self._discount, actions, t)
-        charges = _spending(self._costs, states[owners], actions, t) @ self.prices
-        order = np.lexsort((ahead.cost + charges + self._discount * ahead.drift, owners))
+        ahead = look_ahead(self.model, self.value, states[owners], self.discount, actions, t)
+        charges = self.charges(states[owners], actions, t)
+        order = np.lexsort((ahead.cost + charges + self.discount * ahead.drift, owners))
         return actions[order[np.searchsorted(owners, np.arange(len(states)))]]
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "value": Given(self.value, "value"),
+            "prices": self.prices,
+            "costs": self._costs,
+            "discount": stand_in_discount(self.model, self.discount),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        costs = [each.get("costs", SecondCost) for each in stored.each("costs")]
+        value, prices = (
+            stored.function("value", "value"),
+            stored.floats("prices", [len(costs) or 1]),
+        )
+        return cls(stored.model, value, prices, costs, discount_in(stored))
 
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}, at the prices {self.prices}>"

@@ -43,7 +43,8 @@ def from_variables(problem: BellmanRows, variables: FloatArray) -> dict[str, Any
     fields = {"value": value, "weights": value.weights}
     if isinstance(problem, PricedRows):
         prices = problem.prices(variables)
-        return {**fields, "prices": prices, "policy": PricedPolicy(problem, value, prices)}
+        policy = PricedPolicy(problem.model, value, prices, problem.costs, problem.discount)
+        return {**fields, "prices": prices, "policy": policy}
     return {**fields, "policy": greedy(problem.model, value, problem.discount)}
 
 

@@ -4,15 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.basis.differences import Incidence
 from lpadp.basis.layout import Layout
-from lpadp.basis.terms import Products, Term, multiply, term_name
+from lpadp.basis.terms import Products, Term, multiply, term_name, terms_data, terms_from
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_points
 from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.mdp.storing import Given, Stored
 
 MAX_COLUMNS = 50_000
 _ENTRIES_AT_ONCE = 1 << 18
@@ -76,6 +78,18 @@ class Basis(ABC):
         pieces = (slice(first, first + step) for first in range(0, len(states), step))
         return np.asarray(sum(weights[piece] @ self(states[piece]) for piece in pieces))
 
+    @cached_property
+    def _stored_forms(self) -> dict[int, "Basis"]:
+        return {}
+
+    def stored_form(self, dimension: int) -> "Basis":
+        """What a file holds for it: its terms on so many coordinates, if it has any."""
+        if dimension not in self._stored_forms:
+            form = self.closed_form(dimension)
+            named = self if form is None else NamedTerms(form.terms, dimension, str(self))
+            self._stored_forms[dimension] = named
+        return self._stored_forms[dimension]
+
     def __add__(self, other: "BasisLike") -> "Basis":
         return Sum(self, as_basis(other))
 
@@ -94,9 +108,47 @@ def as_basis(basis: BasisLike) -> Basis:
     return Function(basis)
 
 
+def basis_in(stored: Stored, key: str) -> Basis:
+    """A stored basis. A user's own class may have been replaced by its table."""
+    return as_basis(stored.function(key, "function"))
+
+
+class NamedTerms(Basis):
+    """The terms that another basis has on `dimension` coordinates, under its name."""
+
+    saved_as = "basis/terms"
+
+    def __init__(self, terms: list[Term], dimension: int, name: str) -> None:
+        self._terms, self._dimension, self._name = terms, dimension, name
+
+    def terms(self, dimension: int) -> list[Term]:
+        if dimension != self._dimension:
+            raise InputError(f"{self} was saved for states of {self._dimension} coordinates")
+        return list(self._terms)
+
+    def stored_form(self, dimension: int) -> Basis:
+        return self
+
+    def stored(self) -> dict[str, Any]:
+        return {**terms_data(self._terms), "dimension": self._dimension, "name": self._name}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        dimension, name = stored.whole("dimension", 1), stored.get("name", str)
+        if not (terms := terms_from(stored, dimension)):
+            raise InputError("a basis needs a term")
+        check_size(name, len(terms))
+        return cls(terms, dimension, name)
+
+    def __repr__(self) -> str:
+        return self._name
+
+
 @dataclass(frozen=True)
 class Function(Basis):
     """A user's function from integer states (n, d) to values (n, K) or (n,)."""
+
+    saved_as = "basis/function"
 
     function: Callable[[IntArray], ArrayLike]
 
@@ -109,16 +161,39 @@ class Function(Basis):
             raise InputError(f"{self} must return shape ({len(states)}, K), not {values.shape}")
         return values[:, None] if values.ndim == 1 else values
 
+    def stored(self) -> dict[str, Any]:
+        return {"function": Given(self.function, "function")}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(stored.function("function", "function"))
+
     def __repr__(self) -> str:
         return f"Function({getattr(self.function, '__name__', self.function)})"
 
 
 @dataclass(frozen=True)
-class Sum(Basis):
-    """The columns of `left`, then those of `right`."""
-
+class _Pair(Basis):
     left: Basis
     right: Basis
+
+    def stored_form(self, dimension: int) -> Basis:
+        if self.closed_form(dimension) is not None:
+            return super().stored_form(dimension)
+        return type(self)(self.left.stored_form(dimension), self.right.stored_form(dimension))
+
+    def stored(self) -> dict[str, Any]:
+        return {"left": Given(self.left, "function"), "right": Given(self.right, "function")}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(basis_in(stored, "left"), basis_in(stored, "right"))
+
+
+class Sum(_Pair):
+    """The columns of `left`, then those of `right`."""
+
+    saved_as = "basis/sum"
 
     def terms(self, dimension: int) -> list[Term] | None:
         left, right = self.left.terms(dimension), self.right.terms(dimension)
@@ -131,12 +206,10 @@ class Sum(Basis):
         return f"({self.left} + {self.right})"
 
 
-@dataclass(frozen=True)
-class Product(Basis):
+class Product(_Pair):
     """Column i·K + j is column i of `left` times column j of the K in `right`."""
 
-    left: Basis
-    right: Basis
+    saved_as = "basis/product"
 
     def terms(self, dimension: int) -> list[Term] | None:
         left, right = self.left.terms(dimension), self.right.terms(dimension)

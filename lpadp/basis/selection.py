@@ -1,10 +1,14 @@
 """Bases made of chosen functions."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
-from lpadp.basis.base import Basis
+import numpy as np
+
+from lpadp.basis.base import Basis, basis_in
 from lpadp.basis.terms import Term
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.storing import Given, Stored
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Terms(Basis):
 class Selection(Basis):
     """Some columns of another basis."""
 
+    saved_as = "basis/selection"
+
     whole: Basis
     columns: tuple[int, ...]
 
@@ -33,6 +39,18 @@ class Selection(Basis):
 
     def evaluate(self, states: IntArray) -> FloatArray:
         return self.whole(states).take(self.columns, axis=1)
+
+    def stored_form(self, dimension: int) -> Basis:
+        if self.closed_form(dimension) is not None:
+            return super().stored_form(dimension)
+        return Selection(self.whole.stored_form(dimension), self.columns)
+
+    def stored(self) -> dict[str, Any]:
+        return {"whole": Given(self.whole, "function"), "columns": np.array(self.columns)}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(basis_in(stored, "whole"), tuple(stored.integers("columns", [None], 0).tolist()))
 
     def __repr__(self) -> str:
         return f"<{len(self.columns)} chosen functions>"

@@ -6,13 +6,16 @@ cached kernel evaluates them all.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
 from lpadp.mdp.compiled import inlined, kernel
+from lpadp.mdp.errors import InputError
 from lpadp.mdp.parallel import in_parallel
+from lpadp.mdp.storing import Stored
 
 POWER, DECAY, HINGE, EQUALS, BUMP = range(5)
 
@@ -41,6 +44,28 @@ def term_name(term: Term) -> str:
     )
     names = [shapes[kind].format(x=f"x{c}", a=a, b=b).removesuffix("^1") for c, kind, a, b in term]
     return "*".join(names) or "1"
+
+
+def terms_data(terms: Sequence[Term]) -> dict[str, Any]:
+    atoms = np.array([atom for term in terms for atom in term], np.float64).reshape(-1, 4)
+    return {
+        "starts": np.cumsum([0, *map(len, terms)]),
+        "coordinates": atoms[:, 0].astype(np.int64),
+        "shapes": atoms[:, 1].astype(np.int64),
+        "parameters": atoms[:, 2:].copy(),
+    }
+
+
+def terms_from(stored: Stored, dimension: int) -> list[Term]:
+    coordinates = stored.integers("coordinates", [None], 0, dimension - 1)
+    shapes = stored.integers("shapes", coordinates.shape, POWER, BUMP)
+    a, b = stored.floats("parameters", [len(shapes), 2]).T
+    too_high = (shapes == POWER) & ((a < 0) | (a > 50_000) | (a != np.rint(a)))
+    if (too_high | (shapes == BUMP) & (b <= 0)).any():
+        raise InputError("a power or a width is out of range")
+    atoms = list(map(Atom, *(each.tolist() for each in (coordinates, shapes, a, b))))
+    starts = stored.starts("starts", len(atoms)).tolist()
+    return [tuple(sorted(atoms[first:end])) for first, end in pairwise(starts)]
 
 
 def multiply(left: Term, right: Term) -> Term:

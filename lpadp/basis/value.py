@@ -1,21 +1,26 @@
 """Value functions that are linear in a basis."""
 
+from typing import Any, Self
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.basis.base import Basis, BasisLike, as_basis
+from lpadp.basis.base import Basis, BasisLike, as_basis, basis_in
 from lpadp.basis.layout import WeightedTerms
 from lpadp.basis.standard import Polynomial
 from lpadp.mdp.arrays import FloatArray, as_floats, as_points, private_copy
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
+from lpadp.mdp.storing import Given, Stored
 
 _ENTRIES_AT_ONCE = 1 << 21
 
 
 class LinearValue:
     """value(X) = basis(X) @ weights."""
+
+    saved_as = "value/linear"
 
     def __init__(self, basis: Basis, weights: FloatArray, dimension: int) -> None:
         self.basis, self.weights, self.dimension = basis, weights, dimension
@@ -30,11 +35,21 @@ class LinearValue:
             values[first : first + step] = features @ self.weights
         return values
 
+    def stored(self) -> dict[str, Any]:
+        return {"basis": Given(self.basis, "function"), "weights": self.weights}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> "LinearValue":
+        if not len(weights := stored.floats("weights", [None])):
+            raise InputError("there are no weights")
+        return linear_value(basis_in(stored, "basis"), weights, stored.solved.dimension)
+
     def __repr__(self) -> str:
         return f"<value function on {self.basis}, with {len(self.weights)} weights>"
 
 
 class _CompiledLinearValue(LinearValue, CompiledValue):
+    saved_as = LinearValue.saved_as
     terms: WeightedTerms
 
     def compiled(self) -> WeightedTerms:
@@ -62,6 +77,8 @@ def linear_value(basis: BasisLike, weights: ArrayLike, dimension: int) -> Linear
 class StagedValue(StagedValueFunction):
     """value(X, t) = basis(X) @ weights[t], and the model's terminal value at the horizon."""
 
+    saved_as = "value/staged"
+
     def __init__(self, model: Model, basis: Basis, weights: FloatArray) -> None:
         self.model, self.basis, self.weights = model, basis, weights
 
@@ -72,6 +89,20 @@ class StagedValue(StagedValueFunction):
                 return linear_value(Polynomial(0), [0.0], model.dimension)
             return lambda states, t=0: model.terminal(model.as_states(states))
         return linear_value(self.basis, self.weights[model.as_time(t)], model.dimension)
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "basis": Given(self.basis, "function"),
+            "weights": self.weights,
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, basis = stored.model, basis_in(stored, "basis")
+        form = basis.closed_form(model.dimension)
+        shape = model.horizon or 0, None if form is None else len(form.terms)
+        return cls(model, basis, stored.floats("weights", shape))
 
     def __repr__(self) -> str:
         return f"<value function on {self.basis}, over {len(self.weights)} periods>"

@@ -1,6 +1,79 @@
 """`lpadp decide`."""
 
+from typing import TYPE_CHECKING, Annotated, Any
 
-def decide() -> None:
+import typer
+
+import lpadp
+from lpadp.cli import options
+from lpadp.cli.terminal import show, show_json, working
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.files import check_outputs
+
+if TYPE_CHECKING:
+    from lpadp.mdp.decisions import Decisions
+    from lpadp.mdp.solution import Solution
+
+
+def _decisions(
+    solution: "Solution", texts: list[str], file: str | None, t: int | None, brief: bool
+) -> list[tuple[list[int], "Decisions"]]:
+    """For each time, the places of its states among those asked about, and their decisions."""
+    import numpy as np
+
+    from lpadp.formats.states import parse_state, read_states
+    from lpadp.mdp.decisions import action_values, decisions
+
+    model, times = solution.model, None
+    if file is None:
+        states = np.concatenate([parse_state(model, text) for text in texts])
+    else:
+        states, times = read_states(file, model)
+    if times is not None and t is not None:
+        raise InputError(f"{file} has a column t, so leave out --t")
+    times = np.full(len(states), model.as_time(t or 0)) if times is None else times
+    decide_at = decisions if brief else action_values
+    groups = [(np.flatnonzero(times == time), time) for time in np.unique(times).tolist()]
+    return [(rows.tolist(), decide_at(solution, states[rows], time)) for rows, time in groups]
+
+
+def decide(
+    plan: Annotated[str, typer.Argument(metavar="PLAN", help="A file from `lpadp solve --out`.")],
+    state: Annotated[
+        list[str] | None, typer.Option(help="A state: 3,0 or q1=3,q2=0, or its name. May repeat.")
+    ] = None,
+    states: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A CSV file with a state in each row.")
+    ] = None,
+    t: Annotated[int | None, typer.Option("--t", help="With a horizon, the time, from 0.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The model, if it is your own code.")
+    ] = None,
+    discount: options.Discount = None,
+    horizon: options.Horizon = None,
+    criterion: options.CriterionName = None,
+    brief: Annotated[bool, typer.Option("--brief", help="Leave out the other actions.")] = False,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the answers as CSV.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
     """Give a saved solution's action in a state, with each action's value."""
-    raise NotImplementedError
+    overrides: dict[str, Any] = {"discount": discount, "horizon": horizon, "criterion": criterion}
+    with working():
+        if bool(state) == (states is not None):
+            raise InputError("give either --state or --states")
+        if model is None and any(each is not None for each in overrides.values()):
+            raise InputError("--discount, --horizon and --criterion go with --model")
+        check_outputs({"--out": out}, [plan, states, model])
+        from lpadp.formats.policies import write_columns
+        from lpadp.report import decisions as report
+
+        solution = lpadp.load_solution(plan, lpadp.load(model, **overrides) if model else None)
+        found = _decisions(solution, state or [], states, t, brief)
+        if out is not None:
+            write_columns(report.columns(found), out)
+    if as_json:
+        show_json(report.data(solution, found))
+    elif out is None:
+        show(*report.text(solution, found))

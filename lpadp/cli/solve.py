@@ -1,6 +1,5 @@
 """`lpadp solve`."""
 
-import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,21 +7,19 @@ import typer
 import lpadp
 from lpadp.cli import options
 from lpadp.cli.terminal import show, show_json, working
-from lpadp.mdp.errors import InputError, positive_number
-from lpadp.mdp.files import check_writable
+from lpadp.mdp.errors import positive_number
+from lpadp.mdp.files import check_outputs
 
 if TYPE_CHECKING:
-    from lpadp.mdp.model import Model
+    from lpadp.mdp.solution import Solution
 
 
-def _check_policy_out(model: "Model", instance: str, path: str) -> None:
-    """Refuse before the solve what would fail after it."""
-    from lpadp.formats.policies import table_states
-
-    target = check_writable(path)
-    if target.exists() and os.path.exists(instance) and target.samefile(instance):
-        raise InputError(f"--policy-out would overwrite the model in {instance}")
-    table_states(model)
+def _save(solution: "Solution", path: str) -> None:
+    try:
+        solution.save(path)
+    except KeyboardInterrupt:  # One Ctrl-C must not lose the solve.
+        solution.save(path)
+        raise
 
 
 def solve(
@@ -35,6 +32,9 @@ def solve(
     criterion: options.CriterionName = None,
     precision: options.Precision = 0.01,
     heuristics: Annotated[bool, typer.Option(help="Measure the model's heuristics too.")] = True,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Save the solution, for `lpadp decide`.")
+    ] = None,
     policy_out: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write each state's action and value as CSV.")
     ] = None,
@@ -43,13 +43,17 @@ def solve(
     """Find a policy, and measure it beside the usual heuristics."""
     with working() as progress:
         positive_number("precision", precision, below=1)
+        check_outputs({"--out": out, "--policy-out": policy_out}, [instance])
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
+        from lpadp.mdp.listing import table_states
         from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
 
         if policy_out is not None:
-            _check_policy_out(model, instance, policy_out)
+            table_states(model)  # Refuse before the solve what would fail after it.
         solution = lpadp.solve(model, method, time_limit=time_limit, seed=seed, progress=progress)
+        if out is not None:
+            _save(solution, out)
         if policy_out is not None:
             lpadp.write_policy(solution, policy_out)
         rivals = heuristics_of(model) if heuristics and solution.status != "interrupted" else {}

@@ -1,6 +1,6 @@
 """Values and policies that are looked up in the arrays of an exact solve."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy, CompiledValue
 from lpadp.mdp.records import NONE, Dynamics, Rule, Values, copy_state, find_option
+from lpadp.mdp.storing import Stored, box_data
 from lpadp.mdp.tabular import TabularMDP
 
 _TRIES = 100
@@ -113,6 +114,18 @@ class _Lookup:
     def __init__(self, model: Model, schedule: Schedule, trusted: Box | None) -> None:
         self.model, self.schedule, self.trusted = model, schedule, trusted
 
+    def _stored(self) -> dict[str, Any]:
+        return {"model": self.model, "states": self.schedule, "trusted": box_data(self.trusted)}
+
+    @staticmethod
+    def _schedule_in(stored: Stored) -> Schedule:
+        model, schedule = stored.model, stored.get("states", Schedule)
+        is_timed = len(schedule.spaces) == (model.horizon or 0) + 1
+        is_short = isinstance(model, TabularMDP) and schedule.places(1) != model.state_count
+        if not is_timed or (is_short and not stored.has("trusted")):
+            raise InputError(f"the states are not those of {model.name}")
+        return schedule
+
     def _finder(self) -> _Finder:
         model = self.model
         endless = np.full(model.dimension, UNBOUNDED)
@@ -135,6 +148,8 @@ class _Lookup:
 
 class TableValue(_Lookup, CompiledValue):
     """`table` follows the schedule, in the user's sense. Beyond `trusted` it goes on linearly."""
+
+    saved_as = "value/table"
 
     def __init__(
         self, model: Model, schedule: Schedule, table: FloatArray, trusted: Box | None = None
@@ -160,12 +175,23 @@ class TableValue(_Lookup, CompiledValue):
         moved = scratch(self.model.dimension, np.int64)
         return _Values(self._finder(), self.table, self.model.horizon or 0, moved)
 
+    def stored(self) -> dict[str, Any]:
+        return {**self._stored(), "values": self.table}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        schedule = cls._schedule_in(stored)
+        table = stored.floats("values", [schedule.places(len(schedule.spaces))], finite=False)
+        return cls(stored.model, schedule, table, stored.box("trusted"))
+
     def __repr__(self) -> str:
         return f"<table of {len(self.table):,} values>"
 
 
 class TablePolicy(_Lookup, CompiledPolicy):
     """`table` (n, k) follows the schedule. Beyond `trusted` it acts as in a like state inside."""
+
+    saved_as = "policy/table"
 
     name = "exact"
 
@@ -184,6 +210,18 @@ class TablePolicy(_Lookup, CompiledPolicy):
 
     def compiled(self) -> Record:
         return _Actions(self._finder(), self.table, (self.model.horizon or 1) - 1)
+
+    def stored(self) -> dict[str, Any]:
+        return {**self._stored(), "actions": self.table}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, schedule = stored.model, cls._schedule_in(stored)
+        shape = schedule.places(model.horizon or 1), model.action_size
+        limits = (0, model.action_count - 1) if isinstance(model, TabularMDP) else ()
+        return cls(
+            model, schedule, stored.integers("actions", shape, *limits), stored.box("trusted")
+        )
 
     def __repr__(self) -> str:
         return f"<table of {len(self.table):,} actions>"

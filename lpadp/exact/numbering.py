@@ -1,15 +1,18 @@
 """Number a model's states, so that their values fit in one array."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from lpadp.mdp.arrays import IntArray, scratch
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record, kernel, record
+from lpadp.mdp.errors import InputError
 from lpadp.mdp.records import NONE, copy_state
 from lpadp.mdp.state_index import StateIndex
+from lpadp.mdp.storing import Stored, box_data
 
 
 @record()
@@ -106,6 +109,8 @@ class _Layered(NamedTuple):
 class Schedule:
     """The states at each time, numbered one time after another. Without a horizon there is one."""
 
+    saved_as = "numbering/states"
+
     def __init__(self, spaces: Sequence[Space]) -> None:
         self.spaces = spaces
         self._layers: StateIndex | None = None
@@ -119,3 +124,32 @@ class Schedule:
             return _Layered(self._layers, scratch(self._layers.states.shape[1], np.int64))
         space = self.spaces[0]
         return _Repeated(space.numbers, space.count if len(self.spaces) > 1 else 0)
+
+    def places(self, periods: int) -> int:
+        """How many places the first so many times have."""
+        return sum(space.count for space in self.spaces[:periods])
+
+    def stored(self) -> dict[str, Any]:
+        spaces = self.spaces[:1] if self._layers is None else self.spaces
+        if self._layers is None and spaces[0].box is not None:
+            return {"periods": len(self.spaces), "box": box_data(spaces[0].box)}
+        return {
+            "periods": len(self.spaces),
+            "states": np.concatenate([space.states() for space in spaces]),
+            "starts": np.cumsum([0, *(space.count for space in spaces)]),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model = stored.solved
+        periods = stored.whole("periods", 1, min((model.horizon or 0) + 1, 10**8))
+        if (box := stored.box("box")) is not None:
+            if not box.size < 2**48:
+                raise InputError("the box is too large for a table")
+            return cls([Space(box)] * periods)
+        states = stored.integers("states", [None, model.dimension])
+        starts = stored.starts("starts", len(states), least=1).tolist()
+        spaces = [Space(StateIndex.of(states[first:end])) for first, end in pairwise(starts)]
+        if len(spaces) not in (1, periods) or sum(each.count for each in spaces) < len(states):
+            raise InputError("each period needs states of its own, all different")
+        return cls(spaces * (periods // len(spaces)))

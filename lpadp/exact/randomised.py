@@ -1,6 +1,6 @@
 """A policy that draws its action from a table of probabilities."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse
@@ -10,11 +10,13 @@ from lpadp.exact.lookup import _Lookup
 from lpadp.exact.numbering import Schedule
 from lpadp.mdp.arrays import FloatArray, IntArray, kernel_ready
 from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator, stream_keys, uniform
-from lpadp.mdp.policy import CompiledPolicy
+from lpadp.mdp.policy import CompiledPolicy, as_actions
 from lpadp.mdp.records import Dynamics, Rule, find_option
 from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.mdp.storing import Stored, matrix_data
 
 
 @record(Rule)
@@ -42,6 +44,8 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
 
     Calling it draws an action. A simulation supplies its own random numbers.
     """
+
+    saved_as = "policy/randomised"
 
     def __init__(
         self, model: Model, schedule: Schedule, table: scipy.sparse.csr_array, actions: IntArray
@@ -81,6 +85,32 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
     def mixed_count(self) -> int:
         """In how many states, over all times, it draws between actions."""
         return int(np.count_nonzero(np.diff(self._table.indptr) > 1))
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            **self._stored(),
+            "actions": self._actions,
+            "probabilities": matrix_data(self._table),
+            "draws": self._rng.bit_generator.state,
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, schedule, first = stored.model, cls._schedule_in(stored), 0
+        actions, periods = stored.integers("actions", [None, model.action_size]), model.horizon or 1
+        table = stored.matrix("probabilities", (schedule.places(periods), len(actions)))
+        table = table.astype(np.float64)
+        if not (table.data >= 0).all() or not np.allclose(table.sum(axis=1), 1):
+            raise InputError("each state's probabilities must sum to 1")
+        if model.horizon != stored.solved.horizon:
+            raise InputError("the policy is for another horizon")
+        for t, space in enumerate(schedule.spaces[:periods]):
+            rows, first = table[first : first + space.count], first + space.count
+            states = model.as_states(np.repeat(space.states(), np.diff(rows.indptr), axis=0))
+            as_actions(model, states, actions[rows.indices], t)
+        policy = cls(model, schedule, table, actions)
+        policy._rng = stored.generator("draws")
+        return policy
 
     def __repr__(self) -> str:
         return f"<table of actions, drawn at random in {self.mixed_count:,} states>"

@@ -44,6 +44,8 @@ Arrays = dict[str, NDArray[Any]]
 
 def _key(member: str) -> str:
     key = member.removesuffix(".npy")
+    if key == "lpadp_solution":
+        raise InputError("this is a saved solution, for lpadp.load_solution or lpadp decide")
     if key not in (*_KEYS, *_SCIPY_MARKS):
         unnamed = "save each array by name, as in np.savez(path, P=P, costs=c)"
         advice = unnamed if key == "arr_0" else suggestion(key, _KEYS)

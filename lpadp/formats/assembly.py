@@ -11,6 +11,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
 from lpadp.mdp.errors import InputError, ModelError, TooLargeError
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.memory import require_memory
+from lpadp.mdp.model import row_texts
 from lpadp.mdp.rows import SparseRows
 from lpadp.mdp.tabular import TabularMDP
 
@@ -39,6 +40,12 @@ class OwnActionsMDP(TabularMDP):
                 f"action_labels must have shape {self.costs.shape}, "
                 f"and hold positions among the {len(labels)} action names"
             )
+
+    def stored(self) -> dict[str, Any]:
+        return {**super().stored(), "labels": self.labels, "action_labels": self.action_labels}
+
+    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
+        return row_texts(self.action_labels[states, labels], self.labels)
 
 
 @dataclass(frozen=True)

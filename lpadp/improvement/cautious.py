@@ -4,14 +4,17 @@ A fitted value function is least accurate far from its sample, and a server that
 there may never start again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+from lpadp.improvement.hints import hints_for
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.compiled import Record, record
+from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledPolicy, ValueFunction
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue, ValueFunction
 from lpadp.mdp.records import Dynamics, Rule
-from lpadp.simulation.policies import greedy
+from lpadp.mdp.storing import Given, Stored
+from lpadp.simulation.policies import discount_in, greedy, stand_in_discount
 
 
 @record(Rule)
@@ -37,6 +40,8 @@ class _Cautious(NamedTuple):
 class CautiousPolicy(CompiledPolicy):
     """Greedy, but where the state's own cost is `ceiling` or more, only within `restricted`."""
 
+    saved_as = "policy/cautious"
+
     def __init__(
         self, model: Model, value: ValueFunction, discount: float, restricted: Model, ceiling: float
     ) -> None:
@@ -47,6 +52,22 @@ class CautiousPolicy(CompiledPolicy):
         assert isinstance(self._greedy, CompiledPolicy)
         with self._restricted.dynamics() as restricted:
             return _Cautious(self._greedy.compiled(), restricted, float(self.ceiling))
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "value": Given(self.value, "value"),
+            "discount": stand_in_discount(self.model, self.discount),
+            "ceiling": float(self.ceiling),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, value = stored.model, stored.function("value", "value")
+        restricted = hints_for(model).restricted
+        if restricted is None or not isinstance(value, CompiledValue):
+            raise InputError(f"{model.name} has no risky options to give up")
+        return cls(model, value, discount_in(stored), restricted, stored.number("ceiling"))
 
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}, restricted from a cost of {self.ceiling:.4g}>"

@@ -1,6 +1,8 @@
 """Policies that work harder at each decision: limited lookahead, and rollout."""
 
 import math
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +17,8 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.mdp.solution import Solution
-from lpadp.simulation.policies import checked_value, greedy
+from lpadp.mdp.storing import Given, Stored
+from lpadp.simulation.policies import checked_value, discount_in, greedy, stand_in_discount
 from lpadp.simulation.replications import Replications
 
 _RUNS_AT_ONCE = 1 << 16
@@ -29,6 +32,31 @@ def _value_of(model: Model, value: ValueFunction | Solution) -> ValueFunction:
     return checked_value(model, function)
 
 
+@dataclass(frozen=True, eq=False)
+class BackedUpValue:
+    """The least cost of one step, after which `later` takes over."""
+
+    saved_as = "value/backed-up"
+
+    model: Model
+    later: ValueFunction
+    discount: float
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        model, factor = self.model, self.discount
+        batch, places = distinct(model.as_states(states))
+        ahead = look_ahead(model, self.later, batch, factor, t=t if model.horizon else 0)
+        return model.sign * (ahead.cost + factor * (ahead.value + ahead.drift))[places]
+
+    def stored(self) -> dict[str, Any]:
+        discount = stand_in_discount(self.model, self.discount)
+        return {"model": self.model, "later": Given(self.later, "value"), "discount": discount}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(stored.model, stored.function("later", "value"), discount_in(stored))
+
+
 def lookahead(
     model: Model, value: ValueFunction | Solution, depth: int = 2, discount: float | None = None
 ) -> Policy:
@@ -37,18 +65,9 @@ def lookahead(
     Expectations are exact, so the work grows with the states within `depth` steps.
     """
     factor = model.discount if discount is None else Criterion.of(discount).discount
-
-    def backed_up(later: ValueFunction) -> ValueFunction:
-        def values(states: ArrayLike, t: int = 0) -> FloatArray:
-            batch, places = distinct(model.as_states(states))
-            ahead = look_ahead(model, later, batch, factor, t=t if model.horizon else 0)
-            return model.sign * (ahead.cost + factor * (ahead.value + ahead.drift))[places]
-
-        return checked_value(model, values)
-
     function = _value_of(model, value)
     for _ in range(whole_number("depth", depth) - 1):
-        function = backed_up(function)
+        function = checked_value(model, BackedUpValue(model, function, factor))
     return greedy(model, function, discount)
 
 
@@ -82,24 +101,47 @@ def simulated_values(
     final = _value_of(model, zero_value(model) if value is None else value)
     runs, seed = whole_number("runs", runs), whole_number("seed", seed, 0)
     length = _default_steps(model) if steps is None else whole_number("steps", steps)
+    return SimulatedValue(model, base, final, length, runs, seed)
 
-    def simulated(states: IntArray, t: int) -> FloatArray:
-        starts, end = np.repeat(states, runs, axis=0), min(t + length, model.horizon or t + length)
-        rng = generator(seed, "rollout")
+
+@dataclass(frozen=True, eq=False)
+class SimulatedValue:
+    """The mean of `runs` simulations of `policy` for `steps`, after which `final` takes over."""
+
+    saved_as = "value/simulated"
+
+    model: Model
+    policy: AnyPolicy
+    final: ValueFunction
+    steps: int
+    runs: int
+    seed: int
+
+    def _simulated(self, states: IntArray, t: int) -> FloatArray:
+        model, runs, rng = self.model, self.runs, generator(self.seed, "rollout")
+        starts, end = np.repeat(states, runs, axis=0), min(t + self.steps, model.horizon or 2**62)
         paths = Replications(
-            model, base, rng, len(starts), model.discount, starts=starts, t=t, streams=runs
+            model, self.policy, rng, len(starts), model.discount, starts=starts, t=t, streams=runs
         )
         while paths.t < end:
             paths.advance(end)
-        totals = model.sign * paths.costs + model.discount ** (end - t) * final(paths.states, end)
-        return np.asarray(totals.reshape(-1, runs).mean(axis=1))
+        later = model.discount ** (end - t) * self.final(paths.states, end)
+        return np.asarray((model.sign * paths.costs + later).reshape(-1, runs).mean(axis=1))
 
-    def values(states: ArrayLike, t: int = 0) -> FloatArray:
-        batch, places = distinct(model.as_states(states))
-        pieces = np.array_split(batch, min(1 + len(batch) * runs // _RUNS_AT_ONCE, len(batch)))
-        return np.concatenate([simulated(piece, t) for piece in pieces])[places]
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch, places = distinct(self.model.as_states(states))
+        pieces = np.array_split(batch, min(1 + len(batch) * self.runs // _RUNS_AT_ONCE, len(batch)))
+        return np.concatenate([self._simulated(piece, t) for piece in pieces])[places]
 
-    return values
+    def stored(self) -> dict[str, Any]:
+        pieces = {"policy": Given(self.policy, "policy"), "final": Given(self.final, "value")}
+        return {**vars(self), **pieces}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        pieces = stored.function("policy", "policy"), stored.function("final", "value")
+        counts = stored.whole("steps", 1), stored.whole("runs", 1), stored.whole("seed", 0, 2**128)
+        return cls(stored.model, *pieces, *counts)
 
 
 def _default_steps(model: Model) -> int:

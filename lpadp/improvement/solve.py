@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from numpy.typing import ArrayLike
 
@@ -15,9 +15,10 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, Trace
 from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction, heuristics_of
+from lpadp.mdp.policy import AnyPolicy, Policy, heuristics_of
 from lpadp.mdp.solution import Solution, Status
 from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.mdp.storing import Given, Stored
 from lpadp.simulation.policies import RandomPolicy, greedy
 
 _SHOWN = 8
@@ -39,9 +40,8 @@ class RacedSolution(Solution):
 
 
 def myopic(model: Model) -> Entrant:
-    flat = zero_value(model)
     call = "lpadp.greedy(model, lambda states, t=0: 0 * states[:, 0])"
-    return Entrant("myopic", "improvement", greedy(model, flat), flat, call)
+    return Entrant("myopic", "improvement", greedy(model, zero_value(model)), None, call)
 
 
 def starting_policies(model: Model) -> list[Entrant]:
@@ -66,32 +66,53 @@ def until_stopped(work: Callable[[], None]) -> Status:
     return "solved"
 
 
-def no_value(states: ArrayLike, t: int = 0) -> FloatArray:
-    raise SolveError("the policy is a heuristic, and no value function was fitted to it")
+class NoValue:
+    saved_as = "value/none"
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        raise SolveError("the policy is a heuristic, and no value function was fitted to it")
+
+    def stored(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls()
 
 
-def _value_of(model: Model, winner: Entrant) -> ValueFunction:
-    """The winner's value function or, if none was fitted, its exact cost on a finite model."""
-    if winner.value is not None and winner.name != "myopic":
-        return winner.value
+no_value = NoValue()
 
-    @functools.cache
-    def exact() -> tuple[StateIndex, FloatArray]:
+
+class PolicyCost:
+    """A policy's exact values, on a finite model. They are found when first needed."""
+
+    saved_as = "value/of-policy"
+
+    def __init__(self, model: Model, policy: AnyPolicy) -> None:
+        self.model, self._policy = model, policy
+
+    @functools.cached_property
+    def _exact(self) -> tuple[StateIndex, FloatArray]:
         from lpadp.exact.evaluate import evaluate_exact
 
-        found = evaluate_exact(model, winner.policy)
+        found = evaluate_exact(self.model, self._policy)
         return StateIndex.of(found.states), found.values
 
-    def values(states: ArrayLike, t: int = 0) -> FloatArray:
-        batch = model.as_states(states)
-        if t == 0 and model.is_finite:
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = self.model.as_states(states)
+        if (t == 0 or self.model.horizon is None) and self.model.is_finite:
             with contextlib.suppress(InputError):
-                index, table = exact()
+                index, table = self._exact
                 if (numbers := state_numbers(index, batch)).min(initial=0) >= 0:
                     return table[numbers]
         return no_value(states, t)
 
-    return values
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model, "policy": Given(self._policy, "policy")}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(stored.model, stored.function("policy", "policy"))
 
 
 def solution_of(
@@ -106,7 +127,7 @@ def solution_of(
         model=model,
         method=winner.route,
         status=status,
-        value=(value := _value_of(model, winner)),
+        value=(value := winner.value or PolicyCost(model, winner.policy)),
         policy=cast(Policy, winner.policy),
         seconds=budget.elapsed,
         iterations=len(attempts),

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,13 +17,16 @@ from lpadp.learning.stores import Linear, Store, Table
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import Snapshot
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_points
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.lookahead import LISTED_STATES
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
 from lpadp.mdp.sampled import HasPostDecision, States
+from lpadp.mdp.storing import Given, Stored
 from lpadp.mdp.tabular import TabularMDP
-from lpadp.simulation.policies import greedy
+from lpadp.mdp.transitions import transitions
+from lpadp.simulation.policies import discount_in, greedy, stand_in_discount
 
 
 def as_store(given: Any) -> Store:
@@ -72,6 +75,14 @@ class Move(NamedTuple):
 
 class Approximation:
     """One store, or one for each period. Figures here are costs to be minimised."""
+
+    saved_as = "value/learned"
+    saved_methods: ClassVar = {
+        "value": "_value",
+        "post-decision value": "_post_value",
+        "best action": "_best_action",
+        "best value": "_best_value",
+    }
 
     def __init__(self, task: Task, store: Store, post_decision: bool = False) -> None:
         model = task.model
@@ -218,3 +229,34 @@ class Approximation:
         if t == self.model.horizon:
             return self.model.terminal(self.model.as_states(states))
         return self.model.sign * self._best(states, t)[1]
+
+    @property
+    def discount(self) -> float:
+        return self.task.discount
+
+    def action_values(self, states: States, actions: IntArray, t: int) -> FloatArray:
+        """What decisions on post-decision values compare, in the user's sense."""
+        listed = transitions(self.model, states, actions, t)
+        costs = np.add.reduceat(listed.costs, listed.first_options()[:-1])
+        later = self.at(self._left(states, actions, t), t + 1)
+        return np.asarray(self.model.sign * (costs + self.discount * later))
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "stores": [Given(store, "store") for store in self.stores],
+            "post_decision": self.post_decision,
+            "discount": stand_in_discount(self.model, self.discount),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, after = stored.model, stored.get("post_decision", bool)
+        stores = [each.function("stores", "store") for each in stored.each("stores")]
+        if len(stores) != (1 if model.horizon is None else model.horizon + after):
+            raise InputError("each period needs a store")
+        discount = discount_in(stored) if stored.has("discount") else None
+        task = Task(model, False, Budget(None), discount=discount, starts="start")
+        learned = cls(task, Table(), after)
+        learned.stores = stores
+        return learned

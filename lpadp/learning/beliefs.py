@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from lpadp.learning.stores import Key, Linear, Numbering, Store
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers, as_rows
 from lpadp.mdp.errors import InputError, positive_number, whole_number
 from lpadp.mdp.sampled import States
+from lpadp.mdp.storing import Stored
 
 
 class CorrelatedBeliefs(Store):
@@ -23,6 +24,8 @@ class CorrelatedBeliefs(Store):
     `noise` is the variance of one observation. Before each update the belief regains the share
     `forgetting` of its first `covariance` (M, M), since the values that it tracks move.
     """
+
+    saved_as = "store/beliefs"
 
     def __init__(
         self,
@@ -66,12 +69,24 @@ class CorrelatedBeliefs(Store):
     def spread(self, points: States) -> FloatArray:
         return np.asarray(np.sqrt(np.abs(self.covariance.diagonal()))[self._rows(points)])
 
+    def stored(self) -> dict[str, Any]:
+        """The means alone, which are all that decisions need."""
+        return {"numbering": self._numbering, "means": self.means}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        beliefs, numbering = cls([[0]], [[1.0]], 1.0), stored.get("numbering", Numbering)
+        beliefs._numbering, beliefs.means = numbering, stored.floats("means", [numbering.count])
+        return beliefs
+
 
 class Monotone(Store):
     """A table over 0 ≤ point < `shape`, which rises (1), falls (−1) or is free (0) on each axis.
 
     After an entry is smoothed, the entries that would break the order take its value.
     """
+
+    saved_as = "store/monotone"
 
     def __init__(
         self,
@@ -119,9 +134,21 @@ class Monotone(Store):
             np.maximum(above, value, out=above)
             np.minimum(below, value, out=below)
 
+    def stored(self) -> dict[str, Any]:
+        return {"values": self.table, "directions": np.array(self.directions)}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        values = stored.floats("values", None)
+        store = cls(values.shape, stored.integers("directions", [values.ndim]))
+        store.table[...] = values
+        return store
+
 
 class LocallyLinear(Store):
     """A `Linear` model of its own in each region. `regions` maps points to integer labels."""
+
+    saved_as = "store/locally-linear"
 
     def __init__(
         self, regions: Key, basis: BasisLike | None = None, step: StepSize | None = None
@@ -140,6 +167,19 @@ class LocallyLinear(Store):
         for region in np.unique(regions).tolist():
             piece = self._pieces.setdefault(region, copy.copy(self._blank))
             piece.update(points[regions == region], targets[regions == region])
+
+    def stored(self) -> dict[str, Any]:
+        pieces = [self._pieces[region] for region in range(self._numbering.count)]
+        return {"numbering": self._numbering, "pieces": pieces}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        store, numbering = cls(np.asarray), stored.get("numbering", Numbering)
+        pieces = [each.get("pieces", Linear) for each in stored.each("pieces")]
+        if len(pieces) != numbering.count:
+            raise InputError("each region needs a piece")
+        store._numbering, store._pieces = numbering, dict(enumerate(pieces))
+        return store
 
 
 class Regressor(Store):

@@ -15,6 +15,7 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
 from lpadp.mdp.sampled import States
+from lpadp.mdp.stand_ins import Tabulated
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.simulation.policies import greedy
 
@@ -94,9 +95,7 @@ class SoftPolicy:
             assert isinstance(model, TabularMDP)
             scores = self.weights.reshape(-1, *model.costs.shape)
             table = np.where(model.costs < np.inf, scores, np.inf).argmin(axis=2)
-            return lambda states, t=0: table[
-                self.period(model.as_time(t)), model.as_states(states)[:, 0]
-            ]
+            return Tabulated(model, table, "the likeliest actions")
         discount = model.discount or 1.0
         scales = np.maximum(self.weights[:, :1], _LEAST_COST_WEIGHT) * discount
         weights = model.sign * self.weights[:, 1:] / scales

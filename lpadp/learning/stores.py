@@ -3,11 +3,12 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.basis.base import BasisLike, as_basis
+from lpadp.basis.base import BasisLike, as_basis, basis_in
 from lpadp.learning.algebra import Matrix, one_hot, solver
 from lpadp.learning.steps import (
     MEAN,
@@ -24,6 +25,7 @@ from lpadp.mdp.compiled import kernel
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.sampled import States
 from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
+from lpadp.mdp.storing import Given, Stored
 
 Key = Callable[[States], ArrayLike]
 _REFINEMENTS = 3
@@ -63,6 +65,8 @@ class LinearStore(Store):
 class Numbering:
     """Numbers rows of integers in the order in which they are added."""
 
+    saved_as = "numbering/keys"
+
     def __init__(self, key: Key | None = None) -> None:
         self._key, self.count = key, 0
         self._index: StateIndex | None = None
@@ -89,6 +93,22 @@ class Numbering:
         self.count = int(self._index.filled[0])
         return state_numbers(self._index, keys)
 
+    def stored(self) -> dict[str, Any]:
+        return {
+            "key": None if self._key is None else Given(self._key, "function"),
+            "rows": None if self._index is None else self._index.states[: self.count],
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        numbering = cls(stored.function("key", "function") if stored.has("key") else None)
+        if stored.has("rows"):
+            rows = stored.integers("rows", [None, None])
+            numbering._index, numbering.count = StateIndex.of(rows), len(rows)
+            if numbering._index.filled[0] < len(rows):
+                raise InputError("a row is repeated")
+        return numbering
+
 
 @kernel
 def _smooth_all(entries: FloatArray, rows: IntArray, targets: FloatArray, step: StepSize) -> None:
@@ -108,6 +128,8 @@ class Table(LinearStore):
 
     Each entry counts its own updates for `step`.
     """
+
+    saved_as = "store/table"
 
     def __init__(
         self, step: StepSize | None = None, initial: float = 0.0, key: Key | None = None
@@ -144,6 +166,16 @@ class Table(LinearStore):
         _spreads(self._entries, self._numbering.find(points), out)
         return out
 
+    def stored(self) -> dict[str, Any]:
+        return {"numbering": self._numbering, "values": self._entries[:, MEAN].copy()}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        table, numbering = cls(), stored.get("numbering", Numbering)
+        table._numbering, table._entries = numbering, np.zeros((numbering.count + 1, 3))
+        table._entries[:, MEAN] = stored.floats("values", [numbering.count + 1])
+        return table
+
 
 class Linear(LinearStore):
     """basis(points) @ weights, fitted by recursive least squares with forgetting.
@@ -153,12 +185,16 @@ class Linear(LinearStore):
     forgets at the rate s.
     """
 
+    saved_as = "store/linear"
+
     def __init__(
         self, basis: BasisLike, step: StepSize | None = None, initial: ArrayLike | None = None
     ) -> None:
         self.basis, self.step = as_basis(basis), checked_step(step, harmonic(25))
         self.weights = as_floats([] if initial is None else initial, "initial").ravel().copy()
         self._updates, self._mean_square, self._inverse_count = 0, 0.0, 0.0
+        self._dimension: int | None = None
+        """That of the points, which need not be states."""
         self._moments: FloatArray = np.zeros((1, 1))
         """The weighted mean of [features]ᵀ [features, target]."""
 
@@ -166,7 +202,7 @@ class Linear(LinearStore):
         return copy.copy(self)  # Its arrays are replaced, never changed.
 
     def features(self, points: States) -> FloatArray:
-        features = self.basis(points)
+        features, self._dimension = self.basis(points), np.shape(points)[-1]
         if not len(self.weights):
             self.weights = np.zeros(features.shape[1])
         if len(self.weights) != features.shape[1]:
@@ -201,6 +237,14 @@ class Linear(LinearStore):
         inverse = np.array([solve(unit) for unit in np.eye(len(gram))])
         leverage = np.abs(np.einsum("ij,ij->i", features @ inverse, features))
         return np.asarray(np.sqrt(self._mean_square * self._inverse_count * leverage))
+
+    def stored(self) -> dict[str, Any]:
+        basis = self.basis if self._dimension is None else self.basis.stored_form(self._dimension)
+        return {"basis": Given(basis, "function"), "weights": self.weights}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(basis_in(stored, "basis"), initial=stored.floats("weights", [None]))
 
     def __repr__(self) -> str:
         return f"Linear({self.basis})"

@@ -1,27 +1,22 @@
 """Q-learning, double Q-learning and Sarsa, on a lookup table."""
 
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from lpadp.improvement.bases import zero_value
 from lpadp.learning.exploration import Exploration, epsilon_greedy
 from lpadp.learning.factors import QTable, Update
+from lpadp.learning.learned_factors import LearnedFactors, keys_of
 from lpadp.learning.options import Options
-from lpadp.learning.steps import MEAN, StepSize, checked_step, polynomial
+from lpadp.learning.steps import StepSize, checked_step, polynomial
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.arrays import IntArray, as_floats
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import Policy
 from lpadp.mdp.records import NONE, Dynamics, Rule
 from lpadp.mdp.sampled import SampledModel
-from lpadp.mdp.state_index import StateIndex, state_numbers
-from lpadp.simulation.policies import greedy
 
 if TYPE_CHECKING:
     from lpadp.aggregation import Scheme
@@ -74,10 +69,6 @@ def _learn_on_paths(
     return len(states), steps, spent, largest
 
 
-def _keys(model: Model, states: IntArray, t: int) -> IntArray:
-    return states if model.horizon is None else np.column_stack([states, np.full(len(states), t)])
-
-
 class _Learner:
     """Feeds a table from a kernel where paths never end, and else from batches of steps."""
 
@@ -114,7 +105,7 @@ class _Learner:
                 table.reserve(1, len(factors.ranks) // 2)
 
     def _rows(self, states: IntArray, t: int) -> IntArray:
-        model, table, keys = self.model, self.table, _keys(self.model, states, t)
+        model, table, keys = self.model, self.table, keys_of(self.model, states, t)
         rows = table.find(keys)
         if (rows >= 0).all():
             return rows
@@ -125,7 +116,7 @@ class _Learner:
             options = Options(model, new, t)
             counts = np.diff(options.starts).reshape(len(new), -1)[:, 1:].ravel()
             labels = options.labels[options.decided]
-        table.add(_keys(model, new, t), counts, labels)
+        table.add(keys_of(model, new, t), counts, labels)
         return table.find(keys)
 
     def _in_batches(self) -> None:
@@ -144,52 +135,8 @@ class _Learner:
             table.learn(taken, costs, carry, rows, then)
 
     def snapshot(self) -> Snapshot:
-        learned = LearnedFactors(self.task, self.table)
+        learned = LearnedFactors.of(self.task, self.table)
         return Snapshot(learned, learned.policy)
-
-
-class LearnedFactors:
-    """The value function of a table of Q-factors. A state that was never seen acts myopically."""
-
-    def __init__(self, task: Task, table: QTable) -> None:
-        factors, self._model = table.factors, task.model
-        level = float(factors.level[0]) * task.reach
-        self._index = StateIndex.of(table.keys)
-        self._actions, values = table.best()
-        task.check(values + level)
-        self._values = task.model.sign * np.append(values + level, level + table.initial)
-        self._means = factors.cells[: factors.used(), :, MEAN].mean(axis=1) + level / factors.parts
-        # Rows are only ever appended, so these arrays need no copies.
-        self._starts, self._labels = factors.starts, factors.labels
-
-    @cached_property
-    def _myopic(self) -> Policy:
-        return greedy(self._model, zero_value(self._model))
-
-    def _rows(self, states: IntArray, t: int) -> IntArray:
-        return state_numbers(self._index, _keys(self._model, states, self._model.as_time(t)))
-
-    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
-        batch = self._model.as_states(states)
-        if t == self._model.horizon:
-            return self._model.terminal(batch)
-        return np.asarray(self._values[self._rows(batch, t)])
-
-    def factors(self, state: ArrayLike, t: int = 0) -> tuple[IntArray, FloatArray]:
-        """One state's options and their Q-factors, part after part."""
-        model = self._model
-        if (row := self._rows(model.as_states(state), t)[0]) < 0:
-            raise InputError(f"state {state!r} was never visited")
-        entries = slice(*self._starts[[row * model.parts, (row + 1) * model.parts]])
-        return self._labels[entries].copy(), model.sign * self._means[entries]
-
-    def policy(self, states: ArrayLike, t: int = 0) -> IntArray:
-        model = self._model
-        rows = self._rows(batch := model.as_states(states), t)
-        actions = model.for_user(self._actions[rows])
-        if (rows < 0).any():
-            actions[rows < 0] = self._myopic(batch[rows < 0], t)
-        return actions
 
 
 def q_learning(

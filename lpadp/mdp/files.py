@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,19 @@ def check_writable(path: PathLike) -> Path:
     if not all(os.access(p, os.W_OK) for p in (target.parent, target) if os.path.exists(p)):
         raise InputError(f"cannot write {path}: permission denied")
     return target
+
+
+def check_outputs(outputs: Mapping[str, str | None], inputs: Iterable[str | None]) -> None:
+    """Before long work: each option's file can be written, and is no input or other output."""
+    taken = {path: f"the input {path}" for path in inputs if path and os.path.exists(path)}
+    for option, path in outputs.items():
+        if path is not None:
+            target = check_writable(path)
+            for other, what in taken.items():
+                both_exist = target.exists() and os.path.exists(other)
+                if target.samefile(other) if both_exist else str(target) == other:
+                    raise InputError(f"{option} would overwrite {what}")
+            taken[str(target)] = f"the file of {option}"
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -43,6 +43,8 @@ class Model(ABC):
     """False when the dynamics call Python, so that more threads would not help."""
     lists_actions: bool = True
     """False when the actions are too many to list, so that only `dynamics_for` works."""
+    saved_kinds: Sequence[Any] = ()
+    """The classes of its own policies and value functions, for loading a saved solution."""
 
     @abstractmethod
     def dynamics(self) -> AbstractContextManager[Record]:
@@ -71,6 +73,20 @@ class Model(ABC):
 
     def action_name(self, action: IntArray) -> str:
         return str(tuple(action.tolist()) if self.action_shape else action.item())
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        """What each entry of a state is called in tables of decisions."""
+        return [f"x{coordinate}" for coordinate in range(self.dimension)]
+
+    @property
+    def part_names(self) -> Sequence[str]:
+        """What each independent part of a decision is called there."""
+        return ["action"] if self.parts == 1 else [f"part_{part}" for part in range(self.parts)]
+
+    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
+        """What an option (n, entries per part) is called there, in each state."""
+        return row_texts(labels)
 
     @property
     def dimension(self) -> int:
@@ -152,6 +168,13 @@ class Model(ABC):
     def __repr__(self) -> str:
         goal = "least cost" if self.sense == "min" else "most reward"
         return f"<{type(self).__name__} {self.name}: {goal} {self.criterion}>"
+
+
+def row_texts(rows: NDArray[Any], names: Sequence[str] | None = None) -> list[str]:
+    """Each row's numbers or, for rows of one entry, the name at that position."""
+    if rows.shape[1] > 1:
+        return [str(tuple(row)) for row in rows.tolist()]
+    return list(map(str if names is None else names.__getitem__, rows[:, 0].tolist()))
 
 
 def require_model(model: object) -> None:

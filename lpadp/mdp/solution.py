@@ -1,7 +1,7 @@
 """What every method returns."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,11 +9,17 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Trace
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.extras import require_extra
+from lpadp.mdp.files import PathLike
 from lpadp.mdp.formulation import Formulation, HasFormulation
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import Policy, ValueFunction
+from lpadp.mdp.storing import Given, Stored, rebuilt
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.truncation import Truncation
+
+if TYPE_CHECKING:
+    from lpadp.mdp.decisions import ActionValues
 
 Status = Literal["solved", "time_limit", "iteration_limit", "interrupted"]
 
@@ -78,6 +84,52 @@ class Solution(HasFormulation):
             raise InputError("this policy draws nothing: policy(states) gives its actions")
         taken = self.policy(states, t=t)[:, None] == np.arange(self.model.action_count)
         return np.asarray(taken, np.float64)
+
+    def action_values(self, states: ArrayLike, t: int = 0) -> "ActionValues":
+        """The policy's actions, and each available action's cost + discount × E value(next state).
+
+        A separable decision has a value for each option of each part, with the other parts as
+        the policy sets them. `states` may be a table's state names, or a data frame.
+        """
+        from lpadp.mdp.decisions import action_values
+
+        return action_values(self, states, t)
+
+    def to_frame(self, states: ArrayLike | None = None, t: int = 0) -> Any:
+        """A pandas data frame of states, by default all, with their actions and values by name."""
+        from lpadp.mdp.decisions import decisions, frame_of
+        from lpadp.mdp.listing import table_states
+
+        require_extra("pandas")
+        asked = table_states(self.model) if states is None else states
+        return frame_of(decisions(self, asked, t).by_state())
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, at exactly this path, that `lpadp.load_solution` reads back."""
+        from lpadp.mdp.saving import write_solution
+
+        write_solution(self, path)
+
+    def for_model(self, model: Model) -> "Solution":
+        """This value function and policy on a model of the same shape, such as one with new rates.
+
+        A greedy policy looks ahead on the new model, and a table keeps its actions. What was
+        proved for the old model, such as the bound, is left out.
+        """
+        from lpadp.mdp.fingerprint import outline, outline_difference
+
+        require_model(model)
+        if found := outline_difference(model, Stored(outline(self.model), None), shape_only=True):
+            raise InputError(f"{model.name} has another shape than {self.model.name}: {found}")
+        try:
+            pieces = [Given(self.value, "value"), Given(self.policy, "policy")]
+            value, policy = rebuilt(pieces, self.model, model)
+        except InputError as error:
+            raise InputError(f"this solution does not fit {model.name}: {error}") from None
+        kept = ("method", "status", "seconds", "iterations", "weights", "prices")
+        return Solution(
+            model=model, value=value, policy=policy, **{key: getattr(self, key) for key in kept}
+        )
 
     def from_pyomo(self, changed: Any, *, time_limit: float | None = None) -> "Solution":
         """Solve a model from `to_pyomo()` after any changes. The result claims no bound."""

@@ -1,11 +1,12 @@
 """A second cost, such as energy or overtime, and a budget on it."""
 
+import contextlib
 import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.errors import InputError, LpadpError
 from lpadp.mdp.model import Model
+from lpadp.mdp.storing import Given, Stored
 from lpadp.mdp.tabular import TabularMDP
 
 CostLike = ArrayLike | Callable[..., ArrayLike]
@@ -46,8 +48,10 @@ def as_list(constraints: Any) -> list[Any]:
 class SecondCost:
     """A user's cost, as a checked function of checked states and actions (n, k)."""
 
+    saved_as = "cost/second"
+
     def __init__(self, model: Model, cost: CostLike) -> None:
-        self._model, self._takes_time = model, False
+        self._model, self._cost, self._takes_time = model, cost, False
         self._function: Callable[..., ArrayLike]
         if callable(cost):
             self._function = cost
@@ -80,3 +84,18 @@ class SecondCost:
         if costs.shape not in ((len(states),), (len(states), 1)):
             raise InputError(f"a second cost must have shape ({len(states)},), not {costs.shape}")
         return costs.ravel()
+
+    def stored(self) -> dict[str, Any]:
+        model, cost = self._model, self._cost
+        if isinstance(model, TabularMDP) and not self._takes_time:
+            pairs, table = np.argwhere(model.costs < np.inf), np.zeros(model.costs.shape)
+            with contextlib.suppress(InputError):
+                table[model.costs < np.inf] = self(pairs[:, :1], pairs[:, 1:], 0)
+                return {"table": table}
+        return {"function": Given(cost, "cost")}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        if stored.has("table"):
+            return cls(stored.solved, stored.floats("table", [None, None]))
+        return cls(stored.solved, stored.function("function", "cost"))

@@ -15,10 +15,11 @@ from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, suggestion, whole_number
 from lpadp.mdp.listed import SUM_TOLERANCE
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.records import NONE, Dynamics, Values
-from lpadp.mdp.rows import read_rows, stochastic
+from lpadp.mdp.rows import as_csr, read_rows, stochastic
+from lpadp.mdp.storing import matrix_data
 
 _ENTRIES_PER_THREAD = 200_000
 _ROUNDED_ZERO = -1e-12
@@ -212,7 +213,27 @@ class TabularMDP(Model):
         return np.broadcast_to(self._terminal, self.state_count)[states[:, 0]]
 
     def same_dynamics(self, other: Model) -> bool:
-        return isinstance(other, TabularMDP) and other.rows is self.rows
+        if not isinstance(other, TabularMDP) or other.rows is self.rows:
+            return isinstance(other, TabularMDP)
+        is_priced_alike = np.array_equal(self.costs, other.costs)
+        return is_priced_alike and all(map(np.array_equal, self._table[2:], other._table[2:]))
+
+    def stored(self) -> dict[str, Any]:
+        terminal = self.terminal(self.box.states())
+        return {
+            "P": matrix_data(as_csr(self.rows, self.state_count)),
+            "payoffs": self.sign * self.costs + 0.0,
+            "terminal": np.array(terminal) if terminal.any() else None,
+            "state_names": self.state_names,
+            "action_names": self.action_names,
+        }
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        return ["state"]
+
+    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
+        return row_texts(labels, self.action_names)
 
     def state_name(self, state: IntArray) -> str:
         return _name(self.state_names, state.item())

@@ -1,6 +1,6 @@
 """Policies that work on any model: greedy on a value function, and random."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +21,7 @@ from lpadp.mdp.policy import (
 )
 from lpadp.mdp.records import NONE, Dynamics, Rule
 from lpadp.mdp.sampled import SampledModel
+from lpadp.mdp.storing import Given, Stored
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.unlisted import UnlistedModel
 
@@ -69,8 +70,19 @@ class _Greedy(NamedTuple):
         return option
 
 
+def stand_in_discount(model: Model, discount: float) -> float | None:
+    """To store: None for the model's own, so that it follows the model."""
+    return None if discount == model.discount else discount
+
+
+def discount_in(stored: Stored) -> float:
+    return stored.number("discount", 0, 1) if stored.has("discount") else stored.model.discount
+
+
 class GreedyPolicy:
     """Takes the first action that is best for cost + discount × E value(next state)."""
+
+    saved_as = "policy/greedy"
 
     def __init__(self, model: Model, value: ValueFunction, discount: float) -> None:
         self.model, self.value, self.discount = model, value, discount
@@ -80,11 +92,24 @@ class GreedyPolicy:
         batch, t = model.as_states(states), model.as_time(t)
         return model.for_user(look_ahead(model, self.value, batch, self.discount, t=t).actions)
 
+    def stored(self) -> dict[str, Any]:
+        value = self.value._value if isinstance(self.value, _Tabulated) else self.value
+        return {
+            "model": self.model,
+            "value": Given(value.function if isinstance(value, CheckedValue) else value, "value"),
+            "discount": stand_in_discount(self.model, self.discount),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Policy:
+        return greedy(stored.model, stored.function("value", "value"), discount_in(stored))
+
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}>"
 
 
 class _CompiledGreedyPolicy(GreedyPolicy, CompiledPolicy):
+    saved_as = GreedyPolicy.saved_as
     value: CompiledValue
 
     def compiled(self) -> Record:
@@ -110,10 +135,16 @@ class _Tabulated(CompiledValue):
         return IndexedValues(self._table)
 
 
-def checked_value(model: Model, value: ValueFunction) -> ValueFunction:
+class CheckedValue:
     """A user's value function, with its results checked and the terminal value at the horizon."""
 
-    def values(states: ArrayLike, t: int = 0) -> FloatArray:
+    saved_as = "value/checked"
+
+    def __init__(self, model: Model, function: ValueFunction) -> None:
+        self.model, self.function = model, function
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        model, value = self.model, self.function
         batch = model.as_states(states)
         if t == model.horizon:
             return model.terminal(batch)
@@ -122,7 +153,19 @@ def checked_value(model: Model, value: ValueFunction) -> ValueFunction:
             raise InputError(f"values must have shape ({len(batch)},), not {result.shape}")
         return result.ravel()
 
-    return values
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model, "value": Given(self.function, "value")}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(stored.model, stored.function("value", "value"))
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+
+def checked_value(model: Model, value: ValueFunction) -> ValueFunction:
+    return CheckedValue(model, value)
 
 
 def greedy(model: Model, value: ValueFunction, discount: float | None = None) -> Policy:
@@ -178,6 +221,8 @@ class RandomPolicy(CompiledPolicy):
     `seed` is for direct calls. A simulation supplies its own random numbers.
     """
 
+    saved_as = "policy/random"
+
     is_uniform = True
     """Tells exact evaluation the probabilities."""
 
@@ -193,6 +238,15 @@ class RandomPolicy(CompiledPolicy):
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         batch, t = self.model.as_states(states), self.model.as_time(t)
         return self.model.for_user(random_actions(self.model, batch, self._rng, t))
+
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model, "draws": self._rng.bit_generator.state}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        policy = cls(stored.model)
+        policy._rng = stored.generator("draws")
+        return policy
 
     def __repr__(self) -> str:
         return "<random policy>"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Unpack
+from typing import Any, ClassVar, Self, Unpack, cast
 
 import numpy as np
 import scipy.sparse
@@ -18,6 +18,7 @@ from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.methods import Method
 from lpadp.mdp.policy import Policy
 from lpadp.mdp.sampled import SampledModel, States
+from lpadp.mdp.storing import Stored
 
 TYPES = ("O-", "A-", "B-", "AB-", "O+", "A+", "B+", "AB+")
 """The bits of a type's position are its antigens: A, B and RhD."""
@@ -48,6 +49,7 @@ class BloodManagement(SampledModel):
     def __init__(self, weeks: int = 15) -> None:
         self.weeks, self.start = whole_number("weeks", weeks), np.zeros(STOCKS + DEMANDS, np.int64)
         self.criterion = Criterion.of(horizon=self.weeks + 1)
+        self.saved_kinds = (Assignment,)
 
     def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
         raise InputError("the assignments of blood are too many to list; use method='separable'")
@@ -98,6 +100,9 @@ class Assignment:
     It is a network flow, so its vertices are whole.
     """
 
+    saved_as = "policy/blood-assignment"
+    saved_methods: ClassVar = {"value": "value"}
+
     def __init__(self, model: BloodManagement, slopes: FloatArray) -> None:
         self.model, self.slopes = model, slopes
         # The columns: assignments, units kept, and the stocks and demands, which bounds limit.
@@ -123,6 +128,14 @@ class Assignment:
         """This week's reward plus the worth of what is kept: a value up to a constant."""
         outcomes = self.solve(self.model.as_states(states), self.model.as_time(t))
         return np.array([outcome.objective for outcome in outcomes])
+
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model, "slopes": self.slopes}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model = cast(BloodManagement, stored.model)
+        return cls(model, stored.floats("slopes", [model.weeks + 1, KEPT, _PIECES]))
 
 
 def _assignments(outcomes: list[Outcome]) -> IntArray:

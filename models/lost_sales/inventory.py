@@ -1,9 +1,9 @@
 """The lost-sales model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
@@ -19,6 +19,7 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, TooLargeError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy
+from lpadp.mdp.storing import Stored
 from lpadp.models.lost_sales.demand import MAX_UNITS, Demand
 from lpadp.models.lost_sales.dynamics import Shelf, with_scratch
 from lpadp.models.lost_sales.rules import BaseStockPolicy, best_parameters
@@ -53,6 +54,7 @@ class LostSales(Model):
     """
 
     name = "lost sales"
+    saved_as, saved_kinds = "lost-sales", (BaseStockPolicy,)
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class LostSales(Model):
             }
         )
         self.lead_time, self.demand = given.lead_time, _as_demand(demand)
+        self._given = given.model_copy(update={"demand": self.demand.model_dump()})
         self.holding_cost, self.penalty = given.holding_cost, given.penalty
         self._risk = self.holding_cost / (self.holding_cost + self.penalty)
         self.newsvendor_order = self.demand.level(self._risk)
@@ -145,6 +148,17 @@ class LostSales(Model):
             stray = batch[np.argmax(((batch < 0) | (batch >= 2**48)).any(axis=1))]
             raise InputError(f"{self.state_name(stray)} is not a state of {self.name}")
         return batch
+
+    def stored(self) -> dict[str, Any]:
+        return self._given.model_dump()
+
+    @classmethod
+    def restored(cls, stored: Stored, **criterion: Any) -> Self:
+        return cls(**stored.fields, **criterion)
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        return ["on_hand", *(f"due_{wait}" for wait in range(1, self.lead_time))]
 
     def base_stock(self, level: int) -> BaseStockPolicy:
         """Order up to the position `level`."""

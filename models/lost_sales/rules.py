@@ -4,7 +4,7 @@ import functools
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.compiled import Record, record
@@ -12,6 +12,7 @@ from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Rule
+from lpadp.mdp.storing import Stored
 from lpadp.models.lost_sales.dynamics import Shelf
 from lpadp.simulation.replications import Replications
 
@@ -34,6 +35,8 @@ class _OrderUpTo(NamedTuple):
 class BaseStockPolicy(CompiledPolicy):
     """Orders up to the position `level`, but never more than `cap` or the model's `max_order`."""
 
+    saved_as = "policy/base-stock"
+
     def __init__(self, model: "LostSales", level: int, cap: int | None = None) -> None:
         self.model, self.level = model, whole_number("level", level, 0)
         self.cap = None if cap is None else whole_number("cap", cap, 0)
@@ -48,6 +51,14 @@ class BaseStockPolicy(CompiledPolicy):
 
     def compiled(self) -> Record:
         return self._rule
+
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model, "level": self.level, "cap": self.cap}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        cap = stored.whole("cap") if stored.has("cap") else None
+        return cls(cast("LostSales", stored.model), stored.whole("level"), cap)
 
     def __repr__(self) -> str:
         cap = "" if self.cap is None else f", cap {self.cap}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -10,14 +10,16 @@ from lpadp.alp.sampling import Geometric
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Polynomial
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, Positive
+from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.bound import Bound
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, positive_number, suggestion
 from lpadp.mdp.events import Event, EventModel, Option
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import CompiledPolicy
+from lpadp.mdp.storing import Stored
 from lpadp.models.queueing.rules import FifoPolicy, IndexPolicy
 from lpadp.models.queueing.topology import Queue, Topology
 
@@ -38,6 +40,7 @@ class QueueingNetwork(EventModel):
     """
 
     name = "network"
+    saved_as, saved_kinds = "queueing-network", (IndexPolicy, FifoPolicy)
 
     def __init__(
         self,
@@ -122,6 +125,27 @@ class QueueingNetwork(EventModel):
 
     def same_dynamics(self, other: Model) -> bool:
         return super().same_dynamics(other) and getattr(other, "routes", None) == self.routes
+
+    def stored(self) -> dict[str, Any]:
+        queues = [queue.model_dump() for queue in self.topology.queues]
+        return {"queues": queues, "idling": self.idling, "clock_rate": self.clock_rate}
+
+    @classmethod
+    def restored(cls, stored: Stored, **criterion: Any) -> Self:
+        idling, clock_rate = stored.get("idling", bool), stored.number("clock_rate")
+        return cls(stored.get("queues", list), idling=idling, clock_rate=clock_rate, **criterion)
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        return self.topology.names
+
+    @property
+    def part_names(self) -> Sequence[str]:
+        return list(self.topology.servers)
+
+    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
+        names = self.topology.names
+        return row_texts(labels, [*names, "(idle)" if "idle" in names else "idle"])
 
     def priority(self, order: Sequence[str | int]) -> CompiledPolicy:
         """Serve the first non-empty queue in `order`, which has every queue's name or position."""

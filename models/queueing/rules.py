@@ -4,7 +4,7 @@ None of them idles a server that has work. A queue whose job cannot move, becaus
 after it is full, is chosen only when the server has nothing else.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.events import EventTable
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Rule
+from lpadp.mdp.storing import Stored
 
 if TYPE_CHECKING:
     from lpadp.models.queueing.network import QueueingNetwork
@@ -86,6 +87,8 @@ class _Heuristic(CompiledPolicy):
 class IndexPolicy(_Heuristic):
     """Each server takes its non-empty queue with the highest entry of offsets + slopes @ state."""
 
+    saved_as = "policy/index"
+
     def __init__(
         self,
         network: "QueueingNetwork",
@@ -96,6 +99,7 @@ class IndexPolicy(_Heuristic):
         super().__init__(network, name)
         count = network.dimension
         matrix = np.broadcast_to(as_floats(slopes, "slopes"), (count, count))
+        self._slopes = matrix
         width = np.count_nonzero(matrix, axis=1).max()
         queues = np.argsort(matrix == 0, axis=1, kind="stable")[:, :width]
         self._rule = _Index(
@@ -109,6 +113,16 @@ class IndexPolicy(_Heuristic):
 
     def compiled(self) -> Record:
         return self._rule
+
+    def stored(self) -> dict[str, Any]:
+        scores = {"offsets": self._rule.offsets, "slopes": self._slopes}
+        return {"model": self.model, "name": self.name, **scores}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        network, count = cast("QueueingNetwork", stored.model), stored.model.dimension
+        scores = stored.floats("offsets", [count]), stored.floats("slopes", [count, count])
+        return cls(network, stored.get("name", str), *scores)
 
 
 # FIFO's memory: three counters, then each queue's first and last job, then the jobs. A job is
@@ -157,6 +171,8 @@ class _Fifo(NamedTuple):
 class FifoPolicy(_Heuristic):
     """Each server takes the job that reached it first, which needs a memory of every job."""
 
+    saved_as = "policy/fifo"
+
     def __init__(self, network: "QueueingNetwork") -> None:
         super().__init__(network, "fifo")
         sources, targets = np.array(network.routes, np.int64).T.copy()
@@ -178,3 +194,10 @@ class FifoPolicy(_Heuristic):
             "FIFO depends on the order of the jobs, which the state does not hold; "
             "it can only be simulated, on the network that it was made for"
         )
+
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(cast("QueueingNetwork", stored.model))

@@ -1,23 +1,34 @@
 """The network revenue management model."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.alp import AlpSuggestion, PyomoOracle, Visits
 from lpadp.basis import Polynomial
-from lpadp.mdp.arrays import BoolArray, FloatArray, as_floats, as_integers, kernel_ready, scratch
+from lpadp.mdp.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    as_floats,
+    as_integers,
+    kernel_ready,
+    scratch,
+)
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, TooLargeError, whole_number
 from lpadp.mdp.methods import Method
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import Policy
+from lpadp.mdp.storing import Stored
 from lpadp.models.revenue.affine import solve_affine, solve_deterministic
 from lpadp.models.revenue.dynamics import Bookings
-from lpadp.models.revenue.prices import first_come
+from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, first_come
 from lpadp.models.revenue.separable import fits, solve_piecewise_linear
 from lpadp.models.revenue.step import selling_step
 from lpadp.models.revenue.subnetworks import solve_subnetworks
@@ -27,6 +38,7 @@ MAX_PROBABILITIES = 20_000_000
 MAX_SEATS = 10**9
 ROUNDING = 1e-6
 """How far above 1 a period's probabilities may sum. They are then scaled down."""
+_ARRAYS = ("capacities", "incidence", "fares", "probabilities")
 
 
 def check_size(periods: int, itineraries: int) -> None:
@@ -71,7 +83,8 @@ def _as_probabilities(given: ArrayLike, itineraries: int, horizon: int | None) -
             f"the probabilities of period {totals.argmax()} sum to {totals.max():.7g}, but at "
             "most one request arrives in a period; use more, shorter periods"
         )
-    return kernel_ready(table / np.maximum(totals, 1)[:, None], np.float64)
+    # A table that was scaled once is left as it is, so that a saved model comes back the same.
+    return kernel_ready(table / np.where(totals > 1 + 1e-14, totals, 1)[:, None], np.float64)
 
 
 class NetworkRevenue(Model):
@@ -83,7 +96,7 @@ class NetworkRevenue(Model):
     whether to accept it. A request that finds a leg full is lost, whatever the action says.
 
     Probabilities of shape (itineraries,) hold for `horizon` periods. With a table, a shorter
-    `horizon` keeps its first periods.
+    `horizon` keeps its first periods. `legs` gives the legs names.
     """
 
     name = "network revenue"
@@ -91,6 +104,7 @@ class NetworkRevenue(Model):
     varies_with_time = True
     action_type = np.bool_
     box: Box
+    saved_as, saved_kinds = "network-revenue", (SeatValue, BidPricePolicy)
 
     def __init__(
         self,
@@ -99,6 +113,7 @@ class NetworkRevenue(Model):
         fares: ArrayLike,
         probabilities: ArrayLike,
         *,
+        legs: Sequence[str] | None = None,
         discount: float | None = None,
         horizon: int | None = None,
         criterion: str | None = None,
@@ -116,6 +131,10 @@ class NetworkRevenue(Model):
         self.incidence = _as_incidence(incidence, len(self.capacities), self.parts)
         table = _as_probabilities(probabilities, self.parts, horizon)
         self.start = self.capacities
+        numbered = [f"leg_{leg}" for leg in range(self.dimension)]
+        self._legs = numbered if legs is None else list(map(str, legs))
+        if not len(self._legs) == len(set(self._legs)) == self.dimension:
+            raise InputError(f"legs must hold {self.dimension} different names")
         self.box = Box(np.zeros_like(self.start), self.capacities)
         self.uses = np.nonzero(self.incidence.T)
         """The itinerary and the leg of each entry of the incidence, sorted by itinerary."""
@@ -124,13 +143,13 @@ class NetworkRevenue(Model):
         """The unit of money inside the solvers."""
 
         longest = self.incidence.sum(axis=0).max()
-        legs = np.argsort(~self.incidence.T, axis=1, kind="stable")[:, :longest]
-        used = np.take_along_axis(self.incidence.T, legs, axis=1)
+        routes = np.argsort(~self.incidence.T, axis=1, kind="stable")[:, :longest]
+        used = np.take_along_axis(self.incidence.T, routes, axis=1)
         self._bookings = Bookings(
             self.fares,
             table,
             table.cumsum(axis=1),
-            kernel_ready(legs, np.uint32),
+            kernel_ready(routes, np.uint32),
             kernel_ready(np.where(used, -1, 0), np.int64),
             period=np.zeros(0, np.int64),
             seats=np.zeros(0, np.int64),
@@ -194,6 +213,26 @@ class NetworkRevenue(Model):
 
     def _data(self) -> tuple[ArrayLike, ...]:
         return self.capacities, self.incidence, self.fares, self._bookings.probabilities
+
+    def stored(self) -> dict[str, Any]:
+        return {**dict(zip(_ARRAYS, self._data(), strict=True)), "legs": self._legs}
+
+    @classmethod
+    def restored(cls, stored: Stored, **criterion: Any) -> Self:
+        return cls(*map(stored.array, _ARRAYS), legs=stored.texts("legs"), **criterion)
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        return self._legs
+
+    @property
+    def part_names(self) -> Sequence[str]:
+        routes = ("+".join(np.array(self._legs)[used]) for used in self.incidence.T)
+        fares = zip(routes, self.fares.tolist(), strict=True)
+        return [f"{number}: {route} at {fare:g}" for number, (route, fare) in enumerate(fares)]
+
+    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
+        return row_texts(labels, ["refuse", "accept"])
 
     def check_criterion(self) -> None:
         periods = len(self._bookings.probabilities)

@@ -1,7 +1,7 @@
 """Value functions of the seats left, and the policy that charges their differences."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from lpadp.mdp.compiled import Record, kernel, record, signed
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.policy import CompiledPolicy, CompiledValue
 from lpadp.mdp.records import Rule, Values
+from lpadp.mdp.storing import Stored
 from lpadp.models.revenue.dynamics import Bookings
 
 if TYPE_CHECKING:
@@ -106,8 +107,12 @@ def _evaluate(values: Values, states: IntArray, t: int, out: FloatArray) -> None
 class SeatValue(CompiledValue):
     """An approximation of the revenue to come, for t from 0 to the horizon."""
 
-    def __init__(self, model: "NetworkRevenue", values: Record) -> None:
+    saved_as = "value/seats"
+
+    def __init__(self, model: "NetworkRevenue", values: Record, terms: Sequence[Term] = ()) -> None:
+        """`terms` are the tables within `values`, each in the money of its own time."""
         self.model, self.dimension, self._values = model, model.dimension, values
+        self._terms = terms
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         batch, t = self.model.as_states(states), whole_number("t", t, 0)
@@ -120,8 +125,32 @@ class SeatValue(CompiledValue):
     def compiled(self) -> Record:
         return self._values
 
+    def stored(self) -> dict[str, Any]:
+        if isinstance(values := self._values, _Affine):
+            return {"model": self.model, "weights": np.c_[values.constants, values.prices][:-1]}
+        terms = [{**term._asdict(), "legs": np.array(term.legs)} for term in self._terms]
+        return {"model": self.model, "terms": terms}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> "SeatValue":
+        model = cast("NetworkRevenue", stored.model)
+        if model.periods < (stored.solved.horizon or 0):
+            raise InputError("the values end before the horizon")
+        if stored.has("weights"):
+            return _affine(model, stored.floats("weights", [model.periods, 1 + model.dimension]))
+        return _tabled(model, [_term(each.section("terms")) for each in stored.each("terms")])
+
     def __repr__(self) -> str:
         return f"<value of the seats of {self.model.name}>"
+
+
+def _term(stored: Stored) -> Term:
+    legs = stored.integers("legs", [None], 0, stored.solved.dimension - 1).tolist()
+    times = stored.integers("times", [None], 0)
+    table = stored.floats("table", [len(times), *[None] * len(legs)])
+    if not legs or not table.size or (np.diff(times) < 0).any():
+        raise InputError("a term needs legs, rising times and a table")
+    return Term(legs, times, table)
 
 
 def _discounts(model: "NetworkRevenue", times: IntArray) -> FloatArray:
@@ -132,12 +161,21 @@ def _discounts(model: "NetworkRevenue", times: IntArray) -> FloatArray:
 def affine_value(model: "NetworkRevenue", present: FloatArray) -> tuple[SeatValue, FloatArray]:
     """From (periods, 1 + legs) present values of a constant and of a seat. Also its weights."""
     weights = present / _discounts(model, np.arange(model.periods))
+    return _affine(model, weights), weights
+
+
+def _affine(model: "NetworkRevenue", weights: FloatArray) -> SeatValue:
     table = np.pad(weights, ((0, 1), (0, 0)))
-    return SeatValue(model, _Affine(table[:, 0].copy(), table[:, 1:].copy())), weights
+    return SeatValue(model, _Affine(table[:, 0].copy(), table[:, 1:].copy()))
 
 
 def tabled_value(model: "NetworkRevenue", terms: Sequence[Term]) -> SeatValue:
     """The sum of the terms."""
+    return _tabled(model, terms, are_present=True)
+
+
+def _tabled(model: "NetworkRevenue", terms: Sequence[Term], are_present: bool = False) -> SeatValue:
+    kept = []
     members, strides, tops = np.zeros((3, len(terms), max(len(t.legs) for t in terms)), np.int64)
     holds = np.zeros((model.dimension, len(terms)), np.bool_)
     origins = np.empty((model.periods + 1, len(terms)), np.int64)
@@ -148,12 +186,13 @@ def tabled_value(model: "NetworkRevenue", terms: Sequence[Term]) -> SeatValue:
         strides[number, axes], holds[list(legs), number] = strides_of(shape), True
         nearest = np.searchsorted((times[:-1] + times[1:]) / 2, np.arange(len(origins)))
         origins[:, number] = filled + nearest * table[0].size
-        rows = table.reshape(len(times), -1) / _discounts(model, times)
+        rows = table.reshape(len(times), -1) / (_discounts(model, times) if are_present else 1)
+        kept.append(Term(legs, times, entries[filled : filled + table.size].reshape(table.shape)))
         entries[filled : filled + table.size], filled = rows.ravel(), filled + table.size
     term_start = np.cumsum([0, *holds.sum(axis=1)])
     by_leg = kernel_ready(np.nonzero(holds)[1], np.int64)
     tables = _Tables(entries, origins, members.astype(np.uint32), strides, tops, term_start, by_leg)
-    return SeatValue(model, tables)
+    return SeatValue(model, tables, kept)
 
 
 def strides_of(shape: Sequence[int]) -> IntArray:
@@ -187,12 +226,23 @@ class BidPricePolicy(CompiledPolicy):
     A fare that equals its price is refused where it would cut into `reserves` (periods, legs).
     """
 
+    saved_as = "policy/bid-prices"
+
     def __init__(self, value: SeatValue, reserves: FloatArray | None = None) -> None:
         self.model, self.value = value.model, value
         self.reserves = kernel_ready(np.zeros((0, 0)) if reserves is None else reserves, np.float64)
 
     def compiled(self) -> Record:
         return _BidPrices(self.value.compiled(), self.model.discount, self.reserves)
+
+    def stored(self) -> dict[str, Any]:
+        return {"value": self.value, "reserves": self.reserves if len(self.reserves) else None}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        value = stored.get("value", SeatValue)
+        shape = value.model.periods, value.dimension
+        return cls(value, stored.floats("reserves", shape) if stored.has("reserves") else None)
 
     def __repr__(self) -> str:
         return f"<bid-price policy for {self.model.name}>"

@@ -82,7 +82,7 @@ def test_a_finite_family_lists_its_states_as_vectors(tmp_path):
     [
         ("four-queue", "policy.csv", "infinitely many states"),
         ("lost-sales-10", "policy.csv", "too many to list"),
-        ("model.csv", "model.csv", "would overwrite the model"),
+        ("model.csv", "model.csv", "would overwrite the input"),
         ("model.csv", "missing/policy.csv", "there is no folder"),
         ("model.csv", ".", "not an ordinary file"),
     ],

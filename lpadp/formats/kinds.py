@@ -1,0 +1,65 @@
+"""The kinds of piece that a saved solution may hold. A file can name these and no others."""
+
+import importlib
+from typing import Any
+
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.model import Model
+
+# Each is imported when it is needed, to keep the others out of the start-up.
+KINDS = {
+    "basis/function": "basis.base:Function",
+    "basis/product": "basis.base:Product",
+    "basis/selection": "basis.selection:Selection",
+    "basis/sum": "basis.base:Sum",
+    "basis/terms": "basis.base:NamedTerms",
+    "cost/second": "mdp.spending:SecondCost",
+    "function/bins": "aggregation.bins:BinNumbers",
+    "function/blocks": "aggregation.lossless:BlockNumbers",
+    "function/checked-baseline": "aggregation.lifted:CheckedBaseline",
+    "function/features": "aggregation.bins:BinFeatures",
+    "function/labels": "aggregation.hard:Labels",
+    "function/table": "mdp.stand_ins:Tabulated",
+    "membership/cells": "aggregation.bins:ByCell",
+    "membership/grid": "aggregation.grid:Grid",
+    "membership/keys": "aggregation.hard:ByKey",
+    "membership/matrix": "aggregation.membership:StoredMembership",
+    "membership/nearest": "aggregation.soft:ByDistance",
+    "numbering/keys": "learning.stores:Numbering",
+    "numbering/states": "exact.numbering:Schedule",
+    "policy/cautious": "improvement.cautious:CautiousPolicy",
+    "policy/greedy": "simulation.policies:GreedyPolicy",
+    "policy/mip": "alp.mip_policy:MipPolicy",
+    "policy/priced": "alp.priced:PricedPolicy",
+    "policy/random": "simulation.policies:RandomPolicy",
+    "policy/randomised": "exact.randomised:RandomisedPolicy",
+    "policy/table": "exact.lookup:TablePolicy",
+    "store/beliefs": "learning.beliefs:CorrelatedBeliefs",
+    "store/linear": "learning.stores:Linear",
+    "store/locally-linear": "learning.beliefs:LocallyLinear",
+    "store/monotone": "learning.beliefs:Monotone",
+    "store/table": "learning.stores:Table",
+    "value/backed-up": "improvement.rollout:BackedUpValue",
+    "value/checked": "simulation.policies:CheckedValue",
+    "value/factors": "learning.learned_factors:LearnedFactors",
+    "value/learned": "learning.approximation:Approximation",
+    "value/lifted": "aggregation.lifted:LiftedValue",
+    "value/linear": "basis.value:LinearValue",
+    "value/none": "improvement.solve:NoValue",
+    "value/of-policy": "improvement.solve:PolicyCost",
+    "value/quadratic": "aggregation.quadratic:Quadratic",
+    "value/simulated": "improvement.rollout:SimulatedValue",
+    "value/staged": "basis.value:StagedValue",
+    "value/table": "exact.lookup:TableValue",
+}
+
+
+def class_of(kind: str, model: Model) -> Any:
+    """One of `KINDS`, or of the classes that the model lists in `saved_kinds`."""
+    if kind in KINDS:
+        module, name = KINDS[kind].split(":")
+        return getattr(importlib.import_module(f"lpadp.{module}"), name)
+    for own in model.saved_kinds:
+        if own.saved_as == kind:
+            return own
+    raise InputError(f"this lpadp knows no such kind for {model.name}; a newer one may")

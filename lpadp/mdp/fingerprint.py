@@ -1,0 +1,172 @@
+"""Telling one model from another by what it does, however its code is written."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.choices import Choices, expectations
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.factored import FactoredModel
+from lpadp.mdp.model import Model
+from lpadp.mdp.probes import Probes
+from lpadp.mdp.sampled import SampledModel, States
+from lpadp.mdp.storing import Stored, box_data
+from lpadp.mdp.transitions import transitions
+from lpadp.mdp.unlisted import UnlistedModel
+
+_TOLERANCE = 1e-9
+_Figures = tuple[IntArray, FloatArray, FloatArray]
+
+
+def outline(model: Model) -> dict[str, Any]:
+    """What every model states outright."""
+    return {
+        "name": model.name,
+        "sense": model.sense,
+        "criterion": model.criterion.keywords(),
+        "start": model.start,
+        "box": box_data(model.box),
+        "action_shape": list(model.action_shape),
+    }
+
+
+def criterion_in(stored: Stored) -> Criterion:
+    return Criterion.of(**stored.get("criterion", dict))
+
+
+def _ends(box: Box | None) -> str:
+    if box is None:
+        return "no stated limits"
+    upper = ", ".join("∞" if end >= UNBOUNDED else str(end) for end in box.upper.tolist())
+    return f"from {tuple(box.lower.tolist())} to ({upper}{',' * (len(box.upper) == 1)})"
+
+
+def outline_difference(model: Model, saved: Stored, shape_only: bool = False) -> str | None:
+    """The first thing in which the model is not as in this `outline`."""
+    start, criterion = saved.array("start", [None]), criterion_in(saved)
+    facts: list[tuple[str, object, object]] = [
+        ("the number of coordinates of its states is", model.dimension, len(start)),
+        ("the shape of its actions is", model.action_shape, tuple(saved.get("action_shape", list))),
+        ("its sense is", model.sense, saved.get("sense", str)),
+        ("its horizon is", model.horizon, criterion.horizon),
+        ("its states have", _ends(model.box), _ends(saved.box("box", len(start)))),
+    ]
+    if not shape_only:
+        facts.insert(3, (f"its {model.payoff} is counted", model.criterion, criterion))
+        facts.append(("it starts at", tuple(model.start.tolist()), tuple(start.tolist())))
+    for what, now, before in facts:
+        if now != before:
+            return f"{what.replace('have', 'run' if model.box else 'have')} {now}, not {before}"
+    return None
+
+
+def _angles(dimension: int) -> FloatArray:
+    return np.asarray(np.sqrt(np.arange(dimension) + np.pi))
+
+
+def _marks(states: States) -> FloatArray:
+    """A number that tells states apart, so that its mean tells distributions apart."""
+    return np.asarray(np.sin(1 + (states * _angles(states.shape[1])).sum(axis=1)))
+
+
+def _factored(model: FactoredModel, states: IntArray) -> _Figures:
+    choices = Choices.among(np.sort(list(model.actions))[:, None], len(states))
+    costs, chances = model.step(states[choices.owners], choices.labels)
+    marks = np.sin(1 + np.outer(_angles(model.dimension), np.arange(chances.shape[2])))
+    return np.column_stack(choices), costs, np.einsum("ncl,cl->n", chances, marks)
+
+
+def _figures_at(model: Model, states: States, actions: IntArray | None, t: int) -> _Figures:
+    """Sorted rows (state's row, part, option), with each one's cost and mean next mark."""
+    if isinstance(model, FactoredModel):
+        return _factored(model, states)
+    rows = np.arange(len(states))
+    if actions is not None:
+        if isinstance(model, UnlistedModel):
+            rows = rows[model.consequences(states, actions, t).available]
+        elif isinstance(model, SampledModel):
+            rows = rows[model.allows(states, actions, t)]
+        else:
+            raise InputError("it lists its actions, which the saved model could not")
+        if not len(rows):
+            return np.zeros((0, 2 + model.action_size), np.int64), np.zeros(0), np.zeros(0)
+        states, actions = states[rows], actions[rows]
+    listed = transitions(model, states, actions, t)
+    choices = Choices.of(listed)
+    keys = np.column_stack([rows[choices.owners], choices.parts, choices.labels])
+    order = np.lexsort(keys.T[::-1])
+    least = np.zeros(len(order), np.bool_)
+    least[order] = np.append(True, np.diff(keys[order, :2], axis=0).any(axis=1))
+    costs, marks = expectations(listed, states, least, _marks)
+    return keys[order], costs[order], marks[order]
+
+
+def _figures(model: Model, probes: Probes) -> _Figures:
+    times, firsts = np.unique(probes.times, return_index=True)
+    pieces = []
+    for t, first, end in zip(times.tolist(), firsts, [*firsts[1:], None], strict=True):
+        actions = None if probes.actions is None else probes.actions[first:end]
+        pieces.append(_figures_at(model, probes.states[first:end], actions, t))
+        pieces[-1][0][:, 0] += first
+    keys, costs, marks = map(np.concatenate, zip(*pieces, strict=True))
+    return keys, model.sign * costs + 0.0, marks
+
+
+def fingerprint(model: Model, probes: Probes) -> dict[str, Any]:
+    """The model's options at the probes, with their costs and where they lead."""
+    options, payoffs, marks = _figures(model, probes)
+    found = {**probes._asdict(), "options": options, "payoffs": payoffs, "marks": marks}
+    if model.horizon is not None:
+        with contextlib.suppress(InputError):  # It may be stated for the last states alone.
+            found["terminal"] = np.asarray(model.terminal(probes.states), np.float64)
+    return found
+
+
+def first_unequal(now: FloatArray, before: FloatArray, floor: float | None = None) -> int | None:
+    """Where they first differ by more than rounding. `floor` is by default set by their size."""
+    if floor is None:
+        floor = 1e-14 * float(np.abs(before[np.isfinite(before)]).max(initial=0))
+    close = np.isclose(now, before, _TOLERANCE, floor, equal_nan=True)
+    return None if close.all() else int(np.argmin(close))
+
+
+def difference(model: Model, saved: Stored) -> str | None:
+    """The first thing in which a model of the right outline is not as in this `fingerprint`."""
+    states = saved.array("states", [None, model.dimension], "if")
+    times = saved.integers("times", [len(states)], 0, (model.horizon or 1) - 1)
+    shape = len(states), model.action_size
+    actions = saved.integers("actions", shape) if saved.has("actions") else None
+    options = saved.integers("options", [None, None])
+    payoffs, marks = (saved.floats(key, [len(options)], False) for key in ("payoffs", "marks"))
+    terminal = saved.floats("terminal", [len(states)]) if saved.has("terminal") else None
+    try:
+        states = model.as_states(states)
+        found, now_paid, now_marked = _figures(model, Probes(times, states, actions))
+        final = None if terminal is None else model.terminal(states)
+    except InputError as error:
+        return f"it fails where the saved model did not ({error})"
+
+    def place(key: IntArray) -> str:
+        when = f" at t = {times[key[0]]}" * bool(times.any())
+        what = f"option {key[2:].tolist()} of part {key[1]}"
+        what = what if model.parts > 1 else f"action {model.action_name(key[2:])}"
+        return f"in state {model.state_name(states[key[0]])}{when}, {what}"
+
+    if not np.array_equal(found, options):
+        now, before = (set(map(tuple, each.tolist())) for each in (found, options))
+        key = min(now ^ before)
+        verdict = "is available, and was not" if key in now else "is no longer available"
+        return f"{place(np.array(key))} {verdict}"
+    if (row := first_unequal(now_marked, marks, _TOLERANCE)) is not None:
+        return f"{place(found[row])} has other next states or other probabilities"
+    if (row := first_unequal(now_paid, payoffs)) is not None:
+        figures = f"{now_paid[row]:.10g}, not {payoffs[row]:.10g}"
+        return f"{place(found[row])} has an expected {model.payoff} of {figures}"
+    if final is None or terminal is None or (row := first_unequal(final, terminal)) is None:
+        return None
+    figures = f"{final[row]:.10g}, not {terminal[row]:.10g}"
+    return f"the terminal value of state {model.state_name(states[row])} is {figures}"

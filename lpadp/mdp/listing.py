@@ -1,0 +1,30 @@
+"""The states that a table of a whole policy lists."""
+
+from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.enumeration import all_states
+from lpadp.mdp.errors import TooLargeError
+from lpadp.mdp.model import Model
+from lpadp.mdp.tabular import TabularMDP
+
+MAX_STATES = 5_000_000
+"""The most states to list for a model that is not a table already."""
+MAX_DECISIONS = 50_000_000
+
+
+def table_states(model: Model) -> IntArray:
+    """The states that a policy's table has, or an error that says why it cannot be made."""
+    if isinstance(model, TabularMDP):
+        states = model.box.states()
+    elif model.box is not None and not model.box.is_finite:
+        raise TooLargeError(
+            f"{model.name} has infinitely many states, so no table holds its policy; "
+            "give it capacities, or ask about given states, as "
+            "solution.policy(states) and lpadp decide do"
+        )
+    elif getattr(model, "state_count", 0) > MAX_STATES:
+        raise TooLargeError(f"{model.name} has more than {MAX_STATES:,} states, too many to list")
+    else:
+        states = all_states(model, MAX_STATES if model.parallel else MAX_STATES // 10)
+    if len(states) * (model.horizon or 1) > MAX_DECISIONS:
+        raise TooLargeError(f"a policy's table may hold at most {MAX_DECISIONS:,} decisions")
+    return states

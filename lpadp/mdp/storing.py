@@ -1,0 +1,212 @@
+"""How values, policies and models turn themselves into plain data and arrays, and back.
+
+A class that can be saved has a name of its own in `saved_as`, such as "policy/greedy", and two
+methods. `stored()` gives a dictionary of numbers, text, arrays, models, other such pieces, and
+lists and dictionaries of those. The class method `restored(stored)` builds it again, and checks
+everything, since kernels check nothing. Names and keys are part of the file format.
+"""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from lpadp.mdp.arrays import FloatArray, IntArray, kernel_ready
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.model import Model
+
+Role = Literal["value", "policy", "function", "store", "cost"]
+Shape = Sequence[int | None] | None
+Kind = TypeVar("Kind")
+
+
+def kind_of(piece: object) -> str | None:
+    """Its class's own name in files. A subclass may behave differently, so it inherits none."""
+    return vars(type(piece)).get("saved_as")
+
+
+def saved_method(function: object) -> tuple[object, str] | None:
+    """For a method that its class lists in `saved_methods`: the object, and the name in files."""
+    if inspect.ismethod(function) and kind_of(owner := function.__self__):
+        for name, attribute in getattr(owner, "saved_methods", {}).items():
+            if attribute == function.__name__:
+                return owner, name
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """Marks a piece that may be a user's own, with the role that says how it is called."""
+
+    thing: Any
+    role: Role
+
+    def piece(self, dimension: int) -> Any:
+        """It, or what stands for it in a file, as a basis's terms do."""
+        form = getattr(self.thing, "stored_form", None)
+        return self.thing if form is None else form(dimension)
+
+
+def box_data(box: Box | None) -> dict[str, IntArray] | None:
+    return None if box is None else {"lower": box.lower, "upper": box.upper}
+
+
+def matrix_data(matrix: scipy.sparse.csr_array) -> dict[str, Any]:
+    return {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}
+
+
+class Stored:
+    """What `stored()` gave, with checked access. `solved` is the solution's model."""
+
+    def __init__(self, fields: object, solved: Model | None) -> None:
+        if not isinstance(fields, Mapping):
+            raise InputError(f"a table of keys is needed, not a {type(fields).__name__}")
+        self.fields, self._solved = fields, solved
+
+    @property
+    def solved(self) -> Model:
+        assert self._solved is not None
+        return self._solved
+
+    @property
+    def model(self) -> Model:
+        """The piece's own model, which may have a stand-in criterion."""
+        return self.get("model", Model)  # type: ignore[type-abstract]
+
+    def has(self, key: str) -> bool:
+        return self.fields.get(key) is not None
+
+    def get(self, key: str, kind: type[Kind]) -> Kind:
+        if not isinstance(found := self.fields.get(key), kind):
+            raise InputError(f"{key} must be a {kind.__name__}, not a {type(found).__name__}")
+        return found
+
+    def section(self, key: str) -> "Stored":
+        return Stored(self.get(key, dict), self._solved)
+
+    def each(self, key: str) -> list["Stored"]:
+        """The entries of a list, each under this same key."""
+        return [Stored({key: entry}, self._solved) for entry in self.get(key, list)]
+
+    def texts(self, key: str) -> list[str]:
+        if not all(isinstance(text, str) for text in self.get(key, list)):
+            raise InputError(f"{key} must be a list of texts")
+        return self.get(key, list)
+
+    def number(self, key: str, least: float = -math.inf, most: float = math.inf) -> float:
+        found = self.fields.get(key)
+        is_free = (least, most) == (-math.inf, math.inf)
+        if not isinstance(found, int | float) or not (is_free or least <= found <= most):
+            raise InputError(f"{key} must be a number from {least} to {most}, not {found!r}")
+        return float(found)
+
+    def whole(self, key: str, least: int = 0, most: int = UNBOUNDED) -> int:
+        self.number(key, least, most)
+        return whole_number(key, self.fields[key], least)
+
+    def array(self, key: str, shape: Shape = None, kinds: str = "biuf") -> NDArray[Any]:
+        """None in `shape` stands for any length."""
+        found = self.get(key, np.ndarray)
+        fits = shape is None or (
+            found.ndim == len(shape)
+            and all(wanted in (None, size) for wanted, size in zip(shape, found.shape, strict=True))
+        )
+        if not fits or found.dtype.kind not in kinds:
+            wanted = "" if shape is None else f", where the shape must be {tuple(shape)}"
+            raise InputError(f"{key} cannot be {found.dtype} of shape {found.shape}{wanted}")
+        return found
+
+    def floats(self, key: str, shape: Shape, finite: bool = True) -> FloatArray:
+        found = kernel_ready(self.array(key, shape, "f"), np.float64)
+        if finite and not np.isfinite(found).all():
+            raise InputError(f"{key} must be finite")
+        return found
+
+    def integers(
+        self, key: str, shape: Shape, least: int = -UNBOUNDED, most: int = UNBOUNDED
+    ) -> IntArray:
+        found = self.array(key, shape, "biu")
+        if found.size and not least <= int(found.min()) <= int(found.max()) <= most:
+            raise InputError(f"{key} must lie between {least} and {most}")
+        return kernel_ready(found, np.int64)
+
+    def starts(self, key: str, total: int, count: int | None = None, least: int = 0) -> IntArray:
+        """Where `count` runs of at least `least` entries begin, and then their `total`."""
+        found = self.integers(key, [None if count is None else count + 1], 0, total)
+        if not len(found) or found[0] or found[-1] != total or (np.diff(found) < least).any():
+            raise InputError(f"{key} must rise from 0 to {total}")
+        return found
+
+    def matrix(self, key: str, shape: tuple[int, int], least: int = 1) -> scipy.sparse.csr_array:
+        """A sparse matrix, with at least `least` entries in each row."""
+        part = self.section(key)
+        data = part.array("data", [None], "f")
+        index = np.int32 if max(len(data), *shape) < 2**31 else np.int64
+        columns = part.integers("indices", data.shape, 0, shape[1] - 1).astype(index)
+        starts = part.starts("indptr", len(data), shape[0], least).astype(index)
+        return scipy.sparse.csr_array((data, columns, starts), shape)
+
+    def box(self, key: str, dimension: int | None = None) -> Box | None:
+        if not self.has(key):
+            return None
+        part, shape = self.section(key), [dimension or self.solved.dimension]
+        box = Box(part.integers("lower", shape), part.integers("upper", shape))
+        if (box.lower > box.upper).any():
+            raise InputError(f"{key} has a lower end above its upper end")
+        return box
+
+    def function(self, key: str, role: Role) -> Any:
+        """A piece that was marked as `Given`."""
+        found = self.fields.get(key)
+        own_role = (kind_of(found) or "function").partition("/")[0]
+        if not callable(found) or not (role == "function" or own_role in (role, "function")):
+            raise InputError(f"{key} must be a {role}, not a {type(found).__name__}")
+        return found
+
+    def generator(self, key: str) -> np.random.Generator:
+        """From `rng.bit_generator.state`."""
+        rng = np.random.default_rng(0)
+        rng.bit_generator.state = self.get(key, dict)
+        return rng
+
+
+def is_variant(one: Model, other: Model) -> bool:
+    """Whether one is the other, or a copy of it under another criterion."""
+    ours, theirs = vars(one), vars(other)
+    shared = ours.keys() & theirs.keys() - {"criterion", "name", "post_decision"}
+    is_copy = type(one) is type(other) and all(ours[key] is theirs[key] for key in shared)
+    return is_copy and ours.get("terminal") is theirs.get("terminal")
+
+
+def rebuilt(pieces: Any, old: Model, new: Model) -> Any:
+    """Copies of the pieces that refer to the model `new` in place of `old`."""
+    made: dict[int, tuple[Any, Any]] = {}
+
+    def again(piece: Any) -> Any:
+        if id(piece) not in made:
+            made[id(piece)] = piece, convert(piece)  # Holding the piece keeps its id unique.
+        return made[id(piece)][1]
+
+    def convert(piece: Any) -> Any:
+        if isinstance(piece, Given):
+            return again(piece.piece(old.dimension))
+        if isinstance(piece, Model):
+            is_stand_in = piece.criterion != old.criterion
+            return new.with_criterion(**piece.criterion.keywords()) if is_stand_in else new
+        if kind_of(piece):
+            return piece.restored(Stored(again(piece.stored()), new))
+        if (method := saved_method(piece)) is not None:
+            return getattr(again(method[0]), piece.__name__)
+        if isinstance(piece, list | tuple):
+            return list(map(again, piece))
+        if isinstance(piece, dict):
+            return {key: again(each) for key, each in piece.items()}
+        return piece.item() if isinstance(piece, np.generic) else piece
+
+    return again(pieces)

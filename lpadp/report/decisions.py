@@ -1,0 +1,110 @@
+"""Decisions for a terminal, a CSV file or JSON, in the order in which they were asked for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from lpadp.mdp.decisions import ActionValues, Columns, Decisions
+from lpadp.mdp.solution import Solution
+from lpadp.mdp.tabular import TabularMDP
+from lpadp.report.summary import model_data, number
+
+Found = Sequence[tuple[list[int], Decisions]]
+"""For each time, its states' places among all, and their decisions."""
+_MOST_SHOWN = 200
+
+
+def columns(found: Found) -> Columns:
+    tables, places = [], []
+    for rows, each in found:
+        if isinstance(each, ActionValues):
+            tables.append(each.by_option())
+            places.append(np.array(rows)[each.rows])
+        else:
+            tables.append(each.by_state())
+            places.append(np.array(rows))
+    order = np.argsort(np.concatenate(places), kind="stable").tolist()
+    joined = {name: [cell for table in tables for cell in table[name]] for name in tables[0]}
+    return {name: [cells[row] for row in order] for name, cells in joined.items()}
+
+
+def _records(each: Decisions) -> list[dict[str, Any]]:
+    model, records = each.model, []
+    names, cells = zip(*each.state_columns(), strict=True)
+    actions, parts = zip(*each.action_names(), strict=True), model.part_names
+    for state, action, value in zip(
+        zip(*cells, strict=True), actions, each.state_values.tolist(), strict=True
+    ):
+        is_table = isinstance(model, TabularMDP)
+        records.append(
+            {
+                "state": state[0] if is_table else dict(zip(names, state, strict=True)),
+                **({"t": each.t} if model.horizon else {}),
+                "action": dict(zip(parts, action, strict=True)) if model.parts > 1 else action[0],
+                "value": value,
+            }
+        )
+    if isinstance(each, ActionValues):
+        for at, name in enumerate(each.option_names()):
+            option: dict[str, Any] = {"part": parts[each.parts[at]]} if model.parts > 1 else {}
+            option |= {"action": name, "chosen": bool(each.chosen[at])}
+            if each.probabilities is not None:
+                option["probability"] = float(each.probabilities[at])
+            option["value"] = float(each.values[at])
+            records[each.rows[at]].setdefault("options", []).append(option)
+    return records
+
+
+def _in_order(found: Found) -> list[dict[str, Any]]:
+    records = {
+        place: record
+        for rows, each in found
+        for place, record in zip(rows, _records(each), strict=True)
+    }
+    return [records[place] for place in range(len(records))]
+
+
+def data(solution: Solution, found: Found) -> dict[str, Any]:
+    records = _in_order(found)
+    for record in records:
+        for each in (record, *record.get("options", ())):
+            each["value"] = number(each["value"])
+    about = model_data(solution.model)
+    return {**about, "method": solution.method, "status": solution.status, "decisions": records}
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={_cell(each)}" for key, each in value.items())
+    if isinstance(value, bool):
+        return "yes" * value
+    if isinstance(value, float):
+        return "unknown" if math.isnan(value) else f"{value:.8g}"
+    return str(value)
+
+
+def text(solution: Solution, found: Found) -> list[RenderableType]:
+    model, records = solution.model, _in_order(found)
+    about = f": {model.payoff} {model.criterion}, by {solution.method}"
+    status = f" ({solution.status.replace('_', ' ')})" * (solution.status != "solved")
+    parts: list[RenderableType] = [Text.assemble((model.name, "bold"), about + status)]
+    for record in records[:_MOST_SHOWN]:
+        when = f" at t = {record['t']}" if "t" in record else ""
+        parts += ["", Text(f"state   {_cell(record['state'])}{when}")]
+        parts.append(Text.assemble("action  ", (_cell(record["action"]), "bold")))
+        parts.append(Text(f"value   {_cell(record['value'])}"))
+        if options := record.get("options"):
+            table = Table(*options[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+            table.columns[-1].justify = "right"
+            for option in options:
+                table.add_row(*(Text(_cell(cell)) for cell in option.values()))
+            parts += ["", table]
+    if (more := len(records) - _MOST_SHOWN) > 0:
+        parts += ["", Text(f"… and {more:,} more states; --out or --json gives them all")]
+    return parts
