@@ -19,12 +19,11 @@ from numpy.typing import NDArray
 from lpadp.formats.assembly import OwnActionsMDP
 from lpadp.mdp.arrays import as_integers
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, TooLargeError, suggestion
+from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.files import PathLike, replacing
 from lpadp.mdp.memory import require_memory
 from lpadp.mdp.tabular import TabularMDP
 
-MAX_UNPACKED_BYTES = 16 << 30
 _TEXT_BYTES = 150
 """A name as a Python string, in a tuple and a set."""
 _SPARSE = ("data", "indices", "indptr", "shape")
@@ -96,8 +95,6 @@ def read_arrays(path: PathLike, key_of: Callable[[str], str]) -> Arrays:
         for key, member in members.items():
             with _damage_means(unreadable(key)):
                 needed += _loaded_bytes(archive, member)
-        if needed > MAX_UNPACKED_BYTES:
-            raise TooLargeError(f"its arrays take over {MAX_UNPACKED_BYTES >> 30} GB")
         require_memory(needed, "its arrays", "store P in the sparse form, or in float32")
         for key, member in members.items():
             with _damage_means(unreadable(key)), archive.open(member) as stream:

@@ -34,7 +34,7 @@ def _plain(text: str) -> float:
     return float(text.replace(",", "."))
 
 
-def _formatted(cell: str) -> float:
+def read_number(cell: str) -> float:
     """The number in a cell, or NaN."""
     signed = cell.strip().replace("−", "-")
     text, factor = _CURRENCY.sub(r"\1", signed), 1.0
@@ -85,7 +85,7 @@ class NumberColumn:
         try:
             numbers = list(map(float, plain))
         except ValueError:
-            numbers = list(map(_formatted, cells))
+            numbers = list(map(read_number, cells))
         self._numbers.fromlist(numbers)
         if self.first_unreadable is None and math.isnan(sum(numbers)):
             broken = (at for at, number in enumerate(numbers) if math.isnan(number))

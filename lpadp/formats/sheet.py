@@ -1,12 +1,14 @@
 """CSV files as people and spreadsheets save them: the header, the rows and names."""
 
 import csv
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO, Any
 
+from lpadp.formats.numerals import read_number
 from lpadp.mdp.errors import InputError
 
 _SEPARATORS = ",;\t|"
@@ -56,14 +58,28 @@ class Sheet:
         for group in wanted:
             found = [(n, at) for at, h in enumerate(headings) for n in group if _heading(n) == h]
             if len(found) != 1:
+                shown = [cell[:40] for cell in header[:12]]
                 problem = "more than one column" if found else "no column"
                 raise InputError(
                     f"line {self._header_line}: the header has {problem} named "
-                    f"{' or '.join(map(repr, group))}; it has {', '.join(map(repr, header[:12]))}"
+                    f"{' or '.join(map(repr, group))}; it has {', '.join(map(repr, shown))}"
                 )
             self.names.append(found[0][0])
             self._places.append(found[0][1])
         self._width = len(header)
+        self._check_titles()
+
+    def _check_titles(self) -> None:
+        """Sorting a sheet can move its header down, and the rows above it must not be lost."""
+        with self._open() as file:
+            for number in range(1, self._header_line):
+                row = next(csv.reader([file.readline(_LONGEST_HEADER)], delimiter=self.separator))
+                cells = [row[at].strip() if at < len(row) else "" for at in self._places]
+                if all(cells) and not all(math.isnan(read_number(cell)) for cell in cells):
+                    raise InputError(
+                        f"line {number} looks like a row of the table, but is above the header "
+                        f"in line {self._header_line}; move the header up"
+                    )
 
     def _open(self) -> IO[str]:
         return open(self._path, encoding="utf-8-sig", newline="")

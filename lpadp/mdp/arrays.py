@@ -26,10 +26,10 @@ def as_integers(values: ArrayLike, name: str) -> IntArray:
     except ValueError as error:
         raise InputError(f"{name} must be a rectangular array of integers") from error
     if array.dtype.kind == "f":
-        broken = ~(np.abs(array) < 2.0**63) | (array != np.rint(array))
+        broken = ~(np.abs(array) < np.float64(2**63)) | (array != np.rint(array))
         if broken.any():
             raise InputError(f"{name} must be integers, but one is {array[broken][0]}")
-    elif array.dtype.kind not in "iub":
+    elif array.dtype.kind not in "iub" or (array.dtype == np.uint64 and (array >> 63).any()):
         raise InputError(f"{name} must be integers, not {np.array2string(array, threshold=6)}")
     return kernel_ready(array, np.int64)
 

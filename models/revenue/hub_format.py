@@ -1,13 +1,15 @@
 """The text format of Topaloglu's (2009) hub-and-spoke test problems."""
 
 import math
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.mdp.memory import require_memory
 from lpadp.models.revenue.network import MAX_SEATS, ROUNDING, check_size
 
 HUB = 0
@@ -132,6 +134,8 @@ def _read_periods(lines: _Lines, periods: int, itineraries: list[Itinerary]) -> 
 
 def _text(path: Path) -> str:
     try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: this is not an ordinary file")
         if path.stat().st_size > MAX_BYTES:
             raise TooLargeError(f"{path}: a data file may have at most {MAX_BYTES >> 20} MB")
         return path.read_text(encoding="utf-8-sig")
@@ -139,6 +143,17 @@ def _text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def incidence(legs: Sequence[Hashable], routes: Sequence[Sequence[Hashable]]) -> BoolArray:
+    """(legs, itineraries): which legs each route uses."""
+    what = f"{len(legs):,} legs times {len(routes):,} itineraries"
+    require_memory(24 * len(legs) * len(routes), what, "split the network")
+    rows = {leg: row for row, leg in enumerate(legs)}
+    matrix = np.zeros((len(legs), len(routes)), np.bool_)
+    for column, route in enumerate(routes):
+        matrix[[rows[leg] for leg in route], column] = True
+    return matrix
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
@@ -153,10 +168,9 @@ def read_arrays(path: Path) -> dict[str, Any]:
         lines.finish()
     except InputError as error:
         raise type(error)(f"{path}, line {lines.number}: {error}") from None
-    routes = [_route(itinerary) for itinerary in fares]
     return {
         "capacities": list(capacities.values()),
-        "incidence": [[leg in route for route in routes] for leg in capacities],
+        "incidence": incidence(list(capacities), list(map(_route, fares))),
         "fares": list(fares.values()),
         "probabilities": probabilities,
     }

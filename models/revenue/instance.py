@@ -1,7 +1,7 @@
 """Instance files: a data file by name, or legs and itineraries written out."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ import pydantic
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.errors import InputError, suggestion
-from lpadp.models.revenue.hub_format import read_arrays
+from lpadp.models.revenue.hub_format import incidence, read_arrays
 from lpadp.models.revenue.network import MAX_SEATS, NetworkRevenue, check_size
 
 _Filled = pydantic.Field(min_length=1)
@@ -44,7 +44,7 @@ class _Itinerary(Fields):
         return np.diff(np.maximum.accumulate(so_far))  # Rounding must not make one negative.
 
 
-def _read_itinerary(fields: Mapping[str, Any], number: int, legs: list[str]) -> _Itinerary:
+def _read_itinerary(fields: Mapping[str, Any], number: int, legs: Collection[str]) -> _Itinerary:
     where = f"itinerary {number}: "
     itinerary = _Itinerary.read(fields, where)
     for leg in itinerary.legs:
@@ -69,11 +69,11 @@ def from_instance(instance: Instance) -> NetworkRevenue:
         return read_network(instance.path.parent / given.data, **criterion)
     network = _Network.read(fields, also=(*COMMON_KEYS, "data"))
     check_size(network.periods, len(network.itineraries))
-    legs = list(network.seats)
+    legs = network.seats.keys()
     itineraries = [_read_itinerary(each, n, legs) for n, each in enumerate(network.itineraries, 1)]
     return NetworkRevenue(
         list(network.seats.values()),
-        [[leg in itinerary.legs for itinerary in itineraries] for leg in legs],
+        incidence(list(legs), [itinerary.legs for itinerary in itineraries]),
         [itinerary.fare for itinerary in itineraries],
         np.transpose([itinerary.probabilities(network.periods) for itinerary in itineraries]),
         **criterion,

@@ -119,6 +119,7 @@ BROKEN = [
     (CLEAN.replace("cost", "cost,reward"), "more than one column named 'cost' or 'reward'"),
     ("\n".join(LINES[1:]), "is a header with the columns"),
     ("\n", "the file is empty"),
+    ("\n".join([LINES[6], *LINES[:6]]), "line 1 looks like a row .* above the header in line 2"),
     (LINES[0], "no rows below the header"),
     (LINES[0] + '\na,go,a,1,"1,234"', "line 2: .* could be 1.234 or 1234"),
     (LINES[0].replace(",", ";") + "\na;go;a;1;1.234", "could be 1.234 or 1234"),
