@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from lpadp.aggregation.membership import Matrix, StoredMembership, indicator, narrowed
+from lpadp.aggregation.membership import (
+    Matrix,
+    StoredMembership,
+    indicator,
+    narrowed,
+    require_shares,
+)
 from lpadp.aggregation.options import Options, Pairs, runs
 from lpadp.aggregation.product import triple_product
 from lpadp.aggregation.scheme import Aggregation
@@ -136,7 +142,9 @@ class OwnActions(Form):
         )
         left_over = np.maximum(self._slots - options.masses[self._chosen], 0.0)
         stays = indicator(options.own[drawn[owners] // groups], len(options.targets), left_over)
-        moves = (options.moves[self._chosen] + stays) @ aggregation.membership(options.targets)
+        shares = aggregation.membership(options.targets)
+        require_shares(len(self._chosen) * shares.nnz / shares.shape[0], "the reduced problem")
+        moves = (options.moves[self._chosen] + stays) @ shares
         moves.data /= np.repeat(self._slots, np.diff(moves.indptr))
         # With a discount of 0 nothing is drawn, and where an aggregate state leads is immaterial.
         rests = scipy.sparse.eye_array(size, format="csr") * (not len(drawn))

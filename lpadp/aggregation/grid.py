@@ -18,6 +18,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Stored
 
 MAX_NODES = 5_000_000
+_FEWER = "use fewer points on each axis, as Grid.geometric does, or Automatic()"
 _INTERPOLATIONS = ("multilinear", "simplex")
 
 
@@ -52,7 +53,9 @@ class Grid(Scheme, CompiledMembership):
         self.shape = tuple(map(len, self.axes))
         self.size = math.prod(self.shape)
         if self.size > MAX_NODES:
-            raise TooLargeError(f"{self.size:,} nodes are over the limit of {MAX_NODES:,}")
+            raise TooLargeError(
+                f"{self.size:,} nodes are over the limit of {MAX_NODES:,}; {_FEWER}"
+            )
         spanned = sum(count > 1 for count in self.shape)
         self.width = spanned + 1 if interpolation == "simplex" else 2**spanned
 
@@ -134,5 +137,7 @@ def _ranges(lower: ArrayLike, upper: ArrayLike, points: ArrayLike) -> list[tuple
         raise InputError("each axis needs an upper end of at least its lower end, and a point")
     counts = np.minimum(counts, lasts - firsts + 1)
     if counts.max() > MAX_NODES:
-        raise TooLargeError(f"{counts.max():,} points are over the limit of {MAX_NODES:,}")
+        raise TooLargeError(
+            f"{counts.max():,} points are over the limit of {MAX_NODES:,}; {_FEWER}"
+        )
     return list(zip(firsts.tolist(), lasts.tolist(), counts.tolist(), strict=True))

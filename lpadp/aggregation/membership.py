@@ -11,9 +11,16 @@ from lpadp.mdp.arrays import FloatArray, IntArray, scratch
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.storing import Stored, box_data, matrix_data
 
 Matrix = scipy.sparse.csr_array
+
+
+def require_shares(count: float, what: str) -> None:
+    """Refuse a matrix of probabilities that, with its working copies, would not fit."""
+    instead = "use fewer aggregate states, or fewer for each state, as a simplex grid does"
+    require_memory(48 * count, what, instead)
 
 
 class Mix(NamedTuple):
@@ -58,6 +65,7 @@ class CompiledMembership(Membership):
         splitter, mix = self.compiled(), Mix.empty(self.width)
         starts, out = np.zeros(len(states) + 1, np.int64), Mix.empty(len(states))
         while (needed := _split_all(splitter, states, mix, starts, out)) > len(out.nodes):
+            require_shares(needed, f"splitting {len(states):,} states")
             out = Mix.empty(needed)
         arrays = out.shares[:needed], out.nodes[:needed], starts
         return Matrix(arrays, shape=(len(states), self.size))

@@ -72,7 +72,8 @@ class Options:
     def of(model: Model, states: IntArray, t: int = 0) -> "Options":
         if len(states) > _PILOT_STATES:
             words = outcomes_per_state(model, states, t) * (3 * model.dimension + 8)
-            require_memory(8 * words * len(states), f"listing {len(states):,} states' transitions")
+            what = f"listing {len(states):,} states' transitions"
+            require_memory(8 * words * len(states), what, "use fewer aggregate states or members")
         listed = transitions(model, states, t=t)
         targets, numbers = distinct(np.concatenate([states, listed.next_states]))
         moves = Matrix(

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from lpadp.aggregation.membership import Matrix, narrowed
+from lpadp.aggregation.membership import Matrix, narrowed, require_shares
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, kernel_ready, scratch
 from lpadp.mdp.compiled import Record, inlined, kernel, record, signed
 from lpadp.mdp.parallel import in_parallel
@@ -152,13 +152,16 @@ def triple_product(
         targets, offsets = (scratch(_BATCH_ENTRIES, np.uint32) for _ in range(2))
         touched, batch = scratch(width, np.uint32), scratch(_BATCH_ENTRIES)
         sums = _Sums(scratch(width), touched, targets, offsets, batch, scratch(1))
-        node, found = nodes.start, []
+        node, found, held = nodes.start, [], 0
         while node < nodes.stop:
             room = width + _CELLS_PER_CALL
             cells, amounts = np.empty(room, np.int64), np.empty(room)
             span = node, nodes.stop
             node, filled = _sum_rows(rows, members, shares, costs, span, sums, cells, amounts)
             found.append((cells[:filled], amounts[:filled]))
+            held += filled
+            # Early aggregate states may be unlike the rest, so the forecast is cautious.
+            require_shares(held * max(size / (node - nodes.start) / 4, 1), "the reduced problem")
         return found
 
     grain = 1 + _ENTRIES_PER_THREAD * size // (1 + len(rows.entries))

@@ -12,6 +12,7 @@ from lpadp.exact.solve import solve_exact
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import ModelError, SolveError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.solution import Solution, Status
 from lpadp.mdp.tabular import TabularMDP
@@ -68,6 +69,8 @@ class Reduction:
     def _solve_finite(self, baseline: ValueFunction | None, budget: Budget, horizon: int) -> Solved:
         """Data that vary with time make a new reduced problem for each period."""
         aggregation, model = self.aggregation, self.aggregation.model
+        what = f"{aggregation.size:,} aggregate states over {horizon:,} steps"
+        require_memory(40 * aggregation.size * horizon, what, "use fewer of either")
         table = np.empty((horizon + 1, aggregation.size))
         table[horizon] = aggregation.average(model.terminal(aggregation.states), baseline)
         periods, nodes = 1 if model.varies_with_time else horizon, np.arange(aggregation.size)

@@ -5,7 +5,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.aggregation.membership import CompiledMembership, Matrix, StoredMembership, indicator
+from lpadp.aggregation.membership import (
+    CompiledMembership,
+    Matrix,
+    StoredMembership,
+    indicator,
+    require_shares,
+)
 from lpadp.aggregation.options import distinct
 from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.aggregation.splitters import Nearest
@@ -14,13 +20,21 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Stored
 
 
 def _probabilities(given: Any, name: str) -> Matrix:
     try:
-        matrix = Matrix(given if hasattr(given, "tocsr") else np.asarray(given, np.float64))
+        if not hasattr(given, "tocsr"):
+            instead = "pass a scipy.sparse matrix"
+            require_memory(8 * np.size(given), f"{name} as a dense matrix", instead)
+            given = np.asarray(given, np.float64)
+            require_shares(int(np.count_nonzero(given)), name)
+        matrix = Matrix(given)
+    except InputError:
+        raise
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a matrix of numbers: {error}") from error
     if matrix.ndim != 2:

@@ -12,6 +12,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.enumeration import all_states
 from lpadp.mdp.errors import InputError, TooLargeError, whole_number
+from lpadp.mdp.memory import count_text, require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.transitions import transitions
@@ -20,6 +21,26 @@ from lpadp.simulation.replications import Replications
 
 MAX_ENTRIES = 500_000_000
 """The most states × coordinates in a sample, which is 4 GB."""
+MAX_PERIODS = 200_000
+_MAX_SPACING = 1_000_000
+
+
+def require_sample(model: Model, count: int) -> None:
+    """Refuse a sample that, with its times, weights and working copies, would not fit."""
+    what, instead = f"a sample of {count_text(count)} states", "use fewer samples"
+    if count * model.dimension > MAX_ENTRIES:
+        limit = MAX_ENTRIES // model.dimension
+        raise TooLargeError(f"{what} is over the limit of {limit:,}; {instead}")
+    require_memory(count * (48 + 16 * model.dimension), what, instead)
+
+
+def _periods(model: Model) -> int:
+    if (periods := model.horizon or 1) > MAX_PERIODS:
+        raise TooLargeError(
+            f"sampling {periods:,} periods is over the limit of {MAX_PERIODS:,}; use a shorter "
+            "horizon, or a discount in its place"
+        )
+    return periods
 
 
 class Sampler(ABC):
@@ -29,7 +50,8 @@ class Sampler(ABC):
 
     def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
         """The states of each period, about `count` in all. With no horizon there is one period."""
-        periods = model.horizon or 1
+        require_sample(model, count)
+        periods = _periods(model)
         return [self.draw(model, math.ceil(count / periods), rng) for _ in range(periods)]
 
 
@@ -66,6 +88,7 @@ class Geometric(Sampler):
         return logs
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        require_sample(model, count)
         box, logs = _box(model), self._logs(model)
         levels = rng.random((count, model.dimension))
         levels *= np.expm1(logs * (box.upper - box.lower + 1))
@@ -89,6 +112,7 @@ class Uniform(Sampler):
     lower: ArrayLike | None = None
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        require_sample(model, count)
         box, ends = _box(model), []
         for name, given, default in (
             ("lower", self.lower, box.lower),
@@ -118,6 +142,8 @@ class Visits(Sampler):
         if model.horizon is not None and (model.varies_with_time or not model.lists_actions):
             return np.concatenate(self.draw_periods(model, count, rng))[:count]  # None can go on.
         spacing = whole_number("spacing", self.spacing)
+        if spacing > _MAX_SPACING:
+            raise TooLargeError(f"spacing is {spacing:,}, and the limit is {_MAX_SPACING:,}")
         looks = math.ceil(count / 256)
         if model.discount < 1:
             looks = min(looks, math.ceil(5 / (1 - model.discount) / spacing))
@@ -128,11 +154,12 @@ class Visits(Sampler):
     def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
         if model.horizon is None:
             return [self.draw(model, count, rng)]
-        return self._states_at(model, range(model.horizon), math.ceil(count / model.horizon), rng)
+        return self._states_at(model, range(_periods(model)), math.ceil(count / model.horizon), rng)
 
     def _states_at(
         self, model: Model, times: Sequence[int], count: int, rng: np.random.Generator
     ) -> list[IntArray]:
+        require_sample(model, count * len(times))
         policy = RandomPolicy(model) if self.policy is None else self.policy
         runs, visited = Replications(model, policy, rng, count), []
         for t in times:
@@ -179,12 +206,16 @@ class AllStates(Sampler):
 
     def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
         if model.horizon is None or model.box is not None:
-            return [self.draw(model, count, rng)] * (model.horizon or 1)
+            states = self.draw(model, count, rng)
+            require_sample(model, len(states) * _periods(model))
+            return [states] * _periods(model)
         periods = [model.start[None]]
-        for t in range(model.horizon - 1):
+        for t in range(_periods(model) - 1):
             periods.append(np.unique(transitions(model, periods[-1], t=t).next_states, axis=0))
             if sum(map(len, periods)) > self._limit(model):
-                raise TooLargeError(f"{model.name} has too many states to list by period {t + 1}")
+                raise TooLargeError(
+                    f"{model.name} has too many states to list by period {t + 1}; sample them"
+                )
         return periods
 
     @staticmethod

@@ -12,8 +12,9 @@ from scipy.sparse import csr_array
 
 from lpadp.exact import markov
 from lpadp.exact.horizon import schedule_of
+from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.numbering import Space
-from lpadp.exact.tabulate import tabulate
+from lpadp.exact.tabulate import require_listed, tabulate
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget
@@ -164,7 +165,7 @@ def _without_horizon(model: Model, policy: Any, space: Space, budget: Budget) ->
     else:
         chain = markov.Chain(moves, budget)
         values = chain.bias(costs, gains := chain.gains(costs))
-        values -= values[start]
+        values = require_finite(values - values[start])
     mean = float((values if gains is None else gains)[start])
     return PolicyValue(space.states(), values, mean, gains, visits, stationary)
 
@@ -185,10 +186,11 @@ def _over_horizon(model: Model, policy: Any, spaces: list[Space], budget: Budget
     values = model.terminal(spaces[-1].states())
     for t in reversed(range(len(spaces) - 1)):
         moves, costs = rows(t)
-        values = model.sign * costs + model.discount * (moves @ values)
+        values = require_finite(model.sign * costs + model.discount * (moves @ values))
     return PolicyValue(spaces[0].states(), values, float(values[start]), None, visits, None)
 
 
+@quiet_overflow
 def evaluate_exact(model: Model, policy: Any, *, box: Box | ArrayLike | None = None) -> PolicyValue:
     """Solve the linear equations of a policy, over all the model's states.
 
@@ -200,6 +202,7 @@ def evaluate_exact(model: Model, policy: Any, *, box: Box | ArrayLike | None = N
     if box is not None:
         model = truncated(model, box)
     if (spaces := schedule_of(model, budget)) is not None:
+        require_listed(model, max(spaces[0].count, spaces[-1].count))
         if model.horizon is None:
             return _without_horizon(model, policy, spaces[0], budget)
         return _over_horizon(model, policy, spaces, budget)

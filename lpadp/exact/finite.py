@@ -10,7 +10,7 @@ import numpy as np
 from lpadp.exact import steps
 from lpadp.exact.horizon import induct
 from lpadp.exact.infinite import solve_average, solve_discounted
-from lpadp.exact.iteration import Answer, Limits, Step
+from lpadp.exact.iteration import Answer, Limits, Step, quiet_overflow, require_finite
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.problem import Problem
@@ -112,6 +112,9 @@ def _endless(
         answer.values -= answer.values[space.number(model.start)]
     else:
         answer = solve_discounted(problem, model.discount, values, algorithm.step(), limits)
+    require_finite(answer.values)
+    if answer.gains is not None:
+        require_finite(answer.gains)
     answer.occupancy = occupancy
     return answer
 
@@ -133,7 +136,10 @@ def _over_horizon(
     if algorithm.dual is None:
         return induct(model, spaces, stage, budget)
     from lpadp.exact.linear import horizon_program
+    from lpadp.lp.highs import require_room
 
+    count = sum(space.count for space in spaces[:-1])
+    require_room(2 * count, 2 * count)  # The least that it can be, known before any table.
     tables = [table for t in range(len(spaces) - 1) if isinstance(table := stage(t), Table)]
     final = model.sign * model.terminal(spaces[-1].states())
     program = horizon_program(tables, model.discount, final)
@@ -153,6 +159,7 @@ def _over_horizon(
     return answer
 
 
+@quiet_overflow
 def solve_tables(
     model: Model,
     spaces: list[Space],
@@ -191,6 +198,7 @@ class _Formulation:
         return self._export().solve_changed(block, time_limit)
 
 
+@quiet_overflow
 def solve_finite(
     model: Model, spaces: list[Space], algorithm: Algorithm, initial: Initial | None, limits: Limits
 ) -> ExactSolution:

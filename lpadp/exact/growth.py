@@ -15,12 +15,11 @@ from lpadp.exact.iteration import Limits
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Space
 from lpadp.exact.result import ExactSolution
-from lpadp.exact.tabulate import tabulate
+from lpadp.exact.tabulate import ListingTimeout, require_listed, tabulate
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import NeverEnds, SolveError, TooLargeError
-from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Status
 from lpadp.mdp.truncation import ClampedModel, Truncation, as_box, truncated
@@ -29,7 +28,8 @@ _GROWTH = 1.4
 _FIRST_STATES, _FIRST_REACH = 2000, 16
 _ENOUGH_STATES, _ENOUGH_REACH = 20_000, 1000
 """Of a model with no box nothing is known, so a smaller box may have missed what matters."""
-_BYTES_PER_STATE = 400
+_LAST_REACH, _LAST_SECONDS = 2, 1.0
+"""Where time runs out before any box is listed, one this small gets this much more."""
 _TRUSTED = 0.6
 """The policy is used within this share of the way to a face. Beyond it, the face lures it."""
 
@@ -104,7 +104,7 @@ def solve_on_box(
     """The truncated copy's solution, the same for use on the model, and the faces that cut."""
     smaller, budget = truncated(model, box), limits.budget
     if smaller.box is not None:
-        require_memory(min(box.size, 10**300) * _BYTES_PER_STATE, f"a box of shape {box.shape}")
+        require_listed(model, box.size)
     if (spaces := schedule_of(smaller, budget)) is None:
         raise TooLargeError(f"a box of shape {box.shape} holds too many states of {model.name}")
     inner = solve_finite(smaller, spaces, algorithm, initial, limits)
@@ -124,6 +124,20 @@ def solve_on_box(
 
 def _unsettled(best: ExactSolution, status: Status, budget: Budget) -> ExactSolution:
     return dataclasses.replace(best, status=status, gain=None, gains=None, seconds=budget.elapsed)
+
+
+def _last_resort(
+    model: Model, algorithm: Algorithm, limits: Limits, timeout: ListingTimeout
+) -> ExactSolution:
+    box = _box(model, np.full((2, model.dimension), _LAST_REACH))
+    extra = dataclasses.replace(limits, budget=Budget(_LAST_SECONDS))
+    try:
+        solution = solve_on_box(model, box, algorithm, None, extra)[1]
+    except (NeverEnds, TooLargeError):
+        raise timeout from None
+    if solution.truncation is None:
+        return dataclasses.replace(solution, seconds=limits.budget.elapsed)
+    return _unsettled(solution, "time_limit", limits.budget)
 
 
 def solve_growing(
@@ -177,6 +191,8 @@ def solve_growing(
             if budget.spent:
                 return _unsettled(best, "time_limit", budget)
     except (KeyboardInterrupt, SolveError, TooLargeError) as error:
+        if best is None and isinstance(error, ListingTimeout):
+            return _last_resort(model, algorithm, limits, error)
         if best is None:
             raise
         if isinstance(error, KeyboardInterrupt):

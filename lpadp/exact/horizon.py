@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lpadp.exact.iteration import ROUNDING, Answer
+from lpadp.exact.iteration import ROUNDING, Answer, overflow, require_finite
 from lpadp.exact.numbering import Space
 from lpadp.exact.problem import Problem
-from lpadp.exact.tabulate import finite_space, most_listed, out_of_time, patience
+from lpadp.exact.tabulate import finite_space, most_listed, out_of_time, patience, seems_endless
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
-from lpadp.mdp.enumeration import Search, next_states, seems_unbounded
+from lpadp.mdp.enumeration import Search, next_states
 from lpadp.mdp.errors import ModelError, SolveError
 from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
@@ -49,17 +49,14 @@ def _closure(model: Model, layers: list[Space]) -> Space | None:
 def schedule_of(model: Model, budget: Budget) -> list[Space] | None:
     """The states at times 0 to the horizon, if there is one. None if they seem endless."""
     horizon = model.horizon or 0
-    require_memory(100 * horizon, "so long a horizon")
     if not horizon or model.box is not None or (model.is_finite and not model.varies_with_time):
         space = finite_space(model, budget)
         return None if space is None else [space] * (horizon + 1)
     # A state that no run can be in at some time may break the model there, and that is no fault.
     if not model.varies_with_time:
         try:
-            search, glance = Search(model), patience(model) // 50
-            endless = not search.run(glance, budget) and seems_unbounded(
-                model, search.states[-1], glance
-            )
+            search = Search(model)
+            endless = seems_endless(model, search, patience(model) // 50, budget)
             if not endless and search.run(patience(model), budget):
                 return [Space(search.index)] * (horizon + 1)
         except ModelError:
@@ -84,7 +81,9 @@ def induct(
     If it is cut short, the earliest decisions that it reached stand in for those before.
     """
     ends = np.cumsum([0, *(space.count for space in spaces)])
-    require_memory(ends[-1] * 8.0 * (1 + model.action_size), f"a plan for {model.name}")
+    what = f"a plan for {ends[-1]:,} states and times"
+    instead = "use a shorter horizon, a discount in its place, or an approximate method"
+    require_memory(ends[-1] * 8.0 * (1 + model.action_size), what, instead)
     values = np.zeros(ends[-1]) if given is None else given
     actions = np.empty((ends[-2], model.action_size), np.int64)
     values[ends[-2] :] = model.sign * model.terminal(spaces[-1].states())
@@ -111,7 +110,8 @@ def induct(
     except KeyboardInterrupt:
         status = "interrupted"
     if not np.isfinite(error):
-        raise SolveError("the values overflow; state the costs in larger units")
+        raise overflow()
+    require_finite(values)
     if not reached:
         return Answer(values, actions, "solved", horizon, error)
     if reached == horizon or spaces[0] is not spaces[reached]:

@@ -20,6 +20,23 @@ _REPORT_SECONDS = 0.25
 Ending = Literal["solved", "time_limit", "iteration_limit", "interrupted", "stalled"]
 
 
+def overflow() -> SolveError:
+    return SolveError(
+        "the values overflow; state the costs in larger units, and rule an action out with a "
+        "cost of inf, not a huge one"
+    )
+
+
+def require_finite(figures: FloatArray) -> FloatArray:
+    if not math.isfinite(figures.max(initial=0)) or not math.isfinite(figures.min(initial=0)):
+        raise overflow()
+    return figures
+
+
+quiet_overflow = np.errstate(over="ignore", invalid="ignore")
+"""Decorates work whose results pass through `require_finite`."""
+
+
 @dataclass(slots=True)
 class Goal:
     """When to stop: `allowed(sweep)` is the spread of the residual that proves enough."""
@@ -59,7 +76,7 @@ class Iterate:
         self.noise = ROUNDING * max(sweep.most, -sweep.least, sweep.high, -sweep.low)
         self.rounds += 1
         if not math.isfinite(self.spread):
-            raise SolveError("the values overflow; state the costs in larger units")
+            raise overflow()
 
 
 Step = Callable[[Iterate], None]

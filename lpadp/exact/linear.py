@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 
 from lpadp.exact.table import Table
 from lpadp.lp import LinearProgram
+from lpadp.lp.highs import require_room
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import SolveError
@@ -49,6 +50,12 @@ class BellmanProgram:
         return scale * outcome.values, outcome.row_duals
 
 
+def _require_room(tables: Sequence[Table]) -> None:
+    rows = sum(np.count_nonzero(table.costs < np.inf) for table in tables)
+    nonzeros = sum(table.matrix.nnz for table in tables)
+    require_room(int(rows) + sum(table.count for table in tables), int(rows) + nonzeros)
+
+
 def _parts(table: Table) -> tuple[IntArray, csr_array, csr_array]:
     """The available options, with matrices that pick each one's state and next states."""
     options = np.flatnonzero(table.costs < np.inf)
@@ -59,6 +66,7 @@ def _parts(table: Table) -> tuple[IntArray, csr_array, csr_array]:
 
 def discounted_program(table: Table, discount: float) -> BellmanProgram:
     """Every state starts with weight 1."""
+    _require_room([table])
     options, own, ahead = _parts(table)
     matrix = csr_array(own - discount * ahead)
     return BellmanProgram(matrix, table.costs[options], np.ones(table.count), options)
@@ -81,6 +89,7 @@ def average_program(table: Table) -> BellmanProgram:
 
 def horizon_program(stages: Sequence[Table], discount: float, final: FloatArray) -> BellmanProgram:
     """Rows and columns run through the times. Every state at time 0 starts with weight 1."""
+    _require_room(stages)
     options, own, ahead = zip(*map(_parts, stages), strict=True)
     costs = [table.costs[rows] for table, rows in zip(stages, options, strict=True)]
     costs[-1] = costs[-1] + discount * (ahead[-1] @ final)

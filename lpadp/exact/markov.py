@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse import csgraph, csr_array
 
+from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.krylov import ChainSolver
 from lpadp.exact.problem import Successors
 from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray
@@ -75,12 +76,22 @@ class System:
         solver.load(lambda: chain, 1.0)
         return lambda residual: solver.solve(residual, 1e-5, 500, self._budget)
 
+    @quiet_overflow
     def solve(
         self,
         given: FloatArray,
         transposed: bool = False,
         guess: FloatArray | None = None,
         accuracy: float = _EXACT,
+    ) -> FloatArray:
+        """In units near the largest given figure, so that only the solution can overflow."""
+        _, power = np.frexp(np.abs(require_finite(given)).max(initial=0))
+        start = None if guess is None else np.ldexp(guess, -power)
+        x = self._refine(np.ldexp(given, -power), transposed, start, accuracy)
+        return require_finite(np.ldexp(x, power))
+
+    def _refine(
+        self, given: FloatArray, transposed: bool, guess: FloatArray | None, accuracy: float
     ) -> FloatArray:
         """Refine a solution with one approximate inverse and, if that stalls, with the next."""
         moves = self._moves.T if transposed else self._moves

@@ -12,6 +12,7 @@ from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import Limits
 from lpadp.exact.numbering import Space
 from lpadp.exact.result import ExactSolution
+from lpadp.exact.tabulate import ListingTimeout
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget, ProgressCallback
@@ -110,8 +111,12 @@ def solve_exact(  # type: ignore[misc]
             model if box is None else truncated(model, box), budgets, algorithm, limits
         )
     start = None if initial is None else _initial(model, initial)
-    if box is None and (spaces := schedule_of(model, budget)) is not None:
-        return solve_finite(model, spaces, algorithm, start, limits)
+    try:
+        if box is None and (spaces := schedule_of(model, budget)) is not None:
+            return solve_finite(model, spaces, algorithm, start, limits)
+    except ListingTimeout:
+        if model.is_finite:  # Any other may be unbounded, and gets the policy of a box.
+            raise
     from lpadp.exact.growth import solve_growing, solve_on_box
 
     if box is not None:

@@ -11,13 +11,14 @@ from lpadp.exact.table import Table
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, inlined, kernel
-from lpadp.mdp.enumeration import LEFT_OVER, Search, seems_unbounded
+from lpadp.mdp.enumeration import LEFT_OVER, Search, forecast_count, seems_unbounded
 from lpadp.mdp.errors import SolveError, TooLargeError
-from lpadp.mdp.memory import memory_limit, require_memory
+from lpadp.mdp.memory import APPROXIMATE, count_text, memory_limit, require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, find_option, write_option
 from lpadp.mdp.rows import SparseRows
 from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.truncation import ClampedModel
 
 _FIRST_BATCH, _ENTRIES_PER_BATCH = 64, 1 << 22
 _COMPILED_PATIENCE, _PYTHON_PATIENCE = 2_000_000, 100_000
@@ -34,8 +35,32 @@ def most_listed() -> int:
     return int(memory_limit() // _LISTED_BYTES)
 
 
+def require_listed(model: Model, count: float, about: str = "") -> None:
+    """Refuse states that are too many to store with their transitions."""
+    what = f"listing {about}{count_text(count)} states of {model.name}"
+    require_memory(count * _LISTED_BYTES, what, APPROXIMATE)
+
+
+class ListingTimeout(SolveError):
+    """Time ran out before there was a problem to solve."""
+
+
 def out_of_time(model: Model) -> SolveError:
-    return SolveError(f"time ran out while listing the states of {model.name}")
+    return ListingTimeout(f"time ran out while listing the states of {model.name}")
+
+
+def _third(budget: Budget) -> Budget:
+    return Budget(budget.remaining / 3 + 1e-9)
+
+
+def seems_endless(model: Model, search: Search, limit: int, budget: Budget) -> bool:
+    """Whether the search passes `limit` states and moves then lead outward for as long again.
+
+    It leaves time to solve on a box.
+    """
+    if search.run(limit, _third(budget)):
+        return False
+    return seems_unbounded(model, search.states[-1], len(search.states), _third(budget))
 
 
 def finite_space(model: Model, budget: Budget) -> Space | None:
@@ -43,25 +68,22 @@ def finite_space(model: Model, budget: Budget) -> Space | None:
     if model.box is not None:
         if (size := model.box.size) == float("inf"):
             return None
-        size = min(size, 10**300)
         needed = size * (16 + 4 * model.parts + 8 * model.action_size)
-        require_memory(needed, f"the {size:.3g} states of {model.name}")
+        require_memory(needed, f"the {count_text(size)} states of {model.name}", APPROXIMATE)
         return Space(model.box)
-    known = getattr(model, "state_count", 0)
-    require_memory(min(known, 10**300) * _LISTED_BYTES, f"listing the states of {model.name}")
+    require_listed(model, getattr(model, "state_count", 0))
     search = Search(model)
-    if not model.is_finite and not search.run(patience(model), budget):
-        far = search.states[-1]
-        if not budget.spent and seems_unbounded(model, far, patience(model)):
-            return None
+    if not model.is_finite and seems_endless(model, search, patience(model), budget):
+        return None
+    limits = model.limits if isinstance(model, ClampedModel) else None
+    if limits and limits.size > most_listed() and not search.run(patience(model), budget):
+        require_listed(model, forecast_count(search.states, limits), "about ")
     if search.run(most_listed(), budget):
         return Space(search.index)
     if budget.spent:
         raise out_of_time(model)
     if model.is_finite:
-        raise TooLargeError(
-            f"{model.name} has more than {most_listed():,} states, too many to list"
-        )
+        require_listed(model, most_listed() + 1, "at least ")
     return None
 
 
@@ -156,7 +178,9 @@ def _listed(
     """The rows of as many of the states as fit in `room` entries, and of at least one."""
     work = scratch(2 * model.dimension + model.parts, np.int64)
     while True:
-        require_memory(room * (24 + 8 * model.action_size), f"the actions of {model.name}")
+        require_memory(
+            room * (24 + 8 * model.action_size), f"the actions of {model.name}", APPROXIMATE
+        )
         out = _Piece(
             np.empty(len(states), np.uint32),
             np.empty((room // 2, model.action_size), np.int64),
@@ -217,9 +241,11 @@ def tabulate(
         size += sum(array.nbytes for array in piece)
         # Early states may be unlike the rest, so the forecast is cautious.
         scale = max(space.count / done / 4, 1)
-        require_memory(2 * size * scale, f"the transitions of {model.name}")
+        require_memory(2 * size * scale, f"the transitions of {model.name}", APPROXIMATE)
         if entries > MAX_ENTRIES:
-            raise TooLargeError(f"{model.name} has more than {MAX_ENTRIES:,} transitions")
+            raise TooLargeError(
+                f"{model.name} has more than {MAX_ENTRIES:,} transitions; {APPROXIMATE}"
+            )
         batch, room = min(4 * batch, patience(model) // 16), min(4 * room, _ENTRIES_PER_BATCH)
     option_ends, labels, costs, entry_ends, columns, chances = map(list, zip(*pieces, strict=True))
     matrix = SparseRows(_offsets(entry_ends), np.concatenate(columns), np.concatenate(chances))

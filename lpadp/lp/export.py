@@ -15,6 +15,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError
 from lpadp.mdp.files import PathLike, check_writable
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution, Status
 from lpadp.mdp.tabular import TabularMDP
@@ -30,6 +31,7 @@ def check_size(entries: float) -> None:
             f"the LP has about {entries:,.0f} coefficients, and the limit for an export is "
             f"{MAX_ENTRIES:,}; solve with fewer states or a smaller basis"
         )
+    require_memory(200 * entries, "the exported LP", "solve with fewer states or a smaller basis")
 
 
 def keys_of(

@@ -16,12 +16,15 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.errors import SolveError, TooLargeError
+from lpadp.mdp.memory import require_memory
 
 SMALLEST_ENTRY = 1e-12
 """HiGHS treats matrix entries up to this size as zero. Callers scale so that they may be."""
 LARGEST_ENTRY = 1e15
 LARGEST_BOUND = 1e20
 MAX_NONZEROS = 2**31 - 1
+_LINE_BYTES, _NONZERO_BYTES = 900, 100
+"""About what HiGHS and our own copies take during a solve."""
 _RESIDUAL_TOLERANCE = 1e-6
 _INTERRUPTIBLE_NONZEROS = 200_000
 """Larger LPs run in a thread that Ctrl-C can stop. For smaller ones that would cost too much."""
@@ -84,6 +87,14 @@ def _bounds(values: ArrayLike, count: int) -> FloatArray:
     return bounds
 
 
+def require_room(lines: int, nonzeros: int) -> None:
+    """Refuse an LP too large to solve. `lines` counts its rows and its columns."""
+    what, instead = f"an LP with {nonzeros:,} nonzeros", "use fewer states, or a method with no LP"
+    if nonzeros > MAX_NONZEROS:
+        raise TooLargeError(f"{what} is over the limit of {MAX_NONZEROS:,}; {instead}")
+    require_memory(_LINE_BYTES * lines + _NONZERO_BYTES * nonzeros, what, instead)
+
+
 class LinearProgram:
     """Optimise objective · x, with lower ≤ x ≤ upper and the rows that are added.
 
@@ -137,8 +148,7 @@ class LinearProgram:
             columns = np.tile(self._columns, count)
         else:
             entries, starts, columns = rows.data, rows.indptr[:-1], rows.indices
-        if self._highs.getNumNz() + len(entries) > MAX_NONZEROS:
-            raise TooLargeError(f"an LP can have at most {MAX_NONZEROS:,} nonzeros")
+        require_room(self.matrix.shape[0] + count + width, self._highs.getNumNz() + len(entries))
         _finite(entries, LARGEST_ENTRY, "coefficient")
         lowers, uppers = _bounds(lower, count), _bounds(upper, count)
         indices = starts.astype(np.int32), columns.astype(np.int32, copy=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.mdp.arrays import BoolArray, IntArray
+from lpadp.mdp.memory import count_text, require_memory
 
 UNBOUNDED = 2**62
 """The upper end of a coordinate that has none."""
@@ -37,5 +38,7 @@ class Box:
 
     def states(self) -> IntArray:
         """Every state of a finite box, in C order."""
+        what = f"listing {count_text(self.size)} states"
+        require_memory(24 * len(self.lower) * self.size, what, "use a smaller box")
         points = np.indices(self.shape, dtype=np.int64).reshape(len(self.lower), -1)
         return np.ascontiguousarray(points.T + self.lower)

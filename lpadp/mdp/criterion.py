@@ -4,8 +4,10 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lpadp.mdp.errors import InputError, suggestion, whole_number
+from lpadp.mdp.errors import InputError, TooLargeError, suggestion, whole_number
+from lpadp.mdp.memory import count_text
 
+MAX_HORIZON = 10_000_000
 _KINDS = ("discounted", "average", "total", "finite")
 
 
@@ -32,6 +34,11 @@ class Criterion:
         if horizon is not None:
             if criterion == "average":
                 raise InputError("the average criterion takes no horizon")
+            if isinstance(horizon, numbers.Real) and horizon > MAX_HORIZON:
+                raise TooLargeError(
+                    f"a horizon of {count_text(horizon)} steps is over the limit of "
+                    f"{MAX_HORIZON:,}; use a discount or the average criterion in its place"
+                )
             return Criterion("finite", factor, whole_number("horizon", horizon))
         if criterion == "finite":
             raise InputError("the finite criterion needs a horizon")

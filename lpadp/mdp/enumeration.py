@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, inlined, kernel, record
 from lpadp.mdp.errors import TooLargeError
+from lpadp.mdp.memory import APPROXIMATE, require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state
 from lpadp.mdp.state_index import StateIndex
@@ -87,6 +89,12 @@ def _search(
     return number, False
 
 
+def _grown(index: StateIndex, capacity: int) -> StateIndex:
+    needed = capacity * (10 * index.states.shape[1] + 16)
+    require_memory(needed, f"listing up to {capacity:,} states", APPROXIMATE)
+    return StateIndex.of(index.states, capacity)
+
+
 class Search:
     """A breadth-first search of the states that the start leads to, which can be resumed."""
 
@@ -109,7 +117,7 @@ class Search:
             if full:
                 if (room := len(self.index.states)) >= limit:
                     return False
-                self.index = StateIndex.of(self.index.states, min(limit, max(4 * room, 1024)))
+                self.index = _grown(self.index, min(limit, max(4 * room, 1024)))
         return True
 
 
@@ -132,7 +140,7 @@ def next_states(model: Model, states: IntArray, t: int, limit: int) -> StateInde
         if fitted < len(batch):
             if len(index.states) >= limit:
                 return None
-            index = StateIndex.of(index.states, min(limit, 4 * len(index.states)))
+            index = _grown(index, min(limit, 4 * len(index.states)))
     return index
 
 
@@ -170,15 +178,32 @@ def _walk_outward(
     return True
 
 
-def seems_unbounded(model: Model, state: IntArray, steps: int) -> bool:
-    """Whether moves from this state lead ever farther from the start, for about `steps` steps."""
+def seems_unbounded(model: Model, state: IntArray, steps: int, budget: Budget) -> bool:
+    """Whether moves from this state lead ever farther from the start, for about `steps` steps
+    or until time is up."""
     farthest = _Farthest(model.start, state.copy(), np.array([-1, 0]))
     scratch = np.empty((2, model.dimension), np.int64)
     while farthest.tally[1] < _OUTCOMES_PER_WALK_STEP * steps and farthest.tally[0] < 2**40:
         with model.dynamics() as dynamics:
             if not _walk_outward(dynamics, farthest, *scratch):
                 return False
+        if budget.spent:
+            break
     return True
+
+
+def forecast_count(states: IntArray, limits: Box) -> float:
+    """About how many states a search will find before it meets a face, if it goes on growing as
+    it has. `states` are those found so far, nearest first."""
+    early, late = (
+        np.abs([part.min(axis=0), part.max(axis=0)] - states[0]) + 1.0
+        for part in (states[: len(states) // 8 + 1], states)
+    )
+    if not (growing := late > early).any():
+        return len(states)
+    room = np.abs(np.array([limits.lower, limits.upper], np.float64) - states[0]) + 1
+    eightfolds = np.log(room / late)[growing] / np.log(late / early)[growing]
+    return float(len(states) * 8 ** min(eightfolds.min(), 100))
 
 
 def all_states(model: Model, limit: int) -> IntArray:
@@ -189,4 +214,7 @@ def all_states(model: Model, limit: int) -> IntArray:
             return states
     elif model.box.size <= limit:
         return model.box.states()
-    raise TooLargeError(f"{model.name} has more than {limit:,} states, too many to list")
+    raise TooLargeError(
+        f"{model.name} has more than {limit:,} states, too many to list; "
+        "work with a sample of them, or with lpadp.truncated(model, box)"
+    )

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from lpadp.mdp.errors import TooLargeError
 
+APPROXIMATE = "use a smaller box or model, or an approximate method such as alp or aggregation"
+"""What to try where exact work does not fit."""
+
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _UNITS = ("MB", "GB", "TB", "PB")
 _ALWAYS_FITS = 1e7
@@ -30,7 +33,7 @@ def memory_limit() -> float:
 def count_text(count: float) -> str:
     """A count of any size, short enough for a message."""
     if count > 1e300:
-        return "over 1e+300"
+        return "more than 1e+300"
     return f"{count:,.0f}" if count < 1e15 else f"{count:.3g}"
 
 
@@ -43,7 +46,7 @@ def _size_text(size: float) -> str:
     return f"{size:.3g} {unit}"
 
 
-def require_memory(needed: float, what: str, instead: str = "use a smaller model") -> None:
+def require_memory(needed: float, what: str, instead: str) -> None:
     """Refuse `what` before it allocates `needed` bytes, and say what to do `instead`."""
     if needed > _ALWAYS_FITS and needed > memory_limit():
         raise TooLargeError(

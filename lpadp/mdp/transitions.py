@@ -6,6 +6,7 @@ import numpy as np
 
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.compiled import inlined, kernel
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Dynamics, copy_state, find_option
 from lpadp.mdp.sampled import SampledModel
@@ -133,6 +134,8 @@ def transitions(
         if needed == (options, outcomes):
             return out
         options, outcomes = needed
+        words = options * (2 + out.labels.shape[1]) + outcomes * (1 + model.dimension)
+        require_memory(8 * words, f"the outcomes of {len(states):,} states", "use fewer states")
 
 
 class FreeStays(NamedTuple):

@@ -1,0 +1,133 @@
+"""Jobs too large to start, figures too large to hold, and too little time."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import lpadp
+from lpadp.aggregation import Grid, Hard, Soft
+from lpadp.alp import Geometric, Uniform, Visits
+from lpadp.mdp import memory
+from lpadp.mdp.box import Box
+from lpadp.mdp.enumeration import forecast_count
+
+
+def queue(**criterion):
+    """Action 1 serves, at a cost of 1."""
+
+    def outcomes(state, action):
+        cost = state[0] + action
+        return [(0.4, (state[0] + 1,), cost), (0.6, (max(state[0] - action, 0),), cost)]
+
+    return lpadp.MDP(actions=lambda state: [0, 1], outcomes=outcomes, start=(0,), **criterion)
+
+
+def ring(count, **criterion):
+    P = scipy.sparse.csr_array((np.ones(count), np.roll(np.arange(count), -1), range(count + 1)))
+    return lpadp.TabularMDP(P, np.ones((count, 1)), **criterion)
+
+
+def network():
+    return lpadp.load("criss-cross-bm", discount=0.9)
+
+
+def flat(*shape):
+    return np.broadcast_to(1 / shape[-1], shape)
+
+
+RNG = np.random.default_rng(0)
+TOO_LARGE = {
+    "box": lambda: lpadp.solve_exact(network(), box=10**6),
+    "box's states": lambda: lpadp.truncated(network(), 10**5).box.states(),
+    "evaluation": lambda: lpadp.evaluate_exact(network(), lambda states: 0, box=200),
+    "horizon": lambda: ring(3, horizon=10**400),
+    "plan": lambda: lpadp.solve_exact(ring(10**4, horizon=10**5)),
+    "LP": lambda: lpadp.solve_exact(ring(10**3, horizon=10**4), method="lp"),
+    "copy of P": lambda: lpadp.TabularMDP(flat(10**5, 1, 10**5), flat(10**5, 1), discount=0.9),
+    "samples": lambda: lpadp.solve_alp(network(), samples=10**8),
+    "periods": lambda: lpadp.solve_alp(ring(3, horizon=10**7)),
+    "all states and times": lambda: lpadp.solve_alp(ring(10**4, horizon=10**5), states="all"),
+    "geometric": lambda: Geometric().draw(network(), 10**10, RNG),
+    "uniform": lambda: Uniform(9).draw(network(), 10**10, RNG),
+    "visits": lambda: Visits().draw(network(), 10**10, RNG),
+    "grid": lambda: Grid.uniform([10**4] * 3, 10**3),
+    "soft": lambda: Soft(flat(10**5, 10**5), flat(10**5, 10**5)),
+    "reduced plan": lambda: lpadp.solve_aggregate(ring(999, horizon=10**6), Hard(range(999))),
+}
+
+
+@pytest.fixture
+def gigabyte(monkeypatch):
+    for module in ("lpadp.mdp.memory", "lpadp.exact.tabulate"):
+        monkeypatch.setattr(f"{module}.memory_limit", lambda: 1e9)
+
+
+@pytest.mark.parametrize("job", TOO_LARGE.values(), ids=TOO_LARGE)
+def test_a_huge_job_is_refused_with_its_size_and_advice_before_it_allocates(job, gigabyte):
+    with pytest.raises(lpadp.TooLargeError, match=r"\d.* limit .*; (use|pass) "):
+        job()
+    tracemalloc.start()  # Only now, so that imports and compiling do not count.
+    try:
+        with pytest.raises(lpadp.TooLargeError):
+            job()
+        assert tracemalloc.get_traced_memory()[1] < 2e7
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_box_for_functions_is_refused_from_the_first_states(gigabyte, monkeypatch):
+    monkeypatch.setattr("lpadp.exact.tabulate._PYTHON_PATIENCE", 4000)
+    with pytest.raises(lpadp.TooLargeError, match=r"about 1,0\d\d,\d\d\d,\d\d\d states"):
+        lpadp.solve_exact(queue(discount=0.9), box=10**9)
+
+
+def test_the_forecast_follows_the_axes_that_grow():
+    points = np.indices((200, 200, 2)).reshape(3, -1).T
+    found = points[np.argsort(points.max(axis=1), kind="stable")]
+    limits = Box(np.full(3, -9999), np.full(3, 9999))
+    assert forecast_count(found, limits) == pytest.approx(2 * 10**8, rel=0.2)
+
+
+def test_a_container_lowers_the_limit(tmp_path, monkeypatch):
+    (tmp_path / "none").write_text("max\n")
+    (tmp_path / "some").write_text("200000000\n")
+    paths = [tmp_path / name for name in ("none", "some", "absent")]
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", paths)
+    assert memory.memory_limit.__wrapped__() == 1e8
+
+
+CRITERIA = [{"discount": 0.9}, {"criterion": "average"}, {"criterion": "total"}, {"horizon": 20}]
+
+
+@pytest.mark.parametrize("criterion", CRITERIA, ids=str)
+@pytest.mark.parametrize("count", [3, 200])
+@pytest.mark.parametrize("where", [(1, 0), 1, ...], ids=["one action", "one state", "all"])
+@pytest.mark.parametrize("huge", [1e308, -1e308])
+def test_a_huge_cost_gives_the_right_answer_or_names_overflow(criterion, count, where, huge):
+    rng = np.random.default_rng(0)
+    P, costs = rng.dirichlet(np.ones(count), (count, 2)), rng.random((count, 2))
+    costs[where] = huge
+    if "total" in criterion.values():
+        P[-1], costs[-1] = np.eye(count)[-1], 0
+    model, scaled = (lpadp.TabularMDP(P, costs / unit, **criterion) for unit in (1, 2.0**200))
+    for figures in (
+        lambda model: lpadp.solve_exact(model).values,
+        lambda model: lpadp.evaluate_exact(model, np.zeros(count, int)).values,
+    ):
+        try:
+            found = figures(model) / 2.0**200
+        except lpadp.SolveError as error:
+            assert "overflow" in str(error)
+        else:
+            wanted = figures(scaled)
+            np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("criterion", [{"discount": 0.9}, {"criterion": "average"}, {"horizon": 9}])
+def test_an_unbounded_model_gets_a_policy_in_no_time(criterion, monkeypatch):
+    monkeypatch.setattr("lpadp.exact.growth._LAST_SECONDS", 100.0)
+    solution = lpadp.solve_exact(queue(**criterion), time_limit=1e-9)
+    assert (solution.status, solution.gain, solution.bound) == ("time_limit", None, None)
+    assert solution.policy([[0], [1], [500]]).tolist() == [0, 1, 1]
