@@ -1,6 +1,119 @@
 """`lpadp sweep`."""
 
+import os
+from typing import Annotated
 
-def sweep() -> None:
-    """Vary numbers in an instance file, and solve at each point."""
-    raise NotImplementedError
+import typer
+
+import lpadp
+from lpadp.cli import options
+from lpadp.cli.cluster import connected
+from lpadp.cli.terminal import show, show_json, working
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.extras import require_extra
+from lpadp.mdp.files import check_writable
+
+_INTERRUPTED = 130
+
+
+def _by_key(texts: list[str]) -> dict[str, str]:
+    vary = {}
+    for text in texts:
+        key, _, values = (part.strip() for part in text.rpartition("="))
+        if not key:
+            raise InputError(f"--vary takes KEY=VALUES, such as penalty=4,9,19, not {text!r}")
+        if key in vary:
+            raise InputError(f"--vary gives {key} twice; put all its values in one list")
+        vary[key] = values
+    return vary
+
+
+def _check_outputs(instance: str, outputs: dict[str, str | None]) -> None:
+    from lpadp.formats.instances import input_files
+
+    owners = {os.path.realpath(path): "the model" for path in input_files(instance)}
+    for option, path in outputs.items():
+        if path is not None:
+            owner = owners.setdefault(str(check_writable(path)), option)
+            if owner != option:
+                raise InputError(f"{option} would overwrite {path}, the file of {owner}")
+
+
+def sweep(
+    instance: options.Instance,
+    vary: Annotated[
+        list[str],
+        typer.Option(
+            metavar="KEY=VALUES",
+            help="Such as penalty=4,9,19, demand.mean=3:7:1 or queues.*.capacity=10,20. "
+            "Several give a grid.",
+        ),
+    ],
+    method: options.Method = "auto",
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="For the solve at each point.")
+    ] = None,
+    seed: options.Seed = 0,
+    discount: options.Discount = None,
+    horizon: options.Horizon = None,
+    criterion: options.CriterionName = None,
+    precision: options.Precision = 0.01,
+    heuristics: Annotated[bool, typer.Option(help="Measure the model's heuristics too.")] = False,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the table as CSV.")] = None,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the plot as .png, .svg or .pdf.")
+    ] = None,
+    report: options.Report = None,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Keep finished points here, not in NAME.sweep.jsonl."),
+    ] = None,
+    resume: Annotated[bool, typer.Option(help="Reuse the points that are stored.")] = True,
+    scheduler: options.Scheduler = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Vary a model's numbers, and solve at each point. A stopped sweep resumes."""
+    with working() as progress:
+        from lpadp.formats.instances import locate
+        from lpadp.report import sweeps
+
+        values, store = _by_key(vary), store or f"{locate(instance)[0].stem}.sweep.jsonl"
+        outputs = {"--store": store, "--out": out, "--plot": plot, "--report": report}
+        _check_outputs(instance, outputs)
+        if plot is not None:
+            sweeps.plot_kind(plot)
+        if report is not None:
+            require_extra("matplotlib")
+        with connected(scheduler) as executor:
+            result = lpadp.sweep(
+                instance,
+                values,
+                method=method,
+                time_limit=time_limit,
+                seed=seed,
+                precision=precision,
+                heuristics=heuristics,
+                discount=discount,
+                horizon=horizon,
+                criterion=criterion,
+                store=store,
+                resume=resume,
+                executor=executor,
+                progress=progress,
+            )
+        writers = lpadp.Sweep.to_csv, sweeps.write_sweep_plot, sweeps.write_sweep_report
+        for path, write in zip((out, plot, report), writers, strict=True):
+            if path is not None and result.points:
+                write(result, path)
+    if as_json:
+        show_json(sweeps.sweep_data(result) | {"store": store})
+    else:
+        show(sweeps.sweep_table(result))
+        if any(point.policy_value for point in result):
+            reused = f", which already had {result.reused}" * bool(result.reused)
+            print(f"The solved points are kept in {store}{reused}.")
+    statuses = {point.status for point in result}
+    if result.status == "interrupted":
+        raise typer.Exit(_INTERRUPTED)
+    if statuses <= {"invalid", "failed"}:
+        raise typer.Exit(1 if "failed" in statuses else 2)

@@ -1,12 +1,25 @@
 """Loading a model from a file or by name, and instance files in TOML."""
 
+import contextlib
 import os
 import re
 import tomllib
+from collections.abc import Iterator, Mapping
 from importlib import metadata, resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lpadp.formats.changes import (
+    CRITERION_KEYS,
+    BadKey,
+    Changes,
+    Overrides,
+    Template,
+    as_number,
+    changed,
+    same_ending,
+    split_criterion,
+)
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, TooLargeError, suggestion
 
@@ -15,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 16 << 20
 MAX_TABLE_BYTES = 2 << 30
+_TABLE_SUFFIXES = (".npz", ".csv", ".tsv", ".txt")
 
 
 def _bundled_paths() -> dict[str, Path]:
@@ -32,10 +46,11 @@ def bundled() -> dict[str, str]:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    _check_size(path, MAX_BYTES)
     text = path.read_text(encoding="utf-8-sig")
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         # Quoting the line shows what an editor hides, such as a no-break space.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1][:80] if place else None
@@ -63,31 +78,29 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     return _locate(source), None
 
 
-def _run_script(path: Path, name: str | None, overrides: dict[str, Any]) -> "Model":
-    from lpadp.formats import scripts
-    from lpadp.mdp.model import Model
-
-    with scripts.as_script(path):
-        found = scripts.find_model(path, name)
-        model = found if isinstance(found, Model) else scripts.call_factory(found, {})
-    return model.with_criterion(**overrides)
-
-
-def _build(path: Path, overrides: dict[str, Any]) -> "Model":
+def _build(path: Path, file: dict[str, Any], changes: Changes, overrides: Overrides) -> "Model":
     from lpadp.formats.schema import COMMON_KEYS, Instance
 
-    fields = _read(path)
+    fields = changed(file, changes)
     common = {key: fields.pop(key) for key in COMMON_KEYS if key in fields}
     families = metadata.entry_points(group="lpadp.families")
     known = sorted(families.names)
     if "model" not in common:
-        raise InputError(f"the key 'model' is missing at the top; {suggestion('', known)}")
+        raise BadKey(f"the key 'model' is missing at the top; {suggestion('', known)}")
     family = str(common["model"]).casefold()
     if family not in known:
-        raise InputError(f"unknown model {common['model']!r}; {suggestion(family, known)}")
+        raise BadKey(f"unknown model {common['model']!r}; {suggestion(family, known)}")
     stated = {key: common[key] for key in overrides if key in common}
+    for key in CRITERION_KEYS & stated.keys():
+        as_number(key, stated[key])
     instance = Instance(fields, path, Criterion.keywords_after(stated, overrides))
-    model: Model = families[family].load()(instance)
+    try:
+        model: Model = families[family].load()(instance)
+    except BadKey:
+        for key in changes.keys() - file.keys():
+            if whole := same_ending(file, key):
+                raise BadKey(f"unknown key {key!r}; did you mean {whole!r}?") from None
+        raise
     return model
 
 
@@ -96,22 +109,74 @@ def _check_size(path: Path, most_bytes: int) -> None:
         raise TooLargeError(f"a file of this kind may have at most {most_bytes >> 20:,} MB")
 
 
-def _read_any(path: Path, overrides: dict[str, Any]) -> "Model":
+def _read_tabular(path: Path, overrides: Overrides) -> "Model":
     """Each reader is imported when it is needed, to keep the others out of the start-up."""
-    suffix = path.suffix.casefold()
-    if suffix == ".npz":
+    if path.suffix.casefold() == ".npz":
         from lpadp.formats.archive import read_archive
 
         return read_archive(path, overrides)
-    if suffix in (".csv", ".tsv", ".txt"):
-        from lpadp.formats.table import read_table
+    from lpadp.formats.table import read_table
 
-        _check_size(path, MAX_TABLE_BYTES)
-        return read_table(path, overrides)
+    _check_size(path, MAX_TABLE_BYTES)
+    return read_table(path, overrides)
+
+
+def _data_files(path: Path, file: dict[str, Any]) -> list[Path]:
+    named = [path.parent / text for text in file.values() if isinstance(text, str)]
+    return list(filter(os.path.isfile, named))
+
+
+def input_files(source: str | os.PathLike[str]) -> list[Path]:
+    """The model's file and the data files that it names, which no output may replace."""
+    path, _ = locate(source)
+    if path.suffix.casefold() not in (".py", *_TABLE_SUFFIXES):
+        with contextlib.suppress(OSError, ValueError):  # Loading names the fault.
+            return [path, *_data_files(path, _read(path))]
+    return [path]
+
+
+def _file_template(path: Path, overrides: Overrides) -> Template:
+    suffix = path.suffix.casefold()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError("this is a workbook; save its sheet as CSV UTF-8")
-    _check_size(path, MAX_BYTES)
-    return _build(path, overrides)
+    is_table = suffix in _TABLE_SUFFIXES
+    file = {} if is_table else _read(path)
+    read_each_time = [path] if is_table else _data_files(path, file)
+    times = list(map(os.path.getmtime, read_each_time))
+
+    def build(changes: Changes) -> "Model":
+        for each, time in zip(read_each_time, times, strict=True):
+            if os.path.getmtime(each) != time:
+                raise InputError(f"{each} has changed while in use; run this again")
+        own, criterion = split_criterion(changes, overrides, () if is_table else None)
+        model = _read_tabular(path, criterion) if is_table else _build(path, file, own, criterion)
+        model.name = path.stem
+        return model
+
+    return build
+
+
+@contextlib.contextmanager
+def _naming(source: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{source}: this is not UTF-8 text; save the file as UTF-8") from None
+    except InputError as error:
+        raise type(error)(f"{source}: {error}") from error.__cause__
+
+
+def template(source: str | os.PathLike[str], overrides: Overrides) -> Template:
+    """Read a file once, for building its model with any changes."""
+    path, name = locate(source)
+    with _naming(source):
+        if path.suffix != ".py":
+            return _file_template(path, overrides)
+        from lpadp.formats.scripts import script_template
+
+        return script_template(path, name, overrides)
 
 
 def load(
@@ -120,22 +185,15 @@ def load(
     discount: float | None = None,
     horizon: int | None = None,
     criterion: str | None = None,
+    changes: Changes | None = None,
 ) -> "Model":
     """A bundled instance by name, or a TOML, CSV, .npz or .py file. Only a .py file is run.
 
-    Keywords override its criterion.
+    `discount`, `horizon` and `criterion` override its criterion. `changes` gives other numbers,
+    by keys such as "queues.q1.capacity", or by the arguments of a .py file's function.
     """
-    path, name = locate(source)
-    overrides = {"discount": discount, "horizon": horizon, "criterion": criterion}
-    is_script = path.suffix == ".py"
-    try:
-        model = _run_script(path, name, overrides) if is_script else _read_any(path, overrides)
-    except OSError as error:
-        raise InputError(f"{source}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: this is not UTF-8 text; save the file as UTF-8") from None
-    except InputError as error:
-        raise type(error)(f"{source}: {error}") from error.__cause__
-    if not is_script or model.name == "model":
-        model.name = path.stem
-    return model
+    if not isinstance(changes, Mapping | None):
+        raise InputError(f"changes must be a dict of numbers by key, not {changes!r}")
+    build = template(source, {"discount": discount, "horizon": horizon, "criterion": criterion})
+    with _naming(source):
+        return build({key: as_number(key, value) for key, value in (changes or {}).items()})

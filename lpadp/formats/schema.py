@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
+from lpadp.formats.changes import BadKey
 from lpadp.mdp.errors import InputError, suggestion
 
 NonNegative = Annotated[float, pydantic.Field(ge=0)]
@@ -41,11 +42,12 @@ class Fields(pydantic.BaseModel):
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _refuse_true_as_a_number(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
-            raise ValueError("it cannot be true or false")
+        if cls.model_fields[str(info.field_name)].annotation is not bool:
+            if isinstance(value, bool):
+                raise ValueError("it cannot be true or false")
+            entries = value.values() if isinstance(value, dict) else value
+            if isinstance(value, (dict, list)) and any(isinstance(e, bool) for e in entries):
+                raise ValueError("it cannot hold true or false")
         return value
 
     @classmethod
@@ -54,7 +56,7 @@ class Fields(pydantic.BaseModel):
         for key in fields:
             if key not in cls.model_fields:
                 known = suggestion(str(key), [*cls.model_fields, *also])
-                raise InputError(f"{where}unknown key {key!r}; {known}")
+                raise BadKey(f"{where}unknown key {key!r}; {known}")
         try:
             return cls.model_validate(dict(fields))
         except pydantic.ValidationError as error:

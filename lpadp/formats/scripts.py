@@ -11,6 +11,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lpadp.formats.changes import (
+    CRITERION_KEYS,
+    BadKey,
+    Changes,
+    Overrides,
+    Template,
+    split_criterion,
+)
 from lpadp.mdp.blame import blaming
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.model import Model
@@ -23,7 +31,7 @@ _BUILDER = re.compile(
 
 
 @contextlib.contextmanager
-def as_script(path: Path) -> Iterator[None]:
+def _as_script(path: Path) -> Iterator[None]:
     """Let code import the modules beside `path`, and see no arguments of ours.
 
     Those modules are forgotten afterwards. So they are read afresh next time, and cloudpickle
@@ -94,8 +102,8 @@ def _is_model_or_factory(value: object) -> bool:
     return isinstance(value, Model) or callable(value)
 
 
-def find_model(path: Path, name: str | None) -> Model | Factory:
-    """Run the file, and give its model or the function that builds one. Call it `as_script`."""
+def _find_model(path: Path, name: str | None) -> Model | Factory:
+    """Run the file, and give its model or the function that builds one."""
     names, tree = _run(path)
     models = {id(value): key for key, value in names.items() if isinstance(value, Model)}
     factories = _factories(names, tree)
@@ -122,14 +130,43 @@ def find_model(path: Path, name: str | None) -> Model | Factory:
     return found
 
 
-def call_factory(factory: Factory, arguments: dict[str, Any]) -> Model:
-    name = getattr(factory, "__name__", "the function")
-    try:
-        inspect.signature(factory).bind(**arguments)
-    except TypeError as error:
-        raise InputError(f"{name}() is {error}; give it a default") from None
-    with blaming():
-        model = factory(**arguments)
-    if not isinstance(model, Model):
-        raise InputError(f"{name}() returned a {type(model).__name__}, not a model")
-    return model
+def function_template(source: Model | Factory, overrides: Overrides, name: str) -> Template:
+    """For a function of keyword arguments, or a model, of which only the criterion can change."""
+    factory: Factory = (lambda: source) if isinstance(source, Model) else source
+    signature, called = inspect.signature(factory), getattr(factory, "__name__", "the function")
+    kinds = {key: each.kind for key, each in signature.parameters.items()}
+    keys = [key for key, kind in kinds.items() if kind is not inspect.Parameter.VAR_KEYWORD]
+
+    def build(changes: Changes) -> Model:
+        others = [key for key in changes if key not in CRITERION_KEYS]
+        if others and isinstance(source, Model):
+            raise BadKey(
+                f"cannot change {others[0]!r} in a finished model, only the discount and the "
+                "horizon; give the function that builds it, as in file.py:function"
+            )
+        takes_any = len(keys) < len(kinds)
+        arguments, criterion = split_criterion(changes, overrides, keys + others * takes_any)
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise BadKey(f"{called}() is {error}; give it a default") from None
+        with blaming():
+            model = factory(**arguments)
+        if not isinstance(model, Model):
+            raise InputError(f"{called}() returned a {type(model).__name__}, not a model")
+        model = model.with_criterion(**criterion)
+        model.name = name if model.name == "model" else model.name
+        return model
+
+    return build
+
+
+def script_template(path: Path, name: str | None, overrides: Overrides) -> Template:
+    with _as_script(path):
+        from_function = function_template(_find_model(path, name), overrides, path.stem)
+
+    def build(changes: Changes) -> Model:
+        with _as_script(path):
+            return from_function(changes)
+
+    return build

@@ -1,0 +1,221 @@
+"""What-if studies: solve a model at each point of a grid of its numbers."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+
+from lpadp.formats.changes import CRITERION_KEYS, BadKey, Number, Overrides, Template
+from lpadp.formats.instances import locate, template
+from lpadp.formats.scripts import function_template
+from lpadp.mdp.budget import Budget, Progress, ProgressCallback
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, positive_number, whole_number
+from lpadp.mdp.files import PathLike
+from lpadp.mdp.model import Model
+from lpadp.study.solve import method_named
+from lpadp.study.sweep_digest import model_digest
+from lpadp.study.sweep_grid import grid
+from lpadp.study.sweep_points import Point, Settings, solve_point
+from lpadp.study.sweep_result import Sweep, values_text
+from lpadp.study.sweep_store import Record, Store
+
+__all__ = ["Sweep", "sweep"]
+
+Source = str | os.PathLike[str] | Model | Callable[..., Model]
+
+_MOST_IN_FLIGHT = 256
+"""Each holds a model in memory."""
+_POLL_SECONDS = 0.5
+
+
+class _Run:
+    """A sweep under way. Models are built here, so that workers need no file."""
+
+    def __init__(
+        self,
+        build: Template,
+        points: list[dict[str, Number]],
+        settings: Settings,
+        store: Store | None,
+        budget: Budget,
+    ) -> None:
+        self.build, self.grid, self.settings = build, points, settings
+        self.store, self.budget = store, budget
+        self.finished: dict[int, Point] = {}
+        self.digests: dict[int, str] = {}
+        self.measures: set[tuple[str, Criterion]] = set()
+        self.reused, self.unused = 0, Counter[str]()
+
+    def model_at(self, index: int) -> Model | None:
+        """None if these values give no model, which finishes the point."""
+        try:
+            model = self.build(self.grid[index])
+        except BadKey:
+            raise
+        except Exception as error:
+            self.finished[index] = Point.of_error(self.grid[index], error)
+            return None
+        method_named(model, self.settings.method)
+        self.measures.add((model.payoff, model.criterion))
+        if self.store is not None:
+            self.digests[index] = model_digest(model)
+        return model
+
+    def reuse(self, store: Store) -> None:
+        for index, values in enumerate(self.grid):
+            if not (records := store.at(values)) or self.model_at(index) is None:
+                continue
+            self.budget.report("Checking the stored points", values_text(values))
+            ours = asdict(self.settings) | {"model": self.digests[index]}
+            theirs = [asdict(each.settings) | {"model": each.model} for each in records]
+            if ours in theirs:
+                self.finished[index] = replace(records[theirs.index(ours)].point, values=values)
+                self.reused += 1
+            else:
+                self.unused[" and ".join(key for key in ours if ours[key] != theirs[0][key])] += 1
+
+    def finish(self, index: int, point: Point | None) -> None:
+        if point is None:
+            raise KeyboardInterrupt
+        self.finished[index] = point
+        if self.store is not None and point.policy_value is not None:  # A failure is tried again.
+            self.store.add(Record(point, self.settings, self.digests[index]))
+        self.budget.report(f"Finished {self.count_text()}", values_text(point.values))
+
+    def count_text(self) -> str:
+        return f"{len(self.finished)} of {len(self.grid)} points"
+
+    def waiting(self) -> Iterable[tuple[int, Model]]:
+        for index in range(len(self.grid)):
+            if index not in self.finished and (model := self.model_at(index)) is not None:
+                yield index, model
+
+    def solve_here(self) -> None:
+        def report(progress: Progress) -> None:
+            self.budget.report(f"Solving {values_text(values)}", progress.phase)
+
+        for index, model in self.waiting():
+            values = self.grid[index]
+            self.finish(index, solve_point(model, values, self.settings, report))
+
+    def solve_on(self, executor: Executor) -> None:
+        import cloudpickle  # type: ignore[import-untyped]
+
+        running: dict[Future[Point | None], int] = {}
+
+        def collect(seconds: float) -> None:
+            for future in wait(running, seconds, FIRST_COMPLETED).done:
+                index = running.pop(future)
+                error = CancelledError() if future.cancelled() else future.exception()
+                failure = error and Point.of_error(self.grid[index], error)
+                self.finish(index, failure or future.result())
+
+        try:
+            for index, model in self.waiting():
+                values = self.grid[index]
+                try:
+                    parcel = cloudpickle.dumps(model)
+                    running[executor.submit(solve_point, parcel, values, self.settings)] = index
+                except Exception as error:
+                    self.finish(index, Point.of_error(values, error))
+                collect(0)
+                while len(running) >= _MOST_IN_FLIGHT:
+                    collect(_POLL_SECONDS)
+            while running:
+                collect(_POLL_SECONDS)
+        finally:
+            for future, index in running.items():
+                is_done = not future.cancel() and future.done() and not future.exception()
+                if is_done and future.result() is not None:
+                    self.finish(index, future.result())
+
+    def measure(self) -> str:
+        """What all the points' figures have in common."""
+        payoffs = " or ".join(sorted({payoff for payoff, _ in self.measures})) or "cost"
+        criteria = {criterion for _, criterion in self.measures}
+        is_fixed = len(criteria) == 1 and self.grid[0].keys().isdisjoint(CRITERION_KEYS)
+        return f"{payoffs} {criteria.pop()}" if is_fixed else payoffs
+
+    def notes(self) -> list[str]:
+        if self.store is None:
+            return []
+        notes = [
+            f"Not used: {count} stored point{'s' * (count > 1)} with another "
+            + difference.replace("_", " ").replace("heuristics", "choice of heuristics")
+            for difference, count in self.unused.items()
+        ]
+        if count := self.store.damaged:
+            notes.append(f"Not used: {count} damaged line{'s' * (count > 1)}")
+        return [f"{note}, in {self.store.path}." for note in notes]
+
+
+def _named_template(source: Source, overrides: Overrides) -> tuple[str, Template]:
+    if isinstance(source, (str, os.PathLike)):
+        return Path(locate(source)[0]).stem, template(source, overrides)
+    if not (isinstance(source, Model) or callable(source)):
+        raise InputError(f"sweep takes a file, a bundled name, a model or a function: {source!r}")
+    name = source.name if isinstance(source, Model) else getattr(source, "__name__", "model")
+    return name, function_template(source, overrides, name)
+
+
+def sweep(
+    source: Source,
+    vary: Mapping[str, Iterable[float] | str],
+    *,
+    method: str = "auto",
+    time_limit: float | None = None,
+    seed: int = 0,
+    precision: float = 0.01,
+    heuristics: bool = False,
+    discount: float | None = None,
+    horizon: int | None = None,
+    criterion: str | None = None,
+    store: PathLike | None = None,
+    resume: bool = True,
+    executor: Executor | None = None,
+    progress: ProgressCallback | None = None,
+) -> Sweep:
+    """Solve and evaluate at every combination of the values in `vary`.
+
+    `source` is what `load` takes, a function of keyword arguments that returns a model, or a
+    model. The keys are those of `load(changes=...)`, and the time limit is for each point.
+    Each finished point is added to the file `store`, from which a later call takes those with
+    the same model and settings. Ctrl-C returns the finished points.
+    """
+    points, each_point = grid(vary), Budget(time_limit)
+    settings = Settings(
+        str(method).casefold(),
+        None if each_point.is_unlimited else each_point.limit,
+        whole_number("seed", seed, 0),
+        positive_number("precision", precision, below=1),
+        bool(heuristics),
+        metadata.version("lpadp"),
+    )
+    if not isinstance(executor, Executor | None):
+        raise InputError("executor must be an Executor, such as Dask's client.get_executor()")
+    overrides = {"discount": discount, "horizon": horizon, "criterion": criterion}
+    name, build = _named_template(source, overrides)
+    kept = None if store is None else Store(store)
+    run = _Run(build, points, settings, kept, Budget(None, progress))
+    try:
+        if kept is not None and resume:
+            run.reuse(kept)
+        if executor is None:
+            run.solve_here()
+        else:
+            run.solve_on(executor)
+    except KeyboardInterrupt:
+        pass
+    return Sweep(
+        name,
+        tuple(vary),
+        tuple(run.finished[index] for index in sorted(run.finished)),
+        "finished" if len(run.finished) == len(points) else "interrupted",
+        run.measure(),
+        run.reused,
+        tuple(run.notes()),
+    )

@@ -1,0 +1,107 @@
+"""A digest of a model as built, which tells whether a stored point still belongs to it.
+
+It covers the model's numbers and the user's code, with all that this code refers to. So it sees
+a change in a data file or an imported module, and none in a comment.
+"""
+
+import hashlib
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from lpadp.mdp.blame import is_users_file
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
+_CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__slotnames__", "__firstlineno__"}
+
+
+def _is_users(module: str | None) -> bool:
+    """A model file and its neighbours are not listed as modules, and a notebook has no file."""
+    if str(module).partition(".")[0] == "lpadp":
+        return False
+    if module == "__main__" or module not in sys.modules:
+        return True
+    return is_users_file(getattr(sys.modules[module], "__file__", None) or "")
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _function_parts(function: types.FunctionType) -> list[Any]:
+    held = [function.__qualname__, function.__closure__, function.__defaults__]
+    if not _is_users(function.__globals__.get("__name__")):
+        return held
+    scope, code = function.__globals__, function.__code__
+    used = {name: scope[name] for name in _names(code) if name in scope}
+    return [*held, function.__kwdefaults__, code, used]
+
+
+def _reduced(value: Any) -> list[Any]:
+    """What pickle would keep of an object. Locks, files and pointers have nothing."""
+    try:
+        pieces = value.__reduce_ex__(4)
+    except Exception:
+        return [getattr(value, "__dict__", None)]
+    return [list(piece) if isinstance(piece, Iterator) else piece for piece in pieces]
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    match value:
+        case np.ndarray():
+            data = np.ascontiguousarray(value)
+            digest = data.tolist() if value.dtype.hasobject else hashlib.sha256(data).digest()
+            return str(value.dtype), value.shape, digest
+        case tuple() | list():
+            return value
+        case dict() | types.MappingProxyType():
+            return [*value, *value.values()]
+        case set() | frozenset():
+            return sorted(value, key=repr)
+        case types.FunctionType():
+            return _function_parts(value)
+        case types.CodeType():
+            return value.co_code, value.co_consts, value.co_names
+        case types.CellType():
+            return [value.cell_contents] if value != types.CellType() else []
+        case property():
+            return [value.fget]
+        case types.ModuleType() if _is_users(value.__name__):
+            return [{name: each for name, each in vars(value).items() if name[:2] != "__"}]
+        case type() if _is_users(value.__module__):
+            own = {name: each for name, each in vars(value).items() if name not in _CLASS_NOISE}
+            return value.__name__, value.__bases__, own
+        case types.ModuleType() | type():
+            return [value.__name__]
+    if isinstance(inner := getattr(value, "__wrapped__", None), types.FunctionType):
+        return [inner]  # Without the state of a cache or a compiler.
+    if type(value).__module__.startswith("numba."):
+        return [dict(value) if hasattr(value, "keys") else list(value)] * hasattr(value, "__len__")
+    if type(value).__module__.startswith("lpadp.") and hasattr(value, "__dict__"):
+        return [vars(value)]
+    return _reduced(value)
+
+
+def model_digest(model: object) -> str:
+    digest, waiting = hashlib.sha256(), [model]
+    seen: dict[int, tuple[int, object]] = {}  # It holds each object, so that no id comes twice.
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, _PLAIN):
+            digest.update(f"{hex(value) if type(value) is int else ascii(value)},".encode())
+        elif id(value) in seen and not isinstance(value, tuple):
+            digest.update(f"@{seen[id(value)][0]},".encode())
+        else:
+            if not isinstance(value, tuple):
+                seen[id(value)] = len(seen), value
+            parts = [*_parts(value), *[type(value)] * _is_users(type(value).__module__)]
+            digest.update(f"{type(value).__name__}({len(parts)},".encode())
+            waiting += parts
+    return digest.hexdigest()[:32]

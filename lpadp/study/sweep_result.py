@@ -1,0 +1,99 @@
+"""What a sweep returns."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from lpadp.formats.sheet import written_name
+from lpadp.mdp.extras import require_extra
+from lpadp.mdp.files import PathLike, replacing
+from lpadp.simulation.estimate import Estimate
+from lpadp.study.sweep_points import Point
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def _figures(estimates: list[Estimate | None], prefix: str) -> dict[str, list[Any]]:
+    return {
+        f"{prefix}{name}": [None if each is None else getattr(each, name) for each in estimates]
+        for name in ("mean", "half_width", "converged")
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Sequence[Point]):
+    """The finished points, in the order of the grid."""
+
+    name: str
+    keys: tuple[str, ...]
+    points: tuple[Point, ...]
+    status: Literal["finished", "interrupted"]
+    measure: str
+    """What the figures are, such as "cost on average"."""
+    reused: int = 0
+    """How many points came from the store."""
+    notes: tuple[str, ...] = ()
+    """About stored points that were not used."""
+
+    @overload
+    def __getitem__(self, index: int) -> Point: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Point]: ...
+    def __getitem__(self, index: int | slice) -> Point | Sequence[Point]:
+        return self.points[index]
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    @property
+    def heuristic_names(self) -> list[str]:
+        return list(dict.fromkeys(name for point in self for name in point.heuristics))
+
+    def columns(self) -> dict[str, list[Any]]:
+        """The keys, then the results. A key with a result's name gets the prefix `varied_`."""
+        results = {
+            "status": [point.status for point in self],
+            "method": [point.method for point in self],
+            **_figures([point.policy_value for point in self], ""),
+            "bound": [point.bound for point in self],
+            "seconds": [point.seconds for point in self],
+        }
+        for name in self.heuristic_names:
+            results |= _figures([point.heuristics.get(name) for point in self], f"{name}_")
+        results["message"] = [point.message for point in self]
+        return {
+            "varied_" * (key in results) + key: [point.values[key] for point in self]
+            for key in self.keys
+        } | results
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each point. A figure that a point lacks is NaN."""
+        require_extra("pandas")
+        import pandas
+
+        columns = self.columns()
+        figures = ["mean", "half_width", "bound", "seconds"]
+        return pandas.DataFrame(columns).astype(dict.fromkeys(figures, float))
+
+    def to_csv(self, path: PathLike) -> None:
+        """Write the columns, with no text that a spreadsheet would run."""
+        columns = self.columns()
+        with replacing(path, text=True) as file:
+            csv.writer(file).writerows(
+                [None if cell is None else written_name(str(cell)) for cell in row]
+                for row in [columns, *zip(*columns.values(), strict=True)]
+            )
+
+    def __repr__(self) -> str:
+        lines = [f"{self.name}: {self.measure}" + " (interrupted)" * (self.status != "finished")]
+        for point in self:
+            figure = f"{point.status}: {point.message}" if point.message else point.policy_value
+            short = f" ({point.status.replace('_', ' ')})" * point.status.endswith("limit")
+            lines.append(f"  {values_text(point.values)}: {figure}{short}")
+        return "\n".join([*lines, *self.notes])
+
+
+def values_text(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key} = {value:.12g}" for key, value in values.items())
