@@ -1,6 +1,7 @@
 """`lpadp sweep`."""
 
 import os
+import shutil
 from typing import Annotated
 
 import typer
@@ -108,7 +109,7 @@ def sweep(
     if as_json:
         show_json(sweeps.sweep_data(result) | {"store": store})
     else:
-        show(sweeps.sweep_table(result))
+        show(sweeps.sweep_table(result, shutil.get_terminal_size().columns))
         if any(point.policy_value for point in result):
             reused = f", which already had {result.reused}" * bool(result.reused)
             print(f"The solved points are kept in {store}{reused}.")

@@ -1,6 +1,6 @@
 """Checking the fields of an instance file, with errors that name the field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -15,6 +15,13 @@ Positive = Annotated[float, pydantic.Field(gt=0)]
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 COMMON_KEYS = ("model", "description", "criterion", "discount", "horizon")
+_LARGEST = 1e100
+
+
+def _entries(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else [value]
 
 
 @dataclass(frozen=True)
@@ -45,9 +52,15 @@ class Fields(pydantic.BaseModel):
         if cls.model_fields[str(info.field_name)].annotation is not bool:
             if isinstance(value, bool):
                 raise ValueError("it cannot be true or false")
-            entries = value.values() if isinstance(value, dict) else value
-            if isinstance(value, (dict, list)) and any(isinstance(e, bool) for e in entries):
+            if any(isinstance(entry, bool) for entry in _entries(value)):
                 raise ValueError("it cannot hold true or false")
+        return value
+
+    @pydantic.field_validator("*")
+    @classmethod
+    def _refuse_what_would_overflow(cls, value: Any) -> Any:
+        if any(isinstance(each, float) and abs(each) > _LARGEST for each in _entries(value)):
+            raise ValueError(f"no number may pass {_LARGEST:g}")
         return value
 
     @classmethod

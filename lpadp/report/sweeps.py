@@ -59,15 +59,16 @@ def sweep_data(sweep: Sweep) -> dict[str, Any]:
 
 def _cells(sweep: Sweep) -> dict[str, list[str]]:
     """The table's columns by heading, without the empty ones."""
+    # The space keeps a key named "bound" apart from the bound.
     columns = {f"{key} ": [f"{p.values[key]:.12g}" for p in sweep] for key in sweep.keys}
     columns[sweep.measure.split()[0]] = [str(p.policy_value or p.status) for p in sweep]
     columns["bound"] = ["" if p.bound is None else f"{p.bound:.7g}" for p in sweep]
-    for name in sweep.heuristic_names:
-        columns[name] = [str(point.heuristics.get(name, "")) for point in sweep]
     columns["method"] = [
         (p.method or "") + f" ({p.status.replace('_', ' ')})" * p.status.endswith("limit")
         for p in sweep
     ]
+    for name in sweep.heuristic_names:
+        columns[name] = [str(point.heuristics.get(name, "")) for point in sweep]
     return {heading: cells for heading, cells in columns.items() if any(cells)}
 
 
@@ -88,16 +89,31 @@ def _remarks(sweep: Sweep) -> list[str]:
     return [*remarks, *sweep.notes]
 
 
-def sweep_table(sweep: Sweep) -> Group:
-    columns = _cells(sweep)
+def _table(columns: dict[str, list[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in columns:
         side: Any = "left" if heading == "method" else "right"
         table.add_column(Text(printable(heading).strip()), justify=side, overflow="fold")
     for row in zip(*columns.values(), strict=True):
         table.add_row(*map(Text, row))
-    title = Text.assemble((printable(sweep.name), "bold"), f": {sweep.measure}\n")
-    return Group(title, table, *(Text(printable(remark)) for remark in _remarks(sweep)))
+    return table
+
+
+def sweep_table(sweep: Sweep, width: int = 80) -> Group:
+    """Columns that do not fit in the width go into further tables, which repeat the keys."""
+    columns = _cells(sweep)
+    widths = {heading: max(map(len, [heading, *cells])) + 3 for heading, cells in columns.items()}
+    keys, tables = list(columns)[: len(sweep.keys)], list[list[str]]()
+    for heading in list(columns)[len(keys) :]:
+        if not tables or sum(widths[each] for each in [*tables[-1], heading]) > width + 3:
+            tables.append(keys.copy())
+        tables[-1].append(heading)
+    parts: list[Text | Table] = [
+        Text.assemble((printable(sweep.name), "bold"), f": {sweep.measure}")
+    ]
+    for headings in tables:
+        parts += [Text(), _table({heading: columns[heading] for heading in headings})]
+    return Group(*parts, *(Text(printable(remark)) for remark in _remarks(sweep)))
 
 
 def _mean(estimate: Estimate | None) -> float:

@@ -4,18 +4,23 @@ It covers the model's numbers and the user's code, with all that this code refer
 a change in a data file or an imported module, and none in a comment.
 """
 
+import dis
+import functools
 import hashlib
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
 from lpadp.mdp.blame import is_users_file
+from lpadp.mdp.model import Model
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
+_CACHES = {"_idle", "_best", "_batches"}
+"""What our models fill in as they are used."""
 _CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__slotnames__", "__firstlineno__"}
 
 
@@ -28,20 +33,23 @@ def _is_users(module: str | None) -> bool:
     return is_users_file(getattr(sys.modules[module], "__file__", None) or "")
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _instructions(constant)
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:
-    held = [function.__qualname__, function.__closure__, function.__defaults__]
-    if not _is_users(function.__globals__.get("__name__")):
-        return held
     scope, code = function.__globals__, function.__code__
-    used = {name: scope[name] for name in _names(code) if name in scope}
-    return [*held, function.__kwdefaults__, code, used]
+    used = {}
+    for step in _instructions(code) if _is_users(scope.get("__name__")) else ():
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            used[step.argval] = scope.get(step.argval)
+        elif step.opname == "IMPORT_NAME":  # It has not run yet, so only the file can tell.
+            beside = Path(code.co_filename).parent / f"{step.argval.replace('.', '/')}.py"
+            used[beside.name] = beside.is_file() and beside.read_bytes()
+    return [code, used, function.__closure__, function.__defaults__, function.__kwdefaults__]
 
 
 def _reduced(value: Any) -> list[Any]:
@@ -53,16 +61,25 @@ def _reduced(value: Any) -> list[Any]:
     return [list(piece) if isinstance(piece, Iterator) else piece for piece in pieces]
 
 
+def _attributes(value: object) -> dict[str, Any]:
+    def is_cache(name: str) -> bool:
+        is_ours = name in _CACHES and not _is_users(type(value).__module__)
+        return is_ours or isinstance(getattr(type(value), name, None), functools.cached_property)
+
+    return {name: each for name, each in vars(value).items() if not is_cache(name)}
+
+
 def _parts(value: Any) -> Iterable[Any]:
     match value:
         case np.ndarray():
-            data = np.ascontiguousarray(value)
-            digest = data.tolist() if value.dtype.hasobject else hashlib.sha256(data).digest()
-            return str(value.dtype), value.shape, digest
+            if value.dtype.hasobject:
+                return [value.tolist()]
+            data = np.ravel(value).view(np.uint8)
+            return str(value.dtype), value.shape, hashlib.sha256(np.asarray(data).data).digest()
         case tuple() | list():
             return value
         case dict() | types.MappingProxyType():
-            return [*value, *value.values()]
+            return [*value, *value.values(), getattr(value, "default_factory", None)]
         case set() | frozenset():
             return sorted(value, key=repr)
         case types.FunctionType():
@@ -84,8 +101,8 @@ def _parts(value: Any) -> Iterable[Any]:
         return [inner]  # Without the state of a cache or a compiler.
     if type(value).__module__.startswith("numba."):
         return [dict(value) if hasattr(value, "keys") else list(value)] * hasattr(value, "__len__")
-    if type(value).__module__.startswith("lpadp.") and hasattr(value, "__dict__"):
-        return [vars(value)]
+    if isinstance(value, Model) or type(value).__module__.startswith("lpadp."):
+        return [_attributes(value)] if hasattr(value, "__dict__") else _reduced(value)
     return _reduced(value)
 
 
@@ -94,6 +111,8 @@ def model_digest(model: object) -> str:
     seen: dict[int, tuple[int, object]] = {}  # It holds each object, so that no id comes twice.
     while waiting:
         value = waiting.pop()
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if isinstance(value, _PLAIN):
             digest.update(f"{hex(value) if type(value) is int else ascii(value)},".encode())
         elif id(value) in seen and not isinstance(value, tuple):
