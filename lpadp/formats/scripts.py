@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from numba.core.dispatcher import Dispatcher
+
 from lpadp.formats.changes import (
     CRITERION_KEYS,
     BadKey,
@@ -19,7 +21,7 @@ from lpadp.formats.changes import (
     Template,
     split_criterion,
 )
-from lpadp.mdp.blame import blaming
+from lpadp.mdp.blame import blaming, is_users_file
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.model import Model
 
@@ -28,6 +30,22 @@ Factory = Callable[..., Any]
 _BUILDER = re.compile(
     r"(MDP|Model|Simulator|lpadp\.load|from_graph|from_gymnasium|truncated|with_criterion)'?$"
 )
+
+
+@contextlib.contextmanager
+def _without_numba_cache() -> Iterator[None]:
+    """Numba's cache finds a function by its module's name, and would fail on the next run."""
+    usual = Dispatcher.enable_caching
+
+    def enable_caching(function: Any) -> None:
+        if not is_users_file(function.py_func.__code__.co_filename):
+            usual(function)
+
+    Dispatcher.enable_caching = enable_caching
+    try:
+        yield
+    finally:
+        Dispatcher.enable_caching = usual
 
 
 @contextlib.contextmanager
@@ -42,7 +60,8 @@ def _as_script(path: Path) -> Iterator[None]:
     sys.argv, sys.dont_write_bytecode = [str(path)], True
     sys.path.insert(0, str(folder))
     try:
-        yield
+        with _without_numba_cache():
+            yield
     finally:
         sys.argv, sys.dont_write_bytecode = before
         for name in [name for name in sys.modules.keys() - known if _lies_in(folder, name)]:

@@ -107,13 +107,14 @@ def test_an_edited_sibling_is_read_afresh():
 def test_an_error_in_compiled_code_has_its_state():
     name = written(f"""import lpadp, numba
 actions = numba.njit(lambda state: [0])
-@numba.njit
+@numba.njit(cache=True)
 def outcomes(state, action):
     return [(1.0, (1,), 1 / (1 - state[0]))]
 model = {MDP}""")
     result = CliRunner().invoke(app, ["solve", name], catch_exceptions=False)
     assert result.exit_code == 2
     assert "state (1,), action 0: ZeroDivisionError" in result.stderr
+    assert [path.name for path in Path().iterdir()] == [name]
 
 
 def test_the_functions_run_where_the_files_are_missing():
