@@ -10,7 +10,7 @@ import lpadp
 from lpadp.cli import options
 from lpadp.cli.cluster import connected
 from lpadp.cli.terminal import show, show_json, working
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.errors import InputError, SolveError
 from lpadp.mdp.extras import require_extra
 from lpadp.mdp.files import check_writable
 
@@ -117,4 +117,6 @@ def sweep(
     if result.status == "interrupted":
         raise typer.Exit(_INTERRUPTED)
     if statuses <= {"invalid", "failed"}:
-        raise typer.Exit(1 if "failed" in statuses else 2)
+        with working():
+            kind = SolveError if "failed" in statuses else InputError
+            raise kind(f"no point has a result; at the first, {result[0].message}")

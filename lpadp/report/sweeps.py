@@ -128,7 +128,8 @@ def _draw(ax: "Axes", x: list[float], estimates: list[Estimate | None], **style:
     rough = [
         m if e and not e.converged else math.nan for m, e in zip(means, estimates, strict=True)
     ]
-    ax.plot(x, rough, **style | {"ls": "none", "markerfacecolor": "white", "zorder": 4})
+    style.update(ls="none", markerfacecolor="white", zorder=4)
+    ax.plot(x, rough, **style)
 
 
 def _lines(sweep: Sweep, key: str) -> dict[str, list[Point]]:
@@ -187,9 +188,10 @@ def plot_sweep(sweep: Sweep, ax: "Axes | None" = None, key: str | None = None) -
     named = list(zip(lines, colours, strict=False))[::stride] if is_grid and lines else []
     entries = {name: Line2D([], [], color=colour, linewidth=4) for name, colour in named}
     for name, style in styles.items():
-        entries[name] = Line2D([], [], **style | {"color": GREY if is_grid else style["color"]})
+        style["color"] = GREY if is_grid else style["color"]
+        entries[name] = Line2D([], [], **style)
     if missing := [float(p.values[key]) for p in sweep if math.isnan(_mean(p.policy_value))]:
-        edge = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+        edge: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
         entries["unstable or no result"] = ax.plot(missing, [1] * len(missing), "x", c=RED, **edge)[
             0
         ]

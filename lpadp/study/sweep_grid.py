@@ -34,7 +34,7 @@ def _parsed(key: str, text: str) -> Iterable[int | Fraction]:
     step = steps[0] if steps else 1
     if step == 0 or (last - first) * step < 0:
         raise InputError(f"{key}: the step of {text} does not lead from its first to its last")
-    if 0 < abs(last - first) < abs(step):
+    if 0 < (last - first) / step < 1:
         raise InputError(f"{key}: the step of {text} is too long; a range is FIRST:LAST:STEP")
     return (first + count * step for count in range((last - first) // step + 1))
 

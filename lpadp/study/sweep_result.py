@@ -53,7 +53,7 @@ class Sweep(Sequence[Point]):
 
     def columns(self) -> dict[str, list[Any]]:
         """The keys, then the results. A key with a result's name gets the prefix `varied_`."""
-        results = {
+        results: dict[str, list[Any]] = {
             "status": [point.status for point in self],
             "method": [point.method for point in self],
             **_figures([point.policy_value for point in self], ""),
