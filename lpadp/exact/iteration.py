@@ -28,7 +28,7 @@ def overflow() -> SolveError:
 
 
 def require_finite(figures: FloatArray) -> FloatArray:
-    if not math.isfinite(figures.max(initial=0)) or not math.isfinite(figures.min(initial=0)):
+    if not np.isfinite(figures).all():
         raise overflow()
     return figures
 
