@@ -1,16 +1,56 @@
 """`lpadp compare`."""
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import lpadp
 from lpadp.cli import options
+from lpadp.cli.reporting import check_report
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError, positive_number, suggestion
 
 if TYPE_CHECKING:
+    from lpadp.mdp.model import Model
     from lpadp.mdp.policy import AnyPolicy
+    from lpadp.mdp.solution import Solution
+
+_BOUND_SECONDS = 5.0
+
+
+def _read_policies(
+    model: "Model", names: list[str] | None
+) -> tuple[list[str], dict[str, "Solution"], dict[str, "AnyPolicy"]]:
+    """The methods to run, the saved solutions and the rules that the arguments name."""
+    from lpadp.mdp.policy import heuristics_of
+    from lpadp.study.solve import methods_for
+
+    known_rules, known_methods = heuristics_of(model), ["auto", *methods_for(model)]
+    methods, saved, rules = [], {}, {}
+    for name in names or ["auto", *known_rules]:
+        if name.casefold() in known_rules:
+            rules[name.casefold()] = known_rules[name.casefold()]
+        elif name.casefold() in known_methods:
+            methods.append(name.casefold())
+        elif name.startswith("priority:") and hasattr(model, "priority"):
+            order = name.removeprefix("priority:").split(",")
+            rules[name] = model.priority([queue.strip() for queue in order])
+        elif os.path.exists(name) or name.casefold().endswith(".npz"):
+            saved[name] = lpadp.load_solution(name, model)
+        else:
+            advice = suggestion(name, [*known_methods, *known_rules])
+            raise InputError(f"unknown policy {name!r}; {advice}")
+    return list(dict.fromkeys(methods)), saved, rules
+
+
+def _by_label(solved: dict[str, "Solution"]) -> dict[str, "Solution"]:
+    """By the method that made each, or by the name asked for where two share that method."""
+    used = [solution.method for solution in solved.values()]
+    return {
+        name if used.count(solution.method) > 1 else solution.method: solution
+        for name, solution in solved.items()
+    }
 
 
 def compare(
@@ -19,8 +59,8 @@ def compare(
         list[str] | None,
         typer.Argument(
             metavar="[POLICY]...",
-            help="Methods, heuristics, or a static priority such as priority:q4,q1,q2,q3. "
-            "The default is auto and every heuristic.",
+            help="Methods, heuristics, saved solutions, or a static priority such as "
+            "priority:q4,q1,q2,q3. The default is auto and every heuristic.",
         ),
     ] = None,
     time_limit: options.TimeLimit = None,
@@ -29,46 +69,55 @@ def compare(
     horizon: options.Horizon = None,
     criterion: options.CriterionName = None,
     precision: options.Precision = 0.01,
+    report: options.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure methods and heuristics on common random numbers."""
+    """Measure methods, heuristics and saved solutions on common random numbers."""
     with working() as progress:
         positive_number("precision", precision, below=1)
+        check_report(report, instance, *names or ())
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
-        from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
-        from lpadp.study.solve import methods_for
 
-        rules, methods = heuristics_of(model), ["auto", *methods_for(model)]
-        wanted = names or ["auto", *rules]
-        policies: dict[str, AnyPolicy] = {}
-        for name in wanted:
-            if name.casefold() in rules:
-                policies[name.casefold()] = rules[name.casefold()]
-            elif name.startswith("priority:") and hasattr(model, "priority"):
-                order = name.removeprefix("priority:").split(",")
-                policies[name] = model.priority([queue.strip() for queue in order])
-            elif name.casefold() not in methods:
-                raise InputError(f"unknown policy {name!r}; {suggestion(name, [*methods, *rules])}")
-        solutions = [
-            lpadp.solve(
+        methods, saved, rules = _read_policies(model, names)
+        solved = {
+            name: lpadp.solve(
                 model, name, time_limit=time_limit, seed=seed, prove=False, progress=progress
             )
-            for name in dict.fromkeys(map(str.casefold, wanted))
-            if name in methods
-        ]
-        solved = {solution.method: solution for solution in solutions}
+            for name in methods
+        }
+        solutions = _by_label(solved) | saved
         comparison = lpadp.compare(
-            model, {**solved, **policies}, precision, seed, exact=True, progress=progress
+            model, {**solutions, **rules}, precision, seed, exact=True, progress=progress
         )
+        if report is not None:
+            is_stopped = any(estimate.interrupted for estimate in comparison.values())
+            bound = (
+                None
+                if is_stopped
+                else lpadp.bound(model, time_limit=_BOUND_SECONDS, progress=progress)
+            )
+            lpadp.write_report(
+                report,
+                solutions,
+                comparison,
+                model=model,
+                bound=bound,
+                seed=seed,
+                progress=progress,
+            )
     if as_json:
         show_json(
             {
                 **summary.model_data(model),
-                "solutions": [summary.solution_data(solution) for solution in solutions],
+                "solutions": [
+                    {"name": name, **summary.solution_data(solution)}
+                    for name, solution in solutions.items()
+                ],
                 "policies": summary.comparison_data(comparison),
             }
         )
     else:
         table = summary.comparison_table(model, comparison)
-        show(summary.model_text(model), *map(summary.solution_text, solutions), "", table)
+        texts = (summary.solution_text(solution, name) for name, solution in solutions.items())
+        show(summary.model_text(model), *texts, "", table)

@@ -6,6 +6,7 @@ import typer
 
 import lpadp
 from lpadp.cli import options
+from lpadp.cli.reporting import check_report
 from lpadp.cli.terminal import show, show_json, working
 
 
@@ -21,10 +22,12 @@ def validate(
         int | None, typer.Option(min=1, help="Past this many states, use a smaller copy.")
     ] = None,
     mistakes: Annotated[int, typer.Option(min=0, help="How many wrong decisions to list.")] = 10,
+    report: options.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Set an approximation beside the exact answer."""
     with working() as progress:
+        check_report(report, instance)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.mdp.methods import own_methods
         from lpadp.report import summary, validation
@@ -35,6 +38,8 @@ def validate(
         result = lpadp.validate(
             model, solution, max_states=max_states, mistakes=mistakes, seed=seed, progress=progress
         )
+        if report is not None:
+            lpadp.write_report(report, solution, validation=result, seed=seed, progress=progress)
     if as_json:
         data = summary.model_data(model) | summary.solution_data(solution)
         show_json(data | validation.validation_data(result))

@@ -29,6 +29,7 @@ figcaption, caption, table, summary { font-size: .9rem }
 figure { display: inline-block; vertical-align: top; max-width: 100%; margin: .5rem .75rem .5rem 0 }
 svg { display: block; width: 100%; height: auto }
 .scroll { overflow-x: auto }
+section > .scroll { display: inline-block; vertical-align: top; max-width: 100% }
 table { border-collapse: collapse; margin: .5rem 0; font-variant-numeric: tabular-nums }
 caption, th, td { text-align: left; vertical-align: top }
 th, td { padding: .25rem 1.25rem .25rem 0; border-bottom: 1px solid #e5e7eb;
@@ -115,7 +116,7 @@ def figure(
         canvas = FigureCanvasSVG(Figure(size, layout="constrained"))
         draw(canvas.figure.add_subplot())
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        canvas.figure.savefig(file, format="svg", metadata=blank)
+        canvas.figure.savefig(file, format="svg", dpi=200, metadata=blank)
     # HTML needs no prologue or namespace, and the groups' ids would repeat from plot to plot.
     drawing = re.sub(r'<g id="[^"]*"', "<g", file.getvalue().partition("<svg")[2].partition(">")[2])
     width, height = size

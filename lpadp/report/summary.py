@@ -1,6 +1,7 @@
 """Results as tables for a terminal, and as plain data for JSON."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from rich import box
@@ -17,6 +18,15 @@ from lpadp.study.compare import Comparison
 def number(value: float | None) -> float | None:
     """JSON has no infinity and no NaN."""
     return float(value) if value is not None and math.isfinite(value) else None
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """The names, with a number after any that is taken."""
+    distinct: list[str] = []
+    for name in names:
+        numbered = (f"{name} ({count})" for count in range(2, len(distinct) + 2))
+        distinct.append(next(each for each in (name, *numbered) if each not in distinct))
+    return distinct
 
 
 def estimate_data(estimate: Estimate) -> dict[str, Any]:
@@ -55,28 +65,41 @@ def model_text(model: Model) -> Text:
     return Text.assemble((model.name, "bold"), f": {model.payoff} {model.criterion}")
 
 
-def solution_text(solution: Solution) -> Text:
-    lines = [f"{solution.method}: {solution.status.replace('_', ' ')} in {solution.seconds:.2f} s"]
-    lines += [f"  {line}" for line in solution.describe()]
+def solution_lines(solution: Solution, name: str | None = None) -> list[str]:
+    title = solution.method if name in (None, solution.method) else f"{name} ({solution.method})"
+    outcome = f"{title}: {solution.status.replace('_', ' ')} in {solution.seconds:.2f} s"
+    return [outcome, *solution.describe()]
+
+
+def solution_text(solution: Solution, name: str | None = None) -> Text:
+    lines = solution_lines(solution, name)
     if solution.bound is not None:
         proof = f" ({solution.proof})" if solution.proof else ""
-        lines.append(f"  proved bound{proof}: no policy does better than {solution.bound:.7g}")
-    return Text("\n".join(lines))
+        lines.append(f"proved bound{proof}: no policy does better than {solution.bound:.7g}")
+    return Text("\n  ".join(lines))
 
 
 def gap(solution: Solution, estimate: Estimate) -> float | None:
+    return gap_share(solution.model, solution.bound, estimate)
+
+
+def gap_share(model: Model, bound: float | None, estimate: Estimate) -> float | None:
     """How far the policy's figure is from the bound, as a share of that figure."""
-    if solution.bound is None or not estimate.stable or estimate.mean == 0:
+    if bound is None or not estimate.stable or estimate.mean == 0:
         return None
-    return solution.model.sign * (estimate.mean - solution.bound) / abs(estimate.mean)
+    return model.sign * (estimate.mean - bound) / abs(estimate.mean)
+
+
+def share_text(share: float, estimate: Estimate) -> str:
+    noise = f" ± {estimate.half_width / abs(estimate.mean):.2%}" * (estimate.half_width > 0)
+    return f"{max(share, 0):.2%}{noise}"
 
 
 def gap_text(solution: Solution, estimate: Estimate) -> list[Text]:
     if (share := gap(solution, estimate)) is None:
         return []
-    noise = f" ± {estimate.half_width / abs(estimate.mean):.2%}" * (estimate.half_width > 0)
     figures = f"{solution.model.payoff} {estimate}, bound {solution.bound:.7g}"
-    return [Text(f"{figures}, gap at most {max(share, 0):.2%}{noise}")]
+    return [Text(f"{figures}, gap at most {share_text(share, estimate)}")]
 
 
 def comparison_table(model: Model, comparison: Comparison) -> Group:

@@ -44,19 +44,26 @@ def _table(headings: list[str], rows: list[list[Any]]) -> Table:
     return table
 
 
+def mistake_rows(validation: Validation) -> tuple[list[str], list[list[Any]]]:
+    timed = validation.model.horizon is not None
+    headings = [*["t"] * timed, "state", "action", "best action", "regret", "visits", "loss"]
+    return headings, [
+        [*[m.t] * timed, m.state, m.action, m.best_action, m.regret, m.visits, m.loss]
+        for m in validation.mistakes
+    ]
+
+
+def bound_rows(validation: Validation) -> tuple[list[str], list[list[Any]]]:
+    verdicts = {True: "holds", False: "FAILS", None: "does not apply: "}
+    claims = [[b.name, b.measured, b.limit, verdicts[b.holds] + b.note] for b in validation.bounds]
+    return ["bound", "measured", "limit", ""], claims
+
+
 def validation_tables(validation: Validation) -> Group:
     figures = Table.grid(padding=(0, 2))
     for name, text in validation.figures().items():
         figures.add_row(Text(name), Text(text))
     parts: list[RenderableType] = [*map(Text, validation.notes), figures]
     if validation.mistakes:
-        timed = validation.model.horizon is not None
-        headings = [*["t"] * timed, "state", "action", "best action", "regret", "visits", "loss"]
-        rows = [
-            [*[m.t] * timed, m.state, m.action, m.best_action, m.regret, m.visits, m.loss]
-            for m in validation.mistakes
-        ]
-        parts += ["", _table(headings, rows)]
-    verdicts = {True: "holds", False: "FAILS", None: "does not apply: "}
-    claims = [[b.name, b.measured, b.limit, verdicts[b.holds] + b.note] for b in validation.bounds]
-    return Group(*parts, "", _table(["bound", "measured", "limit", ""], claims))
+        parts += ["", _table(*mistake_rows(validation))]
+    return Group(*parts, "", _table(*bound_rows(validation)))

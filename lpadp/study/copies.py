@@ -36,7 +36,7 @@ class Copy:
     """Whether its states are the model's own, so that a solution carries over."""
 
 
-def _fits(model: Model, limit: int) -> bool:
+def fits(model: Model, limit: int) -> bool:
     """Whether there are at most `limit` states, and not too many times that over a horizon."""
     horizon = model.horizon or 1
     counted = getattr(model, "state_count", None) if model.box is None else model.box.size
@@ -70,7 +70,7 @@ def _truncated(model: Model, limit: int) -> Copy | None:
         )
     while 0 < reach < UNBOUNDED // 4:
         box = _around_start(model, reach)
-        if not _fits(smaller := truncated(model, box), limit):
+        if not fits(smaller := truncated(model, box), limit):
             break
         ends = (model.state_name(end) for end in (box.lower, box.upper))
         best = Copy(smaller, "its states kept from {} to {}".format(*ends), is_truncated=True)
@@ -84,11 +84,11 @@ def listable_copy(model: Model, max_states: int | None) -> Copy:
     if max_states is not None:
         whole = small = whole_number("max_states", max_states)
     # A table is listed already, and a range of its state numbers would mean nothing.
-    if isinstance(model, TabularMDP) or _fits(model, whole):
+    if isinstance(model, TabularMDP) or fits(model, whole):
         return Copy(model)
     each_time = max(min(small, _TIMES * small // (model.horizon or 1)), 1)
     if isinstance(model, HasSmallerCopy):
-        if _fits((copy := Copy(*model.smaller_copy(each_time))).model, small):
+        if fits((copy := Copy(*model.smaller_copy(each_time))).model, small):
             return copy
     elif (cut := _truncated(model, each_time)) is not None:
         return cut

@@ -1,13 +1,14 @@
 """An approximation beside the exact answer."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from lpadp.alp.solution import AlpSolution
 from lpadp.formats.policies import action_texts, state_texts
+from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, whole_number
@@ -19,6 +20,8 @@ from lpadp.study.audit import TOLERANCE, Audit, audit
 from lpadp.study.auto import ROUTES
 from lpadp.study.copies import Copy, listable_copy
 from lpadp.study.solve import methods_for, solve
+
+_SAMPLED = 400
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,20 @@ class Mistake:
     """Expected and discounted or, under average cost, the share of the steps."""
     loss: float
     """visits × regret: this decision's part of the gap."""
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorSample:
+    """Figures for some states, in the user's sense. A small model has them for all its states.
+
+    They are the most visited states, the one with the largest error, and evenly spaced others.
+    """
+
+    optimal: FloatArray
+    error: FloatArray
+    """The approximate value less the optimal one."""
+    visits: FloatArray
+    is_wrong: BoolArray
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -61,6 +78,7 @@ class Validation:
     """The costliest first."""
     bounds: tuple[theory.BoundCheck, ...]
     notes: tuple[str, ...]
+    sample: ErrorSample = field(compare=False)
 
     @property
     def relative_gap(self) -> float:
@@ -119,7 +137,18 @@ def _mistakes(found: Audit, count: int) -> tuple[Mistake, ...]:
     return tuple(sorted(mistakes, key=lambda each: (-each.loss, -each.regret))[:count])
 
 
-def _own_criterion(model: Model, solution: Solution) -> Criterion:
+def _sample(own: Audit, weighed: Audit) -> ErrorSample:
+    """Values and errors are those of `own`, and visits and decisions those of `weighed`."""
+    optimal = own.model.sign * np.concatenate([stage.optimal for stage in own.stages])
+    error = own.model.sign * np.concatenate([stage.error for stage in own.stages])
+    visits = np.concatenate([stage.visits for stage in weighed.stages])
+    spaced = np.arange(0, len(error), len(error) // (_SAMPLED + 1) + 1)
+    rows = np.union1d(np.argsort(-visits)[:_SAMPLED], np.append(spaced, np.abs(error).argmax()))
+    is_wrong = np.concatenate(_wrong(weighed))
+    return ErrorSample(optimal[rows], error[rows], visits[rows], is_wrong[rows])
+
+
+def own_criterion(model: Model, solution: Solution) -> Criterion:
     """What the values approximate: the solution's `criterion`, or what its policy is greedy for."""
     if isinstance(stated := getattr(solution, "criterion", None), Criterion):
         return stated
@@ -146,7 +175,8 @@ def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solu
         options = {"basis": solution.basis, "discount": discount if discount < 1 else None}
     budget.report("Solving the smaller copy", solution.method)
     try:
-        limit = None if math.isinf(budget.remaining) else budget.remaining + 1e-9
+        # Some methods use all the time that they get, and the exact solve comes after.
+        limit = None if budget.is_unlimited else budget.remaining / 2 + 1e-9
         return solve(copy.model, method, time_limit=limit, seed=seed, **options)
     except (InputError, SolveError) as error:
         raise type(error)(
@@ -202,7 +232,7 @@ def validate(
     copy = listable_copy(model, max_states)
     if copy.description is not None:
         solution = _for_copy(copy, solution, budget, seed)
-    criterion = _own_criterion(copy.model, solution)
+    criterion = own_criterion(copy.model, solution)
     if criterion.horizon != model.horizon:
         raise InputError(f"the solution is {criterion}, but the model is {model.criterion}")
 
@@ -233,4 +263,5 @@ def validate(
         mistakes=_mistakes(found, mistakes),
         bounds=tuple(bounds),
         notes=_notes(copy, found, criterion),
+        sample=_sample(own, weighed),
     )

@@ -1,0 +1,211 @@
+"""A study's results as one HTML page."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+from lpadp.exact.result import ExactSolution
+from lpadp.mdp.bound import Bound
+from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.errors import InputError, LpadpError, TooLargeError
+from lpadp.mdp.extras import require_extra
+from lpadp.mdp.factored import FactoredModel
+from lpadp.mdp.files import PathLike, check_writable
+from lpadp.mdp.model import Model, require_model
+from lpadp.mdp.policy import heuristics_of
+from lpadp.mdp.solution import Solution
+from lpadp.mdp.tabular import TabularMDP
+from lpadp.report import sections
+from lpadp.report.html import Markup, Section, write_page
+from lpadp.report.summary import distinct_names
+from lpadp.report.window import Window
+from lpadp.study.compare import Comparison, compare
+from lpadp.study.copies import fits
+from lpadp.study.validate import Validation, validate
+
+_SECONDS = 3.0
+"""For each of the comparison and the validation that a page makes for itself."""
+_STATES, _PYTHON_STATES, _FACTORED_STATES, _TABLE_ENTRIES = 20_000, 3_000, 1_024, 2_000_000
+
+Solutions = Solution | Iterable[Solution] | Mapping[str, Solution]
+
+
+def _by_name(solutions: Solutions) -> dict[str, Solution]:
+    given = solutions.values() if isinstance(solutions, Mapping) else solutions
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(each, Solution) for each in listed):
+        raise InputError("write_report takes a path, then a Solution, or a list or dict of them")
+    names = solutions if isinstance(solutions, Mapping) else (each.method for each in listed)
+    return dict(zip(distinct_names(map(str, names)), listed, strict=True))
+
+
+def _shared_model(model: Model | None, solutions: Mapping[str, Solution]) -> Model:
+    if model is None:
+        if not solutions:
+            raise InputError("a report with no solution needs model=")
+        model = next(iter(solutions.values())).model
+    require_model(model)
+    for name, each in solutions.items():
+        if not model.same_dynamics(each.model) or each.model.criterion != model.criterion:
+            raise InputError(
+                f"a report is about one model, but {name} was found for another, {each.model!r}; "
+                "solve the same model object each time"
+            )
+    return model
+
+
+def _tightest(model: Model, solutions: Iterable[Solution], own: Bound | None) -> Bound | None:
+    bounds = [Bound(s.bound, s.proof or s.method) for s in solutions if s.bound is not None]
+    bounds += [] if own is None else [own]
+    return max(bounds, key=lambda bound: model.sign * bound.value, default=None)
+
+
+def _quick_states(model: Model) -> int:
+    """How many states an exact solve gets through in a moment."""
+    if isinstance(model, FactoredModel):  # Every state can lead to every other.
+        return _FACTORED_STATES
+    return _STATES if model.parallel else _PYTHON_STATES
+
+
+def _is_quick(model: Model) -> bool:
+    if isinstance(model, TabularMDP):
+        return (
+            len(model.rows.entries) * (model.horizon or 1) <= _TABLE_ENTRIES
+            and model.state_count <= 5 * _STATES
+        )
+    return model.lists_actions and fits(model, _quick_states(model))
+
+
+def _require_values(solution: Solution) -> None:
+    """A heuristic's values come from an exact evaluation, which may be far from quick."""
+    if solution.method == "heuristics" and not _is_quick(solution.model):
+        raise InputError("the policy is a heuristic, with no value function")
+
+
+def _quick_comparison(model: Model, solutions: Mapping[str, Solution], seed: int) -> Comparison:
+    rules = heuristics_of(model)
+    policies = dict(
+        zip(
+            distinct_names([*solutions, *rules]),
+            [*solutions.values(), *rules.values()],
+            strict=True,
+        )
+    )
+    if not policies:
+        raise InputError("there is no policy to measure")
+    share = _SECONDS / len(policies)
+    return compare(
+        model, policies, 0.02, seed, loser_precision=0.05, exact=_is_quick(model), time_limit=share
+    )
+
+
+def _quick_validation(solution: Solution, seed: int) -> Validation:
+    model = solution.model
+    if solution.status == "interrupted":
+        raise InputError("the solve was interrupted")
+    if isinstance(solution, ExactSolution) and solution.status == "solved":
+        raise InputError("this solution comes from exact DP itself")
+    if not model.lists_actions:
+        raise InputError("exact DP needs every action and its probabilities")
+    _require_values(solution)
+    try:
+        if isinstance(model, TabularMDP) and not _is_quick(model):
+            raise TooLargeError
+        most = _quick_states(model)
+        return validate(model, solution, max_states=most, time_limit=_SECONDS, seed=seed)
+    except TooLargeError:
+        raise InputError("the model is too large for a quick exact solve; try validate") from None
+
+
+class _Builder:
+    """Gathers sections. Neither a failure in one nor Ctrl-C loses the others."""
+
+    def __init__(self, progress: ProgressCallback | None) -> None:
+        self._budget, self._is_interrupted = Budget(None, progress), False
+        self._sections: list[Section] = []
+        self._reasons: list[str | Markup] = []
+
+    def add(self, title: str, make: Callable[[], sections.Parts], *opening: str) -> None:
+        reason = "the report was interrupted"
+        try:
+            if not self._is_interrupted:
+                self._budget.report("Drawing the report", title)
+                self._sections.append(Section(title, [*opening, *make()]))
+                return
+        except KeyboardInterrupt:
+            self._is_interrupted = True
+        except LpadpError as error:
+            reason = str(error)
+        except Exception as error:
+            reason = f"this failed with {type(error).__name__}: {error}"
+        self._reasons.append(f"{title}: {reason}.")
+
+    def sections(self) -> list[Section]:
+        return self._sections + [Section("Left out", self._reasons)] * bool(self._reasons)
+
+
+def write_report(
+    path: PathLike,
+    solutions: Solutions,
+    comparison: Comparison | None = None,
+    validation: Validation | bool | None = None,
+    *,
+    model: Model | None = None,
+    bound: Bound | None = None,
+    title: str | None = None,
+    seed: int = 0,
+    progress: ProgressCallback | None = None,
+) -> None:
+    """Write one self-contained HTML page about a solution, or a list or dict of them.
+
+    With no `comparison`, they are measured briefly beside the model's heuristics. With no
+    `validation`, the best is set beside exact DP if that is quick; False leaves that out.
+    `bound` adds one from `lpadp.bound`. `model` is needed only where there is no solution.
+    """
+    require_extra("matplotlib")
+    check_writable(path)
+    named = _by_name(solutions)
+    subject = _shared_model(model, named)
+    if not isinstance(comparison, Comparison | None):
+        raise InputError(f"comparison must come from compare, not be a {type(comparison).__name__}")
+    if not isinstance(validation, Validation | bool | None):
+        raise InputError(
+            f"validation must come from validate, not be a {type(validation).__name__}"
+        )
+    if not isinstance(bound, Bound | None):
+        raise InputError(f"bound must come from lpadp.bound, not be a {type(bound).__name__}")
+
+    def policies() -> sections.Parts:
+        nonlocal comparison
+        comparison = comparison or _quick_comparison(subject, named, seed)
+        return sections.policies(subject, comparison, _tightest(subject, named.values(), bound))
+
+    builder = _Builder(progress)
+    if named:
+        builder.add("Solves", lambda: sections.solves(named))
+    builder.add("Policies", policies)
+    best = next((name for name in [*(comparison or ()), *named] if name in named), None)
+    builder.add("Network", lambda: sections.network(subject if best is None else named[best]))
+    if best is not None:
+        solution, window = named[best], Window(named[best])
+        whose = [f"This is for {best}."] * (
+            len(named) > 1 or bool(comparison and comparison.best != best)
+        )
+
+        def values() -> sections.Parts:
+            _require_values(solution)
+            return sections.values(window)
+
+        builder.add("Switching regions", functools.partial(sections.regions, window), *whose)
+        builder.add("Value function", values, *whose)
+        builder.add("Convergence", lambda: sections.convergence(named))
+    if isinstance(validation, Validation):
+        builder.add("Errors against exact DP", lambda: sections.errors(validation))
+    elif best is not None and validation is not False:
+        builder.add(
+            "Errors against exact DP",
+            lambda: sections.errors(_quick_validation(solution, seed)),
+            *whose,
+        )
+    goal = "Least" if subject.sense == "min" else "Most"
+    subtitle = f"{goal} {subject.payoff} {subject.criterion}"
+    write_page(path, subject.name if title is None else title, builder.sections(), subtitle)

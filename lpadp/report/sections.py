@@ -1,0 +1,124 @@
+"""The sections of a report. One that does not apply raises an error that says why."""
+
+import functools
+from collections.abc import Iterator, Mapping
+
+from lpadp.formats.policies import policy_table
+from lpadp.mdp.bound import Bound
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.model import Model
+from lpadp.mdp.solution import Solution
+from lpadp.mdp.tabular import TabularMDP
+from lpadp.report import results, summary
+from lpadp.report.html import Markup, figure, table
+from lpadp.report.network import drawing_of
+from lpadp.report.regions import Regions, parts_by_variety
+from lpadp.report.validation import bound_rows, mistake_rows
+from lpadp.report.values import Slices, by_spread
+from lpadp.report.visits import is_fixed
+from lpadp.report.window import Window
+from lpadp.study.compare import Comparison
+from lpadp.study.validate import Validation, own_criterion
+
+Parts = Iterator[str | Markup]
+
+_MOST_PANELS, _MOST_ROWS, _MOST_TRACE_ROWS = 8, 500, 50
+
+
+def solves(solutions: Mapping[str, Solution]) -> Parts:
+    for name, solution in solutions.items():
+        yield "; ".join(summary.solution_lines(solution, name)) + "."
+
+
+def policies(model: Model, comparison: Comparison, bound: Bound | None) -> Parts:
+    best = comparison.best
+    if best is not None:
+        yield f"The best policy here is {best}, with a {model.payoff} of {comparison[best]}."
+    if bound is None:
+        yield "No bound on the optimum was proved."
+    else:
+        proof = f" ({bound.proof})" * bool(bound.proof)
+        claim = f"No policy does better than the proved bound{proof} of {bound.value:.7g}."
+        if best and (share := summary.gap_share(model, bound.value, comparison[best])) is not None:
+            claim += f" The gap is at most {summary.share_text(share, comparison[best])}."
+        yield claim
+    is_simulated = any(estimate.steps for estimate in comparison.values())
+    caption = "Bars and ± are 95% intervals, from simulation on fresh random numbers."
+    if not all(estimate.converged for estimate in comparison.values()):
+        caption += " A hollow dot did not reach the precision asked for."
+    payoff = f"{model.payoff} {model.criterion}"
+    yield figure(
+        functools.partial(results.plot_policies, comparison, bound=bound, payoff=payoff),
+        caption if is_simulated or best is None else "These figures are exact.",
+        results.policies_size(comparison),
+    )
+    headings = ["policy", model.payoff, *["worse than the best by"] * bool(comparison.gaps)]
+    rows = ([name, estimate, comparison.gaps.get(name)] for name, estimate in comparison.items())
+    yield table(headings, (row[: len(headings)] for row in rows))
+
+
+def network(subject: Model | Solution) -> Parts:
+    drawing = drawing_of(subject)
+    yield figure(drawing.draw, drawing.caption, drawing.size)
+    if drawing.table is not None:
+        yield table(*drawing.table, folded="The network as a table")
+
+
+def convergence(solutions: Mapping[str, Solution]) -> Parts:
+    traces = [(name, trace) for name, each in solutions.items() for trace in each.history]
+    if not traces:
+        raise InputError("no solve recorded its rounds")
+    for name, trace in traces:
+        if len(trace.figures) > 1:
+            yield figure(functools.partial(results.draw_trace, trace), f"{name}: {trace.name}.")
+    for name, trace in traces:
+        rows = list(zip(trace.seconds, trace.figures, strict=True))
+        if len(rows) == 1:
+            yield f"{name} recorded one {trace.name}: {rows[0][1]:.6g}. {results.caveat(trace)}"
+        else:
+            thinned = [*rows[: -1 : len(rows) // _MOST_TRACE_ROWS + 1], rows[-1]]
+            yield table(["seconds", trace.name], thinned, folded=f"The figures for {name}")
+
+
+def values(window: Window) -> Parts:
+    model, order = window.solution.model, by_spread(window)
+    alongs = [c for c in order if c < model.dimension][:2]
+    slices = [Slices.of(window, along, None) for along in alongs]
+    criterion = own_criterion(model, window.solution)
+    relative = ", so only their differences matter" * (criterion.kind == "average")
+    yield f"These values are for {model.payoff}s {criterion}{relative}."
+    for each in slices:
+        yield figure(each.draw, f"The value, by {window.names[each.x]}.")
+    for each in slices:
+        yield table(*each.table(), folded=f"The values by {window.names[each.x]}")
+
+
+def regions(window: Window) -> Parts:
+    solution, model = window.solution, window.solution.model
+    parts = sorted(parts_by_variety(solution)[:_MOST_PANELS])
+    if len(parts) < model.parts:
+        yield f"These are the {len(parts)} of {model.parts} parts whose choices vary most."
+    panels = [Regions.of(window, part) for part in parts]
+    if not panels[0].is_slice:
+        yield "Each cell shows the choice made most often there in a short simulation."
+    if any(panel.has_blanks for panel in panels):
+        yield "Blank cells were not visited or solved."
+    for panel in panels:
+        yield figure(panel.draw, panel.caption)
+    is_short = isinstance(model, TabularMDP) and model.state_count <= _MOST_ROWS
+    if is_short and is_fixed(solution) and model.horizon is None:
+        columns = policy_table(solution)
+        yield table(list(columns), zip(*columns.values(), strict=True), "The policy as a table")
+
+
+def errors(validation: Validation) -> Parts:
+    yield from validation.notes
+    shown, count = len(validation.sample.error), validation.states
+    which = "Each dot is a state" if shown == count else f"{shown:,} of {count:,} states"
+    caption = f"{which}. Larger dots are visited more."
+    yield figure(functools.partial(results.plot_errors, validation), caption)
+    yield table([], validation.figures().items())
+    if validation.mistakes:
+        yield table(*mistake_rows(validation), folded="The costliest wrong decisions")
+    verdict = "all hold" if validation.bounds_hold else "SOME FAIL"
+    yield table(*bound_rows(validation), folded=f"The theory's bounds: {verdict}")
