@@ -7,16 +7,15 @@ import typer
 
 import lpadp
 from lpadp.cli import options
-from lpadp.cli.reporting import check_report
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError, positive_number, suggestion
+from lpadp.mdp.extras import require_extra
+from lpadp.mdp.files import check_outputs
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
     from lpadp.mdp.policy import AnyPolicy
     from lpadp.mdp.solution import Solution
-
-_BOUND_SECONDS = 5.0
 
 
 def _read_policies(
@@ -45,10 +44,9 @@ def _read_policies(
 
 
 def _by_label(solved: dict[str, "Solution"]) -> dict[str, "Solution"]:
-    """By the method that made each, or by the name asked for where two share that method."""
-    used = [solution.method for solution in solved.values()]
+    """The automatic choice goes by the method that it chose, unless that was asked for too."""
     return {
-        name if used.count(solution.method) > 1 else solution.method: solution
+        solution.method if name == "auto" and solution.method not in solved else name: solution
         for name, solution in solved.items()
     }
 
@@ -75,7 +73,9 @@ def compare(
     """Measure methods, heuristics and saved solutions on common random numbers."""
     with working() as progress:
         positive_number("precision", precision, below=1)
-        check_report(report, instance, *names or ())
+        check_outputs({"--report": report}, [instance, *(names or ())])
+        if report is not None:
+            require_extra("matplotlib")
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.report import summary
 
@@ -92,11 +92,8 @@ def compare(
         )
         if report is not None:
             is_stopped = any(estimate.interrupted for estimate in comparison.values())
-            bound = (
-                None
-                if is_stopped
-                else lpadp.bound(model, time_limit=_BOUND_SECONDS, progress=progress)
-            )
+            has_bound = any(solution.bound is not None for solution in solutions.values())
+            bound = None if is_stopped or has_bound else lpadp.bound(model, progress=progress)
             lpadp.write_report(
                 report,
                 solutions,

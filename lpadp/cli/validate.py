@@ -6,8 +6,9 @@ import typer
 
 import lpadp
 from lpadp.cli import options
-from lpadp.cli.reporting import check_report
 from lpadp.cli.terminal import show, show_json, working
+from lpadp.mdp.extras import require_extra
+from lpadp.mdp.files import check_outputs
 
 
 def validate(
@@ -27,7 +28,9 @@ def validate(
 ) -> None:
     """Set an approximation beside the exact answer."""
     with working() as progress:
-        check_report(report, instance)
+        check_outputs({"--report": report}, [instance])
+        if report is not None:
+            require_extra("matplotlib")
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.mdp.methods import own_methods
         from lpadp.report import summary, validation

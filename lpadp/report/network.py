@@ -16,7 +16,7 @@ from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.report import stations
 from lpadp.report.axes import BLUE, GREY, SIZE, axes, label
-from lpadp.report.structure import HasGraph, HasLegs, HasMachines, HasQueues, Routing, names_of
+from lpadp.report.structure import HasGraph, HasLegs, HasMachines, HasQueues, Routing
 from lpadp.report.visits import is_fixed
 
 if TYPE_CHECKING:
@@ -156,9 +156,9 @@ def _of_legs(model: HasLegs, legs: list[str]) -> Drawing:
     return _of_graph(graph, caption, (["leg", "seats", "expected requests"], rows))
 
 
-def _of_machines(model: HasMachines) -> Drawing:
+def _of_machines(model: HasMachines, names: list[str]) -> Drawing:
     graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_nodes_from((m, {"label": str(name)}) for m, name in enumerate(model.machines))
+    graph.add_nodes_from((m, {"label": name}) for m, name in enumerate(names))
     graph.add_edges_from((n, m) for m, near in enumerate(model.neighbours) for n in near)
     is_mutual = all(graph.has_edge(b, a) for a, b in graph.edges)
     caption = "The machines, and the links along which a failure spreads."
@@ -199,9 +199,9 @@ def drawing_of(subject: Model | Solution) -> Drawing:
     if isinstance(model, HasQueues):
         return _of_queues(model.topology)
     if isinstance(model, HasLegs):
-        return _of_legs(model, list(names_of(model).coordinates))
+        return _of_legs(model, list(model.coordinate_names))
     if isinstance(model, HasMachines):
-        return _of_machines(model)
+        return _of_machines(model, list(model.coordinate_names))
     if isinstance(model, TabularMDP):
         return _of_table(model, solution)
     raise InputError(f"{model.name} has no network to draw")

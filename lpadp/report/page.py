@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 
-from lpadp.exact.result import ExactSolution
+from lpadp.improvement.solve import PolicyCost
 from lpadp.mdp.bound import Bound
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, LpadpError, TooLargeError
@@ -22,8 +22,8 @@ from lpadp.study.compare import Comparison, compare
 from lpadp.study.copies import fits
 from lpadp.study.validate import Validation, validate
 
-_SECONDS = 3.0
-"""For each of the comparison and the validation that a page makes for itself."""
+_COMPARE_SECONDS, _VALIDATE_SECONDS = 3.0, 5.0
+"""The limits on what a page measures for itself."""
 _STATES, _PYTHON_STATES, _FACTORED_STATES, _TABLE_ENTRIES = 20_000, 3_000, 1_024, 2_000_000
 
 Solutions = Solution | Iterable[Solution] | Mapping[str, Solution]
@@ -54,7 +54,9 @@ def _shared_model(model: Model | None, solutions: Mapping[str, Solution]) -> Mod
 
 
 def _tightest(model: Model, solutions: Iterable[Solution], own: Bound | None) -> Bound | None:
-    bounds = [Bound(s.bound, s.proof or s.method) for s in solutions if s.bound is not None]
+    """A bound that holds only within a solution's budgets does not bind the other policies."""
+    free = (each for each in solutions if each.prices is None)
+    bounds = [Bound(s.bound, s.proof or s.method) for s in free if s.bound is not None]
     bounds += [] if own is None else [own]
     return max(bounds, key=lambda bound: model.sign * bound.value, default=None)
 
@@ -77,7 +79,7 @@ def _is_quick(model: Model) -> bool:
 
 def _require_values(solution: Solution) -> None:
     """A heuristic's values come from an exact evaluation, which may be far from quick."""
-    if solution.method == "heuristics" and not _is_quick(solution.model):
+    if isinstance(solution.value, PolicyCost) and not _is_quick(solution.model):
         raise InputError("the policy is a heuristic, with no value function")
 
 
@@ -92,7 +94,7 @@ def _quick_comparison(model: Model, solutions: Mapping[str, Solution], seed: int
     )
     if not policies:
         raise InputError("there is no policy to measure")
-    share = _SECONDS / len(policies)
+    share = _COMPARE_SECONDS / len(policies)
     return compare(
         model, policies, 0.02, seed, loser_precision=0.05, exact=_is_quick(model), time_limit=share
     )
@@ -102,8 +104,10 @@ def _quick_validation(solution: Solution, seed: int) -> Validation:
     model = solution.model
     if solution.status == "interrupted":
         raise InputError("the solve was interrupted")
-    if isinstance(solution, ExactSolution) and solution.status == "solved":
+    if solution.method == "exact" and solution.status == "solved":
         raise InputError("this solution comes from exact DP itself")
+    if solution.prices is not None:
+        raise InputError("exact DP would ignore this solution's budgets")
     if not model.lists_actions:
         raise InputError("exact DP needs every action and its probabilities")
     _require_values(solution)
@@ -111,7 +115,7 @@ def _quick_validation(solution: Solution, seed: int) -> Validation:
         if isinstance(model, TabularMDP) and not _is_quick(model):
             raise TooLargeError
         most = _quick_states(model)
-        return validate(model, solution, max_states=most, time_limit=_SECONDS, seed=seed)
+        return validate(model, solution, max_states=most, time_limit=_VALIDATE_SECONDS, seed=seed)
     except TooLargeError:
         raise InputError("the model is too large for a quick exact solve; try validate") from None
 

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.report.axes import BLUE, COLOURS, axes, label, legend
-from lpadp.report.structure import choices, names_of
+from lpadp.report.structure import concerns, part_title
 from lpadp.report.visits import Points, ask, is_fixed, visits
 from lpadp.report.window import Coordinate, Limits, Window, position
 
@@ -23,9 +24,14 @@ _NOTHING, _OTHER = ("idle", "wait", "refuse"), "any other"
 _PALE, _DARK = "#d5dae1", "#374151"
 
 
+def _options(model: Model, part: int, actions: IntArray) -> IntArray:
+    """The part's entries of each action."""
+    return np.split(actions.reshape(len(actions), -1).astype(np.int64), model.parts, axis=1)[part]
+
+
 def _kinds(solution: Solution, part: int) -> IntArray:
     """A number for the part's choice at each visit."""
-    own = np.split(visits(solution).actions, solution.model.parts, axis=1)[part]
+    own = _options(solution.model, part, visits(solution).actions)
     return np.unique(own, axis=0, return_inverse=True)[1].ravel()
 
 
@@ -38,16 +44,16 @@ def parts_by_variety(solution: Solution) -> list[int]:
 def _by_influence(window: Window, part: int) -> list[int]:
     """The coordinates that the part acts on, then the time, then the others.
 
-    Within those, first come the ones whose variance the part's choice explains best.
+    Within those, flags come last, and first the ones whose variance the choice explains best.
     """
     model, kinds = window.solution.model, _kinds(window.solution, part)
     centred = window.seen - window.seen.mean(axis=0)
     explained = [(np.bincount(kinds, c) ** 2 / np.bincount(kinds)).sum() for c in centred.T]
     shares = np.array(explained) / np.maximum((centred**2).sum(axis=0), 1e-300)
-    own = concerns[part] if (concerns := names_of(model).concerns) else ()
+    own, is_flag = concerns(model, part), [len(np.unique(c)) <= 2 for c in centred.T]
     return sorted(
         range(len(window.names)),
-        key=lambda c: (c not in own, bool(own) and c != model.dimension, -shares[c]),
+        key=lambda c: (c not in own, bool(own) and c != model.dimension, is_flag[c], -shares[c]),
     )
 
 
@@ -92,15 +98,16 @@ class Regions:
             raise InputError(
                 "this policy remembers or draws, so a state does not settle its action"
             )
-        most = _LEVELS if is_slice and model.lists_actions else _COARSE_LEVELS
+        most = (_LEVELS if is_slice else _LEVELS // 2) if model.lists_actions else _COARSE_LEVELS
         levels = {} if across is None else {across: window.levels(across, most, ylim)}
         levels[along] = window.levels(along, most if levels else 4 * most, xlim)
         points, actions = window.seen, visits(solution).actions
         if is_slice:
             answered, actions = ask(model, solution.policy, points := window.grid(levels))
             points = points[answered]
-        texts, quantities = choices(model, part, points[:, :-1], actions)
-        words, figures = _vocabulary(texts, quantities, is_line=across is None)
+        options = _options(model, part, actions)
+        texts = model.option_texts(points[:, :-1], options)
+        words, figures = _vocabulary(texts, options[:, 0].tolist(), is_line=across is None)
         picks = np.full([len(each) for each in levels.values()], np.nan)
         tally = Counter(zip(_cells(points, levels).tolist(), figures, strict=True))
         for (cell, figure), _ in reversed(tally.most_common()):
@@ -114,14 +121,14 @@ class Regions:
 
     @property
     def caption(self) -> str:
-        part = names_of(self.window.solution.model).parts[self.part]
+        part = part_title(self.window.solution.model, self.part)
         shown = " and ".join(self.window.names[c] for c in reversed(self.levels))
         return f"The choice{f' for {part}' * (self.window.solution.model.parts > 1)}, by {shown}."
 
     def draw(self, ax: "Axes") -> None:
         window, title = (
             self.window,
-            label(names_of(self.window.solution.model).parts[self.part], 40),
+            label(part_title(self.window.solution.model, self.part), 40),
         )
         for axis, (coordinate, levels) in zip(
             (ax.xaxis, ax.yaxis), reversed(self.levels.items()), strict=False
@@ -169,12 +176,9 @@ class Regions:
             ax.figure.colorbar(image, ax=ax, label=title, ticks=MaxNLocator(integer=True))
             return
         bright = iter(COLOURS)
-        colours = [
-            _PALE
-            if word in _NOTHING[:1] or (place == 0 and word in _NOTHING)
-            else next(bright, _DARK)
-            for place, word in enumerate(self.words)
-        ]
+        colours = [next(bright, _DARK) for _ in self.words]
+        if self.words[0] in _NOTHING:
+            colours = [_PALE, *colours[:-1]]
         image.set(cmap=ListedColormap(colours), clim=(-0.5, len(colours) - 0.5))
         patches = [Patch(color=colour) for colour in colours]
         columns = min(max(42 // (min(max(map(len, self.words)), 28) + 4), 1), 5)
@@ -182,15 +186,14 @@ class Regions:
         legend(ax, patches, self.words, ncols=columns, columnspacing=1, handlelength=1, **style)
 
 
-def _vocabulary(
-    texts: list[str], quantities: IntArray | None, is_line: bool
-) -> tuple[list[str], list[int]]:
+def _vocabulary(texts: list[str], numbers: list[int], is_line: bool) -> tuple[list[str], list[int]]:
     """The words to show and each choice's position among them, or else no words and quantities."""
     counts = Counter(texts)
-    if quantities is not None and (is_line or len(counts) > len(COLOURS) // 2):
-        return [], quantities.tolist()
+    if texts == list(map(str, numbers)) and (is_line or len(counts) > len(COLOURS) // 2):
+        return [], numbers
     kept = [word for word, _ in counts.most_common(_MOST_TICKS if is_line else len(COLOURS))]
-    words = sorted(kept, key=lambda word: (word not in _NOTHING, len(word), word))
+    number_of = dict(zip(texts, numbers, strict=True))
+    words = sorted(kept, key=lambda word: (word not in _NOTHING, number_of[word], word))
     places = {word: place for place, word in enumerate(words)}
     return words + [_OTHER] * (len(kept) < len(counts)), [places.get(t, len(kept)) for t in texts]
 
@@ -214,12 +217,7 @@ def plot_regions(
     """
     number = parts_by_variety(solution)[0]
     if part is not None:
-        parts = names_of(solution.model).parts
-        number = position(
-            "part",
-            f"server {part}" if f"server {part}" in parts and isinstance(part, str) else part,
-            parts,
-        )
+        number = position("part", part, list(solution.model.part_names))
     regions = Regions.of(Window(solution, at, t), number, x, y, xlim, ylim)
     regions.draw(ax := axes(ax))
     return ax

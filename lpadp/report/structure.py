@@ -1,15 +1,11 @@
-"""What a model tells about itself, through optional protocols: its network and its names."""
+"""What a model tells about itself, through optional protocols, for drawing it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from lpadp.formats.policies import action_texts
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.model import Model
-from lpadp.mdp.tabular import TabularMDP
 
 if TYPE_CHECKING:
     import networkx
@@ -45,14 +41,7 @@ class HasLegs(Protocol):
 
 @runtime_checkable
 class HasMachines(Protocol):
-    machines: list[Any]
     neighbours: list[list[int]]
-
-
-@runtime_checkable
-class HasOrders(Protocol):
-    lead_time: int
-    max_order: int
 
 
 @runtime_checkable
@@ -61,56 +50,15 @@ class HasGraph(Protocol):
         """The network to draw. A node may have a `label` and a `pos`, and an edge a `label`."""
 
 
-@dataclass(frozen=True)
-class Names:
-    """The words for a model's coordinates, for the parts of its decision, and for their choices."""
-
-    coordinates: Sequence[str]
-    parts: Sequence[str] = ("action",)
-    choice: Callable[[int], str] | None = None
-    """The word for a part's choice, where that is not just its number."""
-    concerns: Sequence[Sequence[int]] = ()
-    """For each part, the coordinates that it acts on."""
-
-
-def names_of(model: Model) -> Names:
+def concerns(model: Model, part: int) -> list[int]:
+    """The coordinates that a part of the decision acts on, where the model tells."""
     if isinstance(model, HasQueues):
-        queues, servers = model.topology.names, model.topology.servers
-        return Names(
-            queues,
-            [f"server {server}" for server in servers],
-            lambda queue: "idle" if queue < 0 else f"serve {queues[queue]}",
-            list(servers.values()),
-        )
+        return list(model.topology.servers.values())[part]
     if isinstance(model, HasLegs):
-        legs = [f"leg {leg}" for leg in range(model.dimension)]
-        used = [np.flatnonzero(column).tolist() for column in model.incidence.T]
-        routes = [" + ".join(legs[leg] for leg in each) for each in used]
-        parts = [f"{route} at {fare:g}" for route, fare in zip(routes, model.fares, strict=True)]
-        return Names(legs, parts, ("refuse", "accept").__getitem__, used)
-    if isinstance(model, HasMachines):
-        machines = [f"machine {machine}" for machine in model.machines]
-        return Names(machines, choice=lambda m: "wait" if m < 0 else f"reboot {machines[m]}")
-    if isinstance(model, HasOrders):
-        due = [f"due in {wait}" for wait in range(1, model.lead_time)]
-        return Names(["on hand", *due], ["order"])
-    coordinates = [f"state[{i}]" for i in range(model.dimension)]
-    parts = [f"part {part}" for part in range(model.parts)]
-    return Names(
-        coordinates if model.dimension > 1 else ["state"], parts if model.parts > 1 else ["action"]
-    )
+        return [int(leg) for leg in np.flatnonzero(model.incidence[:, part])]
+    return []
 
 
-def choices(
-    model: Model, part: int, states: IntArray, actions: IntArray
-) -> tuple[list[str], IntArray | None]:
-    """The word for the part's choice in each state, and its number if it is just a quantity."""
-    own = np.split(np.reshape(actions, (len(states), -1)).astype(np.int64), model.parts, 1)[part]
-    if (word := names_of(model).choice) is not None:
-        return list(map(word, own[:, 0].tolist())), None
-    if own.shape[1] > 1:
-        return [str(tuple(row)) for row in own.tolist()], None
-    if isinstance(model, TabularMDP):
-        texts = action_texts(model, states, own)
-        return texts, own[:, 0] if texts == list(map(str, own[:, 0].tolist())) else None
-    return list(map(str, own[:, 0].tolist())), own[:, 0]
+def part_title(model: Model, part: int) -> str:
+    kind = "server " if isinstance(model, HasQueues) else "itinerary " * isinstance(model, HasLegs)
+    return kind + model.part_names[part]

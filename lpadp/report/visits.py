@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from lpadp.mdp.arrays import BoolArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.enumeration import next_states, reachable_states
-from lpadp.mdp.errors import InputError, SolveError
+from lpadp.mdp.errors import InputError, LpadpError, SolveError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledPolicy, PolicyWithMemory
+from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution
 from lpadp.simulation.replications import Replications, runs_compiled
 
@@ -70,16 +71,21 @@ def visits(solution: Solution) -> Visits:
         model, budget = solution.model, Budget(_SECONDS)
         count = _RUNS if model.lists_actions else _SLOW_RUNS
         runs = Replications(model, solution.policy, generator(0, "plotted visits"), count)
-        points, actions = [], []
+        points, actions, costs = [], [], []
         for t in _times(solution):
             while runs.t < t and not budget.spent:
                 runs.advance(t)
             time = np.full(count, runs.t if model.horizon else 0)
             points.append(np.column_stack([runs.states, time]))
-            actions.append(runs.actions())
+            actions.append(runs.actions().copy())
+            costs.append(runs.costs.copy())
             if budget.spent:
                 break
-        _KEPT[solution] = Visits(np.concatenate(points), np.concatenate(actions))
+        spent = np.array(costs)
+        # A run that has earned or paid, and then never does again, has most likely ended.
+        may_end = model.criterion.kind == "total" or isinstance(model, SampledModel)
+        going = ~(may_end & (spent == spent[-1]) & (spent != 0)).ravel()
+        _KEPT[solution] = Visits(np.concatenate(points)[going], np.concatenate(actions)[going])
     return _KEPT[solution]
 
 
@@ -103,10 +109,12 @@ def ask(model: Model, function: Callable[..., Any], points: Points) -> tuple[Boo
     """Which points a policy or a value function answers for, and those answers.
 
     An exact solution refuses a state that the start does not lead to, and the rest of its batch
-    with it, so a refused batch is halved. Batches start small, in case each answer is slow.
+    with it, so a refused batch is halved. Where answers may be slow, batches are small.
     """
     answers: dict[int, Any] = {}
-    budget, refusal = Budget(2 * _SECONDS), InputError("no state lies in this range")
+    refusal: LpadpError = InputError("no state lies in this range")
+    function(model.start[None])  # One that knows no state at all need not be asked about each.
+    budget = Budget(2 * _SECONDS)
     for t in np.unique(points[:, -1]).astype(int).tolist():
         call = functools.partial(function, t=t) if model.horizon else function
         rows = np.flatnonzero(points[:, -1] == t)
@@ -117,7 +125,7 @@ def ask(model: Model, function: Callable[..., Any], points: Points) -> tuple[Boo
             batch = waiting.pop()
             try:
                 answers |= zip(batch.tolist(), np.asarray(call(points[batch, :-1])), strict=True)
-            except InputError as error:
+            except LpadpError as error:
                 refusal = error
                 waiting += np.array_split(batch, 2) if len(batch) > 1 else []
     if not answers:

@@ -18,7 +18,6 @@ from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.report.axes import label
-from lpadp.report.structure import names_of
 from lpadp.report.visits import Points, reachable, visits
 
 if TYPE_CHECKING:
@@ -28,6 +27,8 @@ Coordinate = int | str
 Limits = tuple[float, float]
 
 _LEAST_SPAN, _WHOLE_SPAN, _NAMED_TICKS, _HELD_SHOWN = 10, 40, 24, 3
+_DENSE_SHARE = 0.05
+"""With fewer states than this in the box around them, a slice would be mostly blank."""
 
 
 def position(what: str, given: Coordinate, names: Sequence[str]) -> int:
@@ -56,7 +57,7 @@ class Window:
     @cached_property
     def names(self) -> list[str]:
         model = self.solution.model
-        return [*names_of(model).coordinates, *["t"] * ((model.horizon or 1) > 1)]
+        return [*model.coordinate_names, *["t"] * ((model.horizon or 1) > 1)]
 
     @cached_property
     def anchor(self) -> Points:
@@ -89,7 +90,9 @@ class Window:
         if self.at is not None or not self._has_gaps:
             return True
         is_flat = len(self.names) <= 2 and self.solution.model.lists_actions
-        return is_flat or self._listed[1]
+        points, is_all = self._listed
+        is_dense = len(points) >= _DENSE_SHARE * np.prod(np.ptp(points, axis=0) + 1.0)
+        return is_flat or (is_all and bool(is_dense))
 
     def pair(
         self, x: Coordinate | None, y: Coordinate | None, ranking: Sequence[int]
@@ -103,6 +106,14 @@ class Window:
         if first is None:
             raise InputError("the state has one coordinate, so give it as x")
         return first, second
+
+    def _edge(self, coordinate: int) -> float:
+        """The last level that is a state, or that a truncated solve did not just extrapolate to."""
+        if (trusted := getattr(self.solution.value, "trusted", None)) is not None:
+            return int(trusted.upper[coordinate])
+        if self._has_gaps and self.at is None:
+            return int(max(self._listed[0][:, coordinate].max(), self.seen[:, coordinate].max()))
+        return math.inf
 
     def levels(self, coordinate: int, most: int, limits: Limits | None = None) -> NDArray[Any]:
         """At most `most` evenly spaced levels, by default over the range of the visits."""
@@ -123,7 +134,7 @@ class Window:
             low, high = distinct.min().item(), np.quantile(distinct, 0.99, method="higher").item()
             if is_whole and self.can_slice:
                 low = least if low - least <= high - low else low
-                high = max(high + (high - low) // 5, low + _LEAST_SPAN)
+                high = min(max(high + (high - low) // 5, low + _LEAST_SPAN), self._edge(coordinate))
         low, high = max(low, least), min(high, greatest)
         if low > high:
             raise InputError(f"{self.names[coordinate]} takes no value within {limits}")
