@@ -26,7 +26,7 @@ def _read_policies(
     from lpadp.study.solve import methods_for
 
     known_rules, known_methods = heuristics_of(model), ["auto", *methods_for(model)]
-    methods, saved, rules = [], {}, {}
+    methods, saved, rules = [], dict[str, "Solution"](), {}
     for name in names or ["auto", *known_rules]:
         if name.casefold() in known_rules:
             rules[name.casefold()] = known_rules[name.casefold()]

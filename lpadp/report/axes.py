@@ -52,3 +52,10 @@ def legend(ax: "Axes", handles: Sequence["Artist"], names: Sequence[object], **s
     box = ax.legend(handles, ["?"] * len(handles), **{"fontsize": "small", **style})
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set_text(label(name))
+
+
+def legend_below(ax: "Axes", handles: Sequence["Artist"], names: Sequence[str]) -> None:
+    """Where it hides nothing, in as many columns as fit."""
+    columns = min(max(48 // (max(len(label(name)) for name in names) + 4), 1), 5)
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
+    legend(ax, handles, names, ncols=columns, columnspacing=1, handlelength=1, **place)

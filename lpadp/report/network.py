@@ -43,7 +43,7 @@ def _check_size(count: int, most: int, what: str) -> None:
 def _places(graph: "nx.Graph[Any]") -> dict[Any, Any]:
     if len(given := nx.get_node_attributes(graph, "pos")) == len(graph):
         return given
-    plain = nx.Graph(graph.edges())
+    plain: nx.Graph[Any] = nx.Graph(graph.edges())
     if len(plain) < len(graph) or not nx.is_connected(plain) or nx.density(plain) > 0.4:
         return dict(nx.circular_layout(graph))
     # From a circle the layout ends with a twist in a grid, so it starts from classical scaling.
@@ -55,15 +55,16 @@ def _places(graph: "nx.Graph[Any]") -> dict[Any, Any]:
     return dict(nx.kamada_kawai_layout(plain, pos=dict(zip(plain, rough + nudges, strict=True))))
 
 
+def _node_text(given: object) -> str:
+    """A list holds lines."""
+    return "\n".join(label(line, 18) for line in (given if isinstance(given, list) else [given]))
+
+
 def _draw_graph(graph: "nx.Graph[Any]", ax: "Axes") -> None:
-    """Nodes may have `label` and `pos`, and edges `label`, `colour` and `width`."""
+    """Nodes may have `pos` and `label`, and edges `label`, `colour` and `width`."""
     places, boxes = _places(graph), {}
     if len(graph) <= _MOST_LABELS:
-        texts = {
-            node: "\n".join(label(line, 18) for line in lines)
-            for node, given in graph.nodes(data="label")
-            for lines in [given if isinstance(given, tuple) else [node if given is None else given]]
-        }
+        texts = {node: _node_text(graph.nodes[node].get("label", node)) for node in graph}
         frame = {"boxstyle": "round,pad=0.35", "facecolor": "white", "edgecolor": BLUE}
         boxes = nx.draw_networkx_labels(graph, places, texts, 8, bbox=frame, clip_on=False, ax=ax)
     else:
@@ -73,15 +74,15 @@ def _draw_graph(graph: "nx.Graph[Any]", ax: "Axes") -> None:
     curve: dict[str, Any] = (
         {"connectionstyle": "arc3,rad=0.15", "node_size": 12} if has_arrows else {}
     )
-    lines = nx.draw_networkx_edges(
+    arrows: dict[str, Any] = curve | {"arrows": has_arrows}
+    lines: Any = nx.draw_networkx_edges(
         graph,
         places,
         [(a, b) for a, b, _ in edges],
         width=[each.get("width", 1.0) for *_, each in edges],
         edge_color=[each.get("colour", GREY) for *_, each in edges],
-        arrows=has_arrows,
         ax=ax,
-        **curve,
+        **arrows,
     )
     if has_arrows and boxes:
         for (a, b, each), arrow in zip(edges, lines, strict=True):
@@ -118,7 +119,7 @@ def _of_queues(topology: Routing) -> Drawing:
         graph = nx.from_numpy_array(topology.routing, create_using=nx.DiGraph)
         for server, queues in topology.servers.items():
             graph.add_nodes_from(
-                (q, {"label": (topology.names[q], f"at {server}")}) for q in queues
+                (q, {"label": [topology.names[q], f"at {server}"]}) for q in queues
             )
         return _of_graph(graph, "The queues, and the routes between them.", table)
     caption = (
@@ -139,7 +140,7 @@ def _of_legs(model: HasLegs, legs: list[str]) -> Drawing:
     graph: nx.Graph[int] = nx.Graph()
     for leg, name in enumerate(legs):
         graph.add_node(
-            leg, label=(name, f"{model.capacities[leg]} seats", f"demand {demand[leg]:.3g}")
+            leg, label=[name, f"{model.capacities[leg]} seats", f"demand {demand[leg]:.3g}"]
         )
     links = np.triu(shared, 1)
     for a, b in np.argwhere(links).tolist():
@@ -180,7 +181,7 @@ def _of_table(model: TabularMDP, solution: Solution | None) -> Drawing:
     actions = np.ravel(solution.policy(states))
     chances = matrix[np.arange(count) * model.action_count + actions].toarray()
     for state, action in enumerate(action_texts(model, states, actions)):
-        graph.add_node(state, label=(names[state], f"→ {action}"))
+        graph.add_node(state, label=[names[state], f"→ {action}"])
     for a, b in itertools.permutations(range(count), 2):
         if chance := chances[a, b]:
             graph.add_edge(a, b, colour=BLUE, width=0.6 + chance, label=f"{chance:.3g}")

@@ -1,6 +1,5 @@
 """A study's results as one HTML page."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from lpadp.improvement.solve import PolicyCost
@@ -100,11 +99,15 @@ def _quick_comparison(model: Model, solutions: Mapping[str, Solution], seed: int
     )
 
 
+def _is_exact(solution: Solution) -> bool:
+    return solution.method == "exact" and solution.status == "solved"
+
+
 def _quick_validation(solution: Solution, seed: int) -> Validation:
     model = solution.model
     if solution.status == "interrupted":
         raise InputError("the solve was interrupted")
-    if solution.method == "exact" and solution.status == "solved":
+    if _is_exact(solution):
         raise InputError("this solution comes from exact DP itself")
     if solution.prices is not None:
         raise InputError("exact DP would ignore this solution's budgets")
@@ -187,29 +190,34 @@ def write_report(
     if named:
         builder.add("Solves", lambda: sections.solves(named))
     builder.add("Policies", policies)
-    best = next((name for name in [*(comparison or ()), *named] if name in named), None)
-    builder.add("Network", lambda: sections.network(subject if best is None else named[best]))
-    if best is not None:
-        solution, window = named[best], Window(named[best])
-        whose = [f"This is for {best}."] * (
-            len(named) > 1 or bool(comparison and comparison.best != best)
-        )
+    ranked = [name for name in [*(comparison or ()), *named] if name in named]
 
-        def values() -> sections.Parts:
-            _require_values(solution)
-            return sections.values(window)
+    def whose(name: str) -> list[str]:
+        is_plain = len(named) == 1 and not (comparison and comparison.best != name)
+        return [] if is_plain else [f"This is for {name}."]
 
-        builder.add("Switching regions", functools.partial(sections.regions, window), *whose)
-        builder.add("Value function", values, *whose)
+    def values() -> sections.Parts:
+        _require_values(window.solution)
+        return sections.values(window)
+
+    def errors() -> sections.Parts:
+        if isinstance(validation, Validation):
+            yield from sections.errors(validation)
+            return
+        name = min(ranked, key=lambda each: _is_exact(named[each]))
+        yield from whose(name)
+        if (found := _quick_validation(named[name], seed)).smaller_copy is not None:
+            yield f"To be quick, this check takes at most {_quick_states(subject):,} states."
+        yield from sections.errors(found)
+
+    builder.add("Network", lambda: sections.network(named[ranked[0]] if ranked else subject))
+    if ranked:
+        window = Window(named[ranked[0]])
+        builder.add("Switching regions", lambda: sections.regions(window), *whose(ranked[0]))
+        builder.add("Value function", values, *whose(ranked[0]))
         builder.add("Convergence", lambda: sections.convergence(named))
-    if isinstance(validation, Validation):
-        builder.add("Errors against exact DP", lambda: sections.errors(validation))
-    elif best is not None and validation is not False:
-        builder.add(
-            "Errors against exact DP",
-            lambda: sections.errors(_quick_validation(solution, seed)),
-            *whose,
-        )
+    if isinstance(validation, Validation) or (ranked and validation is not False):
+        builder.add("Errors against exact DP", errors)
     goal = "Least" if subject.sense == "min" else "Most"
     subtitle = f"{goal} {subject.payoff} {subject.criterion}"
     write_page(path, subject.name if title is None else title, builder.sections(), subtitle)

@@ -11,7 +11,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
-from lpadp.report.axes import BLUE, COLOURS, axes, label, legend
+from lpadp.report.axes import BLUE, COLOURS, axes, label, legend_below
 from lpadp.report.structure import concerns, part_title
 from lpadp.report.visits import Points, ask, is_fixed, visits
 from lpadp.report.window import Coordinate, Limits, Window, position
@@ -180,10 +180,7 @@ class Regions:
         if self.words[0] in _NOTHING:
             colours = [_PALE, *colours[:-1]]
         image.set(cmap=ListedColormap(colours), clim=(-0.5, len(colours) - 0.5))
-        patches = [Patch(color=colour) for colour in colours]
-        columns = min(max(42 // (min(max(map(len, self.words)), 28) + 4), 1), 5)
-        style = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
-        legend(ax, patches, self.words, ncols=columns, columnspacing=1, handlelength=1, **style)
+        legend_below(ax, [Patch(color=colour) for colour in colours], self.words)
 
 
 def _vocabulary(texts: list[str], numbers: list[int], is_line: bool) -> tuple[list[str], list[int]]:

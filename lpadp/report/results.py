@@ -54,7 +54,8 @@ def plot_policies(
             f"this plot needs the result of compare, not a {type(comparison).__name__}"
         )
     if isinstance(bound, Solution):
-        bound, payoff = bound.bound, payoff or f"{bound.model.payoff} {bound.model.criterion}"
+        payoff = payoff or f"{bound.model.payoff} {bound.model.criterion}"
+        bound = bound.bound
     limit = bound.value if isinstance(bound, Bound) else bound
     ax, shown = axes(ax, policies_size(comparison)), []
     for row, (name, estimate) in enumerate(comparison.items()):

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from lpadp.formats.policies import policy_table
 from lpadp.mdp.bound import Bound
 from lpadp.mdp.errors import InputError
@@ -46,9 +48,8 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None) -> Parts
     caption = "Bars and ± are 95% intervals, from simulation on fresh random numbers."
     if not all(estimate.converged for estimate in comparison.values()):
         caption += " A hollow dot did not reach the precision asked for."
-    payoff = f"{model.payoff} {model.criterion}"
     yield figure(
-        functools.partial(results.plot_policies, comparison, bound=bound, payoff=payoff),
+        functools.partial(results.plot_policies, comparison, bound=bound, payoff=model.payoff),
         caption if is_simulated or best is None else "These figures are exact.",
         results.policies_size(comparison),
     )
@@ -70,7 +71,9 @@ def convergence(solutions: Mapping[str, Solution]) -> Parts:
         raise InputError("no solve recorded its rounds")
     for name, trace in traces:
         if len(trace.figures) > 1:
-            yield figure(functools.partial(results.draw_trace, trace), f"{name}: {trace.name}.")
+            restarts = ", afresh on each larger box" * (solutions[name].truncation is not None)
+            caption = f"{name}: {trace.name}{restarts}."
+            yield figure(functools.partial(results.draw_trace, trace), caption)
     for name, trace in traces:
         rows = list(zip(trace.seconds, trace.figures, strict=True))
         if len(rows) == 1:
@@ -82,7 +85,8 @@ def convergence(solutions: Mapping[str, Solution]) -> Parts:
 
 def values(window: Window) -> Parts:
     model, order = window.solution.model, by_spread(window)
-    alongs = [c for c in order if c < model.dimension][:2]
+    varied = [c for c in order[1:] if c < model.dimension and np.ptp(window.seen[:, c]) > 0]
+    alongs = [order[0], *varied[:1]]
     slices = [Slices.of(window, along, None) for along in alongs]
     criterion = own_criterion(model, window.solution)
     relative = ", so only their differences matter" * (criterion.kind == "average")

@@ -73,10 +73,11 @@ def draw_stations(topology: Routing, ax: "Axes") -> None:
 
     (width, height), stretch = _extent(topology), _stretch(topology)
     letters = round(_LETTERS * stretch)
-    room = ax.get_position(original=True).size * ax.get_figure().bbox.size / ax.get_figure().dpi
+    room = np.array(ax.get_position(original=True).size) * ax.figure.bbox.size / ax.figure.dpi
     size = 9.5 * min(room[0] / width / stretch, room[1] / height, 1.3)
     text: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": size}
-    small: dict[str, Any] = {"ha": "left", "va": "center", "fontsize": 0.85 * size}
+    centred: dict[str, Any] = text | {"fontsize": 0.85 * size}
+    small: dict[str, Any] = centred | {"ha": "left"}
 
     def box(x: float, y: float, wide: float, high: float, **style: Any) -> None:
         shape = "round,pad=0,rounding_size=0.05"
@@ -88,7 +89,7 @@ def draw_stations(topology: Routing, ax: "Axes") -> None:
         x = column * _PITCH
         box(x, 0.9, 1.0, _ROW * (len(queues) - 1) + 1.38, color="#eef2f6", zorder=0)
         ax.text(x, 0.76, label(server, letters + 2), fontweight="bold", **text)
-        ax.text(x, 0.6, f"load {loads[server]:.3g}", color=GREY, **small | {"ha": "center"})
+        ax.text(x, 0.6, f"load {loads[server]:.3g}", color=GREY, **centred)
         places |= {queue: (x, -_ROW * row) for row, queue in enumerate(queues)}
 
     for queue, (x, y) in places.items():
@@ -118,7 +119,7 @@ def draw_stations(topology: Routing, ax: "Axes") -> None:
             first = len(path) // 2 - 1  # The middle stretch.
             x, y = np.average(path[first : first + 2], axis=0, weights=(0.7, 0.3))
             blank = {"color": "white", "pad": 0.5}
-            ax.text(x, y, f"{share:.3g}", color=colour, bbox=blank, **small | {"ha": "center"})
+            ax.text(x, y, f"{share:.3g}", color=colour, bbox=blank, **centred)
     left = -_PITCH / 2 - 0.15
     ax.set(xlim=(left, left + width), ylim=(_ABOVE - height, _ABOVE), aspect=1 / stretch)
     ax.set_axis_off()

@@ -10,7 +10,7 @@ from lpadp.formats.policies import state_texts
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
-from lpadp.report.axes import BLUE, axes, label, legend
+from lpadp.report.axes import BLUE, axes, label, legend_below
 from lpadp.report.visits import Points, ask
 from lpadp.report.window import Coordinate, Limits, Window
 
@@ -77,20 +77,30 @@ class Slices:
                 ax.plot(xs[ys == y], values[ys == y], style, color=colour)[0]
                 for y, colour in zip(heights, colours, strict=True)
             ]
-            legend(ax, lines, [f"{window.names[self.y]} = {y:g}" for y in heights])
+            legend_below(ax, lines, self._line_names(heights))
         window.name_axis(ax.xaxis, self.x, self.levels)
         ax.set_ylabel("value")
         held = window.held([self.x, self.y]) if window.can_slice else "in the states visited"
         ax.set_title(label(held, 60), fontsize="small", loc="right")
 
+    def _line_names(self, heights: Points) -> list[str]:
+        if self.y is None:
+            return ["value"]
+        return [f"{self.window.names[self.y]} = {height:g}" for height in heights]
+
     def table(self) -> tuple[list[str], list[list[object]]]:
-        names, model = self.window.names, self.window.solution.model
-        shown = [c for c in (self.y, self.x) if c is not None]
-        columns = {c: self.points[:, c].tolist() for c in shown}
-        if isinstance(model, TabularMDP):
-            columns[0] = state_texts(model, self.points[:, :1])
-        rows = zip(*columns.values(), self.values.tolist(), strict=True)
-        return [*(names[c] for c in columns), "value"], list(map(list, rows))
+        """Some rows along x, with a column for each line."""
+        model, xs = self.window.solution.model, self.points[:, self.x]
+        ys = 0 * xs if self.y is None else self.points[:, self.y]
+        known = dict(zip(zip(xs, ys, strict=True), self.values, strict=True))
+        levels, heights = np.unique(xs), np.unique(ys)
+        levels = levels[:: (len(levels) - 1) // _MARKED + 1]
+        is_table = isinstance(model, TabularMDP) and self.x == 0
+        names = state_texts(model, levels[:, None]) if is_table else levels.tolist()
+        return [self.window.names[self.x], *self._line_names(heights)], [
+            [name, *(known.get((x, y)) for y in heights)]
+            for name, x in zip(names, levels, strict=True)
+        ]
 
 
 def plot_values(

@@ -58,7 +58,8 @@ def test_pages_render_alone_fit_any_width_and_keep_names_as_text(browser, tmp_pa
         requests(browser)
         browser.get(path.as_uri())
         assert browser.title == NAMES[0]
-        for width in (340, 1280):
+        for width, media in ((340, "screen"), (1280, "screen"), (700, "print")):
+            browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media})
             screen = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
             browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
             seen = browser.execute_script(LOOK)
