@@ -1,10 +1,12 @@
-"""A real Dask cluster on the loopback address, and a way to kill one of its workers."""
+"""A real Dask cluster on the loopback address, a way to kill its workers, and a stand-in."""
 
 import contextlib
 import logging
 import os
+import pickle
 import signal
 import tempfile
+from concurrent.futures import Executor, Future
 from pathlib import Path
 
 from distributed import Client, LocalCluster, WorkerPlugin
@@ -69,3 +71,34 @@ def killing_a_worker(client, task=2, prefix=""):
             client.wait_for_workers(count, timeout=120)
             client.unregister_worker_plugin(_Killer.name)
         assert marker.exists(), f"no worker reached its task number {task}"
+
+
+class Inline(Executor):
+    """Runs each task at once, on a copy of all that it is given, as another process would.
+
+    `before(number)` is called ahead of each task, and a future that it returns stands for the task.
+    """
+
+    def __init__(self, slots=3, before=lambda number: None):
+        self._max_workers, self.before, self.tasks = slots, before, 0
+
+    def submit(self, function, /, *arguments):
+        self.tasks += 1
+        if (future := self.before(self.tasks)) is None:
+            function, arguments = pickle.loads(pickle.dumps((function, arguments)))
+            future = Future()
+            future.set_result(function(*arguments))
+        return future
+
+
+def send_everything(monkeypatch):
+    """Make the shortest simulation worth a task."""
+    monkeypatch.setattr("lpadp.simulation.shared.LEAST_SECONDS", 1e-12)
+
+
+def outcome(solution):
+    """All that a solve found, to be compared bit for bit."""
+    weights = None if solution.weights is None else solution.weights.tobytes()
+    attempts = [(each.name, each.figure, each.led) for each in getattr(solution, "attempts", ())]
+    figures = solution.objective, solution.bound, getattr(solution, "violation", None)
+    return solution.status, solution.iterations, weights, figures, attempts

@@ -13,9 +13,10 @@ from lpadp.alp.pools import ExponentialPool, GivenPool, Key, Pool
 from lpadp.alp.rows import BellmanRows
 from lpadp.alp.sample import Sample
 from lpadp.alp.scan import Scan, pilot_rows
+from lpadp.alp.shards import Shards
 from lpadp.basis import Basis
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
+from lpadp.mdp.budget import Budget, OutOfTime
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import SolveError, TooLargeError
 from lpadp.mdp.model import Model
@@ -62,7 +63,9 @@ class ColumnGeneration:
         proves: bool,
         rng: np.random.Generator,
         budget: Budget,
+        shards: Shards | None = None,
     ) -> None:
+        self._shards = shards
         self._model, self._criterion, self._rng, self._budget = model, criterion, rng, budget
         self._sample, self._weighted, self._proves = sample, weighted, proves
         self._pool: Pool = (
@@ -83,6 +86,8 @@ class ColumnGeneration:
                 if self._budget.spent:
                     status = "time_limit"
                     break
+        except OutOfTime:  # The workers did not answer in time.
+            status = "time_limit"
         except KeyboardInterrupt:
             status = "interrupted"
         if not self._solved:
@@ -100,7 +105,9 @@ class ColumnGeneration:
         self._pilot = pilot_rows(widest, self._sample, self._rng, self._weighted[1]).labels
         self._solve(constant, self._pilot)
         yield
-        draft = Draft(self._pool, widest, self._sample, self._weighted, self._pilot, self._rng)
+        draft = Draft(
+            self._pool, widest, self._sample, self._weighted, self._pilot, self._rng, self._shards
+        )
         for _ in _batches(draft, most):
             yield from draft.settle()
             self._confirm(draft)
@@ -132,7 +139,7 @@ class ColumnGeneration:
         problem, (weighed, relevance) = self._problem(keys), self._weighted
         objective = problem.objective(weighed.times, weighed.states, relevance)
         pilot, first_rows = problem.rebuild(self._pilot), problem.rebuild(first_labels)
-        scan = Scan(problem, self._sample, self._rng, self._proves)
+        scan = Scan(problem, self._sample, self._rng, self._proves, self._shards)
         generation = Generation(Master(problem, objective, pilot, first_rows), scan, self._budget)
         try:
             generation.run()

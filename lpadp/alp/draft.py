@@ -8,7 +8,8 @@ from lpadp.alp.pools import Key, Pool
 from lpadp.alp.pricing import Centre, Columns, Penalty, damped_step
 from lpadp.alp.rows import BellmanRows
 from lpadp.alp.sample import Sample
-from lpadp.alp.scan import Excesses, Scan
+from lpadp.alp.scan import Scan
+from lpadp.alp.shards import Excesses, Shards
 from lpadp.mdp.arrays import FloatArray, IntArray
 
 _LEAST_ROWS, _ROWS_PER_COLUMN, _FRESH_ROWS = 1_000, 30, 150
@@ -40,7 +41,9 @@ class Draft:
         weighted: tuple[Sample, FloatArray],
         pilot: IntArray,
         rng: np.random.Generator,
+        shards: Shards | None = None,
     ) -> None:
+        self._shards = shards
         self._pool, self._sample, self._rng, self._pilot = pool, sample, rng, pilot
         self._model, self._criterion = problem.model, problem.criterion
         self._relevant, self._relevance = weighted
@@ -139,7 +142,8 @@ class Draft:
             if problem.has_gain:
                 variables = np.concatenate([[0.0], variables[1:], variables[:1]])
             sample = self._sample if complete and not scan else self._watched
-            found = Scan(problem, sample, self._rng).excesses(variables)
+            shards = self._shards if sample is self._sample else None
+            found = Scan(problem, sample, self._rng, shards=shards).excesses(variables)
             temperature = centre.penalty.temperature
             if sample is self._sample:
                 temperature = self._watch(found.violations)

@@ -9,7 +9,7 @@ from typing import Protocol
 from lpadp.alp.master import Master
 from lpadp.alp.rows import Rows
 from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget
+from lpadp.mdp.budget import Budget, OutOfTime
 from lpadp.mdp.errors import SolveError
 from lpadp.mdp.solution import Status
 
@@ -68,6 +68,8 @@ class Generation:
             self.status = self._iterate()
             if self.status != "solved" and self.variables is not None and self.bound is None:
                 self._search(self.variables, complete=True)
+        except OutOfTime:  # The workers did not answer in time.
+            self.status = "time_limit"
         except KeyboardInterrupt:
             self.status = "interrupted"
         if self.status != "solved" and self._finder.smoothing and self._best is not None:

@@ -37,13 +37,14 @@ class Smoothed:
         self, variables: FloatArray, typical_cost: float, most: int, complete: bool
     ) -> Finding:
         scan, problem = self._scan, self._scan.problem
-        found = scan.excesses(variables)
-        violated = np.flatnonzero(found.violations > 0)
+        violated = scan.violated(variables, typical_cost, tolerance=0.0)
+        found = violated.found
         matrix, costs = -self._slacks, np.zeros(GROUPS)
-        for first in range(0, len(violated), _ROWS_AT_ONCE):
-            picked = violated[first : first + _ROWS_AT_ONCE]
+        for first in range(0, len(violated.positions), _ROWS_AT_ONCE):
+            some = slice(first, first + _ROWS_AT_ONCE)
+            picked = violated.positions[some]
             few = scan.sample[picked]
-            rows = problem.build(few.times, few.states, found.actions[picked])
+            rows = problem.build(few.times, few.states, found.actions[some])
             shares = np.full(len(picked), GROUPS / len(scan.sample))
             places = picked % GROUPS, np.arange(len(picked))
             adder = scipy.sparse.csr_array((shares, places), shape=(GROUPS, len(picked)))

@@ -19,6 +19,7 @@ from lpadp.alp.sample import Relevance, Sample, Source, States
 from lpadp.alp.sampling import AllStates, Sampler, Visits
 from lpadp.alp.scan import Scan, pilot_rows
 from lpadp.alp.search import OffersOracle, Oracle, Search
+from lpadp.alp.shards import shards_of
 from lpadp.alp.smoothed import GROUPS, Smoothed
 from lpadp.alp.solution import AlpSolution, solution_from
 from lpadp.alp.suggestion import suggestion_for
@@ -26,12 +27,14 @@ from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.spending import CostBudget, as_list
+from lpadp.mdp.workers import Workers, workers_for
 
 _MOST_DOUBLINGS = 6
 _PILOT_SAMPLES = 2_000
@@ -55,6 +58,7 @@ def solve_alp(
     constraints: Constraint | Sequence[Constraint] | None = None,
     time_limit: float | None = None,
     seed: int = 0,
+    executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
 ) -> AlpSolution:
     """Fit V = basis @ weights by an LP, and return it with its greedy policy.
@@ -71,6 +75,7 @@ def solve_alp(
     columns: choose this many basis functions, from `basis` or from a pool of our own.
     violation_budget: let rows be violated by this much on average (the smoothed ALP).
     constraints: on the weights, such as `Convex()`, and budgets on second costs.
+    executor: its workers scan the states for violated rows, with no effect on the result.
     """
     require_model(model)
     budget = Budget(time_limit, progress)
@@ -113,6 +118,7 @@ def solve_alp(
         violation_budget,
         shapes,
         budgets,
+        workers_for(executor if oracle is None else None, model, budget),
     )
     with serial_blas():
         return job.solve(source, generator(seed, "constraint sampling"), budget)
@@ -165,6 +171,7 @@ class _Job:
     violation_budget: float | None
     shapes: list[WeightConstraint]
     budgets: list[CostBudget]
+    workers: Workers | None
 
     def __post_init__(self) -> None:
         allowed = self.violation_budget
@@ -220,8 +227,9 @@ class _Job:
         if self.decisions is not None:
             sample = sample.with_random_actions(model, self.decisions, rng)
         if self.columns is not None or self.basis is None:
+            shards = shards_of(sample, model, self.workers)
             choice = ColumnGeneration(
-                model, self.criterion, self.basis, sample, (weighed, relevance), proves, rng, budget
+                model, self.criterion, self.basis, sample, weighted, proves, rng, budget, shards
             )
             return choice.run(self.columns or 1), sample, {}
 
@@ -235,6 +243,11 @@ class _Job:
         side = side_rows(problem, sample, self.shapes)
         objective = problem.objective(weighed.times, weighed.states, relevance)
         pilot, first_rows = pilot_rows(problem, sample, rng, relevance), None
+
+        def scan() -> Scan:
+            shards = shards_of(sample, model, self.workers)
+            return (PricedScan if self.budgets else Scan)(problem, sample, rng, proves, shards)
+
         finder: RowFinder
         if self.oracle is not None:
             finder = Search(problem, self.oracle, budget)
@@ -244,12 +257,12 @@ class _Job:
                     np.tile(means / problem.periods, (problem.periods, 1))
                 )
         elif self.violation_budget is not None:
-            finder = smoothed = Smoothed(Scan(problem, sample, rng, proves), self.violation_budget)
+            finder = smoothed = Smoothed(scan(), self.violation_budget)
             first_rows = smoothed.fixed_rows
         elif isinstance(model, DecidesByMip) and self.decisions is None:
             finder = MipScan(problem, sample, rng, budget)
         else:
-            finder = (PricedScan if self.budgets else Scan)(problem, sample, rng, proves)
+            finder = scan()
         is_listed = not isinstance(finder, Search | MipScan)
         if side:
             finder = Constrained(finder, Rows.joined(list(side.values())))

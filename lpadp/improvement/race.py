@@ -18,6 +18,7 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
+from lpadp.mdp.workers import Workers
 from lpadp.simulation.replications import Replications
 
 _FIRST_PIECES, _MOST_PIECES = 4, 256
@@ -90,10 +91,16 @@ def first_visits(
 
 
 def race_for(
-    model: Model, visits: IntArray, stage: int, seed: int, budget: Budget
+    model: Model,
+    visits: IntArray,
+    stage: int,
+    seed: int,
+    budget: Budget,
+    workers: Workers | None = None,
 ) -> tuple[Race, Sequence[Basis]]:
     """A stage's race, with its own random numbers and ever longer duels, and the bases to fit."""
     bases, purpose = hints_for(model).bases or bases_from(visits), f"improvement stage {stage}"
     spacing = look_spacing(model, visits, generator(seed, f"spacing in {purpose}"))
-    course = Course(BellmanRows(model, bases[0], model.criterion), spacing, seed, purpose, budget)
+    rows = BellmanRows(model, bases[0], model.criterion)
+    course = Course(rows, spacing, seed, purpose, budget, workers)
     return Race(course, min(_FIRST_PIECES << stage, _MOST_PIECES)), bases

@@ -17,9 +17,11 @@ from lpadp.improvement.race import Attempt, Entrant, Race, first_visits, race_fo
 from lpadp.improvement.recipe import Fitter, Recipe
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
+from lpadp.mdp.workers import workers_for
 
 _VARIATIONS, _POLISHES = 10, 10
 _PATIENCE = 3
@@ -50,8 +52,10 @@ class Search:
         budget: Budget,
         may_return: Callable[[Entrant], bool] = lambda start: True,
         given_starts: bool = False,
+        executor: "AnyExecutor | None" = None,
     ) -> None:
         self.model, self.seed, self.budget = model, seed, budget
+        self._workers = workers_for(executor, model, budget)
         self._starts, self._may_return = starts, may_return
         self._call = (
             f"lpadp.solve(model, 'improvement', {'start=start, ' * given_starts}seed={seed}"
@@ -111,7 +115,9 @@ class Search:
         return self.budget.is_unlimited and (self._work >= _DEFAULT_WORK or is_slow)
 
     def _begin_stage(self, visits: IntArray) -> None:
-        self.race, bases = race_for(self.model, visits, self.stage, self.seed, self.budget)
+        self.race, bases = race_for(
+            self.model, visits, self.stage, self.seed, self.budget, self._workers
+        )
         if not self._hints.bases:  # The bases are new.
             self._good_fits = []
         self._fitter = Fitter(self.model, bases, self._hints.restricted, self.race.course.spacing)

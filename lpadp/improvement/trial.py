@@ -22,7 +22,9 @@ from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, PolicyWithMemory, ValueFunction
+from lpadp.mdp.workers import Workers
 from lpadp.simulation.replications import Replications
+from lpadp.simulation.shared import Simulation
 
 RUNS = 32
 _LOOKS = 512
@@ -32,12 +34,7 @@ _KEPT_PIECES, _SAMPLED_PIECES = 4, 2
 
 def look_at(runs: Replications, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
     """The states (n · looks, d) and actions of runs at rising times, run by run."""
-    seen, done = [], 0
-    while done < len(times):
-        budget.check()
-        seen.append(runs.trace(times[done:]))
-        done += seen[-1][0].shape[1]
-    states, actions = (np.concatenate(arrays, axis=1) for arrays in zip(*seen, strict=True))
+    states, actions = runs.look_at(times, budget)
     return states.reshape(-1, states.shape[2]), actions.reshape(-1, actions.shape[2])
 
 
@@ -52,6 +49,7 @@ class Course:
     seed: int
     purpose: str
     budget: Budget
+    workers: Workers | None = None
 
     @property
     def model(self) -> Model:
@@ -83,6 +81,7 @@ class Trial:
     def __init__(self, course: Course, policy: AnyPolicy) -> None:
         self.course, self.policy = course, policy
         self._rng = generator(course.seed, course.purpose)
+        self._simulation = Simulation(course.model, policy, workers=course.workers)
         self._runs: Replications | None = None
         self._sums = np.zeros((course.rows.count + 1,) * 2)
         self._kept: list[tuple[IntArray, IntArray]] = []
@@ -138,7 +137,7 @@ class Trial:
     def _long_runs(self) -> tuple[IntArray, IntArray]:
         course, warm_up = self.course, 0
         if self._runs is None:
-            self._runs = Replications(course.model, self.policy, self._rng, RUNS)
+            self._runs = self._simulation.start(self._rng, RUNS)
             warm_up = _LOOKS * course.spacing
         # Uneven gaps, so that a periodic chain shows all its phases.
         gaps = self._rng.integers(1, 2 * course.spacing, _LOOKS)
@@ -152,7 +151,7 @@ class Trial:
             looks *= 2
         left = 1 - (np.arange(looks) + self._rng.random(looks)) / looks
         times = (np.log(left) / math.log(max(discount, 1e-300))).astype(np.int64)
-        runs = Replications(course.model, self.policy, self._rng, RUNS * _LOOKS // looks)
+        runs = self._simulation.start(self._rng, RUNS * _LOOKS // looks)
         return look_at(runs, times, course.budget)
 
 

@@ -1,23 +1,27 @@
 """A model from two functions."""
 
 import contextlib
+import copyreg
 import ctypes
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numba
 import numpy as np
 
 from lpadp.mdp import listed
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.listers import Functions, UserFunction, takes_time
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Fault
+from lpadp.mdp.stated import StatedModel
 
 
 @dataclass
@@ -29,7 +33,66 @@ class _Worker:
     raised: list[BaseException]
 
 
-class MDP(Model):
+@functools.lru_cache(maxsize=8)
+def _machine_code(functions: Functions) -> Any:
+    """Kept, so that a worker that is sent a model again does not compile it again."""
+    return functions.compile()
+
+
+def _compiles(functions: Functions) -> bool:
+    if not all(map(numba.extending.is_jitted, (functions.actions, functions.outcomes))):
+        return False
+    try:
+        _machine_code(functions)
+    except numba.core.errors.NumbaError as error:
+        warnings.warn(f"the model runs at Python speed, because: {error}", stacklevel=3)
+        return False
+    return True
+
+
+class _Stores:
+    """All of a model that holds addresses in this process. A pickled copy starts afresh."""
+
+    def __init__(self, functions: Functions, is_compiled: bool) -> None:
+        self._functions, self.is_compiled = functions, is_compiled
+        self.idle: list[_Worker] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Stores, (self._functions, self.is_compiled)
+
+    @functools.cached_property
+    def _code(self) -> Any:
+        """It must outlive the stores that hold its address."""
+        return _machine_code(self._functions)
+
+    def take(self) -> _Worker:
+        with contextlib.suppress(IndexError):
+            return self.idle.pop()
+        functions = self._functions
+        raised: list[BaseException] = []
+
+        def list_state(header: int) -> int:
+            try:
+                return functions.list_in_python(store)
+            except BaseException as error:  # It cannot pass through compiled code.
+                raised.append(error)
+                return listed.RAISED
+
+        callback = self._code.ctypes if self.is_compiled else listed.Lister(list_state)
+        address = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        timed = functions.actions_timed or functions.outcomes_timed
+        store = listed.Listed.empty(address, functions.dimension, functions.action_size, timed)
+        return _Worker(store, callback, raised)
+
+
+def _refuse_to_pickle(store: listed.Listed) -> NoReturn:
+    raise TypeError("a model's dynamics() record holds addresses in this process; send the model")
+
+
+copyreg.pickle(listed.Listed, _refuse_to_pickle)
+
+
+class MDP(StatedModel):
     """A model from `actions(state)` and `outcomes(state, action)`, over tuples of integers.
 
     `outcomes` gives (probability, next_state, cost) triples, or rewards with `sense="max"`.
@@ -51,25 +114,17 @@ class MDP(Model):
         terminal: UserFunction | float = 0.0,
         name: str = "model",
     ) -> None:
-        if sense not in ("min", "max"):
-            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
         if not (callable(actions) and callable(outcomes)):
             raise InputError("actions and outcomes must be functions")
-        self.name, self.sense, self._terminal = name, sense, terminal
-        self.criterion = Criterion.of(discount, horizon, criterion)
-        self.start = np.atleast_1d(as_integers(start, "start")).copy()
-        if self.start.ndim != 1 or not self.start.size:
-            raise InputError(f"start must be a tuple of integers, not {start!r}")
         timed = takes_time(actions, 1), takes_time(outcomes, 2)
-        self.varies_with_time = any(timed)
-        self.check_criterion()
+        super().__init__(name, sense, Criterion.of(discount, horizon, criterion), start, any(timed))
+        self._terminal = terminal
         self.action_shape = self._first_action_shape(actions, timed[0])
         self._functions = Functions(
             actions, outcomes, *timed, self.dimension, self.action_size, self.sign
         )
-        self._compiled = self._compile()
-        self.parallel = self._compiled is not None
-        self._idle: list[_Worker] = []
+        self._stores = _Stores(self._functions, _compiles(self._functions))
+        self.parallel = self._stores.is_compiled
 
     def _first_action_shape(self, actions: UserFunction, timed: bool) -> tuple[int, ...]:
         state = tuple(self.start.tolist())
@@ -81,40 +136,9 @@ class MDP(Model):
             raise ModelError(f"state {state} has no action")
         return tuple(np.shape(first[0])[:1])
 
-    def _compile(self) -> Record | None:
-        functions = self._functions
-        if not all(map(numba.extending.is_jitted, (functions.actions, functions.outcomes))):
-            return None
-        try:
-            return functions.compile()
-        except numba.core.errors.NumbaError as error:
-            warnings.warn(f"the model runs at Python speed, because: {error}", stacklevel=3)
-            return None
-
-    def _new_worker(self) -> _Worker:
-        functions = self._functions
-        raised: list[BaseException] = []
-
-        def list_state(header: int) -> int:
-            try:
-                return functions.list_in_python(store)
-            except BaseException as error:  # It cannot pass through compiled code.
-                raised.append(error)
-                return listed.RAISED
-
-        callback = listed.Lister(list_state) if self._compiled is None else self._compiled.ctypes
-        address = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        store = listed.Listed.empty(
-            address, self.dimension, self.action_size, self.varies_with_time
-        )
-        return _Worker(store, callback, raised)
-
     @contextlib.contextmanager
     def dynamics(self) -> Iterator[Record]:
-        try:
-            worker = self._idle.pop()
-        except IndexError:
-            worker = self._new_worker()
+        worker = self._stores.take()
         try:
             yield worker.store
         except Fault:
@@ -123,7 +147,7 @@ class MDP(Model):
                 raise error from error.__cause__
             raise self._explain(worker.store) from None
         finally:
-            self._idle.append(worker)
+            self._stores.idle.append(worker)
 
     def _explain(self, store: listed.Listed) -> ModelError:
         fault, option = store.header[[listed.FAULT, listed.FAULTY_OPTION]]
@@ -158,10 +182,6 @@ class MDP(Model):
             except Exception as error:
                 raise ModelError(f"terminal({state}): {type(error).__name__}: {error}") from error
         return values[inverse.ravel()]
-
-    def check_criterion(self) -> None:
-        if self.varies_with_time and self.horizon is None:
-            raise ModelError("functions that take the time t need a horizon")
 
     def same_dynamics(self, other: Model) -> bool:
         return isinstance(other, MDP) and other._functions == self._functions

@@ -1,9 +1,10 @@
 """Spread kernels over the cores with threads, which are safe to fork and cheap to start."""
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from itertools import pairwise
@@ -38,6 +39,16 @@ def _blas() -> Any:
 def serial_blas() -> AbstractContextManager[Any]:
     """For work on small matrices between kernels, where BLAS's idle threads would hog the cores."""
     return cast(AbstractContextManager[Any], _blas().limit(limits=1, user_api="blas"))
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """For an executor's task, whose neighbours already fill the cores."""
+    before, _worker.busy = getattr(_worker, "busy", False), True
+    try:
+        yield
+    finally:
+        _worker.busy = before
 
 
 def in_parallel(work: Callable[[slice], Result], count: int, grain: int = 1) -> list[Result]:

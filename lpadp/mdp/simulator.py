@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, whole_number
 from lpadp.mdp.listers import UserFunction, integers, takes_time
 from lpadp.mdp.model import Model
 from lpadp.mdp.sampled import SampledModel, States
+from lpadp.mdp.stated import StatedModel
 
 
-class Simulator(SampledModel):
+class Simulator(SampledModel, StatedModel):
     """A model from `actions(state)` and `step(state, action, rng)`, over tuples.
 
     `step` returns (next_state, cost), or a reward with `sense="max"`, and takes all its
@@ -41,20 +42,15 @@ class Simulator(SampledModel):
         terminal: UserFunction | float = 0.0,
         name: str = "model",
     ) -> None:
-        if sense not in ("min", "max"):
-            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
         given = [(actions, 1), (step, 3)] + [(post_decision, 2)] * (post_decision is not None)
         if not all(callable(function) for function, _ in given):
             raise InputError("actions, step and post_decision must be functions")
-        self.name, self.sense, self.samples = name, sense, whole_number("samples", samples)
-        self.criterion, self._terminal = Criterion.of(discount, horizon, criterion), terminal
-        convert = as_floats if np.asarray(start).dtype.kind == "f" else as_integers
-        self.start = np.atleast_1d(convert(start, "start")).copy()
-        if self.start.ndim != 1 or not self.start.size:
-            raise InputError(f"start must be a tuple of numbers, not {start!r}")
+        self.samples, self._terminal = whole_number("samples", samples), terminal
         self._timed = {f: takes_time(f, usual) for f, usual in given if f is not None}
-        self.varies_with_time = any(self._timed.values())
-        self.check_criterion()
+        timed, real = any(self._timed.values()), np.asarray(start).dtype.kind == "f"
+        super().__init__(
+            name, sense, Criterion.of(discount, horizon, criterion), start, timed, real
+        )
         self._actions, self._step, self._post_decision = actions, step, post_decision
         self.action_shape = tuple(np.shape(self._offered(self.start.tolist(), 0)[0])[:1])
         if post_decision is not None:
@@ -114,10 +110,6 @@ class Simulator(SampledModel):
         if not callable(final := self._terminal):
             return as_floats(np.full(len(states), final), "terminal values")
         return as_floats([self._call(final, 0, s) for s in states.tolist()], "terminal values")
-
-    def check_criterion(self) -> None:
-        if self.varies_with_time and self.horizon is None:
-            raise ModelError("functions that take the time t need a horizon")
 
     def same_dynamics(self, other: Model) -> bool:
         return isinstance(other, Simulator) and other._timed is self._timed

@@ -6,12 +6,10 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.spending import SecondCost
 from lpadp.mdp.transitions import free_stays, transitions
 from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
 from lpadp.simulation.replications import Replications
+from lpadp.simulation.shared import Simulation
 
 _FIRST_BATCH, _LARGEST_BATCH = 512, 16_384
 _LEAST_EPISODES_IF_ALIKE = 8_192
@@ -23,16 +21,10 @@ _STALLED_STEPS = 1 << 18
 
 
 class Episodes:
-    def __init__(
-        self,
-        model: Model,
-        policy: AnyPolicy,
-        rng: np.random.Generator,
-        precision: float,
-        cost: SecondCost | None = None,
-    ) -> None:
-        self._cost, self._sign = cost, model.sign if cost is None else 1.0
-        self._model, self._policy, self._rng, self.precision = model, policy, rng, precision
+    def __init__(self, simulation: Simulation, rng: np.random.Generator, precision: float) -> None:
+        self._model, self._cost = simulation.model, simulation.cost
+        self._sign = self._model.sign if self._cost is None else 1.0
+        self._simulation, self._rng, self.precision = simulation, rng, precision
         self._tail = 0.0
         """An allowance for the discounted cost after the episodes' end."""
         self.steps = 0
@@ -49,7 +41,7 @@ class Episodes:
         """Add a batch of episodes and update the estimate, yielding often."""
         model = self._model
         count = min(max(self.length, _FIRST_BATCH), _LARGEST_BATCH)
-        runs = Replications(model, self._policy, self._rng, count, model.discount, cost=self._cost)
+        runs = self._simulation.start(self._rng, count, model.discount)
         final: FloatArray | float = 0.0
         if model.horizon is not None:
             yield from self._run(runs, model.horizon)

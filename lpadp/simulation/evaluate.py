@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import positive_number, whole_number
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.spending import CostLike, SecondCost
+from lpadp.mdp.workers import Workers, workers_for
 from lpadp.simulation.episodes import Episodes
 from lpadp.simulation.estimate import Estimate
 from lpadp.simulation.long_run import LongRun
 from lpadp.simulation.replications import runs_compiled
+from lpadp.simulation.shared import Simulation
 
 DEFAULT_SECONDS = 300.0
 DEFAULT_STEPS = 2**34
@@ -30,6 +33,7 @@ def measurements(
     seed: int,
     purpose: str = "evaluation",
     cost: SecondCost | None = None,
+    workers: Workers | None = None,
 ) -> list[Measurement]:
     """One for each policy, not yet run, on common random numbers.
 
@@ -38,11 +42,12 @@ def measurements(
     """
     require_model(model)
     precision = positive_number("precision", precision, below=1)
+    simulations = [Simulation(model, policy, cost, workers).sent_ahead() for policy in policies]
     if model.criterion.kind != "average":
-        return [Episodes(model, p, generator(seed, purpose), precision, cost) for p in policies]
+        return [Episodes(each, generator(seed, purpose), precision) for each in simulations]
     compiled = cost is None and all(runs_compiled(model, policy) for policy in policies)
     count = _REPLICATIONS if compiled else _PYTHON_REPLICATIONS
-    return [LongRun(model, p, generator(seed, purpose), count, precision, cost) for p in policies]
+    return [LongRun(each, generator(seed, purpose), count, precision) for each in simulations]
 
 
 def measure(
@@ -57,6 +62,8 @@ def measure(
             budget.report(f"Simulating {name}", f"{measurement.steps:,} steps")
             if measurement.estimate.stable is False:
                 break
+    except OutOfTime:  # The workers did not answer in time.
+        pass
     except KeyboardInterrupt:
         return replace(measurement.estimate, interrupted=True)
     return measurement.estimate
@@ -71,6 +78,7 @@ def evaluate(
     cost: CostLike | None = None,
     time_limit: float | None = DEFAULT_SECONDS,
     max_steps: int = DEFAULT_STEPS,
+    executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
 ) -> Estimate:
     """Simulate `policy` from the start state until half_width ≤ precision × |mean|.
@@ -80,8 +88,10 @@ def evaluate(
     estimate so far is returned with `converged` False.
 
     `cost` measures a second cost in place of the model's own, as `CostBudget` states one.
+    `executor` shares the replications among its workers, with no effect on the result.
     """
     budget, max_steps = Budget(time_limit, progress), whole_number("max_steps", max_steps)
     second = None if cost is None else SecondCost(model, cost)
-    (measurement,) = measurements(model, [policy], precision, seed, cost=second)
+    workers = workers_for(executor, model, budget)
+    (measurement,) = measurements(model, [policy], precision, seed, cost=second, workers=workers)
     return measure(measurement, budget, max_steps, "the policy")

@@ -11,11 +11,8 @@ import numpy as np
 
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.spending import SecondCost
 from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
-from lpadp.simulation.replications import Replications
+from lpadp.simulation.shared import Simulation
 
 _BLOCKS = 16
 _FIRST_BLOCK = 256
@@ -33,17 +30,11 @@ _FAR_WHEN_UNBOUNDED, _FAR_WHEN_UNKNOWN = 5_000, 50_000
 
 class LongRun:
     def __init__(
-        self,
-        model: Model,
-        policy: AnyPolicy,
-        rng: np.random.Generator,
-        count: int,
-        precision: float,
-        cost: SecondCost | None = None,
+        self, simulation: Simulation, rng: np.random.Generator, count: int, precision: float
     ) -> None:
-        self._sign = model.sign if cost is None else 1.0
-        self._model, self.precision = model, precision
-        self._runs = Replications(model, policy, rng, count, cost=cost)
+        self._model, self.precision = simulation.model, precision
+        self._sign = self._model.sign if simulation.cost is None else 1.0
+        self._runs = simulation.start(rng, count)
         self._block = _FIRST_BLOCK
         self._totals = [np.zeros(count)]
         self.samples = np.zeros(0)

@@ -3,12 +3,13 @@
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray, private_copy
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, kernel
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
@@ -127,6 +128,30 @@ class _PythonPolicy:
             )
 
 
+class Snapshot(NamedTuple):
+    """All that some runs need in order to go on elsewhere."""
+
+    runs: _Runs
+    spent: FloatArray
+    draws: IntArray
+    t: int
+    noise_key: int
+    streams: int
+
+    @staticmethod
+    def joined(parts: Sequence["Snapshot"]) -> "Snapshot":
+        width = max(part.runs.memory.shape[1] for part in parts)
+        padded = (
+            runs._replace(memory=np.pad(runs.memory, ((0, 0), (0, width - runs.memory.shape[1]))))
+            for runs, *_ in parts
+        )
+        return parts[0]._replace(
+            runs=_Runs._make(map(np.concatenate, zip(*padded, strict=True))),
+            spent=np.concatenate([part.spent for part in parts]),
+            draws=np.concatenate([part.draws for part in parts]),
+        )
+
+
 class Replications:
     """`count` runs, each with its own random numbers, which do not depend on the policy.
 
@@ -164,7 +189,16 @@ class Replications:
         times, standing = np.full(count, t, np.int64), np.full(count, np.nan)
         self._runs = _Runs(keys, states, memory, times, standing, np.ones(count), np.zeros(count))
         self._stride, self._streams = 1, streams or count
+        self._noise_key, self._draws = int(keys[0]) % 2**64, np.arange(count) % self._streams
         self._local = threading.local()
+
+    def snapshot(self, rows: slice = slice(None)) -> Snapshot:
+        runs = _Runs._make(array[rows].copy() for array in self._runs)
+        own = self._spent[rows].copy(), self._draws[rows]
+        return Snapshot(runs, *own, self.t, self._noise_key, self._streams)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._runs, self._spent, self._draws, self.t, self._noise_key, self._streams = snapshot
 
     @property
     def states(self) -> IntArray:
@@ -240,11 +274,21 @@ class Replications:
             self.advance(int(times[0]))
         return states, actions
 
+    def look_at(self, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
+        """A `trace` through all the times."""
+        seen, done = [], 0
+        while done < len(times):
+            budget.check()
+            seen.append(self.trace(times[done:]))
+            done += seen[-1][0].shape[1]
+        states, actions = (np.concatenate(arrays, axis=1) for arrays in zip(*seen, strict=True))
+        return states, actions
+
     def _sample_step(self, model: SampledModel) -> None:
         """Take the actions that the memory holds."""
         runs, t = self._runs, self.t
-        rng = np.random.default_rng([int(runs.keys[0]) % 2**64, t])
-        noise = model.noise(rng, self._streams, t)[np.arange(len(runs.keys)) % self._streams]
+        rng = np.random.default_rng([self._noise_key, t])
+        noise = model.noise(rng, self._streams, t)[self._draws]
         runs.states[:], costs = model.advance(runs.states.copy(), runs.memory, noise, t)
         runs.costs[:] += runs.weights * costs
         runs.weights[:] *= self._discount

@@ -7,6 +7,7 @@ from typing import Any
 
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.enumeration import Search
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
 from lpadp.mdp.factored import FactoredModel
@@ -30,6 +31,7 @@ def solve_automatically(
     methods: Mapping[str, Method],
     exclude: Iterable[str] | str = (),
     prove: bool = True,
+    executor: "AnyExecutor | None" = None,
     time_limit: float | None = None,
     seed: int = 0,
     progress: ProgressCallback | None = None,
@@ -64,7 +66,9 @@ def solve_automatically(
 
     from lpadp.study.racing import Racing
 
-    return Racing(model, methods, routes, seed, prove, budget, progress, exact, failures).run()
+    return Racing(
+        model, methods, routes, seed, prove, budget, progress, exact, failures, executor
+    ).run()
 
 
 def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]:

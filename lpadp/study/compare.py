@@ -10,12 +10,14 @@ import numpy as np
 
 from lpadp.exact.evaluate import evaluate_exact
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
 from lpadp.mdp.extras import require_extra
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, heuristics_of
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.transitions import transitions
+from lpadp.mdp.workers import workers_for
 from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
 from lpadp.simulation.evaluate import (
     DEFAULT_SECONDS,
@@ -90,6 +92,7 @@ def compare(
     exact: bool = False,
     time_limit: float | None = DEFAULT_SECONDS,
     max_steps: int = DEFAULT_STEPS,
+    executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
 ) -> Comparison:
     """Evaluate policies or solutions by name, by default the model's heuristics.
@@ -97,22 +100,26 @@ def compare(
     A policy that is clearly not the best, and is not listed first, may stop at `loser_precision`.
     With `exact`, a small model's policies are evaluated with no noise where that can be done.
     The limits are for each policy. Ctrl-C ends the whole comparison with what it has.
+    `executor` shares each policy's replications among its workers, with no effect on the result.
     """
     given = heuristics_of(model) if policies is None else policies
     if not isinstance(given, Mapping) or not given:
         raise InputError("give the policies to compare as a dict, by name")
     max_steps = whole_number("max_steps", max_steps)
     rules = [each.policy if isinstance(each, Solution) else each for each in given.values()]
-    runs = dict(zip(map(str, given), measurements(model, rules, precision, seed), strict=True))
+    workers = workers_for(executor, model, Budget(time_limit))
+    measured = measurements(model, rules, precision, seed, workers=workers)
+    runs = dict(zip(map(str, given), measured, strict=True))
     estimates = {name: undecided(0) for name in runs}
     known = _exact_estimates(model, dict(zip(runs, rules, strict=True))) if exact else {}
     estimates |= known
 
     def run(name: str, length: int = 0) -> None:
         if name not in known and not any(each.interrupted for each in estimates.values()):
-            estimates[name] = measure(
-                runs[name], Budget(time_limit, progress), max_steps, name, length
-            )
+            budget = Budget(time_limit, progress)
+            if workers is not None:
+                workers.budget = budget
+            estimates[name] = measure(runs[name], budget, max_steps, name, length)
 
     def ranked() -> list[str]:
         stable = [name for name in runs if estimates[name].stable]

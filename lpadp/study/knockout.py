@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from lpadp.improvement.race import Attempt, Entrant
 from lpadp.improvement.trial import Verdict
 from lpadp.mdp.budget import Budget
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.model import Model
+from lpadp.mdp.workers import workers_for
 from lpadp.simulation.evaluate import Measurement, measurements
 
 _PRECISION = 0.005
@@ -15,7 +17,10 @@ _MOST_STEPS = 1 << 24
 
 
 class Knockout:
-    def __init__(self, model: Model, seed: int, budget: Budget) -> None:
+    def __init__(
+        self, model: Model, seed: int, budget: Budget, executor: "AnyExecutor | None" = None
+    ) -> None:
+        self._workers = workers_for(executor, model, budget)
         self._model, self._seed, self._budget = model, seed, budget
         self._runs: dict[Entrant, Measurement] = {}
         self._entered: dict[Entrant, float] = {}
@@ -24,7 +29,14 @@ class Knockout:
     def enter(self, entrants: Iterable[Entrant]) -> None:
         """Each one runs a first batch at once, so that there is always a leader."""
         for entrant in entrants:
-            (run,) = measurements(self._model, [entrant.policy], _PRECISION, self._seed, "choice")
+            (run,) = measurements(
+                self._model,
+                [entrant.policy],
+                _PRECISION,
+                self._seed,
+                "choice",
+                workers=self._workers,
+            )
             self._runs[entrant], self._entered[entrant] = run, self._budget.elapsed
             self._extend(entrant)
             while run.estimate.stable is None and run.steps <= _MOST_STEPS:

@@ -9,12 +9,14 @@ from lpadp.improvement.search import Search
 from lpadp.improvement.solve import improve, myopic, solution_of, starting_policies, until_stopped
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, ModelError, SolveError
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution, Status
 from lpadp.study.knockout import Knockout
+from lpadp.study.proofs import with_tightest
 
 _RIVAL_SHARE, _DEFAULT_RIVAL_SECONDS = 0.05, 1.5
 _RIVALS_AFTER = 0.3
@@ -38,6 +40,7 @@ class Racing:
     unfinished: Solution | None
     """An exact solve that ran out of time, whose policy may yet be good."""
     failures: list[str]
+    executor: "AnyExecutor | None" = None
     solutions: dict[Entrant, Solution] = field(default_factory=dict)
     bounds: list[Bound] = field(default_factory=list)
 
@@ -53,7 +56,14 @@ class Racing:
     def _search(self) -> Solution:
         """Improve on the heuristics, and let rivals challenge."""
         starts, budget = starting_policies(self.model), self.budget
-        search = Search(self.model, starts, self.seed, budget, lambda s: s.route in self.routes)
+        search = Search(
+            self.model,
+            starts,
+            self.seed,
+            budget,
+            lambda s: s.route in self.routes,
+            executor=self.executor,
+        )
         rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
 
         @functools.cache
@@ -81,7 +91,7 @@ class Racing:
     def _knockout(self) -> Solution:
         """Gather a policy from each route, and drop losers early."""
         starts = starting_policies(self.model)
-        contest = Knockout(self.model, self.seed, self.budget)
+        contest = Knockout(self.model, self.seed, self.budget, self.executor)
 
         def work() -> None:
             contest.enter(each for each in starts if each.route in self.routes)
@@ -163,19 +173,13 @@ class Racing:
             untested = [*self.solutions, *(s for s in starts if s.route in self.routes)]
             winner = untested[0] if untested else myopic(self.model)
         own = self.solutions.get(winner)
-        bounds = [(bound.value, bound.proof) for bound in self.bounds] + [
-            (solution.bound, solution.proof)
-            for solution in self.solutions.values()
-            if solution.bound is not None and solution.model is self.model
-        ]
-        bound, proof = max(bounds, key=lambda b: self.model.sign * b[0], default=(None, None))
-        return solution_of(
+        by_rivals = [each for each in self.solutions.values() if each.model is self.model]
+        solution = solution_of(
             self.model,
             winner,
             attempts,
             status,
             self.budget,
             objective=None if own is None else own.objective,
-            bound=bound,
-            proof=proof,
         )
+        return with_tightest(solution, [*self.bounds, *by_rivals])

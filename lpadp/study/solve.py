@@ -6,10 +6,12 @@ from typing import Any
 
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
+from lpadp.study.proofs import with_tightest
 
 # Each method is imported when it is used, which keeps the others out of a command's start-up.
 
@@ -66,6 +68,7 @@ METHODS: dict[str, Method] = {
     "policy-gradient": _imported("lpadp.learning", "policy_gradient"),
     "rollout": _imported("lpadp.learning", "rollout_iteration"),
 }
+_WITH_EXECUTOR = {"auto", "alp"}
 
 
 def methods_for(model: Model) -> dict[str, Method]:
@@ -98,10 +101,8 @@ def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
         return solution
     if (proved := model.prove_bound(budget)) is None:
         return solution
-    if solution.bound is None or model.sign * proved.value > model.sign * solution.bound:
-        solution = replace(solution, bound=proved.value, proof=proved.proof)
     status = proved.status if proved.status == "interrupted" else solution.status
-    return replace(solution, status=status, seconds=budget.elapsed)
+    return replace(with_tightest(solution, [proved]), status=status, seconds=budget.elapsed)
 
 
 def solve(
@@ -111,17 +112,20 @@ def solve(
     time_limit: float | None = None,
     seed: int = 0,
     prove: bool = True,
+    executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
     **options: Any,
 ) -> Solution:
     """Find a policy with the model's own settings. `options` go to the method.
 
     A model that can prove a bound of its own then gets the time that is left, unless
-    `prove=False`.
+    `prove=False`. The methods that can spread their work over `executor` do so.
     """
     budget = Budget(time_limit, progress)
     require_model(model)
     name = method_named(model, method)
+    if name in _WITH_EXECUTOR and name not in own_methods(model):
+        options["executor"] = executor
     if name == "auto":
         solver = _imported("lpadp.study.auto", "solve_automatically")
         options |= {"methods": methods_for(model), "prove": prove}

@@ -1,0 +1,36 @@
+"""What the models that are stated by a user's functions have in common."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lpadp.mdp.arrays import as_floats, as_integers
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, ModelError
+from lpadp.mdp.model import Model
+
+
+class StatedModel(Model):
+    """A model whose functions may take the time. With `real`, its states are floats."""
+
+    def __init__(
+        self,
+        name: str,
+        sense: str,
+        criterion: Criterion,
+        start: Sequence[float] | float,
+        timed: bool,
+        real: bool = False,
+    ) -> None:
+        if sense not in ("min", "max"):
+            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
+        self.name, self.sense, self.criterion, self.varies_with_time = name, sense, criterion, timed
+        self.start = np.atleast_1d((as_floats if real else as_integers)(start, "start")).copy()
+        if self.start.ndim != 1 or not self.start.size:
+            kind = "numbers" if real else "integers"
+            raise InputError(f"start must be a tuple of {kind}, not {start!r}")
+        self.check_criterion()
+
+    def check_criterion(self) -> None:
+        if self.varies_with_time and self.horizon is None:
+            raise ModelError("functions that take the time t need a horizon")

@@ -1,0 +1,64 @@
+"""Models, policies and arrays as bytes, for another process of the same user's to open."""
+
+import io
+import pickle
+import threading
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lpadp.mdp.errors import InputError
+
+_opening = threading.Lock()
+
+
+def packed(value: object, what: str, shared: Sequence[object] = ()) -> bytes:
+    """The `shared` objects are only referred to, since the receiver has them already."""
+    import cloudpickle
+
+    places = {id(each): place for place, each in enumerate(shared)}
+
+    class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, each: object) -> int | None:
+            return places.get(id(each))
+
+    file = io.BytesIO()
+    try:
+        Packer(file).dump(value)
+    except Exception as error:
+        raise InputError(
+            f"{what} cannot be sent to the workers: {error}. Open files, locks and connections "
+            "inside the functions that use them"
+        ) from error
+    return file.getvalue()
+
+
+def unpacked(data: bytes, shared: Sequence[object] = ()) -> Any:
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, place: int) -> object:
+            return shared[place]
+
+    return Unpacker(io.BytesIO(data)).load()
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Bytes that are opened once where they arrive, and that travel on only as bytes."""
+
+    data: bytes = field(compare=False, repr=False)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    _opened: list[Any] = field(default_factory=list, compare=False, repr=False)
+
+    def open(self, shared: Sequence[object] = ()) -> Any:
+        with _opening:
+            if not self._opened:
+                self._opened.append(unpacked(self.data, shared))
+        return self._opened[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (self.data, self.token)
+
+    def __sizeof__(self) -> int:
+        """Dask moves a task to its data, if it knows that the data are large."""
+        return len(self.data)

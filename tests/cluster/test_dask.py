@@ -1,0 +1,155 @@
+"""On a real cluster, whose workers and scheduler get killed."""
+
+import contextlib
+import importlib.metadata
+import socket
+import sys
+
+import numba
+import numpy as np
+import pytest
+import typer
+from cluster_cases import LOOPBACK, killing_a_worker, local_cluster, outcome, send_everything
+from reference import small_network
+
+import lpadp
+from lpadp.alp import Geometric
+from lpadp.basis import Polynomial
+from lpadp.cli.cluster import connected
+from lpadp.cli.terminal import working
+
+pytestmark = pytest.mark.filterwarnings("error:the work goes on")
+PIECES = "lpadp_piece"
+
+
+@pytest.fixture(scope="module")
+def client():
+    with local_cluster() as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def _everything_is_sent(monkeypatch):
+    send_everything(monkeypatch)
+    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 30)
+
+
+def test_replications_survive_a_killed_worker(client):
+    @numba.njit
+    def actions(state):
+        return [0, 1]
+
+    @numba.njit
+    def outcomes(state, action):
+        x, rate = state[0], 0.3 + 0.3 * action
+        return [(1 - rate, (min(x + 1, 9),), 1.0 * x), (rate, (max(x - 1, 0),), 3.0 * action)]
+
+    model = lpadp.MDP(actions, outcomes, 0, criterion="average")
+    policies = {"random": lpadp.RandomPolicy(model), "exact": lpadp.solve(model, "exact")}
+    alone = lpadp.compare(model, policies, 0.05)
+    with killing_a_worker(client, 5, PIECES):
+        shared = lpadp.compare(model, policies, 0.05, executor=client.get_executor())
+    assert (shared.estimates, shared.gaps) == (alone.estimates, alone.gaps)
+
+
+def test_a_race_survives_a_killed_worker(client, monkeypatch):
+    monkeypatch.setattr("lpadp.improvement.search._DEFAULT_WORK", 0.3)
+    model = small_network(discount=0.9)
+    options = {"exclude": ["exact", "aggregation", "alp"], "prove": False}
+    with killing_a_worker(client, 5, PIECES):
+        shared = lpadp.solve(model, executor=client, **options)
+    assert outcome(shared) == outcome(lpadp.solve(model, **options))
+
+
+def test_a_scan_survives_a_killed_worker_and_sends_the_states_once(client, monkeypatch):
+    sizes, submit = {"Parcel": [], PIECES: []}, client.submit
+
+    def noting(function, *arguments, **options):
+        assert all(isinstance(each, bytes | bool) or each.key for each in arguments)
+        sizes[function.__name__].append(sum(len(a) for a in arguments if isinstance(a, bytes)))
+        return submit(function, *arguments, **options)
+
+    monkeypatch.setattr(client, "submit", noting)
+    model = lpadp.load("criss-cross-bl")
+    options = {"basis": Polynomial(3), "states": Geometric(0.9), "samples": 9_000, "discount": 0.95}
+    with killing_a_worker(client, 2, PIECES):
+        shared = lpadp.solve_alp(model, executor=client.get_executor(), **options)
+    assert outcome(shared) == outcome(lpadp.solve_alp(model, **options))
+    assert len(sizes[PIECES]) >= 6 and max(sizes[PIECES]) < 1_000
+    assert shared.states.nbytes < sum(sizes["Parcel"]) < 2 * shared.states.nbytes
+
+
+def refusal(address, capsys, code=2):
+    with pytest.raises(typer.Exit) as stop, working(), connected(address):
+        pass
+    assert stop.value.exit_code == code
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "address", ["", LOOPBACK, f"tcp://{LOOPBACK}:x", f"bad://{LOOPBACK}:1", f"{LOOPBACK}:99999"]
+)
+def test_a_bad_address_is_refused(address, capsys):
+    assert "needs an address such as" in refusal(address, capsys)
+
+
+def test_a_closed_port_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 0.3)
+    with socket.socket() as closed:
+        closed.bind((LOOPBACK, 0))
+        assert "no Dask scheduler answers" in refusal("{}:{}".format(*closed.getsockname()), capsys)
+
+
+def test_dask_must_be_installed(client, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "distributed", None)
+        assert "this needs dask" in refusal(client.scheduler.address, capsys)
+
+
+@pytest.mark.parametrize("found", ["no lpadp", "lpadp 0.0.1"])
+def test_workers_need_the_same_lpadp(client, found, capsys):
+    def spoil(dask_worker):
+        dask_worker.saved = importlib.metadata.version, sys.modules.get("lpadp")
+        importlib.metadata.version = lambda name: "0.0.1"
+        if found == "no lpadp":
+            sys.modules["lpadp"] = None
+
+    def mend(dask_worker):
+        importlib.metadata.version, sys.modules["lpadp"] = dask_worker.saved
+
+    one = list(client.nthreads())[:1]
+    client.run(lambda: importlib.import_module("lpadp") and None)
+    client.run(spoil, workers=one)
+    try:
+        assert f"the worker {one[0]} has {found}" in refusal(client.scheduler.address, capsys)
+    finally:
+        client.run(mend, workers=one)
+
+
+def test_a_cluster_needs_a_worker(capsys, monkeypatch):
+    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 2)
+    with local_cluster(0) as empty:
+        assert "has no workers" in refusal(empty.scheduler.address, capsys)
+
+
+def test_a_lost_scheduler_gives_a_message_and_loses_nothing(client, capsys):
+    """It ends the module's cluster, so it comes last."""
+    model = lpadp.load("criss-cross-bl")
+    policy, scheduler = model.heuristics()["fifo"], client.cluster.scheduler
+
+    def close_scheduler(progress):
+        client.cluster.sync(scheduler.close)
+
+    with contextlib.ExitStack() as stack:
+        executor = stack.enter_context(connected(client.scheduler.address))
+        other = stack.enter_context(pytest.raises(lpadp.SolveError, match="was lost"))
+        raw = stack.enter_context(connected(client.scheduler.address))
+        import warnings
+
+        warnings.simplefilter("always")
+        shared = lpadp.evaluate(model, policy, 0.005, executor=executor, progress=close_scheduler)
+        later = lpadp.evaluate(model, policy, 0.005, executor=executor)
+        raw.submit(np.ones, 1).result()
+    assert other.value and shared == later == lpadp.evaluate(model, policy, 0.005)
+    errors = capsys.readouterr().err
+    assert "warning: the work goes on without" in errors and "Traceback" not in errors
