@@ -30,12 +30,19 @@ RUNS = 32
 _LOOKS = 512
 _LEAST_EPISODE_LOOKS = 64
 _KEPT_PIECES, _SAMPLED_PIECES = 4, 2
+_PIECES_AT_ONCE = 8
+"""On workers, for which one piece is often too little."""
+
+_Piece = tuple[IntArray, IntArray]
+
+
+def _run_by_run(states: IntArray, actions: IntArray) -> _Piece:
+    return states.reshape(-1, states.shape[2]), actions.reshape(-1, actions.shape[2])
 
 
 def look_at(runs: Replications, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
     """The states (n · looks, d) and actions of runs at rising times, run by run."""
-    states, actions = runs.look_at(times, budget)
-    return states.reshape(-1, states.shape[2]), actions.reshape(-1, actions.shape[2])
+    return _run_by_run(*runs.look_at(times, budget))
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class Trial:
         self._simulation = Simulation(course.model, policy, workers=course.workers)
         self._runs: Replications | None = None
         self._sums = np.zeros((course.rows.count + 1,) * 2)
-        self._kept: list[tuple[IntArray, IntArray]] = []
+        self._kept: list[_Piece] = []
         self._pieces: list[FloatArray] = []
         """For each piece, every run's mean cost and mean residual."""
         self._readings: list[Reading] = []
@@ -97,8 +104,11 @@ class Trial:
         return isinstance(policy, PolicyWithMemory)
 
     def reading(self, pieces: int = 1) -> Reading:
-        while len(self._readings) < pieces:
-            self._extend()
+        at_once = 1 if self._simulation.workers is None else _PIECES_AT_ONCE
+        while missing := max(pieces - len(self._readings), 0):
+            is_long = self.course.rows.has_gain
+            for piece in self._long_runs(min(missing, at_once)) if is_long else [self._episodes()]:
+                self._add(piece)
         return self._readings[pieces - 1]
 
     def latest(self) -> Reading:
@@ -110,9 +120,8 @@ class Trial:
         states, actions = map(np.concatenate, zip(*self._kept[:_SAMPLED_PIECES], strict=True))
         return states, actions
 
-    def _extend(self) -> None:
+    def _add(self, piece: _Piece) -> None:
         rows, count = self.course.rows, len(self._pieces) + 1
-        piece = self._long_runs() if rows.has_gain else self._episodes()
         if count & (count - 1) == 0 or count % 8 == 0:
             self._sums = self._sums + summed(rows, *piece, None, self.course.budget)
             critic: ValueFunction = rows.value(projected(self._sums))
@@ -134,16 +143,18 @@ class Trial:
         both = np.stack([ahead.cost, ahead.cost + change])
         return np.asarray(both.reshape(2, RUNS, -1).mean(axis=2))
 
-    def _long_runs(self) -> tuple[IntArray, IntArray]:
+    def _long_runs(self, count: int) -> list[_Piece]:
         course, warm_up = self.course, 0
         if self._runs is None:
             self._runs = self._simulation.start(self._rng, RUNS)
             warm_up = _LOOKS * course.spacing
         # Uneven gaps, so that a periodic chain shows all its phases.
-        gaps = self._rng.integers(1, 2 * course.spacing, _LOOKS)
-        return look_at(self._runs, self._runs.t + warm_up + np.cumsum(gaps), course.budget)
+        gaps = [self._rng.integers(1, 2 * course.spacing, _LOOKS) for _ in range(count)]
+        seen = self._runs.look_at(self._runs.t + warm_up + np.cumsum(gaps), course.budget)
+        states, actions = (np.split(array, count, axis=1) for array in seen)
+        return list(map(_run_by_run, states, actions))
 
-    def _episodes(self) -> tuple[IntArray, IntArray]:
+    def _episodes(self) -> _Piece:
         """Looks at geometric times, stratified, stand for the discounted sum."""
         course, discount = self.course, self.course.rows.discount
         looks = _LEAST_EPISODE_LOOKS

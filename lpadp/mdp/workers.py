@@ -58,8 +58,8 @@ class Workers:
         self.slots = self.rounds = 0
         self._longest = 0.0
         # Models that share their tables are told by identity, which must survive the journey.
-        self._shared: Sequence[object] = ()
-        shared = [model, *vars(model).values()]
+        self._model, self._shared = model, [model, *vars(model).values()]
+        self._sent_model: Any = None
         try:
             self.slots = self._engine.slots()
         except InputError:
@@ -69,19 +69,21 @@ class Workers:
         else:
             if not self.slots:
                 self._give_up("it has no workers")
-        self._model = self.hold(shared, f"the model {model.name!r}")
-        self._shared = shared
 
     def hold(self, value: Value, what: str) -> Held[Value]:
         """Send a value ahead of the tasks that need it. It stays while the result is kept."""
         if self._engine.shares_memory or not self.slots:
             return Held(value, None)
-        parcel = Parcel(packed(value, what, self._shared))
+        if self._sent_model is None:
+            self._sent_model = self._keep(packed(self._shared, f"the model {self._model.name!r}"))
+        return Held(value, self._keep(packed(value, what, self._shared)))
+
+    def _keep(self, data: bytes) -> Any:
         try:
-            return Held(value, self._engine.keep(parcel))
+            return self._engine.keep(Parcel(data))
         except _FAILURES as error:
             self._give_up(_text(error))
-            return Held(value, None)
+            return None
 
     def map(
         self,
@@ -142,16 +144,14 @@ class Workers:
         engine = self._engine
         if engine.shares_memory:
             values = (each.value for each in held)
-            return engine.submit(_run, self._shared[0], function, *values, *arguments)
+            return engine.submit(_run, self._model, function, *values, *arguments)
         call = packed((function, arguments), "a task")
-        parcels = (each.sent for each in (self._model, *held))
+        parcels = self._sent_model, *(each.sent for each in held)
         return engine.submit(lpadp_piece, call, engine.keeps_data, *parcels)
 
     def _give_up(self, reason: str) -> None:
         self.slots = 0
-        warnings.warn(
-            f"the work goes on without the executor, on this machine: {reason}", stacklevel=2
-        )
+        warnings.warn(f"the work goes on here, without the executor: {reason}", stacklevel=2)
 
 
 def workers_for(executor: "AnyExecutor | None", model: Model, budget: Budget) -> Workers | None:

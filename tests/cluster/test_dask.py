@@ -1,12 +1,11 @@
 """On a real cluster, whose workers and scheduler get killed."""
 
-import contextlib
 import importlib.metadata
 import socket
 import sys
+import warnings
 
 import numba
-import numpy as np
 import pytest
 import typer
 from cluster_cases import LOOPBACK, killing_a_worker, local_cluster, outcome, send_everything
@@ -79,9 +78,9 @@ def test_a_scan_survives_a_killed_worker_and_sends_the_states_once(client, monke
     assert shared.states.nbytes < sum(sizes["Parcel"]) < 2 * shared.states.nbytes
 
 
-def refusal(address, capsys, code=2):
-    with pytest.raises(typer.Exit) as stop, working(), connected(address):
-        pass
+def refusal(address, capsys, code=2, work=None):
+    with pytest.raises(typer.Exit) as stop, working(), connected(address) as executor:
+        work(executor)
     assert stop.value.exit_code == code
     return capsys.readouterr().err
 
@@ -132,24 +131,22 @@ def test_a_cluster_needs_a_worker(capsys, monkeypatch):
         assert "has no workers" in refusal(empty.scheduler.address, capsys)
 
 
-def test_a_lost_scheduler_gives_a_message_and_loses_nothing(client, capsys):
+def test_a_lost_cluster_gives_a_message_and_loses_nothing(client, capsys, monkeypatch):
     """It ends the module's cluster, so it comes last."""
-    model = lpadp.load("criss-cross-bl")
-    policy, scheduler = model.heuristics()["fifo"], client.cluster.scheduler
+    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 3)
+    model, cluster = lpadp.load("criss-cross-bl"), client.cluster
+    policy, found = model.heuristics()["fifo"], []
 
-    def close_scheduler(progress):
-        client.cluster.sync(scheduler.close)
+    def close_the_cluster(progress):
+        client.close()
+        cluster.close()
 
-    with contextlib.ExitStack() as stack:
-        executor = stack.enter_context(connected(client.scheduler.address))
-        other = stack.enter_context(pytest.raises(lpadp.SolveError, match="was lost"))
-        raw = stack.enter_context(connected(client.scheduler.address))
-        import warnings
-
+    def work(executor):
         warnings.simplefilter("always")
-        shared = lpadp.evaluate(model, policy, 0.005, executor=executor, progress=close_scheduler)
-        later = lpadp.evaluate(model, policy, 0.005, executor=executor)
-        raw.submit(np.ones, 1).result()
-    assert other.value and shared == later == lpadp.evaluate(model, policy, 0.005)
-    errors = capsys.readouterr().err
-    assert "warning: the work goes on without" in errors and "Traceback" not in errors
+        for progress in (close_the_cluster, None):
+            found.append(lpadp.evaluate(model, policy, 0.005, executor=executor, progress=progress))
+        executor.submit(abs, 1).result(timeout=60)
+
+    assert "was lost" in (errors := refusal(client.scheduler.address, capsys, 1, work))
+    assert "warning: the work goes on here" in errors and "Traceback" not in errors
+    assert found == [lpadp.evaluate(model, policy, 0.005)] * 2

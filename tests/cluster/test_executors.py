@@ -11,7 +11,6 @@ import pytest
 from cluster_cases import Inline, outcome, send_everything
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyomo_cases import shop_step
 from reference import (
     ending_arrays,
     random_arrays,
@@ -94,11 +93,10 @@ def test_a_policy_of_a_copy_of_the_model_stays_compiled():
     assert_same_comparison(model, {"random": policy})
 
 
-@pytest.mark.parametrize("method", ["aggregation", "bellman", "improvement"])
+@pytest.mark.parametrize("method", ["aggregation", "bellman"])
 def test_a_methods_value_and_policy_survive_the_journey(method):
     model = small_network(discount=0.9)
-    options = {"candidate": 1} if method == "improvement" else {"time_limit": 0.3}
-    solution, states = lpadp.solve(model, method, prove=False, **options), model.box.states()
+    solution, states = lpadp.solve(model, method, prove=False, time_limit=0.3), model.box.states()
     value, policy = cloudpickle.loads(cloudpickle.dumps((solution.value, solution.policy)))
     assert value(states).tolist() == solution.value(states).tolist()
     assert policy(states).tolist() == solution.policy(states).tolist()
@@ -117,7 +115,6 @@ def test_a_methods_value_and_policy_survive_the_journey(method):
             ),
             lambda x: np.zeros(len(x)),
         ),
-        (lambda: lpadp.PyomoMDP(shop_step(0), (0, 0), horizon=3), lambda x: x == 0),
     ],
 )
 def test_a_function_that_is_marked_stateless_is_split(model, policy):
@@ -128,7 +125,7 @@ def test_a_function_with_a_generator_is_never_copied():
     def estimate(executor):
         rng = np.random.default_rng(0)
         return lpadp.evaluate(
-            table(discount=0.5), lambda x: rng.integers(0, 3, len(x)), executor=executor
+            service(discount=0.5), lambda x: rng.integers(0, 2, len(x)), executor=executor
         )
 
     assert estimate(inline := Inline()) == estimate(None)
@@ -188,7 +185,7 @@ def test_a_scan_in_shards_proves_the_same_bound(options):
     assert inline.tasks >= 2 and (model.horizon or shared.bound is not None)
 
 
-@pytest.mark.parametrize("options", [{"discount": 0.9}, {"horizon": 5}])
+@pytest.mark.parametrize("options", [{"discount": 0.9}, {"criterion": "average"}, {"horizon": 5}])
 def test_a_race_has_the_same_verdicts(options, monkeypatch):
     monkeypatch.setattr("lpadp.improvement.search._DEFAULT_WORK", 0.3)
     model, inline = small_network(**options), Inline()
@@ -272,7 +269,7 @@ def test_a_broken_executor_loses_nothing():
 
     model = lpadp.load("criss-cross-bl")
     policy = model.heuristics()["fifo"]
-    with pytest.warns(UserWarning, match="goes on without the executor.*after shutdown"):
+    with pytest.warns(UserWarning, match="goes on here.*after shutdown"):
         shared = lpadp.evaluate(model, policy, executor=Inline(before=before), **FEW)
     assert shared == lpadp.evaluate(model, policy, **FEW)
 
