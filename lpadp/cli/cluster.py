@@ -34,10 +34,10 @@ def _quiet() -> Iterator[None]:
 
 def _client(address: str) -> Any:
     from distributed import Client
-    from distributed.comm import get_address_host_port
+    from distributed.comm.addressing import get_address_host_port
 
     try:
-        host, port = get_address_host_port(address)  # type: ignore[no-untyped-call,unused-ignore]
+        host, port = get_address_host_port(address)
         if not (host and 0 < port < 2**16):
             raise ValueError
     except (ValueError, NotImplementedError):
@@ -45,7 +45,7 @@ def _client(address: str) -> Any:
             f"--scheduler needs an address such as tcp://10.0.0.5:8786, not {address!r}"
         ) from None
     try:
-        return Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)
+        return Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except Exception as error:
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
 

@@ -1,6 +1,7 @@
 """What the models that are stated by a user's functions have in common."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,8 @@ class StatedModel(Model):
         if sense not in ("min", "max"):
             raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
         self.name, self.sense, self.criterion, self.varies_with_time = name, sense, criterion, timed
-        self.start = np.atleast_1d((as_floats if real else as_integers)(start, "start")).copy()
+        entries: Any = (as_floats if real else as_integers)(start, "start")
+        self.start = np.atleast_1d(entries).copy()
         if self.start.ndim != 1 or not self.start.size:
             kind = "numbers" if real else "integers"
             raise InputError(f"start must be a tuple of {kind}, not {start!r}")

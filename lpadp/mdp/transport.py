@@ -15,7 +15,7 @@ _opening = threading.Lock()
 
 def packed(value: object, what: str, shared: Sequence[object] = ()) -> bytes:
     """The `shared` objects are only referred to, since the receiver has them already."""
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 
     places = {id(each): place for place, each in enumerate(shared)}
 
