@@ -86,7 +86,9 @@ class Generation:
             if variables is None:
                 return "time_limit"
             self.variables, self.violation, self.rounds = variables, None, self.rounds + 1
-            budget.note("LP objective", master.problem.model.sign * master.objective @ variables)
+            budget.note(
+                "LP objective", float(master.problem.model.sign * master.objective @ variables)
+            )
             budget.report("Solving the LP", f"round {self.rounds}, {master.row_count} rows")
             last = self._add_rows(variables)
             if last is not None and not last.complete:  # Only time cuts a last search short.
