@@ -11,10 +11,11 @@ from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledPolicy, CompiledValue
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue, as_actions
 from lpadp.mdp.records import NONE, Dynamics, Rule, Values, copy_state, find_option
 from lpadp.mdp.storing import Stored, box_data
 from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.transitions import transitions
 
 _TRIES = 100
 
@@ -126,6 +127,17 @@ class _Lookup:
             raise InputError(f"the states are not those of {model.name}")
         return schedule
 
+    def _check_fits(self, states: IntArray, actions: IntArray, t: int) -> None:
+        """Each action is available, and leads only to states that the table holds."""
+        model, spaces = self.model, self.schedule.spaces
+        as_actions(model, states := model.as_states(states), actions, t)
+        later = spaces[min(t + 1, len(spaces) - 1)]
+        if model.box is None or later.count != model.box.size:
+            after = transitions(model, states, actions, t).next_states
+            if (missing := later.find(after) < 0).any():
+                stray = model.state_name(after[missing.argmax()])
+                raise InputError(f"the policy leads to {stray}, where it has no action")
+
     def _finder(self) -> _Finder:
         model = self.model
         endless = np.full(model.dimension, UNBOUNDED)
@@ -219,9 +231,12 @@ class TablePolicy(_Lookup, CompiledPolicy):
         model, schedule = stored.model, cls._schedule_in(stored)
         shape = schedule.places(model.horizon or 1), model.action_size
         limits = (0, model.action_count - 1) if isinstance(model, TabularMDP) else ()
-        return cls(
-            model, schedule, stored.integers("actions", shape, *limits), stored.box("trusted")
-        )
+        table, first = stored.integers("actions", shape, *limits), 0
+        policy = cls(model, schedule, table, stored.box("trusted"))
+        if stored.is_new and policy.trusted is None:
+            for t, space in enumerate(schedule.spaces[: model.horizon or 1]):
+                policy._check_fits(space.states(), table[first : (first := first + space.count)], t)
+        return policy
 
     def __repr__(self) -> str:
         return f"<table of {len(self.table):,} actions>"

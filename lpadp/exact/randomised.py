@@ -13,7 +13,7 @@ from lpadp.mdp.compiled import Record, record
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator, stream_keys, uniform
-from lpadp.mdp.policy import CompiledPolicy, as_actions
+from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Dynamics, Rule, find_option
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Stored, matrix_data
@@ -104,11 +104,11 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
             raise InputError("each state's probabilities must sum to 1")
         if model.horizon != stored.solved.horizon:
             raise InputError("the policy is for another horizon")
+        policy = cls(model, schedule, table, actions)
         for t, space in enumerate(schedule.spaces[:periods]):
             rows, first = table[first : first + space.count], first + space.count
-            states = model.as_states(np.repeat(space.states(), np.diff(rows.indptr), axis=0))
-            as_actions(model, states, actions[rows.indices], t)
-        policy = cls(model, schedule, table, actions)
+            states = np.repeat(space.states(), np.diff(rows.indptr), axis=0)
+            policy._check_fits(states, actions[rows.indices], t)
         policy._rng = stored.generator("draws")
         return policy
 

@@ -15,10 +15,11 @@ from lpadp.mdp.saving import family_class
 from lpadp.mdp.storing import Stored
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.truncation import truncated
+from lpadp.simulation.policies import RandomPolicy
 
 
 class Unmatched(InputError):
-    """The file is sound, but what it needs from the caller is missing or different."""
+    """The file is not damaged: it is of another kind, or needs something from the caller."""
 
 
 def _table(stored: Stored, sense: str, criterion: dict[str, Any]) -> TabularMDP:
@@ -57,7 +58,8 @@ def restored_model(saved: Stored) -> Model:
     return model
 
 
-def _table_difference(model: TabularMDP, saved: TabularMDP) -> str | None:
+def _table_difference(model: Model, saved: TabularMDP) -> str | None:
+    assert isinstance(model, TabularMDP)
     if model.action_count != saved.action_count:
         return f"it has {model.action_count} actions, not {saved.action_count}"
     for key in ("state_names", "action_names", "labels"):
@@ -70,16 +72,17 @@ def _table_difference(model: TabularMDP, saved: TabularMDP) -> str | None:
 
 
 def _behaviour_difference(model: Model, saved: Model) -> str | None:
-    if isinstance(model, TabularMDP) and isinstance(saved, TabularMDP):
-        if found := _table_difference(model, saved):
-            return found
-        probes = Probes(np.zeros(saved.state_count, np.int64), saved.box.states())
-    elif type(model) is not type(saved):
+    are_tables = isinstance(model, TabularMDP) and isinstance(saved, TabularMDP)
+    if not (are_tables or isinstance(model, type(saved))):
         return f"it is a {type(model).__name__}, not a {type(saved).__name__}"
-    elif model.horizon is None and model.same_dynamics(saved):
+    if isinstance(saved, TabularMDP) and (found := _table_difference(model, saved)):
+        return found
+    if type(model) is type(saved) and model.horizon is None and model.same_dynamics(saved):
         return None
+    if isinstance(saved, TabularMDP):
+        probes = Probes(np.zeros(saved.state_count, np.int64), saved.box.states())
     else:
-        probes = probes_of(saved, lambda states, t=0: np.zeros((len(states), saved.action_size)))
+        probes = probes_of(saved, RandomPolicy(saved))
     return difference(model, Stored(fingerprint(saved, probes), saved))
 
 

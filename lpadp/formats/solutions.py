@@ -50,6 +50,12 @@ class SavedSolution(Solution):
         return list(self.lines)
 
 
+def _key(member: str) -> str:
+    if not member.endswith(".npy"):
+        raise Unmatched(f"this is not a saved solution, since it holds {member!r}")
+    return member.removesuffix(".npy")
+
+
 def _read_arrays(path: PathLike) -> dict[str, NDArray[Any]]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError("this is not an ordinary file")
@@ -57,8 +63,8 @@ def _read_arrays(path: PathLike) -> dict[str, NDArray[Any]]:
         if not b"PK\x03\x04".startswith(file.read(4)):
             raise InputError("this is not a saved solution")
     try:
-        arrays = read_arrays(path, lambda member: member.removesuffix(".npy"))
-    except TooLargeError:
+        arrays = read_arrays(path, _key)
+    except (TooLargeError, Unmatched):
         raise
     except InputError as error:
         raise InputError(f"the file is cut short or damaged: {error}") from None

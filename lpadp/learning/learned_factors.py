@@ -83,16 +83,18 @@ class LearnedFactors:
         own = slice(*entries.starts[[row * model.parts, (row + 1) * model.parts]])
         return entries.labels[own].copy(), model.sign * entries.costs[own]
 
+    @cached_property
+    def _by_option(self) -> tuple[StateIndex, FloatArray]:
+        entries = self._entries
+        groups = np.repeat(np.arange(len(entries.starts) - 1), np.diff(entries.starts))
+        costs = np.append(np.where(entries.tried, entries.costs, np.nan), np.nan)
+        return StateIndex.of(np.column_stack([groups, entries.labels])), costs
+
     def action_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
         """The factor of each checked state's action (n, k), or NaN if it was never tried."""
-        entries, parts = self._entries, self.model.parts
-        groups = np.repeat(np.arange(len(entries.starts) - 1), np.diff(entries.starts))
+        (index, costs), parts = self._by_option, self.model.parts
         asked = (self._rows(states, t)[:, None] * parts + np.arange(parts)).ravel()
-        found = state_numbers(
-            StateIndex.of(np.column_stack([groups, entries.labels])),
-            np.column_stack([asked, actions.reshape(len(asked), -1)]),
-        )
-        costs = np.append(np.where(entries.tried, entries.costs, np.nan), np.nan)
+        found = state_numbers(index, np.column_stack([asked, actions.reshape(len(asked), -1)]))
         return np.asarray(self.model.sign * costs[found].reshape(-1, parts).sum(axis=1))
 
     def policy(self, states: ArrayLike, t: int = 0) -> IntArray:

@@ -40,7 +40,8 @@ def state_named(model: TabularMDP, names: Iterable[str]) -> IntArray:
 
 def _as_states(model: Model, states: Any) -> States:
     """Also from a table's state names, or from a data frame or dictionary with named columns."""
-    if hasattr(states, "keys") and np.ndim(states) != 1:
+    # A series is one row of a frame if it has the names, and otherwise a column.
+    if hasattr(states, "keys") and (np.ndim(states) != 1 or model.coordinate_names[0] in states):
         if missing := [name for name in model.coordinate_names if name not in states]:
             raise InputError(f"the states have no column {missing[0]!r}")
         states = np.column_stack([states[name] for name in model.coordinate_names])
@@ -172,6 +173,12 @@ def _listed(model: Model, states: States, actions: IntArray, t: int) -> Transiti
     return transitions(model, states, t=t)
 
 
+def _choices(model: Model, states: States, actions: IntArray, t: int) -> Choices:
+    if isinstance(model, FactoredModel):
+        return Choices.among(np.array(list(model.actions))[:, None], len(states))
+    return Choices.of(_listed(model, states, actions, t))
+
+
 def _weighed(
     solution: "Solution", states: States, actions: IntArray, t: int
 ) -> tuple[Choices, FloatArray]:
@@ -180,7 +187,7 @@ def _weighed(
     sources = policy, owner, getattr(owner, "model", model)
     discount = next(each.discount for each in sources if hasattr(each, "discount"))
     if isinstance(model, FactoredModel):  # Its next states are too many to list.
-        choices = Choices.among(np.array(list(model.actions))[:, None], len(states))
+        choices = _choices(model, states, actions, t)
         try:
             ahead = look_ahead(model, value, states[choices.owners], discount, choices.labels, t)
             costs, later = ahead.cost, model.sign * (ahead.value + ahead.drift)
@@ -202,11 +209,7 @@ def _options(
     learner = getattr(solution.policy, "__self__", None)
     if learner is None or not hasattr(learner, "action_values"):
         return _weighed(solution, states, actions, t)
-    model = solution.model
-    if isinstance(model, FactoredModel):
-        choices = Choices.among(np.array(list(model.actions))[:, None], len(states))
-    else:
-        choices = Choices.of(_listed(model, states, actions, t))
+    choices = _choices(solution.model, states, actions, t)
     return choices, learner.action_values(states[choices.owners], choices.within(actions), t)
 
 

@@ -40,7 +40,7 @@ def criterion_in(stored: Stored) -> Criterion:
 
 def _ends(box: Box | None) -> str:
     if box is None:
-        return "no stated limits"
+        return "without stated limits"
     upper = ", ".join("∞" if end >= UNBOUNDED else str(end) for end in box.upper.tolist())
     return f"from {tuple(box.lower.tolist())} to ({upper}{',' * (len(box.upper) == 1)})"
 
@@ -53,14 +53,14 @@ def outline_difference(model: Model, saved: Stored, shape_only: bool = False) ->
         ("the shape of its actions is", model.action_shape, tuple(saved.get("action_shape", list))),
         ("its sense is", model.sense, saved.get("sense", str)),
         ("its horizon is", model.horizon, criterion.horizon),
-        ("its states have", _ends(model.box), _ends(saved.box("box", len(start)))),
+        ("its states run", _ends(model.box), _ends(saved.box("box", len(start)))),
     ]
     if not shape_only:
         facts.insert(3, (f"its {model.payoff} is counted", model.criterion, criterion))
         facts.append(("it starts at", tuple(model.start.tolist()), tuple(start.tolist())))
     for what, now, before in facts:
         if now != before:
-            return f"{what.replace('have', 'run' if model.box else 'have')} {now}, not {before}"
+            return f"{what} {now}, not {before}"
     return None
 
 

@@ -64,10 +64,11 @@ def matrix_data(matrix: scipy.sparse.csr_array) -> dict[str, Any]:
 class Stored:
     """What `stored()` gave, with checked access. `solved` is the solution's model."""
 
-    def __init__(self, fields: object, solved: Model | None) -> None:
+    def __init__(self, fields: object, solved: Model | None, is_new: bool = False) -> None:
         if not isinstance(fields, Mapping):
             raise InputError(f"a table of keys is needed, not a {type(fields).__name__}")
-        self.fields, self._solved = fields, solved
+        self.fields, self._solved, self.is_new = fields, solved, is_new
+        """Whether that is another model than the piece was made for."""
 
     @property
     def solved(self) -> Model:
@@ -200,7 +201,7 @@ def rebuilt(pieces: Any, old: Model, new: Model) -> Any:
             is_stand_in = piece.criterion != old.criterion
             return new.with_criterion(**piece.criterion.keywords()) if is_stand_in else new
         if kind_of(piece):
-            return piece.restored(Stored(again(piece.stored()), new))
+            return piece.restored(Stored(again(piece.stored()), new, is_new=True))
         if (method := saved_method(piece)) is not None:
             return getattr(again(method[0]), piece.__name__)
         if isinstance(piece, list | tuple):

@@ -1,9 +1,11 @@
+import importlib
 from dataclasses import replace
 
 import numba
 import numpy as np
 import pytest
-from saving_cases import airline, assert_same, own_queue, refused, round_trip, some_states, table
+from pyomo_cases import pyomo_shop
+from saving_cases import airline, assert_same, own_queue, refused, round_trip, table
 
 import lpadp
 from lpadp import aggregation, basis, learning
@@ -12,6 +14,23 @@ from lpadp.improvement.cautious import CautiousPolicy
 from lpadp.models import ControlledQueue, LostSales, QueueingNetwork, examples
 
 QUICK = {"iterations": 2, "runs": 16}
+FAMILY = """
+from lpadp.models import ControlledQueue
+
+class Desk(ControlledQueue):
+    saved_as = "desk"
+
+    def __init__(self, rate, **criterion):
+        super().__init__(rate, [0.3, 0.5], [0, 2], capacity=9, **criterion)
+        self.rate = rate
+
+    def stored(self):
+        return {"rate": self.rate}
+
+    @classmethod
+    def restored(cls, stored, **criterion):
+        return cls(stored.number("rate", 0, 0.5), **criterion)
+"""
 
 
 def with_policy(model, policy):
@@ -277,3 +296,58 @@ def test_for_model_looks_ahead_on_the_new_rates(network, fitted):
     assert moved.objective is None and moved.policy.model is slower
     with pytest.raises(lpadp.InputError, match="another shape"):
         fitted.for_model(lpadp.load("four-queue"))
+
+
+def test_a_table_is_not_moved_to_a_model_with_states_that_it_lacks():
+    solution = lpadp.solve_exact(own_queue(room=5))
+    assert solution.for_model(own_queue(0.2, room=5)).policy([5]) == solution.policy([5])
+    with pytest.raises(lpadp.InputError, match=r"leads to \(6,\)"):
+        solution.for_model(own_queue(room=6))
+
+
+def test_decisions_by_mip(tmp_path):
+    model = pyomo_shop(0, discount=0.9)
+    value = basis.linear_value(basis.Polynomial(1), [0.0, -1.0, -2.0], 2)
+    solution = replace(with_policy(model, lpadp.greedy(model, value)), value=value)
+    solution.save(path := tmp_path / "plan")
+    loaded, states = lpadp.load_solution(path, pyomo_shop(0, discount=0.9)), [[0, 0], [1, 0]]
+    assert np.array_equal(loaded.policy(states), solution.policy(states))
+    assert loaded.action_values(states).chosen.tolist() == [True, True]
+    refused("not the model that was solved", path, pyomo_shop(1, discount=0.9))
+
+
+def test_a_models_own_heuristic_and_basis_come_with_it(tmp_path):
+    from lpadp.alp import AlpSuggestion, Visits
+
+    def model():
+        made = own_queue()
+        rules = {f"over-{n}": lambda x, n=n: 1 * (x[:, 0] > n) for n in (1, 4)}
+        suggestion = AlpSuggestion(basis.Polynomial(1) + (lambda x: x**1.5), Visits())
+        made.heuristics, made.suggest_alp = lambda: rules, lambda: suggestion
+        return made
+
+    solved = model()
+    round_trip(with_policy(solved, solved.heuristics()["over-4"]), tmp_path, model())
+    round_trip(lpadp.solve_alp(solved, states=range(301)), tmp_path, model())
+
+
+def test_a_factored_model_of_ones_own(tmp_path):
+    def machine(wear):
+        ageing = lpadp.Local([0], [[1 - wear, wear], [0, 1]])
+        repair = lpadp.Action({0: lpadp.Local([], [1, 0])}, [lpadp.Local([], 3.0)])
+        actions = [lpadp.Action(), repair]
+        return lpadp.FactoredModel([ageing], [lpadp.Local(0, [0, 1])], actions, discount=0.9)
+
+    round_trip(lpadp.solve_exact(machine(0.1)), tmp_path, machine(0.1))
+    refused("other probabilities", tmp_path / "plan", machine(0.11))
+
+
+def test_a_family_of_another_package(tmp_path, monkeypatch):
+    (tmp_path / "desks.py").write_text(FAMILY)
+    (info := tmp_path / "desks-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: desks\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[lpadp.families]\ndesk = desks:from_instance\n")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        round_trip(lpadp.solve_exact(importlib.import_module("desks").Desk(0.2)), tmp_path)
+    refused("family 'desk'; install", tmp_path / "plan")
