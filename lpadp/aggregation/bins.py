@@ -36,7 +36,8 @@ class BinFeatures:
         """How many features there are, if kernels can call them."""
         if callable(self._source):
             return
-        weights = np.eye(model.dimension) if given is None else as_floats(self._source, "features")
+        source: Any = np.eye(model.dimension) if given is None else given
+        weights = as_floats(source, "features")
         self._source = weights = np.atleast_2d(weights)
         if weights.shape[1:] != (model.dimension,):
             raise InputError(

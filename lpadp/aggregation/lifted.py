@@ -119,7 +119,7 @@ class _CompiledLiftedValue(LiftedValue, CompiledValue):
 class CheckedBaseline:
     """A user's function, or a value function at time 0."""
 
-    saved_as = "function/checked-baseline"
+    saved_as = "value/baseline"
 
     model: Model
     function: ValueFunction

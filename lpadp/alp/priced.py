@@ -186,10 +186,9 @@ class PricedPolicy:
     @classmethod
     def restored(cls, stored: Stored) -> Self:
         costs = [each.get("costs", SecondCost) for each in stored.each("costs")]
-        value, prices = (
-            stored.function("value", "value"),
-            stored.floats("prices", [len(costs) or 1]),
-        )
+        if not costs:
+            raise InputError("there is no second cost")
+        value, prices = stored.function("value", "value"), stored.floats("prices", [len(costs)])
         return cls(stored.model, value, prices, costs, discount_in(stored))
 
     def __repr__(self) -> str:

@@ -165,8 +165,9 @@ class Stored:
     def function(self, key: str, role: Role) -> Any:
         """A piece that was marked as `Given`."""
         found = self.fields.get(key)
-        own_role = (kind_of(found) or "function").partition("/")[0]
-        if not callable(found) or not (role == "function" or own_role in (role, "function")):
+        kind = kind_of(found)
+        fits = role == "function" or kind in (None, "function/table") or str(kind).startswith(role)
+        if not (callable(found) and fits):
             raise InputError(f"{key} must be a {role}, not a {type(found).__name__}")
         return found
 

@@ -102,7 +102,7 @@ class GreedyPolicy:
 
     @classmethod
     def restored(cls, stored: Stored) -> Policy:
-        return greedy(stored.model, stored.function("value", "value"), discount_in(stored))
+        return greedy(stored.model, stored.function("value", "function"), discount_in(stored))
 
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}>"
@@ -158,7 +158,7 @@ class CheckedValue:
 
     @classmethod
     def restored(cls, stored: Stored) -> Self:
-        return cls(stored.model, stored.function("value", "value"))
+        return cls(stored.model, stored.function("value", "function"))
 
     def __repr__(self) -> str:
         return repr(self.function)

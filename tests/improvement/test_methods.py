@@ -190,3 +190,12 @@ def test_improvement_starts_from_a_given_policy():
 def test_bad_input_gets_a_clear_error(call, message):
     with pytest.raises(lpadp.InputError, match=message):
         call()
+
+
+def test_the_myopic_policys_flat_value_is_not_its_value_function():
+    from lpadp.improvement.solve import myopic, solution_of
+    from lpadp.mdp.budget import Budget
+
+    model = lpadp.TabularMDP(np.full((2, 2, 2), 0.5), [[1, 2], [4, 3]], discount=0.5)
+    solution = solution_of(model, myopic(model), [], "solved", Budget(None))
+    assert solution.values == pytest.approx([3, 5]) and solution.weights is None
