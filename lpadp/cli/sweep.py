@@ -1,6 +1,5 @@
 """`lpadp sweep`."""
 
-import os
 import shutil
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from lpadp.cli.cluster import connected
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError, SolveError
 from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import check_writable
+from lpadp.mdp.files import check_outputs
 
 _INTERRUPTED = 130
 
@@ -27,17 +26,6 @@ def _by_key(texts: list[str]) -> dict[str, str]:
             raise InputError(f"--vary gives {key} twice; put all its values in one list")
         vary[key] = values
     return vary
-
-
-def _check_outputs(instance: str, outputs: dict[str, str | None]) -> None:
-    from lpadp.formats.instances import input_files
-
-    owners = {os.path.realpath(path): "the model" for path in input_files(instance)}
-    for option, path in outputs.items():
-        if path is not None:
-            owner = owners.setdefault(str(check_writable(path)), option)
-            if owner != option:
-                raise InputError(f"{option} would overwrite {path}, the file of {owner}")
 
 
 def sweep(
@@ -75,12 +63,12 @@ def sweep(
 ) -> None:
     """Vary a model's numbers, and solve at each point. A stopped sweep resumes."""
     with working() as progress:
-        from lpadp.formats.instances import locate
+        from lpadp.formats.instances import input_files, locate
         from lpadp.report import sweeps
 
         values, store = _by_key(vary), store or f"{locate(instance)[0].stem}.sweep.jsonl"
         outputs = {"--store": store, "--out": out, "--plot": plot, "--report": report}
-        _check_outputs(instance, outputs)
+        check_outputs(outputs, map(str, input_files(instance)))
         if plot is not None:
             sweeps.plot_kind(plot)
         if report is not None:

@@ -16,6 +16,7 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, positive_number, whole_number
 from lpadp.mdp.files import PathLike
 from lpadp.mdp.model import Model
+from lpadp.mdp.transport import packed
 from lpadp.study.solve import method_named
 from lpadp.study.sweep_digest import model_digest
 from lpadp.study.sweep_grid import grid
@@ -103,8 +104,6 @@ class _Run:
             self.finish(index, solve_point(model, values, self.settings, report))
 
     def solve_on(self, executor: Executor) -> None:
-        import cloudpickle  # type: ignore[import-untyped]
-
         running: dict[Future[Point | None], int] = {}
 
         def collect(seconds: float) -> None:
@@ -118,7 +117,7 @@ class _Run:
             for index, model in self.waiting():
                 values = self.grid[index]
                 try:
-                    parcel = cloudpickle.dumps(model)
+                    parcel = packed(model, "the model")
                     running[executor.submit(solve_point, parcel, values, self.settings)] = index
                 except Exception as error:
                     self.finish(index, Point.of_error(values, error))

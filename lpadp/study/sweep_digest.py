@@ -19,7 +19,7 @@ from lpadp.mdp.blame import is_users_file
 from lpadp.mdp.model import Model
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
-_CACHES = {"_idle", "_best", "_batches"}
+_CACHES = {"_best", "_batches"}
 """What our models fill in as they are used."""
 _CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__slotnames__", "__firstlineno__"}
 

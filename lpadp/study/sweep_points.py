@@ -1,6 +1,5 @@
 """One point of a sweep, and the work that gives it."""
 
-import pickle
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +9,7 @@ from lpadp.mdp.budget import ProgressCallback
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import heuristics_of
+from lpadp.mdp.transport import unpacked
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.compare import compare
 from lpadp.study.solve import solve
@@ -67,7 +67,7 @@ def solve_point(
     """None if it was interrupted. Bytes are a model that this sweep pickled for its worker."""
     seed, precision = settings.seed, settings.precision
     try:
-        model = model if isinstance(model, Model) else pickle.loads(model)
+        model = model if isinstance(model, Model) else unpacked(model)
         assert isinstance(model, Model)
         solution = solve(
             model, settings.method, time_limit=settings.time_limit, seed=seed, progress=progress
