@@ -44,7 +44,7 @@ def _places(graph: "nx.Graph[Any]") -> dict[Any, Any]:
     if len(given := nx.get_node_attributes(graph, "pos")) == len(graph):
         return given
     plain: nx.Graph[Any] = nx.Graph(graph.edges())
-    if len(plain) < len(graph) or not nx.is_connected(plain) or nx.density(plain) > 0.4:
+    if len(plain) < max(len(graph), 3) or not nx.is_connected(plain) or nx.density(plain) > 0.4:
         return dict(nx.circular_layout(graph))
     # From a circle the layout ends with a twist in a grid, so it starts from classical scaling.
     squares = nx.floyd_warshall_numpy(plain) ** 2

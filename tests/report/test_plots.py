@@ -208,6 +208,17 @@ def test_a_tables_graph_shows_the_policy(ax):
     assert texts(ax.texts) == [*nodes, "0.3", "0.3", "1", "1"]
 
 
+@given(st.integers(1, 9), st.integers(0, 1000))
+@example(1, 0)
+def test_any_small_table_has_an_arrow_for_each_move(count, seed):
+    targets = np.random.default_rng(seed).integers(count, size=(count, 2))
+    model = lpadp.TabularMDP(np.eye(count)[targets], np.zeros((count, 2)), discount=0.5)
+    ax = report.plot_network(model, Figure().add_subplot())
+    state_of = {text.get_bbox_patch(): int(text.get_text()) for text in ax.texts}
+    arrows = {(state_of[arrow.patchA], state_of[arrow.patchB]) for arrow in ax.patches}
+    assert arrows == {(a, b) for a in range(count) for b in targets[a] if a != b}
+
+
 @given(st.text(max_size=20) | st.text("$\\_^{x ", max_size=8))
 @example(NAMES[1])
 @example(NAMES[3])
