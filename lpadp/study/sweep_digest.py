@@ -102,7 +102,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if type(value).__module__.startswith("numba."):
         return [dict(value) if hasattr(value, "keys") else list(value)] * hasattr(value, "__len__")
     if isinstance(value, Model) or type(value).__module__.startswith("lpadp."):
-        is_plain = hasattr(value, "__dict__") and type(value).__reduce__ is object.__reduce__
+        is_plain = hasattr(value, "__dict__") and "__reduce__" not in vars(type(value))
         return [_attributes(value)] if is_plain else _reduced(value)
     return _reduced(value)
 
