@@ -47,8 +47,8 @@ def count_traffic():
 
 def simulation(scale, executor):
     model = lpadp.load("eight-queue")
-    limits = {"precision": 1e-6, "max_steps": int(2e8 * scale), "executor": executor}
-    return lpadp.evaluate(model, model.heuristics()["lbfs"], **limits)
+    limits = {"precision": 1e-6, "max_steps": int(8e7 * scale), "executor": executor}
+    return lpadp.evaluate(model, model.heuristics()["fifo"], **limits)
 
 
 def python_model(scale, executor):
