@@ -1,5 +1,8 @@
 """The command line. Nothing heavy is imported until a command runs."""
 
+import atexit
+import gc
+
 import typer
 
 from lpadp.cli.compare import compare
@@ -8,6 +11,8 @@ from lpadp.cli.listing import list_instances
 from lpadp.cli.solve import solve
 from lpadp.cli.sweep import sweep
 from lpadp.cli.validate import validate
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 app = typer.Typer(
     help="Policies, measured costs and bounds for large Markov decision problems.",
@@ -24,4 +29,8 @@ app.command("list")(list_instances)
 
 
 def main() -> None:
+    # Imports make many objects and little garbage. Searching them for cycles, as they load and
+    # again at the exit, would take a quarter of a small solve.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     app(prog_name="lpadp")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import scipy.sparse
+import scipy
 from numpy.typing import NDArray
 
 from lpadp.mdp.arrays import FloatArray, IntArray, kernel_ready
@@ -57,7 +57,7 @@ def box_data(box: Box | None) -> dict[str, IntArray] | None:
     return None if box is None else {"lower": box.lower, "upper": box.upper}
 
 
-def matrix_data(matrix: scipy.sparse.csr_array) -> dict[str, Any]:
+def matrix_data(matrix: "scipy.sparse.csr_array") -> dict[str, Any]:
     return {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}
 
 
@@ -144,7 +144,7 @@ class Stored:
             raise InputError(f"{key} must rise from 0 to {total}")
         return found
 
-    def matrix(self, key: str, shape: tuple[int, int], least: int = 1) -> scipy.sparse.csr_array:
+    def matrix(self, key: str, shape: tuple[int, int], least: int = 1) -> "scipy.sparse.csr_array":
         """A sparse matrix, with at least `least` entries in each row."""
         part = self.section(key)
         data = part.array("data", [None], "f")

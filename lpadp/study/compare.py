@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lpadp.exact.evaluate import evaluate_exact
+from lpadp.exact.result import ExactSolution
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     import pandas
 
 _EXACT_STATES, _EXACT_OUTCOMES = 1_000_000, 20_000_000
+_PROVED_SHARE = 1e-9
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,7 +112,10 @@ def compare(
     measured = measurements(model, rules, precision, seed, workers=workers)
     runs = dict(zip(map(str, given), measured, strict=True))
     estimates = {name: undecided(0) for name in runs}
-    known = _exact_estimates(model, dict(zip(runs, rules, strict=True))) if exact else {}
+    proved = {str(name): _proved_figure(model, each) for name, each in given.items() if exact}
+    known = {name: Estimate(mean, 0.0) for name, mean in proved.items() if mean is not None}
+    rest = {name: rule for name, rule in zip(runs, rules, strict=True) if name not in known}
+    known |= _exact_estimates(model, rest) if exact and rest else {}
     estimates |= known
 
     def run(name: str, length: int = 0) -> None:
@@ -166,10 +170,22 @@ def _paired_gap(model: Model, run: Measurement, best: Measurement) -> Estimate:
     return Estimate(float(differences.mean()), half_width(differences))
 
 
+def _proved_figure(model: Model, given: AnyPolicy | Solution) -> float | None:
+    """The cost of an exact solve's policy, where the solve has proved every digit shown."""
+    if not isinstance(given, ExactSolution) or given.model is not model:
+        return None
+    if given.status != "solved" or given.error_bound is None:
+        return None
+    figure = float(given.value(model.start[None])[0]) if given.gain is None else given.gain
+    return figure if given.error_bound <= _PROVED_SHARE * abs(figure) < math.inf else None
+
+
 def _exact_estimates(model: Model, policies: Mapping[str, AnyPolicy]) -> dict[str, Estimate]:
     """For those policies with no memory, if the model is small enough for it to be quick."""
     if model.box is None or (pairs := model.box.size * (model.horizon or 1)) > _EXACT_STATES:
         return {}
+    from lpadp.exact.evaluate import evaluate_exact  # It brings much of SciPy.
+
     estimates = {}
     with contextlib.suppress(TooLargeError):
         middle = (model.box.lower + model.box.upper)[None] // 2
