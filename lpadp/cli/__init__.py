@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import sys
 
 import typer
 
@@ -33,4 +35,6 @@ def main() -> None:
     # again at the exit, would take a quarter of a small solve.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe's code page lacks many letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="lpadp")
