@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.alp.rows import runs_of
-from lpadp.alp.sampling import MAX_ENTRIES, AllStates, Sampler, as_shares
+from lpadp.alp.sampling import AllStates, Sampler, as_shares, require_sample, sampled_periods
 from lpadp.mdp.actions import all_actions
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.errors import InputError, TooLargeError, whole_number
+from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.simulation.policies import random_actions
 
@@ -38,7 +38,7 @@ class Sample:
         return Sample(self.times[rows], self.states[rows], actions)
 
     def with_random_actions(self, model: Model, each: int, rng: np.random.Generator) -> "Sample":
-        _check_size(model, len(self) * each)
+        require_sample(model, len(self) * each)
         times, states = np.repeat(self.times, each), np.repeat(self.states, each, axis=0)
         pieces = runs_of(times, len(times))
         actions = [random_actions(model, states[piece], rng, t) for t, piece in pieces]
@@ -53,15 +53,9 @@ class Sample:
             rows, listed = all_actions(model, self.states[piece], t)
             owners.append(piece.start + rows)
             actions.append(listed)
-            _check_size(model, 4 * sum(map(len, owners)))
+            require_sample(model, 4 * sum(map(len, owners)))
         rows = np.concatenate(owners)
         return Sample(self.times[rows], self.states[rows], np.concatenate(actions)), rows
-
-
-def _check_size(model: Model, count: int) -> None:
-    if count * model.dimension > MAX_ENTRIES:
-        limit = MAX_ENTRIES // model.dimension
-        raise TooLargeError(f"{count:,} states are over the limit of {limit:,}")
 
 
 class Source:
@@ -90,17 +84,17 @@ class Source:
 
     def draw(self, rng: np.random.Generator) -> Sample:
         """The sample. Each further call doubles a drawn one."""
-        model, periods = self._model, self._model.horizon or 1
+        model, periods = self._model, sampled_periods(self._model)
         if isinstance(self._states, Sampler):
             held = sum(map(len, self._periods))
             count = max(held, 100) if held else self._count
-            _check_size(model, held + count)
+            require_sample(model, held + count)
             fresh = list(map(model.as_states, self._states.draw_periods(model, count, rng)))
         else:
             fresh = [model.as_states(self._states)] * periods
         if not all(map(len, fresh)):
             raise InputError("states is empty")
-        _check_size(model, sum(map(len, fresh)))
+        require_sample(model, sum(map(len, fresh)))
         if self._periods:
             fresh = [np.concatenate(pair) for pair in zip(self._periods, fresh, strict=True)]
         self._periods = fresh

@@ -34,7 +34,7 @@ def require_sample(model: Model, count: int) -> None:
     require_memory(count * (48 + 16 * model.dimension), what, instead)
 
 
-def _periods(model: Model) -> int:
+def sampled_periods(model: Model) -> int:
     if (periods := model.horizon or 1) > MAX_PERIODS:
         raise TooLargeError(
             f"sampling {periods:,} periods is over the limit of {MAX_PERIODS:,}; use a shorter "
@@ -51,7 +51,7 @@ class Sampler(ABC):
     def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
         """The states of each period, about `count` in all. With no horizon there is one period."""
         require_sample(model, count)
-        periods = _periods(model)
+        periods = sampled_periods(model)
         return [self.draw(model, math.ceil(count / periods), rng) for _ in range(periods)]
 
 
@@ -154,7 +154,9 @@ class Visits(Sampler):
     def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
         if model.horizon is None:
             return [self.draw(model, count, rng)]
-        return self._states_at(model, range(_periods(model)), math.ceil(count / model.horizon), rng)
+        return self._states_at(
+            model, range(sampled_periods(model)), math.ceil(count / model.horizon), rng
+        )
 
     def _states_at(
         self, model: Model, times: Sequence[int], count: int, rng: np.random.Generator
@@ -207,10 +209,10 @@ class AllStates(Sampler):
     def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
         if model.horizon is None or model.box is not None:
             states = self.draw(model, count, rng)
-            require_sample(model, len(states) * _periods(model))
-            return [states] * _periods(model)
+            require_sample(model, len(states) * sampled_periods(model))
+            return [states] * sampled_periods(model)
         periods = [model.start[None]]
-        for t in range(_periods(model) - 1):
+        for t in range(sampled_periods(model) - 1):
             periods.append(np.unique(transitions(model, periods[-1], t=t).next_states, axis=0))
             if sum(map(len, periods)) > self._limit(model):
                 raise TooLargeError(

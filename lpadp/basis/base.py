@@ -14,6 +14,7 @@ from lpadp.basis.layout import Layout
 from lpadp.basis.terms import Products, Term, multiply, term_name, terms_data, terms_from
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_points
 from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.storing import Given, Stored
 
 MAX_COLUMNS = 50_000
@@ -22,7 +23,10 @@ _ENTRIES_AT_ONCE = 1 << 18
 
 def check_size(basis: object, columns: int) -> None:
     if columns > MAX_COLUMNS:
-        raise TooLargeError(f"{basis} has {columns:,} columns; the limit is {MAX_COLUMNS:,}")
+        raise TooLargeError(
+            f"{basis} has {columns:,} columns; the limit is {MAX_COLUMNS:,}; "
+            "use a lower degree, or fewer coordinates"
+        )
 
 
 class ClosedForm:
@@ -65,7 +69,11 @@ class Basis(ABC):
     def __call__(self, states: ArrayLike) -> FloatArray:
         batch = as_points(states, "states", None if np.ndim(states) > 1 else 1)
         form = self.closed_form(batch.shape[1])
-        return self.evaluate(batch) if form is None else form.products.features(batch)
+        if form is None:
+            return self.evaluate(batch)
+        what = f"{len(form.terms):,} columns at {len(batch):,} states"
+        require_memory(8 * len(form.terms) * len(batch), what, "use fewer of either")
+        return form.products.features(batch)
 
     def names(self, dimension: int) -> list[str] | None:
         """A formula for each column, or None for a basis with no closed form."""

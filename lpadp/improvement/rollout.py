@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp.alp.sampling import require_sample
 from lpadp.improvement.bases import zero_value
 from lpadp.improvement.samples import distinct
 from lpadp.mdp.arrays import FloatArray, IntArray
@@ -119,6 +120,7 @@ class SimulatedValue:
 
     def _simulated(self, states: IntArray, t: int) -> FloatArray:
         model, runs, rng = self.model, self.runs, generator(self.seed, "rollout")
+        require_sample(model, len(states) * runs)
         starts, end = np.repeat(states, runs, axis=0), min(t + self.steps, model.horizon or 2**62)
         paths = Replications(
             model, self.policy, rng, len(starts), model.discount, starts=starts, t=t, streams=runs

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from lpadp.basis.base import BasisLike
-from lpadp.learning.algebra import Matrix, scaled_rows, solver
+from lpadp.learning.algebra import Matrix, require_system, scaled_rows, solver
 from lpadp.learning.approximation import Approximation, Move, store_for
 from lpadp.learning.evaluators import Evaluator
 from lpadp.learning.iteration import checked_evaluator, moves_of
@@ -74,6 +74,7 @@ def _natural_step(slopes: list[Matrix], advantages: FloatArray) -> FloatArray:
     """The gradient in the metric of the Fisher information, so that units do not matter."""
     is_dense = isinstance(slopes[0], np.ndarray)
     stacked: Matrix = np.concatenate(slopes) if is_dense else scipy.sparse.vstack(slopes, "csr")
+    require_system(stacked)
     fisher, deviation = stacked.T @ stacked, float(advantages.std())
     if is_dense:
         metric = fisher + _DAMPING * np.diag(fisher.diagonal())

@@ -8,6 +8,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.memory import require_memory
 
 Matrix = Any
 """A NumPy array or a SciPy sparse array."""
@@ -24,6 +25,13 @@ def scaled_rows(matrix: Matrix, factors: FloatArray) -> Matrix:
         return factors[:, None] * matrix
     entries = matrix.data * np.repeat(factors, np.diff(matrix.indptr))
     return scipy.sparse.csr_array((entries, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def require_system(features: Matrix) -> None:
+    """Refuse the K × K equations of dense features (n, K), with their copies and inverse."""
+    if isinstance(features, np.ndarray):
+        count = features.shape[1]
+        require_memory(48 * count**2, f"equations in {count:,} weights", "use a smaller basis")
 
 
 def solver(matrix: Matrix, squares: FloatArray) -> Callable[[FloatArray], FloatArray]:

@@ -11,7 +11,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.learning.algebra import Matrix, scaled_rows, solver
+from lpadp.learning.algebra import Matrix, require_system, scaled_rows, solver
 from lpadp.learning.approximation import Approximation, Move
 from lpadp.learning.steps import StepSize, checked_step, fraction, harmonic
 from lpadp.learning.stores import LinearStore
@@ -112,6 +112,7 @@ class Estimator:
         paid, count = as_floats(costs, "costs").ravel(), here.shape[0]
         if not here.shape == after.shape == (len(paid), len(self.b)):
             raise InputError(f"features must have shape ({len(paid)}, {len(self.b)})")
+        require_system(here)
         carry = np.zeros(count) + as_floats(discount, "discount")
         self.traces = here + scaled_rows(self.traces, self._decay) if self.steps else here
         self._decay = self.method.trace * carry

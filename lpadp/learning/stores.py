@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.basis.base import BasisLike, as_basis, basis_in
-from lpadp.learning.algebra import Matrix, one_hot, solver
+from lpadp.learning.algebra import Matrix, one_hot, require_system, solver
 from lpadp.learning.steps import (
     MEAN,
     UNKNOWN_SPREAD,
@@ -217,6 +217,7 @@ class Linear(LinearStore):
 
     def update(self, points: States, targets: FloatArray) -> None:
         features, count = self.features(points), len(points)
+        require_system(features)
         self._updates += 1
         share = self.step.at(self._updates) if self._updates > 1 else 1.0
         fresh = features.T @ np.column_stack([features, targets]) / count

@@ -6,12 +6,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.sampling import Sampler
+from lpadp.alp.sampling import Sampler, sampled_periods
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
@@ -56,6 +57,8 @@ class Task:
         self.rng, self.discount = generator(seed, "learning"), _discount(model, discount)
         self.starts = self._starts(starts, generalises)
         self.runs = self._usual_runs() if runs is None else whole_number("runs", runs)
+        needed = self.runs * sampled_periods(model) * (32 + 16 * model.dimension)
+        require_memory(needed, f"{self.runs:,} paths", "use fewer runs, or a shorter horizon")
         if length is not None and model.horizon is not None:
             raise InputError("paths last until the horizon, so there is no length= to set")
         self.length = self._usual_length() if length is None else whole_number("length", length)

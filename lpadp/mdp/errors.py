@@ -42,9 +42,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """`value` as an int, or an error that names the argument."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-        if number.is_integer() and number >= least:
-            return int(value) if isinstance(value, numbers.Integral) else int(number)
+        number = int(value) if isinstance(value, numbers.Integral) else float(value)
+        if number % 1 == 0 and number >= least:
+            return int(number)
     raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}")
 
 

@@ -68,6 +68,7 @@ class Functions:
         state, t, action = tuple(key[:-1]), key[-1:], None
         labels, costs, ends, probabilities = [], [], [], []
         next_states: list[int] = []
+        most_actions, most_outcomes = len(store.costs), len(store.probabilities)
         try:
             for action in self.actions(state, *t * self.actions_timed):
                 labels.append(integers(action, self.action_size, "an action"))
@@ -77,8 +78,12 @@ class Functions:
                         next_states += integers(after, self.dimension, "a next state")
                         probabilities.append(float(chance))
                         expected += float(chance) * cost
+                        if len(probabilities) > most_outcomes:
+                            return listed.NO_ROOM
                 costs.append(self.sign * expected)
                 ends.append(len(probabilities))
+                if len(labels) > most_actions:
+                    return listed.NO_ROOM
         except Exception as error:
             where = self.place(key) + ("" if action is None else f", action {action}")
             if isinstance(error, ModelError):

@@ -3,6 +3,7 @@
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.enumeration import all_states
 from lpadp.mdp.errors import TooLargeError
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.tabular import TabularMDP
 
@@ -25,6 +26,9 @@ def table_states(model: Model) -> IntArray:
         raise TooLargeError(f"{model.name} has more than {MAX_STATES:,} states, too many to list")
     else:
         states = all_states(model, MAX_STATES if model.parallel else MAX_STATES // 10)
-    if len(states) * (model.horizon or 1) > MAX_DECISIONS:
-        raise TooLargeError(f"a policy's table may hold at most {MAX_DECISIONS:,} decisions")
+    count = len(states) * (model.horizon or 1)
+    what, instead = f"a table of {count:,} decisions", "save the solution, and use lpadp decide"
+    if count > MAX_DECISIONS:
+        raise TooLargeError(f"{what} is over the limit of {MAX_DECISIONS:,}; {instead}")
+    require_memory(70 * count + 150 * len(states), what, instead)
     return states

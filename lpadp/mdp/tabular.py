@@ -15,6 +15,7 @@ from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, suggestion, whole_number
 from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.records import NONE, Dynamics, Values
@@ -136,6 +137,8 @@ class TabularMDP(Model):
             raise InputError("give either costs or rewards")
         self.name, self.sense = name, "min" if rewards is None else "max"
         self.criterion = Criterion.of(discount, horizon, criterion)
+        cells = getattr(costs if rewards is None else rewards, "size", 0)
+        require_memory(8 * cells, f"a copy of the {self.payoff}s", "use fewer states or actions")
         try:
             self.costs = np.array(costs if rewards is None else rewards, np.float64, order="C")
         except (TypeError, ValueError) as error:

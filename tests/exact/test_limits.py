@@ -37,7 +37,7 @@ def flat(*shape):
     return np.broadcast_to(1 / shape[-1], shape)
 
 
-RNG = np.random.default_rng(0)
+RNG, ONE = np.random.default_rng(0), np.zeros((1, 1), np.int64)
 TOO_LARGE = {
     "box": lambda: lpadp.solve_exact(network(), box=10**6),
     "box's states": lambda: lpadp.truncated(network(), 10**5).box.states(),
@@ -52,6 +52,13 @@ TOO_LARGE = {
     "geometric": lambda: Geometric().draw(network(), 10**10, RNG),
     "uniform": lambda: Uniform(9).draw(network(), 10**10, RNG),
     "visits": lambda: Visits().draw(network(), 10**10, RNG),
+    "basis": lambda: lpadp.basis.Polynomial(9)(np.zeros((600_000, 3), np.int64)),
+    "copy of costs": lambda: lpadp.TabularMDP(None, flat(10**5, 10**5), discount=0.9),
+    "paths": lambda: lpadp.learning.q_learning(ring(3, discount=0.9), runs=10**10),
+    "learned periods": lambda: lpadp.learning.value_iteration(ring(3, horizon=10**7)),
+    "equations": lambda: lpadp.learning.Linear(lambda x: flat(1, 10**4)).update(ONE, ONE[0]),
+    "rollout": lambda: lpadp.rollout(ring(3, discount=0.9), lambda x: 0 * x, runs=10**10)([0]),
+    "huge number": lambda: lpadp.solve_alp(network(), samples=10**400),
     "grid": lambda: Grid.uniform([10**4] * 3, 10**3),
     "soft": lambda: Soft(flat(10**5, 10**5), flat(10**5, 10**5)),
     "reduced plan": lambda: lpadp.solve_aggregate(ring(999, horizon=10**6), Hard(range(999))),
@@ -81,6 +88,21 @@ def test_a_huge_box_for_functions_is_refused_from_the_first_states(gigabyte, mon
     monkeypatch.setattr("lpadp.exact.tabulate._PYTHON_PATIENCE", 4000)
     with pytest.raises(lpadp.TooLargeError, match=r"about 1,0\d\d,\d\d\d,\d\d\d states"):
         lpadp.solve_exact(queue(discount=0.9), box=10**9)
+
+
+@pytest.mark.parametrize("endless", ["actions", "outcomes"])
+def test_an_endless_list_is_cut_off(endless, monkeypatch):
+    monkeypatch.setattr("lpadp.mdp.listed._OPTION_ROOM", 1 << 12)
+    monkeypatch.setattr("lpadp.mdp.listed._OUTCOME_WORDS", 1 << 16)
+    actions, outcomes = (10**12 if endless == name else 1 for name in ("actions", "outcomes"))
+    model = lpadp.MDP(
+        actions=lambda state: range(actions),
+        outcomes=lambda state, action: ((1 / outcomes, (n,), 0) for n in range(outcomes)),
+        start=(0,),
+        discount=0.9,
+    )
+    with pytest.raises(lpadp.ModelError, match="has more than"):
+        lpadp.solve_exact(model)
 
 
 def test_the_forecast_follows_the_axes_that_grow():
