@@ -13,6 +13,7 @@ from lpadp.improvement.race import Attempt, Entrant
 from lpadp.improvement.search import Search
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, Trace
+from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy, heuristics_of
@@ -149,6 +150,7 @@ def improve(
     candidate: int | None = None,
     time_limit: float | None = None,
     seed: int = 0,
+    executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
 ) -> RacedSolution:
     """Improve on the best of the `start` policies, which are the model's heuristics by default.
@@ -158,7 +160,7 @@ def improve(
     budget = Budget(time_limit, progress)
     wanted = None if candidate is None else whole_number("candidate", candidate)
     starts = starting_policies(model) if start is None else _given(start)
-    search = Search(model, starts, seed, budget, given_starts=start is not None)
+    search = Search(model, starts, seed, budget, given_starts=start is not None, executor=executor)
     chosen: list[Entrant] = []
 
     def work() -> None:

@@ -212,6 +212,10 @@ class StepPrograms:
         self.basis, self.is_timed = basis, takes_time(step, 1)
         self._built: dict[tuple[int, bool], StepProgram] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """HiGHS cannot be pickled, so a copy builds its programs again."""
+        return {**vars(self), "_built": {}}
+
     def at(self, model: Model, t: int) -> StepProgram:
         terminal = self._terminal if t + 1 == model.horizon else None
         key = t * self.is_timed, terminal is not None

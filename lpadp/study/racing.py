@@ -150,7 +150,13 @@ class Racing:
         discount = model.discount * (1 - 1 / model.horizon if model.horizon else _TOTAL_STAND_IN)
         stand_in = model.with_criterion(discount, criterion="discounted")
         seconds = self._seconds(_EPISODIC_SHARE, None)
-        found = improve(stand_in, time_limit=seconds, seed=self.seed, progress=self.progress)
+        found = improve(
+            stand_in,
+            time_limit=seconds,
+            seed=self.seed,
+            executor=self.executor,
+            progress=self.progress,
+        )
         call = f"model.with_criterion({discount!r}, criterion='discounted')"
         repeat = found.repeat.replace("(model", f"({call}", 1)
         return self._entrant(f"{found.winner}, discounted", found.method, found, repeat)

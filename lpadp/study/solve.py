@@ -68,7 +68,7 @@ METHODS: dict[str, Method] = {
     "policy-gradient": _imported("lpadp.learning", "policy_gradient"),
     "rollout": _imported("lpadp.learning", "rollout_iteration"),
 }
-_WITH_EXECUTOR = {"auto", "alp"}
+_WITH_EXECUTOR = {"auto", "alp", "improvement"}
 
 
 def methods_for(model: Model) -> dict[str, Method]:

@@ -11,6 +11,7 @@ import pytest
 from cluster_cases import Inline, outcome, send_everything
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyomo_cases import shop_step
 from reference import (
     ending_arrays,
     random_arrays,
@@ -105,6 +106,7 @@ def test_a_methods_value_and_policy_survive_the_journey(method):
 @pytest.mark.parametrize(
     ("model", "policy"),
     [
+        (lambda: lpadp.PyomoMDP(shop_step(0), (0, 0), horizon=3), lambda x: x == 0),
         (lambda: AmericanPut(dates=5), lambda x: (x[:, 0] < 35) * (x[:, 1] > 0)),
         (
             lambda: lpadp.Simulator(
@@ -193,6 +195,13 @@ def test_a_race_has_the_same_verdicts(options, monkeypatch):
     shared = lpadp.solve(model, executor=inline, **routes)
     assert outcome(shared) == outcome(lpadp.solve(model, **routes))
     assert inline.tasks > 10
+
+
+def test_the_search_by_name_uses_the_executor():
+    model, options = small_network(discount=0.9), {"candidate": 1, "prove": False}
+    shared = lpadp.solve(model, "improvement", executor=(inline := Inline()), **options)
+    assert outcome(shared) == outcome(lpadp.solve(model, "improvement", **options))
+    assert inline.tasks > 0
 
 
 def test_a_method_with_no_use_for_an_executor_ignores_it():
