@@ -12,7 +12,7 @@ from lpadp.basis import Polynomial
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Probability
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError
+from lpadp.mdp.errors import InputError, Overloaded
 from lpadp.mdp.events import Event, EventModel, Option
 from lpadp.mdp.storing import Stored
 
@@ -72,7 +72,7 @@ class ControlledQueue(EventModel):
     def check_criterion(self) -> None:
         arrival, fastest = self._given.arrival_probability, max(self._given.service_probabilities)
         if self.criterion.kind == "average" and not self.is_finite and 0 < arrival >= fastest:
-            raise ModelError(
+            raise Overloaded(
                 f"arrivals ({arrival}) match or outpace the fastest service ({fastest}), "
                 "so no policy keeps the queue stable and its average cost is infinite"
             )

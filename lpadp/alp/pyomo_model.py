@@ -17,7 +17,7 @@ from lpadp.lp.step import StepFunction, StepPrograms, Terminal, stated
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError
+from lpadp.mdp.errors import InputError, ModelError, checked_sense
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
@@ -61,8 +61,7 @@ class PyomoMDP(UnlistedModel):
         terminal: Terminal | None = None,
         name: str = "model",
     ) -> None:
-        if sense not in ("min", "max"):
-            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
+        sense = checked_sense(sense)
         self.name, self.sense, self._step, self._terminal = name, sense, step, terminal
         self.criterion = Criterion.of(discount, horizon, criterion)
         self._plain = StepPrograms(step, terminal, Polynomial(0), given_state=True)

@@ -7,10 +7,10 @@ import typer
 
 import lpadp
 from lpadp.cli import options
+from lpadp.cli.cluster import connected
+from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError, positive_number, suggestion
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import check_outputs
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
@@ -68,27 +68,38 @@ def compare(
     criterion: options.CriterionName = None,
     precision: options.Precision = 0.01,
     report: options.Report = None,
+    scheduler: options.Scheduler = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure methods, heuristics and saved solutions on common random numbers."""
-    with working() as progress:
+    with working() as progress, connected(scheduler) as executor:
         positive_number("precision", precision, below=1)
-        check_outputs({"--report": report}, [instance, *(names or ())])
-        if report is not None:
-            require_extra("matplotlib")
+        check_files({"--report": report}, instance, *(names or ()))
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.report import summary
 
         methods, saved, rules = _read_policies(model, names)
         solved = {
             name: lpadp.solve(
-                model, name, time_limit=time_limit, seed=seed, prove=False, progress=progress
+                model,
+                name,
+                time_limit=time_limit,
+                seed=seed,
+                executor=executor,
+                prove=False,
+                progress=progress,
             )
             for name in methods
         }
         solutions = _by_label(solved) | saved
         comparison = lpadp.compare(
-            model, {**solutions, **rules}, precision, seed, exact=True, progress=progress
+            model,
+            {**solutions, **rules},
+            precision,
+            seed,
+            exact=True,
+            executor=executor,
+            progress=progress,
         )
         if report is not None:
             is_stopped = any(estimate.interrupted for estimate in comparison.values())

@@ -6,9 +6,9 @@ import typer
 
 import lpadp
 from lpadp.cli import options
+from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError
-from lpadp.mdp.files import check_outputs
 
 if TYPE_CHECKING:
     from lpadp.mdp.decisions import Decisions
@@ -65,7 +65,7 @@ def decide(
             raise InputError("give either --state or --states")
         if model is None and any(each is not None for each in overrides.values()):
             raise InputError("--discount, --horizon and --criterion go with --model")
-        check_outputs({"--out": out}, [plan, states, model])
+        check_files({"--out": out}, model, plan, states)
         from lpadp.formats.policies import write_columns
         from lpadp.report import decisions as report
 

@@ -5,7 +5,10 @@ from typing import Annotated
 import typer
 
 Instance = Annotated[
-    str, typer.Argument(metavar="INSTANCE", help="A name from `lpadp list`, or a file.")
+    str,
+    typer.Argument(
+        metavar="INSTANCE", help="A name from `lpadp list`, or a TOML, CSV, .npz or .py file."
+    ),
 ]
 Method = Annotated[
     str,

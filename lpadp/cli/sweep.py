@@ -8,10 +8,9 @@ import typer
 import lpadp
 from lpadp.cli import options
 from lpadp.cli.cluster import connected
+from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError, SolveError
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import check_outputs
 
 _INTERRUPTED = 130
 
@@ -63,16 +62,14 @@ def sweep(
 ) -> None:
     """Vary a model's numbers, and solve at each point. A stopped sweep resumes."""
     with working() as progress:
-        from lpadp.formats.instances import input_files, locate
+        from lpadp.formats.instances import locate
         from lpadp.report import sweeps
 
         values, store = _by_key(vary), store or f"{locate(instance)[0].stem}.sweep.jsonl"
         outputs = {"--store": store, "--out": out, "--plot": plot, "--report": report}
-        check_outputs(outputs, map(str, input_files(instance)))
+        check_files(outputs, instance)
         if plot is not None:
             sweeps.plot_kind(plot)
-        if report is not None:
-            require_extra("matplotlib")
         with connected(scheduler) as executor:
             result = lpadp.sweep(
                 instance,

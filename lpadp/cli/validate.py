@@ -6,9 +6,9 @@ import typer
 
 import lpadp
 from lpadp.cli import options
+from lpadp.cli.cluster import connected
+from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_json, working
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import check_outputs
 
 
 def validate(
@@ -24,20 +24,21 @@ def validate(
     ] = None,
     mistakes: Annotated[int, typer.Option(min=0, help="How many wrong decisions to list.")] = 10,
     report: options.Report = None,
+    scheduler: options.Scheduler = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Set an approximation beside the exact answer."""
-    with working() as progress:
-        check_outputs({"--report": report}, [instance])
-        if report is not None:
-            require_extra("matplotlib")
+    with working() as progress, connected(scheduler) as executor:
+        check_files({"--report": report}, instance)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.mdp.methods import own_methods
         from lpadp.report import summary, validation
 
         # "auto" would solve a small model exactly, which leaves nothing to judge.
         method = method or next(iter(own_methods(model)), "alp")
-        solution = lpadp.solve(model, method, time_limit=time_limit, seed=seed, progress=progress)
+        solution = lpadp.solve(
+            model, method, time_limit=time_limit, seed=seed, executor=executor, progress=progress
+        )
         result = lpadp.validate(
             model, solution, max_states=max_states, mistakes=mistakes, seed=seed, progress=progress
         )

@@ -86,20 +86,23 @@ def _behaviour_difference(model: Model, saved: Model) -> str | None:
     return difference(model, Stored(fingerprint(saved, probes), saved))
 
 
-def model_for(saved: Stored, given: Model | None) -> Model:
-    """The model in the file or, once it is seen to be the same, the one given."""
+def model_for(saved: Stored, given: Model | None, changed: bool) -> Model:
+    """The model in the file or, once it is seen to be the same, the one given.
+
+    A `changed` one need only have the same shape, and is used only if the file holds none.
+    """
     name, is_whole = saved.get("name", str), saved.has("family")
-    if given is None:
+    if given is None or (changed and is_whole):
         if not is_whole:
             raise Unmatched(
                 f"it was solved on a model of your own ({name}), which a file cannot hold; "
                 "give it, as in load_solution(path, model) or --model FILE"
             )
         return restored_model(saved)
-    found = outline_difference(given, saved)
+    found = outline_difference(given, saved, shape_only=changed)
     if found is None and is_whole:
         found = _behaviour_difference(given, restored_model(saved))
-    elif found is None:
+    elif found is None and not changed:
         found = difference(given, saved.section("fingerprint"))
     if found is not None:
         raise Unmatched(f"{given.name} is not the model that was solved: {found}")

@@ -133,8 +133,8 @@ class _Reader:
                 raise InputError(f"{str(plain)[:60]} refers to nothing")
         return plain
 
-    def solution(self, header: dict[str, Any], given: Model | None) -> SavedSolution:
-        model = model_for(Stored(self.data(header["model"]), None), given)
+    def solution(self, header: dict[str, Any], given: Model | None, changed: bool) -> SavedSolution:
+        model = model_for(Stored(self.data(header["model"]), None), given, changed)
         self._winner = header["solution"]["keys"].get("winner")
         for piece in Stored(header, None).get("pieces", list):
             with _within(kind := Stored(piece, None).get("kind", str)):
@@ -246,6 +246,13 @@ def load_solution(
     A bundled family or a table is in the file. Give any other `model`, and in `functions` those of
     your own that the solution calls, such as a basis. One that behaves differently is an error.
     """
+    return read_solution(path, model, functions, changed=False)
+
+
+def read_solution(
+    path: PathLike, model: Model | None, functions: Iterable[Any] | Any, changed: bool
+) -> SavedSolution:
+    """With `changed`, the result's figures may not hold for its model, so it is only a start."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load_solution takes a file's path first, not a {type(path).__name__}")
     if model is not None:
@@ -254,7 +261,7 @@ def load_solution(
     try:
         arrays = _read_arrays(path)
         with _within("the file is damaged"):
-            return _Reader(arrays, given).solution(_header(arrays), model)
+            return _Reader(arrays, given).solution(_header(arrays), model, changed)
     except OSError as error:
         raise InputError(f"{os.fspath(path)}: {error.strerror}") from None
     except InputError as error:

@@ -12,7 +12,7 @@ from lpadp.learning.factors import QTable, Update
 from lpadp.learning.steps import MEAN, VISITS, StepSize, checked_step, fraction, polynomial
 from lpadp.learning.task import DivergenceError
 from lpadp.mdp.arrays import FloatArray, as_floats
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.errors import InputError, checked_sense
 from lpadp.mdp.noise import generator
 
 _FAINTEST_TRACE, _LONGEST_TRACE = 1e-4, 10_000
@@ -38,8 +38,7 @@ class OnlineLearner:
         initial: float = 0.0,
         seed: int = 0,
     ) -> None:
-        if sense not in ("min", "max"):
-            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
+        sense = checked_sense(sense)
         self._actions = actions if callable(actions) else list(actions)
         self._sign, self.discount = 1.0 if sense == "min" else -1.0, fraction("discount", discount)
         self._decay = self.discount * fraction("trace", trace)

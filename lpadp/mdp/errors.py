@@ -22,6 +22,10 @@ class NeverEnds(ModelError):
     """Under total cost, a model has no state where it ends."""
 
 
+class Overloaded(ModelError):
+    """No policy keeps the model stable, so its average cost is infinite."""
+
+
 class TooLargeError(InputError):
     """The job is past a stated limit."""
 
@@ -54,3 +58,9 @@ def positive_number(name: str, value: object, below: float = math.inf) -> float:
         return float(value)
     wanted = "a positive number" if below == math.inf else f"above 0 and below {below:g}"
     raise InputError(f"{name} must be {wanted}, not {value!r}")
+
+
+def checked_sense(sense: object) -> str:
+    if sense not in ("min", "max"):
+        raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
+    return str(sense)

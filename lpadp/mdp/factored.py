@@ -11,7 +11,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, TooLargeError
+from lpadp.mdp.errors import ModelError, TooLargeError, checked_sense
 from lpadp.mdp.factored_dynamics import FactoredDynamics, Lookup, look_up, offsets, own_scratch
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Fault
@@ -115,8 +115,7 @@ class FactoredModel(Model):
         horizon: int | None = None,
         criterion: str | None = None,
     ) -> None:
-        if sense not in ("min", "max"):
-            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
+        sense = checked_sense(sense)
         labelled = dict(actions if isinstance(actions, Mapping) else enumerate(actions))
         if not labelled or not len(transitions):
             raise ModelError("a factored model needs at least one coordinate and one action")

@@ -7,7 +7,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numba
@@ -37,6 +37,10 @@ class _Worker:
 def _machine_code(functions: Functions) -> Any:
     """Kept, so that a worker that is sent a model again does not compile it again."""
     return functions.compile()
+
+
+def _plain(function: UserFunction) -> Any:
+    return getattr(function, "py_func", function)
 
 
 def _compiles(functions: Functions) -> bool:
@@ -129,7 +133,7 @@ class MDP(StatedModel):
     def _first_action_shape(self, actions: UserFunction, timed: bool) -> tuple[int, ...]:
         state = tuple(self.start.tolist())
         try:
-            first = list(itertools.islice(actions(state, *[0] * timed), 1))
+            first = list(itertools.islice(_plain(actions)(state, *[0] * timed), 1))
         except Exception as error:
             raise ModelError(f"state {state}: {type(error).__name__}: {error}") from error
         if not first:
@@ -153,7 +157,11 @@ class MDP(StatedModel):
         fault, option = store.header[[listed.FAULT, listed.FAULTY_OPTION]]
         place = self._functions.place(store.key.tolist())
         if fault == listed.RAISED:
-            self._functions.list_in_python(store)  # Compiled code loses the error, so repeat it.
+            # Compiled code loses the error and its line, so repeat the call, in Python first.
+            functions = self._functions
+            plain = {key: _plain(getattr(functions, key)) for key in ("actions", "outcomes")}
+            replace(functions, **plain).list_in_python(store)
+            functions.list_in_python(store)
             return ModelError(f"{place}: the compiled functions raised an error")
         if fault == listed.NO_ACTION:
             return ModelError(f"{place} has no action")

@@ -7,7 +7,7 @@ import numpy as np
 
 from lpadp.mdp.arrays import as_floats, as_integers
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError
+from lpadp.mdp.errors import InputError, ModelError, checked_sense
 from lpadp.mdp.model import Model
 
 
@@ -23,8 +23,7 @@ class StatedModel(Model):
         timed: bool,
         real: bool = False,
     ) -> None:
-        if sense not in ("min", "max"):
-            raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
+        sense = checked_sense(sense)
         self.name, self.sense, self.criterion, self.varies_with_time = name, sense, criterion, timed
         entries: Any = (as_floats if real else as_integers)(start, "start")
         self.start = np.atleast_1d(entries).copy()

@@ -9,6 +9,7 @@ _HOME_OF = {
     "plot_network": "network",
     "plot_policies": "results",
     "plot_regions": "regions",
+    "plot_sweep": "sweeps",
     "plot_values": "values",
 }
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from lpadp.report.results import plot_convergence as plot_convergence
     from lpadp.report.results import plot_errors as plot_errors
     from lpadp.report.results import plot_policies as plot_policies
+    from lpadp.report.sweeps import plot_sweep as plot_sweep
     from lpadp.report.values import plot_values as plot_values
 else:
     __all__ = sorted(_HOME_OF)

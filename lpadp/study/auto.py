@@ -31,6 +31,7 @@ def solve_automatically(
     methods: Mapping[str, Method],
     exclude: Iterable[str] | str = (),
     prove: bool = True,
+    start: Solution | None = None,
     executor: "AnyExecutor | None" = None,
     time_limit: float | None = None,
     seed: int = 0,
@@ -40,6 +41,10 @@ def solve_automatically(
     """The best policy that the routes not in `exclude` find in the time."""
     budget, seed = Budget(time_limit, progress), whole_number("seed", seed, 0)
     routes = _allowed([*own_methods(model), *ROUTES], exclude)
+    races = model.lists_actions and routes[0] not in own_methods(model)
+    if start is not None and not (races and isinstance(start, Solution)):
+        reason = f"not {start!r}" if races else f"but {model.name} has a method that takes none"
+        raise InputError(f"start must be a solution for the search to begin from, {reason}")
     if isinstance(model, SampledModel) and routes[0] not in own_methods(model):
         # The other routes race on exact expectations.
         options.setdefault("post_decision", isinstance(model, HasPostDecision))
@@ -47,7 +52,7 @@ def solve_automatically(
         return learn(model, time_limit=time_limit, seed=seed, progress=progress, **options)
     if not model.lists_actions and "alp" not in routes:
         raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
-    if routes[0] in own_methods(model) or not model.lists_actions:
+    if not races:
         # With no list of actions only the LP applies, and each decision is too slow for a race.
         own = methods[routes[0] if routes[0] in own_methods(model) else "alp"]
         return own(model, time_limit=time_limit, seed=seed, progress=progress, **options)
@@ -58,7 +63,7 @@ def solve_automatically(
     exact, failures = None, list[str]()
     if "exact" in routes:
         try:
-            exact = exact_if_it_fits(model, budget, progress, alone=routes == ["exact"])
+            exact = exact_if_it_fits(model, budget, progress, routes == ["exact"], start)
         except (TooLargeError, SolveError) as error:
             failures.append(f"exact: {error}")
     if exact is not None and (exact.status in ("solved", "interrupted") or routes == ["exact"]):
@@ -67,7 +72,7 @@ def solve_automatically(
     from lpadp.study.racing import Racing
 
     return Racing(
-        model, methods, routes, seed, prove, budget, progress, exact, failures, executor
+        model, methods, routes, seed, prove, budget, progress, exact, failures, executor, start
     ).run()
 
 
@@ -83,7 +88,11 @@ def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]
 
 
 def exact_if_it_fits(
-    model: Model, budget: Budget, progress: ProgressCallback | None, alone: bool
+    model: Model,
+    budget: Budget,
+    progress: ProgressCallback | None,
+    alone: bool,
+    start: Solution | None = None,
 ) -> Solution | None:
     """The exact solve, which may be unfinished, or None for a model that is plainly too large."""
     from lpadp.exact.solve import solve_exact
@@ -100,7 +109,7 @@ def exact_if_it_fits(
         limit = 2 * seconds if budget.is_unlimited else _DOUBTFUL_SHARE * budget.remaining
     else:
         return None
-    return solve_exact(model, time_limit=limit + 1e-9, progress=progress)
+    return solve_exact(model, initial=start, time_limit=limit + 1e-9, progress=progress)
 
 
 def _state_count(model: Model, most: float, budget: Budget) -> float:

@@ -41,10 +41,12 @@ class Racing:
     """An exact solve that ran out of time, whose policy may yet be good."""
     failures: list[str]
     executor: "AnyExecutor | None" = None
+    start: Solution | None = None
     solutions: dict[Entrant, Solution] = field(default_factory=dict)
     bounds: list[Bound] = field(default_factory=list)
 
     def run(self) -> Solution:
+        self.routes = [*self.routes, "start"]
         is_endless = self.model.criterion.kind in ("average", "discounted")
         return self._search() if is_endless and self._can_improve else self._knockout()
 
@@ -53,15 +55,23 @@ class Racing:
         """Fits know nothing of time, and on a factored model they are far slower than its LP."""
         return not self.model.varies_with_time and not isinstance(self.model, FactoredModel)
 
+    def _starts(self) -> list[Entrant]:
+        """The given start comes first, so it is held until another policy beats it."""
+        usual = starting_policies(self.model)
+        if (start := self.start) is None:
+            return usual
+        return [Entrant("the start", "start", start.policy, start.value, "start.policy"), *usual]
+
     def _search(self) -> Solution:
         """Improve on the heuristics, and let rivals challenge."""
-        starts, budget = starting_policies(self.model), self.budget
+        starts, budget = self._starts(), self.budget
         search = Search(
             self.model,
             starts,
             self.seed,
             budget,
             lambda s: s.route in self.routes,
+            given_starts=self.start is not None,
             executor=self.executor,
         )
         rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
@@ -90,7 +100,7 @@ class Racing:
 
     def _knockout(self) -> Solution:
         """Gather a policy from each route, and drop losers early."""
-        starts = starting_policies(self.model)
+        starts = self._starts()
         contest = Knockout(self.model, self.seed, self.budget, self.executor)
 
         def work() -> None:

@@ -112,6 +112,7 @@ def solve(
     time_limit: float | None = None,
     seed: int = 0,
     prove: bool = True,
+    start: Any = None,
     executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
     **options: Any,
@@ -119,11 +120,16 @@ def solve(
     """Find a policy with the model's own settings. `options` go to the method.
 
     A model that can prove a bound of its own then gets the time that is left, unless
-    `prove=False`. The methods that can spread their work over `executor` do so.
+    `prove=False`. The methods that can spread their work over `executor` do so. `start` is a
+    solution to begin from, or a saved one's path, for this model or one with other numbers.
     """
     budget = Budget(time_limit, progress)
     require_model(model)
     name = method_named(model, method)
+    if start is not None:
+        from lpadp.study.starting import start_option
+
+        options |= start_option(model, name, start)
     if name in _WITH_EXECUTOR and name not in own_methods(model):
         options["executor"] = executor
     if name == "auto":

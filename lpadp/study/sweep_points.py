@@ -6,7 +6,7 @@ from typing import Literal
 from lpadp.formats.changes import Number
 from lpadp.mdp.blame import explained
 from lpadp.mdp.budget import ProgressCallback
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.errors import InputError, Overloaded
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import heuristics_of
 from lpadp.mdp.transport import unpacked
@@ -50,7 +50,7 @@ class Point:
         message = explained(error)
         if not isinstance(error, InputError):
             return Point(values, "failed", message=message)
-        is_overloaded = "no policy keeps" in message
+        is_overloaded = isinstance(error, Overloaded)
         return Point(values, "unstable" if is_overloaded else "invalid", message=message)
 
 

@@ -11,7 +11,7 @@ import pydantic
 from lpadp.formats.schema import Fields, NonNegative, Positive, Probability
 from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.errors import InputError, ModelError, TooLargeError, suggestion
+from lpadp.mdp.errors import InputError, Overloaded, TooLargeError, suggestion
 
 MAX_QUEUES = 2_000
 _ROUNDING = 1e-9
@@ -135,9 +135,9 @@ class Topology:
         certain = self.arrival_rates * (self.capacities == UNBOUNDED)
         advice = "so no policy keeps the network stable and its average cost is infinite"
         if (trapped := self._reached(certain > 0, self.routing) & ~self.can_leave).any():
-            raise ModelError(
+            raise Overloaded(
                 f"jobs in queue {self.names[np.argmax(trapped)]!r} never leave, {advice}"
             )
         server, load = max(self.loads(certain).items(), key=lambda item: item[1])
         if load >= 1 - 1e-12:
-            raise ModelError(f"server {server!r} has a load of {load:.4g}, {advice}")
+            raise Overloaded(f"server {server!r} has a load of {load:.4g}, {advice}")

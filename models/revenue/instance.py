@@ -76,5 +76,6 @@ def from_instance(instance: Instance) -> NetworkRevenue:
         incidence(list(legs), [itinerary.legs for itinerary in itineraries]),
         [itinerary.fare for itinerary in itineraries],
         np.transpose([itinerary.probabilities(network.periods) for itinerary in itineraries]),
+        legs=list(legs),
         **criterion,
     )
