@@ -1,6 +1,7 @@
 """Small dense systems that are sums over many states' Bellman rows."""
 
 import functools
+from collections.abc import Callable
 from itertools import chain
 
 import numpy as np
@@ -14,32 +15,47 @@ _BLOCK = 1024
 _SQUARES_RIDGE, _PROJECTION_RIDGE = 1e-9, 1e-7
 
 
-def summed(
-    rows: BellmanRows,
-    states: IntArray,
-    actions: IntArray,
-    weights: FloatArray | None,
-    budget: Budget,
+def squared(
+    rows: BellmanRows, states: IntArray, actions: IntArray, weights: FloatArray, budget: Budget
 ) -> FloatArray:
-    """With each state's row [m, cost], Σ weight × [m, cost]ᵀ [m, cost].
+    """With each state's row [m, cost], Σ weight × [m, cost]ᵀ [m, cost]."""
 
-    With no weights, Σ [features]ᵀ [m, cost] over a last row that holds Σ features². Blocks are
-    added in order, so that the sum does not depend on the number of cores.
-    """
-
-    def block_sum(first: int) -> FloatArray:
-        block = slice(first, first + _BLOCK)
-        features, matrix = rows.dense(states[block], actions[block])
-        if weights is None:
-            squares = np.append(np.einsum("ij,ij->j", features, features), 0.0)
-            return np.vstack([features.T @ matrix, squares])
+    def block_sum(block: slice) -> FloatArray:
+        matrix = rows.dense(states[block], actions[block])[1]
         matrix *= np.sqrt(weights[block])[:, None]
         return matrix.T @ matrix
 
-    def block_sums(firsts: range, some: slice) -> list[FloatArray]:
-        return [block_sum(first) for first in firsts[some]]
+    return _summed(rows, block_sum, len(states), budget)
 
-    total, firsts = np.zeros((rows.count + 1, rows.count + 1)), range(0, len(states), _BLOCK)
+
+def tested(
+    rows: BellmanRows, states: IntArray, actions: IntArray, lead: float, budget: Budget
+) -> FloatArray:
+    """Σ testsᵀ [m, cost] over a last row that holds Σ tests², where tests = features + lead × m.
+
+    With no lead these are the equations of least-squares temporal differences, which are very
+    noisy on states sampled far apart. A lead of about that many steps steadies them and keeps any
+    exact solution, as upwinding does for finite elements (Brooks and Hughes 1982).
+    """
+
+    def block_sum(block: slice) -> FloatArray:
+        tests, matrix = rows.dense(states[block], actions[block])
+        tests += lead * matrix[:, :-1]
+        squares = np.append(np.einsum("ij,ij->j", tests, tests), 0.0)
+        return np.vstack([tests.T @ matrix, squares])
+
+    return _summed(rows, block_sum, len(states), budget)
+
+
+def _summed(
+    rows: BellmanRows, block_sum: Callable[[slice], FloatArray], count: int, budget: Budget
+) -> FloatArray:
+    """Blocks are added in order, so that the sum does not depend on the number of cores."""
+
+    def block_sums(firsts: range, some: slice) -> list[FloatArray]:
+        return [block_sum(slice(first, first + _BLOCK)) for first in firsts[some]]
+
+    total, firsts = np.zeros((rows.count + 1, rows.count + 1)), range(0, count, _BLOCK)
     at_once = core_count() if rows.model.parallel else 1
     with serial_blas():
         for turn in range(0, len(firsts), at_once):
@@ -57,7 +73,7 @@ def least_squares(sums: FloatArray, near: FloatArray) -> FloatArray:
 
 
 def projected(sums: FloatArray) -> FloatArray:
-    """The variables whose residuals are orthogonal to the features."""
+    """The variables whose residuals are orthogonal to the tests."""
     return _solve(sums[:-1, :-1], sums[:-1, -1], sums[-1, :-1], _PROJECTION_RIDGE)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
-from lpadp.improvement.equations import least_squares, summed
+from lpadp.improvement.equations import least_squares, squared
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import InputError
@@ -59,14 +59,14 @@ class BellmanError:
 
     def of_policy(self, actions: IntArray, budget: Budget) -> FloatArray:
         """The variables with the least error when the actions are fixed."""
-        sums = summed(self.rows, self.states, actions, self.relevance, budget)
+        sums = squared(self.rows, self.states, actions, self.relevance, budget)
         return least_squares(sums, np.zeros(self.rows.count))
 
     def descend(self, variables: FloatArray, damping: float, budget: Budget) -> Iterator[Fit]:
         """The start, and then fits with ever less error until no step finds one."""
         fit = self.at(variables)
         yield fit
-        sums = summed(self.rows, self.states, fit.actions, fit.weights, budget)
+        sums = squared(self.rows, self.states, fit.actions, fit.weights, budget)
         while True:
             step = least_squares(sums, fit.variables) - fit.variables
             tried = (self.at(fit.variables + damping / 2**k * step) for k in range(_HALVINGS))
@@ -80,9 +80,9 @@ class BellmanError:
         """Late steps change few rows, and only those are built again."""
         changed = (old.actions != new.actions).any(axis=1) | (old.weights != new.weights)
         if changed.mean() > 0.5:
-            return summed(self.rows, self.states, new.actions, new.weights, budget)
+            return squared(self.rows, self.states, new.actions, new.weights, budget)
         removed, added = (
-            summed(self.rows, self.states[changed], f.actions[changed], f.weights[changed], budget)
+            squared(self.rows, self.states[changed], f.actions[changed], f.weights[changed], budget)
             for f in (old, new)
         )
         return sums - removed + added

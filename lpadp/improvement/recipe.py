@@ -11,6 +11,7 @@ from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Basis
 from lpadp.improvement.cautious import CautiousPolicy
 from lpadp.improvement.fitting import BellmanError, actions_of
+from lpadp.improvement.iteration import PolicyIteration
 from lpadp.improvement.samples import detours, distinct, resample, scattered
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
@@ -57,6 +58,7 @@ class Recipe:
 
 
 _ON_DETOURS = Recipe(spread=1.0, visited=0.5, focus=1.5, caution=1.0, steps=1.5)
+_TO_HOLD = Recipe(focus=3.0)
 _RANGES = {
     "spread": (0.25, 0.3, 8.0, True),
     "evenness": (0.25, 0.0, 1.0, False),
@@ -77,6 +79,7 @@ class Fitter:
     ) -> None:
         self.model, self._restricted, self._spacing = model, restricted, spacing
         self.rows = [BellmanRows(model, basis, model.criterion) for basis in bases]
+        self._zero = self.rows[0].value(np.zeros(self.rows[0].count))
         self._scatters = model.box is not None and not model.is_finite
         self.settings = ["spread", "visited", "focus", "caution"]
         """Those that have an effect here."""
@@ -88,6 +91,51 @@ class Fitter:
         if self._restricted is None:
             return greedy(self.model, value)
         return CautiousPolicy(self.model, value, self.model.discount, self._restricted, ceiling)
+
+    def _sample(
+        self,
+        recipe: Recipe,
+        guide: AnyPolicy,
+        visits: IntArray,
+        count: int,
+        rng: np.random.Generator,
+        budget: Budget,
+    ) -> tuple[tuple[IntArray, IntArray, FloatArray], float]:
+        """Distinct states with `guide`'s actions and their relevance, and its mean cost."""
+        model, wide = self.model, count - int(recipe.visited * count)
+        if self._scatters:
+            shape = recipe.spread, recipe.evenness, recipe.scatter
+            others = scattered(model, visits, wide, rng, *shape)
+        else:
+            steps = recipe.spread * self._spacing / 2
+            others = detours(model, guide, visits, wide, rng, steps, budget)
+        usual = resample(visits, 2048, rng)
+        states, places = distinct(np.concatenate([resample(visits, count - wide, rng), others]))
+
+        def costs_at(states: IntArray, actions: IntArray) -> FloatArray:
+            return look_ahead(model, self._zero, states, 1, actions).cost
+
+        actions = actions_of(model, guide, states)
+        costs, typical = (
+            costs_at(states, actions),
+            costs_at(usual, actions_of(model, guide, usual)).mean(),
+        )
+        least = min(costs.min(), typical)
+        scale = (typical - least) or 1.0
+        relevance = np.bincount(places) * (0.3 + (costs - least) / scale) ** -recipe.focus
+        return (states, actions, relevance / relevance.sum()), float(typical)
+
+    def iteration(
+        self,
+        rows: BellmanRows,
+        guide: AnyPolicy,
+        visits: IntArray,
+        rng: np.random.Generator,
+        budget: Budget,
+    ) -> PolicyIteration:
+        recipe = _TO_HOLD if self._scatters else _ON_DETOURS
+        sample = self._sample(recipe, guide, visits, _LEAST_STATES, rng, budget)[0]
+        return PolicyIteration.held_on(rows, self._spacing, sample, budget)
 
     def fit(
         self,
@@ -101,28 +149,10 @@ class Fitter:
         """Variables that start as those of `guide`'s value function, and the policy's ceiling."""
         model, rows = self.model, self.rows[recipe.rung]
         count = int(effort * max(_LEAST_STATES, _STATES_PER_COLUMN * rows.count))
-        wide = count - int(recipe.visited * count)
-        if self._scatters:
-            shape = recipe.spread, recipe.evenness, recipe.scatter
-            others = scattered(model, visits, wide, rng, *shape)
-        else:
-            steps = recipe.spread * self._spacing / 2
-            others = detours(model, guide, visits, wide, rng, steps, budget)
-        usual = resample(visits, 2048, rng)
-        states, places = distinct(np.concatenate([resample(visits, count - wide, rng), others]))
-
-        def costs_at(states: IntArray, actions: IntArray) -> FloatArray:
-            return look_ahead(model, rows.value(np.zeros(rows.count)), states, 1, actions).cost
-
-        actions = actions_of(model, guide, states)
-        costs, typical = (
-            costs_at(states, actions),
-            costs_at(usual, actions_of(model, guide, usual)).mean(),
+        (states, actions, relevance), typical = self._sample(
+            recipe, guide, visits, count, rng, budget
         )
-        least = min(costs.min(), typical)
-        scale = (typical - least) or 1.0
-        relevance = np.bincount(places) * (0.3 + (costs - least) / scale) ** -recipe.focus
-        ceiling = recipe.freedom * float(typical)
+        ceiling = recipe.freedom * typical
 
         def decide(value: ValueFunction, states: IntArray) -> IntArray:
             return actions_of(model, self.policy(value, ceiling), states)
@@ -130,7 +160,7 @@ class Fitter:
         error = BellmanError(
             rows,
             states,
-            relevance / relevance.sum(),
+            relevance,
             recipe.caution,
             None if self._restricted is None else decide,
         )

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
-from lpadp.improvement.equations import projected, summed
 from lpadp.improvement.hints import hints_for
+from lpadp.improvement.iteration import widened
 from lpadp.improvement.race import Attempt, Entrant, Race, first_visits, race_for
 from lpadp.improvement.recipe import Fitter, Recipe
 from lpadp.mdp.arrays import FloatArray, IntArray
@@ -23,10 +23,11 @@ from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
 from lpadp.mdp.workers import workers_for
 
-_VARIATIONS, _POLISHES = 10, 10
+_VARIATIONS, _ITERATIONS = 10, 8
 _PATIENCE = 3
 """The number of stages in a row with no clear gain that end the search."""
 _LEAST_GAIN, _NEARLY = 2e-4, 0.07
+_FEW_VARIATIONS, _FAR_BEHIND = 3, 0.04
 _COSTLY_COLUMNS, _AVERAGED = 800, 12
 _DEFAULT_WORK = 5.0
 _SLOW_MODEL_SECONDS = 90.0
@@ -66,6 +67,10 @@ class Search:
         """The search's own best, whose visits are sampled."""
         self._leader: Fitted | None = None
         """The best plain fit, whose recipe is varied."""
+        self._iterated: Fitted | None = None
+        """The last leader that policy iteration started from."""
+        self._climber: Fitted | None = None
+        """The best of the latest policy iteration."""
         self._good_fits: list[Fitted] = []
         self.attempts: list[Attempt] = []
         self.count = self.stage = 0
@@ -92,7 +97,7 @@ class Search:
             if start is not None and start is not before:  # It may have lost by bad luck.
                 self._consider(start, self._may_return(start))
             yield from self._refits()
-            yield from self._polishes()
+            yield from self._iterations(self._guide, richer=True)
             idle_stages = 0 if self._gained_since(before) else idle_stages + 1
             self.stage += 1
 
@@ -141,13 +146,20 @@ class Search:
         settings = [name for name in fitter.settings if self.stage or name != "freedom"]
         if self._leader is None:
             yield self._refit(recipe())
+            yield from self._iterations(self._leader)
+            if self._guide is not self._leader:
+                yield from self._iterations(self._guide, richer=True)
         for variation in range(_VARIATIONS):
+            if variation == _FEW_VARIATIONS and self._leader_lags_by() > _FAR_BEHIND:
+                return
             if variation % 5 == 0:
                 rung = recipe().rung
                 while (rung := rung + 1) <= min(recipe().rung + 1 + (self.stage > 0), top):
                     if not variation and fitter.rows[rung - 1].count > _COSTLY_COLUMNS:
                         break
                     yield self._refit(replace(recipe(), rung=rung))
+                if self._leader is not self._iterated:
+                    yield from self._iterations(self._leader)
             yield self._refit(recipe().varied(settings, self._rng))
             if variation % 2:
                 yield from self._average(recipe().rung)
@@ -187,8 +199,11 @@ class Search:
         assert guide is not None
         if isinstance(guide, Fitted) or leader is None:
             return guide
-        is_near = self.race.relative(self.race.verdict(leader, guide), guide) < _NEARLY
-        return leader if is_near else guide
+        return leader if self._leader_lags_by() < _NEARLY else guide
+
+    def _leader_lags_by(self) -> float:
+        assert self._leader is not None and self._guide is not None
+        return self.race.relative(self.race.verdict(self._leader, self._guide), self._guide)
 
     def _as_function(self, entrant: Entrant) -> AnyPolicy:
         """A policy that remembers cannot be asked about a state, so its critic stands in."""
@@ -197,21 +212,35 @@ class Search:
             self._fitter.policy(trial.reading().critic, 0.0) if trial.remembers else entrant.policy
         )
 
-    def _polishes(self) -> Iterator[Fitted]:
-        """Damped policy iteration: move toward the policy's own value function while it helps."""
-        step = 0.5
-        for _ in range(_POLISHES):
-            if not isinstance(guide := self._guide, Fitted) or step < 0.1:
-                return
-            visits = self.race.trial(guide).visits()
-            own = projected(summed(guide.rows, *visits, None, self.budget))
-            variables = guide.variables + step * (own - guide.variables)
-            fitted = self._entrant(
-                "policy iteration", guide.recipe, guide.rows, variables, guide.ceiling
-            )
-            self._consider(fitted)
-            yield fitted
-            step *= 1 if self._guide is fitted else 0.3
+    def _iterations(self, start: Entrant | None, richer: bool = False) -> Iterator[Fitted]:
+        """Policy iteration until two steps in a row gain nothing, and then their mean."""
+        if not isinstance(start, Fitted):
+            return
+        self._iterated = start if start is self._leader else self._iterated
+        recipe, rows, variables = start.recipe, start.rows, start.variables
+        if richer:
+            fitter = self._fitter
+            rung = min(max(recipe.rung + 1, 2), len(fitter.rows) - 1)
+            if (wider := widened(rows, variables, fitter.rows[rung])) is not None:
+                recipe, rows, variables = replace(recipe, rung=rung), fitter.rows[rung], wider
+        pieces, best, latest = 1 + self.stage, start, start
+        visits = self.race.trial(start).visits(pieces)
+        iteration = self._fitter.iteration(rows, start.policy, visits[0], self._rng, self.budget)
+        steps: list[FloatArray] = []
+        idle = 0
+        while idle < 2 and len(steps) < _ITERATIONS:
+            visits = self.race.trial(latest).visits(pieces)
+            steps.append(variables := iteration.step(variables, *visits, self.budget))
+            latest = self._entrant("policy iteration", recipe, rows, variables, start.ceiling)
+            best, idle = (latest, 0) if self.race.verdict(latest, best).wins() else (best, idle + 1)
+            self._climber = best
+            self._consider(latest, may_win=best is latest)
+            yield latest
+        if best is not start:
+            mean = np.mean(steps[-3:], axis=0)
+            latest = self._entrant("average of iterations", recipe, rows, mean, start.ceiling)
+            self._consider(latest)
+            yield latest
 
     def _entrant(
         self, kind: str, recipe: Recipe, rows: BellmanRows, variables: FloatArray, ceiling: float
@@ -239,4 +268,4 @@ class Search:
             best = f"best about {self.race.figure(self.best):.5g}"
             self._critic = self.race.trial(self.best).latest().critic
             budget.report("Improving the policy", f"{len(self.attempts)} tried, {best}")
-        self.race.keep_only(entrant, self.best, self._guide, self._leader)
+        self.race.keep_only(entrant, self.best, self._guide, self._leader, self._climber)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
-from lpadp.improvement.equations import projected, summed
+from lpadp.improvement.equations import projected, tested
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.lookahead import look_ahead
@@ -114,16 +114,16 @@ class Trial:
     def latest(self) -> Reading:
         return self.reading(max(len(self._readings), 1))
 
-    def visits(self) -> tuple[IntArray, IntArray]:
+    def visits(self, pieces: int = _SAMPLED_PIECES) -> tuple[IntArray, IntArray]:
         """A sample of the states visited, with their actions."""
-        self.reading(_SAMPLED_PIECES)
-        states, actions = map(np.concatenate, zip(*self._kept[:_SAMPLED_PIECES], strict=True))
+        self.reading(pieces := min(pieces, _KEPT_PIECES))
+        states, actions = map(np.concatenate, zip(*self._kept[:pieces], strict=True))
         return states, actions
 
     def _add(self, piece: _Piece) -> None:
         rows, count = self.course.rows, len(self._pieces) + 1
         if count & (count - 1) == 0 or count % 8 == 0:
-            self._sums = self._sums + summed(rows, *piece, None, self.course.budget)
+            self._sums = self._sums + tested(rows, *piece, self.course.spacing, self.course.budget)
             critic: ValueFunction = rows.value(projected(self._sums))
             if count <= 2 * _KEPT_PIECES:  # The first critics are rough, so judge again.
                 self._pieces[: len(self._kept)] = [self._means(critic, *k) for k in self._kept]
