@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
+from lpadp.basis.value import LinearValue
 from lpadp.improvement.equations import projected, squared, tested
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
@@ -46,15 +47,13 @@ class PolicyIteration:
         return variables + _STEP * (projected(sums) - variables)
 
 
-def widened(rows: BellmanRows, variables: FloatArray, richer: BellmanRows) -> FloatArray | None:
-    """The same value function on a basis that has all its terms, or None for any other."""
-    forms = [each.basis.closed_form(rows.model.dimension) for each in (rows, richer)]
-    if forms[0] is None or forms[1] is None:
+def variables_of(value: object, rows: BellmanRows) -> FloatArray | None:
+    """A value function as variables of a basis that has all its terms, or None for any other."""
+    if not isinstance(value, LinearValue):
         return None
-    places = {forms[1].terms[column]: place for place, column in enumerate(richer.columns)}
-    terms = [forms[0].terms[column] for column in rows.columns]
-    if not all(term in places for term in terms):
+    own, wanted = (basis.closed_form(rows.model.dimension) for basis in (value.basis, rows.basis))
+    if own is None or wanted is None or not set(own.terms) <= set(wanted.terms):
         return None
-    result = np.zeros(richer.count)
-    result[[places[term] for term in terms]] = variables[: rows.weight_count]
-    return result
+    places = {wanted.terms[column]: place for place, column in enumerate(rows.columns)}
+    weights = rows.model.sign * value.weights
+    return np.bincount([places[term] for term in own.terms], weights, rows.count).astype(float)

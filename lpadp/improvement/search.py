@@ -12,7 +12,7 @@ import numpy as np
 
 from lpadp.alp.rows import BellmanRows
 from lpadp.improvement.hints import hints_for
-from lpadp.improvement.iteration import widened
+from lpadp.improvement.iteration import variables_of
 from lpadp.improvement.race import Attempt, Entrant, Race, first_visits, race_for
 from lpadp.improvement.recipe import Fitter, Recipe
 from lpadp.mdp.arrays import FloatArray, IntArray
@@ -52,24 +52,23 @@ class Search:
         seed: int,
         budget: Budget,
         may_return: Callable[[Entrant], bool] = lambda start: True,
-        given_starts: bool = False,
+        start_argument: str | None = None,
         executor: "AnyExecutor | None" = None,
     ) -> None:
         self.model, self.seed, self.budget = model, seed, budget
         self._workers = workers_for(executor, model, budget)
         self._starts, self._may_return = starts, may_return
-        self._call = (
-            f"lpadp.solve(model, 'improvement', {'start=start, ' * given_starts}seed={seed}"
-        )
+        given = f"start={start_argument}, " if start_argument else ""
+        self._call = f"lpadp.solve(model, 'improvement', {given}seed={seed}"
         self._hints, self._rng = hints_for(model), generator(seed, "improvement")
         self.best: Entrant | None = None
         self._guide: Entrant | None = None
         """The search's own best, whose visits are sampled."""
         self._leader: Fitted | None = None
         """The best plain fit, whose recipe is varied."""
-        self._iterated: Fitted | None = None
+        self._iterated: Entrant | None = None
         """The last leader that policy iteration started from."""
-        self._climber: Fitted | None = None
+        self._climber: Entrant | None = None
         """The best of the latest policy iteration."""
         self._good_fits: list[Fitted] = []
         self.attempts: list[Attempt] = []
@@ -145,6 +144,7 @@ class Search:
         # Risky options seldom help, so they wait until the other settings are roughly right.
         settings = [name for name in fitter.settings if self.stage or name != "freedom"]
         if self._leader is None:
+            yield from self._iterations(self._guide)  # Only a given start has weights yet.
             yield self._refit(recipe())
             yield from self._iterations(self._leader)
             if self._guide is not self._leader:
@@ -214,15 +214,11 @@ class Search:
 
     def _iterations(self, start: Entrant | None, richer: bool = False) -> Iterator[Fitted]:
         """Policy iteration until two steps in a row gain nothing, and then their mean."""
-        if not isinstance(start, Fitted):
+        if start is None or (form := self._form(start, richer)) is None:
             return
+        recipe, rows, variables = form
+        ceiling = getattr(start.policy, "ceiling", 0.0)
         self._iterated = start if start is self._leader else self._iterated
-        recipe, rows, variables = start.recipe, start.rows, start.variables
-        if richer:
-            fitter = self._fitter
-            rung = min(max(recipe.rung + 1, 2), len(fitter.rows) - 1)
-            if (wider := widened(rows, variables, fitter.rows[rung])) is not None:
-                recipe, rows, variables = replace(recipe, rung=rung), fitter.rows[rung], wider
         pieces, best, latest = 1 + self.stage, start, start
         visits = self.race.trial(start).visits(pieces)
         iteration = self._fitter.iteration(rows, start.policy, visits[0], self._rng, self.budget)
@@ -231,16 +227,31 @@ class Search:
         while idle < 2 and len(steps) < _ITERATIONS:
             visits = self.race.trial(latest).visits(pieces)
             steps.append(variables := iteration.step(variables, *visits, self.budget))
-            latest = self._entrant("policy iteration", recipe, rows, variables, start.ceiling)
+            latest = self._entrant("policy iteration", recipe, rows, variables, ceiling)
             best, idle = (latest, 0) if self.race.verdict(latest, best).wins() else (best, idle + 1)
             self._climber = best
             self._consider(latest, may_win=best is latest)
             yield latest
         if best is not start:
             mean = np.mean(steps[-3:], axis=0)
-            latest = self._entrant("average of iterations", recipe, rows, mean, start.ceiling)
+            latest = self._entrant("average of iterations", recipe, rows, mean, ceiling)
             self._consider(latest)
             yield latest
+
+    def _form(
+        self, entrant: Entrant, richer: bool
+    ) -> tuple[Recipe, BellmanRows, FloatArray] | None:
+        """A fit's variables on its own or a richer basis, or a given start's on any that suits."""
+        ladder = self._fitter.rows
+        if isinstance(entrant, Fitted):
+            recipe, own = entrant.recipe, (entrant.recipe, entrant.rows, entrant.variables)
+            rungs = [min(max(recipe.rung + 1, 2), len(ladder) - 1)] * richer
+        else:
+            recipe, own, rungs = self._fitter.first, None, list(range(len(ladder)))
+        for rung in rungs:
+            if (variables := variables_of(entrant.value, ladder[rung])) is not None:
+                return replace(recipe, rung=rung), ladder[rung], variables
+        return own
 
     def _entrant(
         self, kind: str, recipe: Recipe, rows: BellmanRows, variables: FloatArray, ceiling: float

@@ -160,7 +160,14 @@ def improve(
     budget = Budget(time_limit, progress)
     wanted = None if candidate is None else whole_number("candidate", candidate)
     starts = starting_policies(model) if start is None else _given(start)
-    search = Search(model, starts, seed, budget, given_starts=start is not None, executor=executor)
+    search = Search(
+        model,
+        starts,
+        seed,
+        budget,
+        start_argument=None if start is None else "start",
+        executor=executor,
+    )
     chosen: list[Entrant] = []
 
     def work() -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
@@ -109,7 +111,11 @@ def exact_if_it_fits(
         limit = 2 * seconds if budget.is_unlimited else _DOUBTFUL_SHARE * budget.remaining
     else:
         return None
-    return solve_exact(model, initial=start, time_limit=limit + 1e-9, progress=progress)
+    try:
+        initial = start if start and np.isfinite(start.value(model.start[None])).all() else None
+    except SolveError:  # A heuristic may have no values.
+        initial = None
+    return solve_exact(model, initial=initial, time_limit=limit + 1e-9, progress=progress)
 
 
 def _state_count(model: Model, most: float, budget: Budget) -> float:

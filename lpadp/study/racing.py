@@ -26,6 +26,7 @@ _MOST_GRID_DIMENSIONS = 8
 """Beyond this, a grid that fits a rival's share of the time has about two levels to an axis."""
 _BOUND_SHARE = 1 / 3
 _TOTAL_STAND_IN = 0.995
+_WITH_START = "{'the start': start, **model.heuristics()}"
 
 
 @dataclass
@@ -60,7 +61,8 @@ class Racing:
         usual = starting_policies(self.model)
         if (start := self.start) is None:
             return usual
-        return [Entrant("the start", "start", start.policy, start.value, "start.policy"), *usual]
+        given = Entrant("the start", "start", start.policy, start.value, "start.policy")
+        return [given, *(each for each in usual if each.route == "heuristics")]
 
     def _search(self) -> Solution:
         """Improve on the heuristics, and let rivals challenge."""
@@ -71,7 +73,7 @@ class Racing:
             self.seed,
             budget,
             lambda s: s.route in self.routes,
-            given_starts=self.start is not None,
+            start_argument=None if self.start is None else _WITH_START if starts[1:] else "start",
             executor=self.executor,
         )
         rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
