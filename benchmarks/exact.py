@@ -127,7 +127,10 @@ def main():
         rewards, rows, pairs = peer_arrays(P, costs)
         for method in "mpi", "pi":
             DiscreteDP(rewards, rows, 0.9, *pairs).solve(method)
-    print("problem       states discount  lpadp s  QuantEcon  ratio  its setting")
+    peaks = "  our MB  its MB" * given.memory
+    print(
+        f"problem       states discount  lpadp s  QuantEcon  ratio  its setting  {peaks}".rstrip()
+    )
     for name in given.problems:
         for states in given.states:
             P, costs = PROBLEMS[name](int(states))

@@ -1,24 +1,106 @@
-"""The examples in the docs run. A page's Python blocks share a namespace and a folder."""
+"""The examples in the docs run, in order. A page's blocks share a namespace and a folder."""
 
 import re
+import runpy
+import shlex
+import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import typer
+from typer.testing import CliRunner
+
+import lpadp
+from lpadp.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"# (\w+\.(?:toml|csv|py|txt))\n")
+NOT_RUN = re.compile(r"python3 -m venv |(\S+/)?pip install |\. \.venv/bin/activate$|dask ")
+"""Installing, and starting a cluster."""
+BENCHMARK = re.compile(r"(?:\w+=\w+ )*python (benchmarks/\w+\.py)")
+QUICK = {"--time-limit": "2", "--precision": "0.05"}
+"""Added to each command that takes them, in place of its own."""
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+def run_lpadp(name, *arguments):
+    command = typer.main.get_command(app).commands[name]
+    if "--scheduler" in arguments:  # The address is not ours, so only the options are checked.
+        command.make_context(name, list(arguments))
+        return
+    known = {option for parameter in command.params for option in parameter.opts}
+    limits = [f"{option}={value}" for option, value in QUICK.items() if option in known]
+    result = CliRunner().invoke(app, [name, *arguments, *limits], catch_exceptions=False)
+    assert result.exit_code == 0, f"lpadp {name} {shlex.join(arguments)}\n{result.output}"
+    assert result.stdout.strip() or "--out" in arguments
+    for option, path in pairwise(arguments):
+        if option in ("--out", "--policy-out", "--report", "--plot"):
+            assert Path(path).stat().st_size > 0
+
+
+def run_shell(code):
+    for line in code.replace("\\\n", " ").splitlines():
+        for step in line.split(" && "):
+            words = shlex.split(step, comments=True)
+            if words[0] in ("lpadp", ".venv/bin/lpadp"):
+                run_lpadp(*words[1:])
+            elif script := BENCHMARK.match(step):
+                assert (ROOT / script[1]).exists()
+            else:
+                is_this_suite = step.startswith(".venv/bin/python -m pytest")
+                assert is_this_suite or NOT_RUN.match(step), f"no test runs: {step}"
+
+
+@each_page
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
-    for language, code in BLOCK.findall(text):
-        # A block whose first line is a comment with a file name is that file.
-        if language == "toml" and (name := re.match(r"# (\S+\.toml)\n", code)):
+    shutil.copytree(ROOT / "examples", "examples")
+    namespace = {"__name__": "__main__"}
+    for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if name := FILE_NAME.match(code):
             Path(name[1]).write_text(code, encoding="utf-8")
+            if language in ("toml", "python"):
+                lpadp.load(name[1])
         elif language == "python":
             exec(compile(code, str(page), "exec"), namespace)
-    links = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", BLOCK.sub("", text))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+        elif language in ("sh", ""):
+            run_shell(code)
+        else:
+            assert (page.name, language) == ("benchmarks.md", "output"), f"no test runs:\n{code}"
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def links(page):
+    """Each local link's file and anchor."""
+    found = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", re.sub("`[^`]*`", "", prose(page)))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+@each_page
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+
+
+def test_the_api_reference_is_current(reference):
+    written = reference["PAGE"].read_text(encoding="utf-8")
+    assert written == reference["page"](), "run: python docs/make_api.py"
