@@ -62,6 +62,8 @@ def refine(
             raise
         status = "time_limit" if budget.spent else "iteration_limit"
     if race.leader is None:
+        if status == "interrupted":
+            raise KeyboardInterrupt
         raise SolveError("the solve was stopped before it had a policy")
     leader = race.leader
     return leader if status == "solved" else replace(leader, status=status), race.rounds

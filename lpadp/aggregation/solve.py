@@ -1,6 +1,5 @@
 """Aggregation (Bertsekas, Dynamic Programming and Optimal Control, volume II, chapter 6)."""
 
-import contextlib
 import math
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -21,7 +20,7 @@ from lpadp.aggregation.trend import fit_trend, relative_weights
 from lpadp.basis.value import LinearValue
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.errors import InputError, SolveError
+from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledValue, ValueFunction
@@ -122,16 +121,13 @@ def solve_aggregate(
             raise InputError("an automatic scheme gives each state its own action")
         solved, rounds = refine(working, scheme or Automatic(), base, seed, budget)
     else:
-        try:
-            aggregation = _aggregate(working, scheme, seed)
-            budget.report("aggregation", f"solving for {aggregation.size:,} aggregate states")
-            if fits:
-                solved = _solve_with_trend(aggregation, budget)
-            else:
-                reduction = Reduction(aggregation, shared_action)
-                solved = reduction.solve(base or extension(aggregation, budget), budget)
-        except KeyboardInterrupt:
-            raise SolveError("the solve was interrupted before it had a policy") from None
+        aggregation = _aggregate(working, scheme, seed)
+        budget.report("aggregation", f"solving for {aggregation.size:,} aggregate states")
+        if fits:
+            solved = _solve_with_trend(aggregation, budget)
+        else:
+            reduction = Reduction(aggregation, shared_action)
+            solved = reduction.solve(base or extension(aggregation, budget), budget)
     solution = AggregateSolution(
         model=model,
         method="aggregation",
@@ -146,8 +142,10 @@ def solve_aggregate(
         seconds=0.0,
     )
     if solved.status != "interrupted" and not budget.spent:
-        with contextlib.suppress(KeyboardInterrupt):
+        try:
             solution = _with_bound(solution, solved)
+        except KeyboardInterrupt:
+            solution = replace(solution, status="interrupted")
     return replace(solution, seconds=budget.elapsed)
 
 

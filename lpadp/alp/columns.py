@@ -89,6 +89,8 @@ class ColumnGeneration:
         except OutOfTime:  # The workers did not answer in time.
             status = "time_limit"
         except KeyboardInterrupt:
+            if not self._solved:
+                raise
             status = "interrupted"
         if not self._solved:
             raise self._failure
@@ -139,7 +141,7 @@ class ColumnGeneration:
         problem, (weighed, relevance) = self._problem(keys), self._weighted
         objective = problem.objective(weighed.times, weighed.states, relevance)
         pilot, first_rows = problem.rebuild(self._pilot), problem.rebuild(first_labels)
-        scan = Scan(problem, self._sample, self._rng, self._proves, self._shards)
+        scan = Scan(problem, self._sample, self._rng, self._proves, self._shards, self._budget)
         generation = Generation(Master(problem, objective, pilot, first_rows), scan, self._budget)
         try:
             generation.run()

@@ -71,6 +71,8 @@ class Generation:
         except OutOfTime:  # The workers did not answer in time.
             self.status = "time_limit"
         except KeyboardInterrupt:
+            if self.variables is None:
+                raise
             self.status = "interrupted"
         if self.status != "solved" and self._finder.smoothing and self._best is not None:
             self.variables, self.violation = self._best

@@ -9,14 +9,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.alp.rows import runs_of
-from lpadp.alp.sampling import AllStates, Sampler, as_shares, require_sample, sampled_periods
+from lpadp.alp.sampling import (
+    AllStates,
+    Geometric,
+    Sampler,
+    Uniform,
+    as_shares,
+    require_sample,
+    sampled_periods,
+)
 from lpadp.mdp.actions import all_actions
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.simulation.policies import random_actions
 
 DEFAULT_SAMPLES = 40_000
+BATCH = 1 << 19
+_DRAWING_SHARE = 0.25
 
 States = ArrayLike | Sampler | Literal["all"]
 Relevance = ArrayLike | Callable[[IntArray], ArrayLike] | Literal["start"]
@@ -81,15 +92,17 @@ class Source:
         self._relevance = relevance
         self._count = DEFAULT_SAMPLES if samples is None else whole_number("samples", samples)
         self._periods: list[IntArray] = []
+        self.is_cut_short = False
+        """Whether the time limit left out some of the states that were asked for."""
 
-    def draw(self, rng: np.random.Generator) -> Sample:
+    def draw(self, rng: np.random.Generator, budget: Budget) -> Sample:
         """The sample. Each further call doubles a drawn one."""
         model, periods = self._model, sampled_periods(self._model)
         if isinstance(self._states, Sampler):
             held = sum(map(len, self._periods))
             count = max(held, 100) if held else self._count
             require_sample(model, held + count)
-            fresh = list(map(model.as_states, self._states.draw_periods(model, count, rng)))
+            fresh = self._drawn(self._states, count, rng, budget)
         else:
             fresh = [model.as_states(self._states)] * periods
         if not all(map(len, fresh)):
@@ -100,6 +113,23 @@ class Source:
         self._periods = fresh
         times = np.repeat(np.arange(periods), list(map(len, fresh)))
         return Sample(times, fresh[0] if periods == 1 else np.concatenate(fresh))
+
+    def _drawn(
+        self, sampler: Sampler, count: int, rng: np.random.Generator, budget: Budget
+    ) -> list[IntArray]:
+        """A large sample comes in batches, and ends early if it would leave the fit no time."""
+        model = self._model
+        is_same_in_batches = type(sampler) in (Geometric, Uniform) and model.horizon is None
+        if not self.is_drawn or count <= BATCH or (budget.is_unlimited and not is_same_in_batches):
+            return list(map(model.as_states, sampler.draw_periods(model, count, rng)))
+        batches = []
+        for first in range(0, count, BATCH):
+            if first and budget.has_used(_DRAWING_SHARE):
+                self.is_cut_short = True
+                break
+            periods = sampler.draw_periods(model, min(BATCH, count - first), rng)
+            batches.append(list(map(model.as_states, periods)))
+        return [np.concatenate(period) for period in zip(*batches, strict=True)]
 
     def weighted(self, sample: Sample) -> tuple[Sample, FloatArray]:
         """The states in the objective, and their weights, which sum to 1."""

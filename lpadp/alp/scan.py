@@ -12,6 +12,7 @@ from lpadp.alp.sample import Sample
 from lpadp.alp.shards import Excesses as Excesses
 from lpadp.alp.shards import Shard, Shards
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
 
 _SHORTLIST_PER_VARIABLE, _LEAST_SHORTLIST = 30, 5_000
 _PILOT_PER_VARIABLE, _MOST_SPARE_PILOTS = 4, 2_000
@@ -86,10 +87,11 @@ class Scan:
         rng: np.random.Generator,
         proves: bool = False,
         shards: Shards | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self.problem, self.sample, self.proves = problem, sample, proves
         self._size = max(_SHORTLIST_PER_VARIABLE * problem.count, _LEAST_SHORTLIST)
-        self._whole, self._shards = Shard(sample), shards
+        self._whole, self._shards, self._budget = Shard(sample), shards, budget
         if shards is not None:
             self._held = shards.workers.hold(problem, "the basis")
         self.shortlist: IntArray | None = None
@@ -146,5 +148,5 @@ class Scan:
     def excesses(self, variables: FloatArray, among: IntArray | None = None) -> Excesses:
         """Of all the states, or of those at the sorted positions `among`."""
         if self._shards is None or among is not None:
-            return self._whole.excesses(self.problem, variables, self.proves, among)
+            return self._whole.excesses(self.problem, variables, self.proves, among, self._budget)
         return Excesses.joined(self._shards.map(Shard.excesses, self._held, variables, self.proves))

@@ -11,6 +11,7 @@ from lpadp.alp.rows import BellmanRows, runs_of
 from lpadp.alp.sample import Sample
 from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.lookahead import LISTED_STATES, Lookahead, look_ahead, look_ahead_listed
 from lpadp.mdp.model import Model
 from lpadp.mdp.parallel import Result, serial_blas
@@ -19,6 +20,8 @@ from lpadp.mdp.transitions import FreeStays, Transitions, free_stays, transition
 from lpadp.mdp.workers import Held, Workers
 
 _STATES_AT_ONCE = 1 << 17
+_ALWAYS_CHECKED = 1 << 15
+"""So many states are checked even when the time is up, since that may prove a bound."""
 _KEPT_BYTES = 1 << 29
 _ROUNDING = 1e-14
 
@@ -81,6 +84,7 @@ class Shard:
         variables: FloatArray,
         proves: bool,
         among: IntArray | None = None,
+        budget: Budget | None = None,
     ) -> Excesses:
         """Of all the states, or of those at the sorted positions `among`."""
         model = problem.model
@@ -92,6 +96,8 @@ class Shard:
         out = Excesses(actions, violations, all_sizes, np.full(problem.periods, -np.inf))
         in_python = isinstance(value, LinearValue) and not isinstance(value, CompiledValue)
         for t, piece in runs_of(sample.times, LISTED_STATES if in_python else _STATES_AT_ONCE):
+            if budget is not None and piece.start >= _ALWAYS_CHECKED:
+                budget.check_overrun()
             few = sample[piece]
             if in_python:
                 key = among is None, piece.start

@@ -15,7 +15,7 @@ from lpadp.alp.master import Master, Unbounded
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
 from lpadp.alp.priced import PricedRows, PricedScan, PriceSign
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.alp.sample import Relevance, Sample, Source, States
+from lpadp.alp.sample import BATCH, Relevance, Sample, Source, States
 from lpadp.alp.sampling import AllStates, Sampler, Visits
 from lpadp.alp.scan import Scan, pilot_rows
 from lpadp.alp.search import OffersOracle, Oracle, Search
@@ -38,6 +38,7 @@ from lpadp.mdp.workers import Workers, workers_for
 
 _MOST_DOUBLINGS = 6
 _PILOT_SAMPLES = 2_000
+_WEIGHED_AT_ONCE, _WEIGHING_SHARE = 1 << 16, 0.5
 _SAMPLES_BY_MIP, _SAMPLES_BY_SIMULATOR = 300, 2_000
 
 Constraint = WeightConstraint | CostBudget
@@ -159,6 +160,26 @@ def _criterion(model: Model, discount: float | None) -> Criterion:
     return Criterion.of(discount, model.horizon, None if model.horizon else "discounted")
 
 
+def _objective(
+    problem: BellmanRows, source: Source, weighed: Sample, relevance: FloatArray, budget: Budget
+) -> FloatArray:
+    """Where time is short, the first part of a large random sample stands for all of it."""
+    is_divisible = source.is_drawn and problem.periods == 1 and not problem.has_gain
+    if budget.is_unlimited or not is_divisible or len(weighed) <= BATCH:
+        return problem.objective(weighed.times, weighed.states, relevance)
+    total, covered = np.zeros(problem.count), 0.0
+    for first in range(0, len(weighed), _WEIGHED_AT_ONCE):
+        if covered and budget.has_used(_WEIGHING_SHARE):
+            source.is_cut_short = True
+            break
+        rows = slice(first, first + _WEIGHED_AT_ONCE)
+        if share := float(relevance[rows].sum()):
+            few = weighed[rows]
+            total += share * problem.objective(few.times, few.states, relevance[rows] / share)
+            covered += share
+    return total / covered
+
+
 @dataclass(frozen=True)
 class _Job:
     model: Model
@@ -190,12 +211,14 @@ class _Job:
         """Draw more states for as long as those so far leave the LP unbounded."""
         can_draw_more = source.is_drawn and self.oracle is None
         for _ in range(1 + (1 if self.budgets else _MOST_DOUBLINGS) * can_draw_more):
-            sample = source.draw(rng)
+            sample = source.draw(rng, budget)
             weighed, weights = weighted = source.weighted(sample)
             try:
                 generation, listed, side = self._generate(source, sample, weighted, rng, budget)
             except Unbounded:
                 continue
+            if source.is_cut_short and generation.status == "solved":
+                generation.status = "time_limit"
             relevance = None if self.oracle_sets_relevance else (weighed.states, weights)
             solution = replace(solution_from(generation, sample, budget), relevance=relevance)
             export = AlpExport.of(solution, generation.master, listed, side, self.violation_budget)
@@ -241,12 +264,14 @@ class _Job:
         else:
             problem = BellmanRows(model, self.basis, self.criterion, slacks)
         side = side_rows(problem, sample, self.shapes)
-        objective = problem.objective(weighed.times, weighed.states, relevance)
+        objective = _objective(problem, source, weighed, relevance, budget)
         pilot, first_rows = pilot_rows(problem, sample, rng, relevance), None
 
         def scan() -> Scan:
             shards = shards_of(sample, model, self.workers)
-            return (PricedScan if self.budgets else Scan)(problem, sample, rng, proves, shards)
+            return (PricedScan if self.budgets else Scan)(
+                problem, sample, rng, proves, shards, budget
+            )
 
         finder: RowFinder
         if self.oracle is not None:

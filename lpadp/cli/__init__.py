@@ -3,31 +3,37 @@
 import atexit
 import gc
 import io
+import os
 import sys
+from typing import Any
 
-import typer
-
-from lpadp.cli.compare import compare
-from lpadp.cli.decide import decide
-from lpadp.cli.listing import list_instances
-from lpadp.cli.solve import solve
-from lpadp.cli.sweep import sweep
-from lpadp.cli.validate import validate
-
+INTERRUPTED = 130
 _OBJECTS_PER_COLLECTION = 200_000
 
-app = typer.Typer(
-    help="Policies, measured costs and bounds for large Markov decision problems.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(solve)
-app.command()(compare)
-app.command()(validate)
-app.command()(sweep)
-app.command()(decide)
-app.command("list")(list_instances)
+
+def __getattr__(name: str) -> Any:
+    """The commands load within `main`, where Ctrl-C prints no traceback."""
+    if name != "app":
+        raise AttributeError(f"module 'lpadp.cli' has no attribute {name!r}")
+    from lpadp.cli.commands import app
+
+    return app
+
+
+def _run() -> None:
+    from lpadp.cli.commands import app
+    from lpadp.mdp.interrupts import is_busy_aside, watching
+
+    with watching() as watch:
+        try:
+            app(prog_name="lpadp")
+        except SystemExit as ending:
+            if watch.is_interrupted and is_busy_aside() and isinstance(ending.code, int):
+                # An ordinary exit would wait for the compiler.
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(ending.code)
+            raise
 
 
 def main() -> None:
@@ -37,4 +43,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe's code page lacks many letters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="lpadp")
+    try:
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import lpadp
-from lpadp.cli import options
+from lpadp.cli import options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
-from lpadp.cli.terminal import show, show_json, working
+from lpadp.cli.terminal import show, show_interruption, show_json, working
 from lpadp.mdp.errors import InputError, positive_number, suggestion
+from lpadp.mdp.interrupts import watching
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
@@ -72,15 +73,17 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure methods, heuristics and saved solutions on common random numbers."""
-    with working() as progress, connected(scheduler) as executor:
+    with watching() as watch, working("a policy") as progress, connected(scheduler) as executor:
         positive_number("precision", precision, below=1)
         check_files({"--report": report}, instance, *(names or ()))
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.report import summary
 
         methods, saved, rules = _read_policies(model, names)
-        solved = {
-            name: lpadp.solve(
+        solved = {}
+        for name in methods:
+            solution = stopping.solved(
+                watch,
                 model,
                 name,
                 time_limit=time_limit,
@@ -89,23 +92,22 @@ def compare(
                 prove=False,
                 progress=progress,
             )
-            for name in methods
-        }
+            if solution is not None:
+                solved[name] = solution
+            if watch.is_interrupted:
+                break
         solutions = _by_label(solved) | saved
-        comparison = lpadp.compare(
-            model,
-            {**solutions, **rules},
-            precision,
-            seed,
-            exact=True,
-            executor=executor,
-            progress=progress,
+        if not (policies := {**solutions, **rules}):
+            raise KeyboardInterrupt
+        comparison = stopping.measured(
+            watch, model, policies, precision, seed, executor=executor, progress=progress
         )
         if report is not None:
-            is_stopped = any(estimate.interrupted for estimate in comparison.values())
-            has_bound = any(solution.bound is not None for solution in solutions.values())
-            bound = None if is_stopped or has_bound else lpadp.bound(model, progress=progress)
-            lpadp.write_report(
+            bound = None
+            if not watch.is_interrupted and all(each.bound is None for each in solutions.values()):
+                bound = watch.attempt(lambda: lpadp.bound(model, progress=progress))
+            stopping.write_report(
+                watch,
                 report,
                 solutions,
                 comparison,
@@ -118,6 +120,7 @@ def compare(
         show_json(
             {
                 **summary.model_data(model),
+                "interrupted": watch.is_interrupted,
                 "solutions": [
                     {"name": name, **summary.solution_data(solution)}
                     for name, solution in solutions.items()
@@ -129,3 +132,4 @@ def compare(
         table = summary.comparison_table(model, comparison)
         texts = (summary.solution_text(solution, name) for name, solution in solutions.items())
         show(summary.model_text(model), *texts, "", table)
+        show_interruption(watch.is_interrupted)

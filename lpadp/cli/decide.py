@@ -60,7 +60,7 @@ def decide(
 ) -> None:
     """Give a saved solution's action in a state, with each action's value."""
     overrides: dict[str, Any] = {"discount": discount, "horizon": horizon, "criterion": criterion}
-    with working():
+    with working("an answer"):
         if bool(state) == (states is not None):
             raise InputError("give either --state or --states")
         if model is None and any(each is not None for each in overrides.values()):

@@ -1,26 +1,18 @@
 """`lpadp solve`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import lpadp
-from lpadp.cli import options
+from lpadp.cli import options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
-from lpadp.cli.terminal import show, show_json, working
+from lpadp.cli.terminal import show, show_interruption, show_json, working
 from lpadp.mdp.errors import positive_number
+from lpadp.mdp.interrupts import watching
 
-if TYPE_CHECKING:
-    from lpadp.mdp.solution import Solution
-
-
-def _save(solution: "Solution", path: str) -> None:
-    try:
-        solution.save(path)
-    except KeyboardInterrupt:  # One Ctrl-C must not lose the solve.
-        solution.save(path)
-        raise
+_POLICY_SECONDS = 0.4
 
 
 def solve(
@@ -47,7 +39,7 @@ def solve(
     as_json: options.AsJson = False,
 ) -> None:
     """Find a policy, and measure it beside the usual heuristics."""
-    with working() as progress, connected(scheduler) as executor:
+    with watching() as watch, working("a policy") as progress, connected(scheduler) as executor:
         positive_number("precision", precision, below=1)
         check_files({"--out": out, "--policy-out": policy_out, "--report": report}, instance, start)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
@@ -57,7 +49,8 @@ def solve(
 
         if policy_out is not None:
             table_states(model)  # Refuse before the solve what would fail after it.
-        solution = lpadp.solve(
+        solution = stopping.solved(
+            watch,
             model,
             method,
             start=start,
@@ -66,29 +59,33 @@ def solve(
             executor=executor,
             progress=progress,
         )
+        if solution is None:
+            raise KeyboardInterrupt
         if out is not None:
-            _save(solution, out)
+            solution.save(out)
         if policy_out is not None:
-            lpadp.write_policy(solution, policy_out)
-        rivals = heuristics_of(model) if heuristics and solution.status != "interrupted" else {}
-        policies = {solution.method: solution, **rivals}
-        comparison = lpadp.compare(
+            stopping.write_if_quick(
+                watch, policy_out, lambda: lpadp.write_policy(solution, policy_out), _POLICY_SECONDS
+            )
+        comparison = stopping.measured(
+            watch,
             model,
-            policies,
+            {solution.method: solution},
             precision,
             seed,
+            lambda: heuristics_of(model) if heuristics else {},
             loser_precision=min(3 * precision, 0.99),
-            exact=True,
             executor=executor,
             progress=progress,
         )
         if report is not None:
-            lpadp.write_report(report, solution, comparison, seed=seed, progress=progress)
+            stopping.write_report(watch, report, solution, comparison, seed=seed, progress=progress)
     if as_json:
         show_json(
             {
                 **summary.model_data(model),
                 **summary.solution_data(solution),
+                "status": "interrupted" if watch.is_interrupted else solution.status,
                 "policy_value": summary.estimate_data(comparison[solution.method]),
                 "gap": summary.number(summary.gap(solution, comparison[solution.method])),
                 "policies": summary.comparison_data(comparison),
@@ -98,3 +95,4 @@ def solve(
         table = summary.comparison_table(model, comparison)
         show(summary.model_text(model), summary.solution_text(solution), "", table)
         show(*summary.gap_text(solution, comparison[solution.method]))
+        show_interruption(watch.is_interrupted)

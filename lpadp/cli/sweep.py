@@ -1,18 +1,21 @@
 """`lpadp sweep`."""
 
+import functools
 import shutil
+import time
 from typing import Annotated
 
 import typer
 
 import lpadp
-from lpadp.cli import options
+from lpadp.cli import INTERRUPTED, options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.mdp.errors import InputError, SolveError
+from lpadp.mdp.interrupts import watching
 
-_INTERRUPTED = 130
+_DRAWING_SECONDS = 1.4
 
 
 def _by_key(texts: list[str]) -> dict[str, str]:
@@ -61,7 +64,7 @@ def sweep(
     as_json: options.AsJson = False,
 ) -> None:
     """Vary a model's numbers, and solve at each point. A stopped sweep resumes."""
-    with working() as progress:
+    with watching() as watch, working() as progress:
         from lpadp.formats.instances import locate
         from lpadp.report import sweeps
 
@@ -87,10 +90,16 @@ def sweep(
                 executor=executor,
                 progress=progress,
             )
-        writers = lpadp.Sweep.to_csv, sweeps.write_sweep_plot, sweeps.write_sweep_report
-        for path, write in zip((out, plot, report), writers, strict=True):
-            if path is not None and result.points:
-                write(result, path)
+            watch.hold()
+        watch.is_interrupted |= result.status == "interrupted"
+        if out is not None and result.points:
+            result.to_csv(out)
+        writers = (plot, sweeps.write_sweep_plot), (report, sweeps.write_sweep_report)
+        wanted = [(path, write) for path, write in writers if path is not None and result.points]
+        ending = time.monotonic() + _DRAWING_SECONDS
+        for path, write in wanted:
+            seconds = max(ending - time.monotonic(), 0.0)
+            stopping.write_if_quick(watch, path, functools.partial(write, result, path), seconds)
     if as_json:
         show_json(sweeps.sweep_data(result) | {"store": store})
     else:
@@ -100,7 +109,7 @@ def sweep(
             print(f"The solved points are kept in {store}{reused}.")
     statuses = {point.status for point in result}
     if result.status == "interrupted":
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
     if statuses <= {"invalid", "failed"}:
         with working():
             kind = SolveError if "failed" in statuses else InputError

@@ -10,13 +10,14 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from lpadp.cli import INTERRUPTED
 from lpadp.mdp.blame import explained, users_line
 from lpadp.mdp.budget import Progress, ProgressCallback
 from lpadp.mdp.errors import InputError, LpadpError
 
 
 @contextlib.contextmanager
-def working() -> Iterator[ProgressCallback]:
+def working(lacking: str = "a result") -> Iterator[ProgressCallback]:
     """Show progress, and turn errors into a message and an exit code.
 
     What a user's model prints goes to standard error, so show results after leaving this.
@@ -36,6 +37,9 @@ def working() -> Iterator[ProgressCallback]:
             console.status("Starting (a first run also compiles)") as status,
         ):
             yield report
+    except KeyboardInterrupt:
+        console.print(Text(f"interrupted before there was {lacking}"), soft_wrap=True)
+        raise typer.Exit(INTERRUPTED) from None
     except (Exception, SystemExit) as error:
         is_expected = isinstance(error, (LpadpError, MemoryError))
         if not is_expected and users_line(error) is None:
@@ -48,6 +52,11 @@ def show(*parts: RenderableType) -> None:
     console = Console()
     for part in parts:
         console.print(part)
+
+
+def show_interruption(is_interrupted: bool) -> None:
+    if is_interrupted:
+        show(Text("Interrupted: these are the results so far."))
 
 
 def show_json(data: dict[str, Any]) -> None:

@@ -1,14 +1,15 @@
 """`lpadp validate`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import lpadp
-from lpadp.cli import options
+from lpadp.cli import INTERRUPTED, options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
-from lpadp.cli.terminal import show, show_json, working
+from lpadp.cli.terminal import show, show_interruption, show_json, working
+from lpadp.mdp.interrupts import watching
 
 
 def validate(
@@ -28,7 +29,7 @@ def validate(
     as_json: options.AsJson = False,
 ) -> None:
     """Set an approximation beside the exact answer."""
-    with working() as progress, connected(scheduler) as executor:
+    with watching() as watch, working("a policy") as progress, connected(scheduler) as executor:
         check_files({"--report": report}, instance)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.mdp.methods import own_methods
@@ -36,17 +37,28 @@ def validate(
 
         # "auto" would solve a small model exactly, which leaves nothing to judge.
         method = method or next(iter(own_methods(model)), "alp")
-        solution = lpadp.solve(
-            model, method, time_limit=time_limit, seed=seed, executor=executor, progress=progress
+        shared: dict[str, Any] = {"seed": seed, "progress": progress}
+        solution = stopping.solved(
+            watch, model, method, time_limit=time_limit, executor=executor, **shared
         )
-        result = lpadp.validate(
-            model, solution, max_states=max_states, mistakes=mistakes, seed=seed, progress=progress
-        )
+        if solution is None:
+            raise KeyboardInterrupt
+
+        def validated() -> "lpadp.Validation":
+            return lpadp.validate(
+                model, solution, max_states=max_states, mistakes=mistakes, **shared
+            )
+
+        result = None if watch.is_interrupted else watch.attempt(validated)
         if report is not None:
-            lpadp.write_report(report, solution, validation=result, seed=seed, progress=progress)
+            stopping.write_report(watch, report, solution, validation=result, **shared)
     if as_json:
         data = summary.model_data(model) | summary.solution_data(solution)
-        show_json(data | validation.validation_data(result))
+        data |= {} if result is None else validation.validation_data(result)
+        show_json(data | ({"status": "interrupted"} if watch.is_interrupted else {}))
     else:
-        tables = validation.validation_tables(result)
-        show(summary.model_text(model), summary.solution_text(solution), "", tables)
+        tables = [] if result is None else ["", validation.validation_tables(result)]
+        show(summary.model_text(model), summary.solution_text(solution), *tables)
+        show_interruption(watch.is_interrupted)
+    if result is None:
+        raise typer.Exit(INTERRUPTED)

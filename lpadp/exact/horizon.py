@@ -115,6 +115,8 @@ def induct(
     if not reached:
         return Answer(values, actions, "solved", horizon, error)
     if reached == horizon or spaces[0] is not spaces[reached]:
+        if status == "interrupted":
+            raise KeyboardInterrupt
         raise SolveError(f"the solve was cut short at time {reached}, with no plan before it")
     for array in values, actions:
         array[: ends[reached]].reshape(reached, -1)[:] = array[

@@ -15,6 +15,7 @@ from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, record, signed
 from lpadp.mdp.errors import SolveError
+from lpadp.mdp.interrupts import aside
 from lpadp.mdp.rows import sparse_rows
 
 _FACTORED_STATES = 600
@@ -64,7 +65,7 @@ class System:
         from scipy.sparse.linalg import splu
 
         diagonal = scipy.sparse.diags_array(self._diagonal + self._padding(1e-14))
-        factors: Record = splu(scipy.sparse.csc_array(diagonal - self._moves))
+        factors: Record = aside(lambda: splu(scipy.sparse.csc_array(diagonal - self._moves)))
         return lambda residual: factors.solve(residual, "T" if transposed else "N")
 
     def _by_krylov(self, transposed: bool) -> Inverse:

@@ -75,11 +75,11 @@ def solve_bellman(
     source = Source(
         model, suggestion_for(model).sampler if states is None else states, samples, relevance
     )
-    sample, shares = source.weighted(source.draw(generator(seed, "Bellman-error sampling")))
+    sample, shares = source.weighted(source.draw(generator(seed, "Bellman-error sampling"), budget))
     error = BellmanError(rows, sample.states, shares, positive_number("caution", caution))
 
     errors: list[float] = []
-    status: Status = "solved"
+    status: Status = "time_limit" if source.is_cut_short else "solved"
     try:
         for fit in error.descend(_first_variables(error, start, budget), damping, budget):
             variables, errors = fit.variables, [*errors, fit.error**0.5]
@@ -92,6 +92,8 @@ def solve_bellman(
                 break
     except (OutOfTime, KeyboardInterrupt) as stop:
         if not errors:
+            if isinstance(stop, KeyboardInterrupt):
+                raise
             raise SolveError("the fit was stopped before it had a first value function") from None
         status = "time_limit" if isinstance(stop, OutOfTime) else "interrupted"
     value = rows.value(variables)

@@ -12,7 +12,7 @@ from lpadp.improvement.bases import zero_value
 from lpadp.improvement.samples import distinct
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.errors import InputError, TooLargeError, whole_number
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
@@ -23,6 +23,7 @@ from lpadp.simulation.policies import checked_value, discount_in, greedy, stand_
 from lpadp.simulation.replications import Replications
 
 _RUNS_AT_ONCE = 1 << 16
+_MOST_DEPTH = 50
 _NEGLIGIBLE_WEIGHT, _UNDISCOUNTED_STEPS = 1e-3, 1000
 
 
@@ -67,7 +68,11 @@ def lookahead(
     """
     factor = model.discount if discount is None else Criterion.of(discount).discount
     function = _value_of(model, value)
-    for _ in range(whole_number("depth", depth) - 1):
+    if (depth := whole_number("depth", depth)) > _MOST_DEPTH:
+        raise TooLargeError(
+            f"depth is {depth:,}, and the limit is {_MOST_DEPTH}; use rollout, or solve_exact"
+        )
+    for _ in range(depth - 1):
         function = checked_value(model, BackedUpValue(model, function, factor))
     return greedy(model, function, discount)
 

@@ -10,7 +10,7 @@ import numpy as np
 from lpadp.learning.task import SLOW_RUNS, Starts, Task
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
-from lpadp.mdp.errors import InputError, SolveError, suggestion, whole_number
+from lpadp.mdp.errors import InputError, suggestion, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
@@ -182,7 +182,7 @@ def train(
         except KeyboardInterrupt:  # The stores may be half updated, so no more is scored.
             status = "interrupted"
     if not judge.curve:
-        raise SolveError("learning was interrupted before it had a policy")
+        raise KeyboardInterrupt
     result, chosen = judge.winner()
     return LearnedSolution(
         model=model,

@@ -26,7 +26,7 @@ MAX_NONZEROS = 2**31 - 1
 _LINE_BYTES, _NONZERO_BYTES = 900, 100
 """About what HiGHS and our own copies take during a solve."""
 _RESIDUAL_TOLERANCE = 1e-6
-_INTERRUPTIBLE_NONZEROS = 200_000
+_INTERRUPTIBLE_NONZEROS, _INTERRUPTIBLE_LINES = 200_000, 1_000
 """Larger LPs run in a thread that Ctrl-C can stop. For smaller ones that would cost too much."""
 
 Matrix = FloatArray | scipy.sparse.csr_array
@@ -191,7 +191,8 @@ class LinearProgram:
     def _run(self) -> Outcome | None:
         """One attempt, or None if its answer cannot be trusted."""
         highs = self._highs
-        if highs.getNumNz() < _INTERRUPTIBLE_NONZEROS:
+        lines = min(highs.getNumRow(), highs.getNumCol())
+        if highs.getNumNz() < _INTERRUPTIBLE_NONZEROS and lines < _INTERRUPTIBLE_LINES:
             highs.run()
         else:
             self._run_interruptibly()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lpadp.mdp.errors import positive_number
 
 _MOST_NOTES = 1000
+_GRACE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,15 @@ class Budget:
 
     @property
     def remaining(self) -> float:
-        compiling = CompileClock.seconds - self._compiled
-        return max(max(self._limit, self._limit / 2 + compiling) - self.elapsed, 0.0)
+        return max(self._end - self.elapsed, 0.0)
+
+    @property
+    def _end(self) -> float:
+        return max(self._limit, self._limit / 2 + CompileClock.seconds - self._compiled)
+
+    def has_used(self, share: float) -> bool:
+        """Whether this share of the limit has gone on other things than compiling."""
+        return self.elapsed - (CompileClock.seconds - self._compiled) > share * self._limit
 
     @property
     def limit(self) -> float:
@@ -87,6 +95,11 @@ class Budget:
     def check(self) -> None:
         """Raise `OutOfTime` once the time is spent."""
         if self.spent:
+            raise OutOfTime
+
+    def check_overrun(self) -> None:
+        """For work that is worth finishing a little late, such as the proof of a bound."""
+        if self.elapsed > self._end + _GRACE_SECONDS:
             raise OutOfTime
 
     def note(self, name: str, figure: float) -> None:

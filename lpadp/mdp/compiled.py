@@ -25,6 +25,7 @@ from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
 
 from lpadp.mdp.budget import CompileClock
+from lpadp.mdp.interrupts import aside
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -136,6 +137,9 @@ def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
     if function.__module__.startswith("lpadp."):
         dispatcher._cache = _KeyedCache(function)
+    # Within the compiler, or its loader, Ctrl-C can be swallowed or leave it broken.
+    compile_for = dispatcher._compile_for_args
+    dispatcher._compile_for_args = lambda *given: aside(lambda: compile_for(*given))
     return cast(Callable[..., Result], dispatcher)
 
 

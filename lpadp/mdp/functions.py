@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -75,14 +75,28 @@ class _Stores:
         functions = self._functions
         raised: list[BaseException] = []
 
-        def list_state(header: int) -> int:
-            try:
-                return functions.list_in_python(store)
-            except BaseException as error:  # It cannot pass through compiled code.
-                raised.append(error)
-                return listed.RAISED
+        def answers() -> Generator[int, int, None]:
+            """No error can pass through compiled code, and ctypes would drop it.
 
-        callback = self._code.ctypes if self.is_compiled else listed.Lister(list_state)
+            Ctrl-C is raised as soon as Python runs again. A function would not yet be within its
+            `try` by then, but a generator resumes there.
+            """
+            answer = 0
+            while True:
+                try:
+                    while True:
+                        yield answer
+                        answer = functions.list_in_python(store)
+                except GeneratorExit:
+                    return
+                except BaseException as error:
+                    raised.append(error)
+                    answer = listed.RAISED
+
+        next(lister := answers())
+        if raised:
+            raise raised.pop()
+        callback = self._code.ctypes if self.is_compiled else listed.Lister(lister.send)
         address = ctypes.cast(callback, ctypes.c_void_p).value or 0
         timed = functions.actions_timed or functions.outcomes_timed
         store = listed.Listed.empty(address, functions.dimension, functions.action_size, timed)

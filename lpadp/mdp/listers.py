@@ -14,6 +14,7 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from lpadp.mdp import listed
 from lpadp.mdp.errors import ModelError
+from lpadp.mdp.interrupts import aside
 
 UserFunction = Callable[..., Any]
 
@@ -151,7 +152,7 @@ class Functions:
             except Exception:
                 return listed.RAISED
 
-        return numba.cfunc("int64(int64)")(lister)
+        return aside(lambda: numba.cfunc("int64(int64)")(lister))
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from lpadp.mdp.interrupts import unless
+
 Result = TypeVar("Result")
 
 _worker = threading.local()
@@ -63,8 +65,16 @@ def in_parallel(work: Callable[[slice], Result], count: int, grain: int = 1) -> 
     first, *rest = (
         slice(*ends) for ends in pairwise(count * i // pieces for i in range(pieces + 1))
     )
-    futures = [_pool(os.getpid()).submit(work, piece) for piece in rest]
+    cancelled, futures = threading.Event(), []
+
+    def in_pool(piece: slice) -> Result:
+        with unless(cancelled):
+            return work(piece)
+
     try:
+        for piece in rest:
+            futures.append(_pool(os.getpid()).submit(in_pool, piece))
         return [work(first), *(future.result() for future in futures)]
     finally:
+        cancelled.set()  # A thread that waits for the compiler would hold the caller.
         wait(futures)

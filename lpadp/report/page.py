@@ -1,5 +1,6 @@
 """A study's results as one HTML page."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from lpadp.improvement.solve import PolicyCost
@@ -9,6 +10,7 @@ from lpadp.mdp.errors import InputError, LpadpError, TooLargeError
 from lpadp.mdp.extras import require_extra
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.files import PathLike, check_writable
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import heuristics_of
 from lpadp.mdp.solution import Solution
@@ -126,13 +128,20 @@ def _quick_validation(solution: Solution, seed: int) -> Validation:
 class _Builder:
     """Gathers sections. Neither a failure in one nor Ctrl-C loses the others."""
 
-    def __init__(self, progress: ProgressCallback | None) -> None:
-        self._budget, self._is_interrupted = Budget(None, progress), False
+    def __init__(self, progress: ProgressCallback | None, is_interrupted: bool) -> None:
+        self._budget, self._is_interrupted = Budget(None, progress), is_interrupted
         self._sections: list[Section] = []
         self._reasons: list[str | Markup] = []
 
-    def add(self, title: str, make: Callable[[], sections.Parts], *opening: str) -> None:
-        reason = "the report was interrupted"
+    def add(
+        self,
+        title: str,
+        make: Callable[[], sections.Parts],
+        *opening: str,
+        briefly: Callable[[], sections.Parts] | None = None,
+    ) -> None:
+        """`briefly` makes what is left of the section after Ctrl-C."""
+        reason = "the run was interrupted"
         try:
             if not self._is_interrupted:
                 self._budget.report("Drawing the report", title)
@@ -144,12 +153,16 @@ class _Builder:
             reason = str(error)
         except Exception as error:
             reason = f"this failed with {type(error).__name__}: {error}"
-        self._reasons.append(f"{title}: {reason}.")
+        if self._is_interrupted and briefly is not None and (parts := list(briefly())):
+            self._sections.append(Section(title, parts))
+        else:
+            self._reasons.append(f"{title}: {reason}.")
 
     def sections(self) -> list[Section]:
         return self._sections + [Section("Left out", self._reasons)] * bool(self._reasons)
 
 
+@watching()
 def write_report(
     path: PathLike,
     solutions: Solutions,
@@ -159,6 +172,7 @@ def write_report(
     model: Model | None = None,
     bound: Bound | None = None,
     title: str | None = None,
+    brief: bool = False,
     seed: int = 0,
     progress: ProgressCallback | None = None,
 ) -> None:
@@ -167,6 +181,7 @@ def write_report(
     With no `comparison`, they are measured briefly beside the model's heuristics. With no
     `validation`, the best is set beside exact DP if that is quick; False leaves that out.
     `bound` adds one from `lpadp.bound`. `model` is needed only where there is no solution.
+    `brief` draws and measures nothing, as for the rest of a page after Ctrl-C.
     """
     require_extra("matplotlib")
     check_writable(path)
@@ -181,15 +196,21 @@ def write_report(
     if not isinstance(bound, Bound | None):
         raise InputError(f"bound must come from lpadp.bound, not be a {type(bound).__name__}")
 
-    def policies() -> sections.Parts:
+    def policies(plot: bool = True) -> sections.Parts:
         nonlocal comparison
-        comparison = comparison or _quick_comparison(subject, named, seed)
-        return sections.policies(subject, comparison, _tightest(subject, named.values(), bound))
+        if plot and comparison is None:
+            comparison = _quick_comparison(subject, named, seed)
+            if comparison.interrupted:
+                raise KeyboardInterrupt
+        if comparison is not None:
+            tightest = _tightest(subject, named.values(), bound)
+            yield from sections.policies(subject, comparison, tightest, plot)
 
-    builder = _Builder(progress)
+    builder = _Builder(progress, brief)
     if named:
-        builder.add("Solves", lambda: sections.solves(named))
-    builder.add("Policies", policies)
+        solves = functools.partial(sections.solves, named)
+        builder.add("Solves", solves, briefly=solves)
+    builder.add("Policies", policies, briefly=lambda: policies(plot=False))
     ranked = [name for name in [*(comparison or ()), *named] if name in named]
 
     def whose(name: str) -> list[str]:

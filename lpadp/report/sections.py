@@ -32,7 +32,7 @@ def solves(solutions: Mapping[str, Solution]) -> Parts:
         yield "; ".join(summary.solution_lines(solution, name)) + "."
 
 
-def policies(model: Model, comparison: Comparison, bound: Bound | None) -> Parts:
+def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bool = True) -> Parts:
     best = comparison.best
     if best is not None:
         yield f"The best policy here is {best}, with a {model.payoff} of {comparison[best]}."
@@ -48,11 +48,14 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None) -> Parts
     caption = "Bars and ± are 95% intervals, from simulation on fresh random numbers."
     if not all(estimate.converged for estimate in comparison.values()):
         caption += " A hollow dot did not reach the precision asked for."
-    yield figure(
-        functools.partial(results.plot_policies, comparison, bound=bound, payoff=model.payoff),
-        caption if is_simulated or best is None else "These figures are exact.",
-        results.policies_size(comparison),
-    )
+    if plot:
+        yield figure(
+            functools.partial(results.plot_policies, comparison, bound=bound, payoff=model.payoff),
+            caption if is_simulated or best is None else "These figures are exact.",
+            results.policies_size(comparison),
+        )
+    elif is_simulated:
+        yield "± is a 95% interval, from simulation on fresh random numbers."
     headings = ["policy", model.payoff, *["worse than the best by"] * bool(comparison.gaps)]
     rows = ([name, estimate, comparison.gaps.get(name)] for name, estimate in comparison.items())
     yield table(headings, (row[: len(headings)] for row in rows))

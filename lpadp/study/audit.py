@@ -137,6 +137,8 @@ def audit(model: Model, solution: Solution, budget: Budget) -> Audit:
     """Solve a finite model exactly, and evaluate the solution's policy on it exactly."""
     budget.report("Solving exactly", str(model.criterion))
     exact = solve_exact(model, tol=TOLERANCE, time_limit=max(budget.remaining, 1e-9))
+    if exact.status == "interrupted":
+        raise KeyboardInterrupt
     if exact.status != "solved":
         raise SolveError(
             f"the exact solve stopped early ({exact.status.replace('_', ' ')}), so there is "

@@ -78,6 +78,18 @@ def solve_automatically(
     ).run()
 
 
+def untested(model: Model, exclude: Iterable[str] | str | None, budget: Budget) -> Solution:
+    """For Ctrl-C before any route has a policy: the first heuristic, or the myopic policy."""
+    from lpadp.improvement.solve import myopic, solution_of, starting_policies
+
+    routes = _allowed([*own_methods(model), *ROUTES], exclude)
+    try:
+        first = starting_policies(model)[0] if "heuristics" in routes else myopic(model)
+    except InputError:  # Such a model can take no decision without a fit.
+        raise KeyboardInterrupt from None
+    return solution_of(model, first, [], "interrupted", budget)
+
+
 def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]:
     names = [exclude] if isinstance(exclude, str) else list(exclude or ())
     excluded = [str(name).casefold() for name in names]

@@ -13,6 +13,7 @@ from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
 from lpadp.mdp.extras import require_extra
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, heuristics_of
 from lpadp.mdp.solution import Solution
@@ -47,6 +48,10 @@ class Comparison(Mapping[str, Estimate]):
     def best(self) -> str | None:
         """None if no policy is stable."""
         return next((name for name, estimate in self.items() if estimate.stable), None)
+
+    @property
+    def interrupted(self) -> bool:
+        return any(estimate.interrupted for estimate in self.values())
 
     def __getitem__(self, name: str) -> Estimate:
         return self.estimates[name]
@@ -83,6 +88,7 @@ class Comparison(Mapping[str, Estimate]):
         )
 
 
+@watching()
 def compare(
     model: Model,
     policies: Mapping[str, AnyPolicy | Solution] | None = None,
@@ -115,7 +121,11 @@ def compare(
     proved = {str(name): _proved_figure(model, each) for name, each in given.items() if exact}
     known = {name: Estimate(mean, 0.0) for name, mean in proved.items() if mean is not None}
     rest = {name: rule for name, rule in zip(runs, rules, strict=True) if name not in known}
-    known |= _exact_estimates(model, rest) if exact and rest else {}
+    try:
+        for name, estimate in _exact_estimates(model, rest) if exact and rest else ():
+            known[name] = estimate
+    except KeyboardInterrupt:
+        estimates = {name: replace(each, interrupted=True) for name, each in estimates.items()}
     estimates |= known
 
     def run(name: str, length: int = 0) -> None:
@@ -180,21 +190,21 @@ def _proved_figure(model: Model, given: AnyPolicy | Solution) -> float | None:
     return figure if given.error_bound <= _PROVED_SHARE * abs(figure) < math.inf else None
 
 
-def _exact_estimates(model: Model, policies: Mapping[str, AnyPolicy]) -> dict[str, Estimate]:
+def _exact_estimates(
+    model: Model, policies: Mapping[str, AnyPolicy]
+) -> Iterator[tuple[str, Estimate]]:
     """For those policies with no memory, if the model is small enough for it to be quick."""
     if model.box is None or (pairs := model.box.size * (model.horizon or 1)) > _EXACT_STATES:
-        return {}
+        return
     from lpadp.exact.evaluate import evaluate_exact  # It brings much of SciPy.
 
-    estimates = {}
     with contextlib.suppress(TooLargeError):
         middle = (model.box.lower + model.box.upper)[None] // 2
         action = random_actions(model, middle, np.random.default_rng(0))
         if pairs * len(transitions(model, middle, action).probabilities) > _EXACT_OUTCOMES:
-            return {}
+            return
         for name, policy in policies.items():
             with contextlib.suppress(InputError):  # Simulation takes it, or names its fault.
                 mean = evaluate_exact(model, policy).mean
                 finite = math.isfinite(mean)
-                estimates[name] = Estimate(mean, 0.0) if finite else unstable(mean, 0)
-    return estimates
+                yield name, Estimate(mean, 0.0) if finite else unstable(mean, 0)

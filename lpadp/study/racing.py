@@ -189,6 +189,7 @@ class Racing:
                 raise SolveError(f"no route found a policy for {self.model.name}: {reasons}")
             # Nothing was measured in time, and the status says so.
             untested = [*self.solutions, *(s for s in starts if s.route in self.routes)]
+            untested.sort(key=lambda each: each.route != "start")
             winner = untested[0] if untested else myopic(self.model)
         own = self.solutions.get(winner)
         by_rivals = [each for each in self.solutions.values() if each.model is self.model]

@@ -1,5 +1,6 @@
 """One entry point for every method."""
 
+import contextlib
 import importlib
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, suggestion
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
@@ -89,7 +91,8 @@ def bound(
     """The best bound on the optimum that the model can prove for itself, if it can prove any."""
     require_model(model)
     budget = Budget(time_limit, progress)
-    return model.prove_bound(budget) if isinstance(model, ProvesBound) else None
+    with watching():
+        return model.prove_bound(budget) if isinstance(model, ProvesBound) else None
 
 
 def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
@@ -99,10 +102,31 @@ def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
     is_done = is_exact or solution.proof is not None or solution.status == "interrupted"
     if is_done or not isinstance(model, ProvesBound):
         return solution
-    if (proved := model.prove_bound(budget)) is None:
+    try:
+        proved = model.prove_bound(budget)
+    except KeyboardInterrupt:
+        return replace(solution, status="interrupted")
+    if proved is None:
         return solution
     status = proved.status if proved.status == "interrupted" else solution.status
     return replace(with_tightest(solution, [proved]), status=status, seconds=budget.elapsed)
+
+
+def _after_ctrl_c(
+    found: Solution | None, model: Model, name: str, options: dict[str, Any], budget: Budget
+) -> Solution | None:
+    """The best so far, where the method itself has nothing or has not measured what it has."""
+    given = (options.get(key) for key in ("start", "initial", "baseline"))
+    start = next((each for each in given if isinstance(each, Solution)), None)
+    if start is not None and start.model is model and "constraints" not in options:
+        from lpadp.study.starting import unless_unmeasured
+
+        return unless_unmeasured(found, start, budget.elapsed)
+    if found is None and name == "auto":
+        from lpadp.study.auto import untested
+
+        return untested(model, options.get("exclude"), budget)
+    return found
 
 
 def solve(
@@ -122,20 +146,32 @@ def solve(
     A model that can prove a bound of its own then gets the time that is left, unless
     `prove=False`. The methods that can spread their work over `executor` do so. `start` is a
     solution to begin from, or a saved one's path, for this model or one with other numbers.
+
+    Ctrl-C returns the best so far. A named method that has no policy yet raises KeyboardInterrupt.
     """
     budget = Budget(time_limit, progress)
     require_model(model)
     name = method_named(model, method)
-    if start is not None:
-        from lpadp.study.starting import start_option
+    with watching() as watch:
+        if start is not None:
+            from lpadp.study.starting import start_option
 
-        options |= start_option(model, name, start)
-    if name in _WITH_EXECUTOR and name not in own_methods(model):
-        options["executor"] = executor
-    if name == "auto":
-        solver = _imported("lpadp.study.auto", "solve_automatically")
-        options |= {"methods": methods_for(model), "prove": prove}
-    else:
-        solver = methods_for(model)[name]
-    solution = solver(model, time_limit=time_limit, seed=seed, progress=progress, **options)
-    return _with_own_bound(solution, budget) if prove else solution
+            options |= start_option(model, name, start)
+        if name in _WITH_EXECUTOR and name not in own_methods(model):
+            options["executor"] = executor
+        if name == "auto":
+            solver = _imported("lpadp.study.auto", "solve_automatically")
+            options |= {"methods": methods_for(model), "prove": prove}
+        else:
+            solver = methods_for(model)[name]
+        found = None
+        with contextlib.suppress(KeyboardInterrupt):
+            found = solver(model, time_limit=time_limit, seed=seed, progress=progress, **options)
+        if found is None or found.status == "interrupted":
+            found = _after_ctrl_c(found, model, name, options, budget)
+        if found is None:
+            raise KeyboardInterrupt
+        if prove and not watch.is_interrupted:
+            found = _with_own_bound(found, budget)
+        is_unsaid = watch.is_interrupted and found.status != "interrupted"
+        return replace(found, status="interrupted") if is_unsaid else found

@@ -8,6 +8,7 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.simulation.policies import greedy
+from lpadp.study.proofs import with_tightest
 
 _OPTION = {
     "auto": "start",
@@ -45,3 +46,20 @@ def _moved(start: Solution, model: Model) -> Solution:
             raise
     kept = {key: getattr(start, key) for key in ("method", "status", "seconds", "iterations")}
     return Solution(model=model, value=start.value, policy=greedy(model, start.value), **kept)
+
+
+def unless_unmeasured(found: Solution | None, start: Solution, seconds: float) -> Solution:
+    """After Ctrl-C the start stands, unless a race has set what was found beside it."""
+    if found is not None and hasattr(found, "attempts"):
+        return found
+    kept = Solution(
+        model=start.model,
+        method="start",
+        status="interrupted",
+        value=start.value,
+        policy=start.policy,
+        weights=start.weights,
+        seconds=seconds,
+        iterations=0,
+    )
+    return with_tightest(kept, [] if found is None or found.prices is not None else [found])

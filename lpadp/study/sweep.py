@@ -15,6 +15,7 @@ from lpadp.mdp.budget import Budget, Progress, ProgressCallback
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, positive_number, whole_number
 from lpadp.mdp.files import PathLike
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.transport import packed
 from lpadp.study.solve import method_named
@@ -161,6 +162,7 @@ def _named_template(source: Source, overrides: Overrides) -> tuple[str, Template
     return name, function_template(source, overrides, name)
 
 
+@watching()
 def sweep(
     source: Source,
     vary: Mapping[str, Iterable[float] | str],

@@ -82,7 +82,7 @@ def solve_point(
         return None
     except (Exception, SystemExit) as error:
         return Point.of_error(values, error)
-    if any(estimate.interrupted for estimate in found.values()):
+    if found.interrupted:
         return None
     is_unstable = found["the policy"].stable is False
     return Point(

@@ -12,6 +12,7 @@ from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.simulation.policies import GreedyPolicy, greedy
@@ -177,12 +178,15 @@ def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solu
     try:
         # Some methods use all the time that they get, and the exact solve comes after.
         limit = None if budget.is_unlimited else budget.remaining / 2 + 1e-9
-        return solve(copy.model, method, time_limit=limit, seed=seed, **options)
+        afresh = solve(copy.model, method, time_limit=limit, seed=seed, **options)
     except (InputError, SolveError) as error:
         raise type(error)(
             f"solving a smaller copy, with {copy.description}, failed: {error}. "
             "Solve a smaller model of your own, and validate that"
         ) from None
+    if afresh.status == "interrupted":
+        raise KeyboardInterrupt
+    return afresh
 
 
 def _notes(copy: Copy, found: Audit, criterion: Criterion) -> tuple[str, ...]:
@@ -208,6 +212,7 @@ def _notes(copy: Copy, found: Audit, criterion: Criterion) -> tuple[str, ...]:
     return tuple(notes)
 
 
+@watching()
 def validate(
     model: Model,
     solution: Solution,
