@@ -21,6 +21,7 @@ from lpadp.basis.value import LinearValue
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledValue, ValueFunction
@@ -90,6 +91,7 @@ def reduce(model: Model, scheme: Scheme, *, seed: int = 0) -> ReducedMDP:
     return reduced
 
 
+@watching()
 def solve_aggregate(
     model: Model,
     scheme: Scheme | Automatic | None = None,

@@ -29,6 +29,7 @@ from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
@@ -44,6 +45,7 @@ _SAMPLES_BY_MIP, _SAMPLES_BY_SIMULATOR = 300, 2_000
 Constraint = WeightConstraint | CostBudget
 
 
+@watching()
 def solve_alp(
     model: Model,
     basis: BasisLike | None = None,

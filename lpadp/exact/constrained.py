@@ -146,6 +146,8 @@ def solve_constrained(
             raise
         status = "time_limit"
     if (best := search.best) is None:
+        if status == "interrupted":
+            raise KeyboardInterrupt
         reason = status.replace("_", " ")
         raise SolveError(f"the solve stopped ({reason}) before it had a policy within the budget")
     chosen = {n: pairs.taking(search.policies[n]) for n in np.flatnonzero(best.shares).tolist()}

@@ -17,6 +17,7 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, positive_number, suggestion, whole_number
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.spending import CostBudget, as_list
@@ -80,7 +81,8 @@ def solve_exact(
     constraints: CostBudget | Sequence[CostBudget],
     **options: Any,
 ) -> Solution: ...
-def solve_exact(  # type: ignore[misc]
+@watching()  # type: ignore[misc]
+def solve_exact(
     model: Model,
     tol: float | None = None,
     *,

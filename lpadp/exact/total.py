@@ -94,7 +94,9 @@ class ShortestPath:
             found = solve_multichain(
                 loops, loops.least(loops.costs), Limits(limits.budget, 0), blank
             )
-            if found.gains is None or found.status in ("time_limit", "interrupted"):
+            if found.status == "interrupted":
+                raise KeyboardInterrupt
+            if found.gains is None or found.status == "time_limit":
                 raise SolveError(
                     f"the solve was cut short before the total {payoff} was known finite"
                 )

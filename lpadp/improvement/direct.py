@@ -12,6 +12,7 @@ from lpadp.improvement.solve import RacedSolution, solution_of, until_stopped
 from lpadp.mdp.arrays import FloatArray, as_floats
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
@@ -22,6 +23,7 @@ class SearchedSolution(RacedSolution):
     parameters: FloatArray
 
 
+@watching()
 def direct_search(
     model: Model,
     policy: Callable[[FloatArray], AnyPolicy] | None = None,

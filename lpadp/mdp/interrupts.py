@@ -20,6 +20,8 @@ _IMPORT_SECONDS = 1.0
 """How long an import may put Ctrl-C off. A package that is cut short may not import again."""
 _PATIENCE_SECONDS = 0.5
 """After Ctrl-C, how long a method may wait for the compiler in order to return what it has."""
+_ECHO_SECONDS = 2.0
+"""A double tap, or a signal that a launcher passes on as well, must not lose the result."""
 _ASIDE = "lpadp aside"
 
 _own = threading.local()
@@ -36,16 +38,21 @@ class Watch:
         self.is_interrupted = False
         self.deadline = math.inf
         """When to stop waiting for work that runs aside."""
-        self._is_held = False
+        self._is_held = self._is_own_press = False
+        self._pressed_at = -math.inf
         self._imports = _imports_under_way(sys._getframe())
         self._put_off_until: float | None = None
         self._timers: list[threading.Timer] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        now, is_first = time.monotonic(), not self.is_interrupted
-        self.is_interrupted = True
-        if self._is_held and is_first:
-            return
+        now, is_own = time.monotonic(), self._is_own_press
+        self.is_interrupted, self._is_own_press = True, False
+        if not is_own:
+            if now < self._pressed_at + _ECHO_SECONDS:
+                return
+            is_first, self._pressed_at = self._pressed_at == -math.inf, now
+            if self._is_held and is_first:
+                return
         if not self._is_held and _imports_under_way(frame) > self._imports:
             self._put_off_until = self._put_off_until or now + _IMPORT_SECONDS
             if now < self._put_off_until:
@@ -55,7 +62,11 @@ class Watch:
         raise KeyboardInterrupt
 
     def press_after(self, seconds: float) -> None:
-        self._timers.append(timer := threading.Timer(seconds, _thread.interrupt_main))
+        def press() -> None:
+            self._is_own_press = True
+            _thread.interrupt_main()
+
+        self._timers.append(timer := threading.Timer(seconds, press))
         timer.start()
 
     def forget_presses(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import positive_number, whole_number
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
@@ -69,6 +70,7 @@ def measure(
     return measurement.estimate
 
 
+@watching()
 def evaluate(
     model: Model,
     policy: AnyPolicy,

@@ -2,6 +2,7 @@
 
 import _thread
 import json
+import operator
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ from typer.testing import CliRunner
 import lpadp
 from lpadp.alp import Geometric, sample
 from lpadp.cli import app
-from lpadp.mdp import parallel
+from lpadp.mdp import listed, parallel
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import kernel
 from lpadp.mdp.interrupts import aside, watching
@@ -85,15 +86,26 @@ def test_a_method_with_no_policy_says_so_and_touches_nothing(monkeypatch, tmp_pa
 
 
 def test_a_slow_policy_table_is_left_as_it_was(monkeypatch, tmp_path):
+    released = threading.Event()
+
     def endless(value):
         press()
-        return value
+        aside(lambda: released.wait(60))
 
     monkeypatch.setattr("lpadp.formats.policies._cell", endless)
     (tmp_path / "table").write_text("old")
     result = run("solve", "single-queue", "--method=alp", "--out=plan", "--policy-out=table")
+    released.set()
     assert "no time to write table" in result.stderr and "Interrupted" in result.stdout
     assert files(tmp_path) == {"plan", "table"} and (tmp_path / "table").read_text() == "old"
+
+
+def test_a_double_tap_does_not_lose_the_solution(press_at, monkeypatch):
+    press_at("Solving the LP")
+    monkeypatch.setattr("lpadp.mdp.interrupts._ECHO_SECONDS", 600)
+    monkeypatch.setattr("lpadp.mdp.files.os.fsync", press)
+    assert run("solve", "criss-cross-il", "--method=alp", "--out=plan").exit_code == 0
+    assert lpadp.load_solution("plan").status == "interrupted"
 
 
 def test_compare_does_not_go_on_to_the_next_method(press_at):
@@ -186,6 +198,17 @@ def test_ctrl_c_in_a_destructor_is_not_lost():
         Dying()
         aside(lambda: released.wait(60))
     released.set()
+
+
+def test_ctrl_c_between_compiled_code_and_a_python_model_is_raised(capfd):
+    model = lpadp.MDP(lambda x: [0], lambda x, a: [(1.0, (x[0] + 1,), 1.0)], 0, discount=0.9)
+    with model.dynamics():
+        pass
+    (worker,) = model._stores.idle
+    # Both calls come from C, so the signal is pending when the callback begins.
+    answers = list(map(operator.call, [_thread.interrupt_main, worker.callback], [2, 0]))
+    assert answers[1] == listed.RAISED
+    assert isinstance(worker.raised.pop(), KeyboardInterrupt) and not capfd.readouterr().err
 
 
 def test_a_sample_in_batches_is_the_same_and_a_time_limit_cuts_it(monkeypatch):
