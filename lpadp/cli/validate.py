@@ -57,8 +57,9 @@ def validate(
         data |= {} if result is None else validation.validation_data(result)
         show_json(data | ({"status": "interrupted"} if watch.is_interrupted else {}))
     else:
-        tables = [] if result is None else ["", validation.validation_tables(result)]
-        show(summary.model_text(model), summary.solution_text(solution), *tables)
+        show(summary.model_text(model), summary.solution_text(solution))
+        if result is not None:
+            show("", validation.validation_tables(result))
         show_interruption(watch.is_interrupted)
     if result is None:
         raise typer.Exit(INTERRUPTED)

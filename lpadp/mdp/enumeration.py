@@ -11,8 +11,9 @@ from lpadp.mdp.compiled import Record, inlined, kernel, record
 from lpadp.mdp.errors import TooLargeError
 from lpadp.mdp.memory import APPROXIMATE, require_memory
 from lpadp.mdp.model import Model
+from lpadp.mdp.parallel import batches
 from lpadp.mdp.records import NONE, Dynamics, copy_state
-from lpadp.mdp.state_index import StateIndex
+from lpadp.mdp.state_index import StateIndex, add_states
 
 _STATES_PER_CALL = 1 << 14
 """Kernels cannot be interrupted, so each call is short."""
@@ -92,7 +93,10 @@ def _search(
 def _grown(index: StateIndex, capacity: int) -> StateIndex:
     needed = capacity * (10 * index.states.shape[1] + 16)
     require_memory(needed, f"listing up to {capacity:,} states", APPROXIMATE)
-    return StateIndex.of(index.states, capacity)
+    grown = StateIndex.empty(index.states.shape[1], max(capacity, len(index.states)))
+    for few in batches(len(index.states)):
+        add_states(grown, index.states[few])
+    return grown
 
 
 class Search:

@@ -171,7 +171,7 @@ def look_ahead(
             values, piece = value.compiled(), out.rows(rows)
             _look_ahead(dynamics, values, states[rows], t, discount, model.sign, given, piece)
 
-        model.spread(work, len(states), grain=1000)
+        model.spread_in_batches(work, len(states), grain=1000)
         return out
     for first in range(0, len(states), LISTED_STATES):
         rows = slice(first, first + LISTED_STATES)

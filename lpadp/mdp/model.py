@@ -1,6 +1,7 @@
 """The model protocol."""
 
 import copy
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, whole_number
-from lpadp.mdp.parallel import Result, in_parallel
+from lpadp.mdp.parallel import Result, batches, core_count, in_parallel
 
 
 class Model(ABC):
@@ -165,6 +166,17 @@ class Model(ABC):
 
         return in_parallel(piece, count, grain if self.parallel else count + 1)
 
+    def spread_in_batches(
+        self, work: Callable[[Record, slice], object], count: int, grain: int
+    ) -> None:
+        """`spread`, for a count that may be too large for one uninterrupted call."""
+
+        def piece(first: int, dynamics: Record, rows: slice) -> None:
+            work(dynamics, slice(first + rows.start, first + rows.stop))
+
+        for batch in batches(count, max(1 << 15, grain * core_count())):
+            self.spread(functools.partial(piece, batch.start), batch.stop - batch.start, grain)
+
     def __repr__(self) -> str:
         goal = "least cost" if self.sense == "min" else "most reward"
         return f"<{type(self).__name__} {self.name}: {goal} {self.criterion}>"
@@ -173,7 +185,7 @@ class Model(ABC):
 def row_texts(rows: NDArray[Any], names: Sequence[str] | None = None) -> list[str]:
     """Each row's numbers or, for rows of one entry, the name at that position."""
     if rows.shape[1] > 1:
-        return [str(tuple(row)) for row in rows.tolist()]
+        return [str(tuple(row)) for few in batches(len(rows)) for row in rows[few].tolist()]
     return list(map(str if names is None else names.__getitem__, rows[:, 0].tolist()))
 
 

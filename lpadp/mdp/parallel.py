@@ -53,6 +53,11 @@ def on_one_core() -> Iterator[None]:
         _worker.busy = before
 
 
+def batches(count: int, size: int = 1 << 15) -> Iterator[slice]:
+    """Slices that cover range(count). Ctrl-C is heard only between calls of compiled code."""
+    return (slice(first, min(first + size, count)) for first in range(0, count, size))
+
+
 def in_parallel(work: Callable[[slice], Result], count: int, grain: int = 1) -> list[Result]:
     """Call `work` on slices that cover range(count), one per core and none shorter than `grain`.
 

@@ -87,7 +87,7 @@ class CompiledPolicy(ABC):
         def work(dynamics: Record, rows: slice) -> None:
             _decide(dynamics, self.compiled(), states[rows], t, memory[rows], actions[rows])
 
-        self.model.spread(work, len(states), grain=4096)
+        self.model.spread_in_batches(work, len(states), grain=4096)
         return actions.reshape(len(states), *self.model.action_shape)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from lpadp.mdp.arrays import IndexArray, IntArray
 from lpadp.mdp.compiled import kernel, record, signed
 from lpadp.mdp.noise import hash_state
+from lpadp.mdp.parallel import batches
 from lpadp.mdp.records import NONE, copy_state
 
 
@@ -74,5 +75,6 @@ def _find_all(index: StateIndex, states: IntArray, numbers: IntArray) -> None:
 def state_numbers(index: StateIndex, states: IntArray) -> IntArray:
     """Each state's number, or −1."""
     numbers = np.empty(len(states), np.int64)
-    _find_all(index, states, numbers)
+    for few in batches(len(states)):
+        _find_all(index, states[few], numbers[few])
     return numbers

@@ -107,7 +107,7 @@ def test_a_failure_in_one_section_keeps_the_others(error, reason, tmp_path):
     def broken(states, t=0):
         raise error
 
-    solution = dataclasses.replace(lpadp.solve_exact(machine()), value=broken)
+    solution = dataclasses.replace(lpadp.solve_exact(machine()), value=broken, error_bound=None)
     lpadp.write_report(tmp_path / "page.html", solution)
     page = Page(tmp_path / "page.html")
     assert "Network" in page.plots
