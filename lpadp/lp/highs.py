@@ -5,6 +5,7 @@ optimal when it is not. So every input and call is checked, and so is every answ
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.errors import SolveError, TooLargeError
+from lpadp.mdp.interrupts import aside
 from lpadp.mdp.memory import require_memory
 
 SMALLEST_ENTRY = 1e-12
@@ -110,7 +112,7 @@ class LinearProgram:
         maximise: bool = False,
         **options: str | float,
     ) -> None:
-        self._highs = highspy.Highs()
+        self._solver, self._running, self._was_stopped = highspy.Highs(), threading.Lock(), False
         self._options = {"solver": "choose", "presolve": "choose", **options}
         self._set(output_flag=False, small_matrix_value=SMALLEST_ENTRY, **self._options)
         # HiGHS always minimises here: with some options, maximising crashes the process.
@@ -121,6 +123,15 @@ class LinearProgram:
         self.set_objective(objective)
         self.matrix: Matrix = np.zeros((0, count))
         self.row_lower, self.row_upper = _nothing(), _nothing()
+
+    @property
+    def _highs(self) -> highspy.Highs:
+        """After Ctrl-C, this waits for the run that was left to stop by itself."""
+        if self._was_stopped:
+            with self._running:
+                self._solver.clearCallbacks()
+                self._was_stopped = False
+        return self._solver
 
     def _set(self, **options: str | float) -> None:
         for name, value in options.items():
@@ -211,19 +222,23 @@ class LinearProgram:
         return Outcome("optimal", float(self._objective @ values), values, activities, *duals)
 
     def _run_interruptibly(self) -> None:
-        highs = self._highs
+        """HiGHS is deaf in presolve, so Ctrl-C asks it to stop and does not wait until it has."""
+        highs, stop = self._highs, threading.Event()
+
+        def run() -> None:
+            with self._running:
+                if stop.is_set():
+                    return
+                for check in (highs.cbSimplexInterrupt, highs.cbIpmInterrupt, highs.cbMipInterrupt):
+                    # HiGHS remembers an earlier interruption until a callback takes it back.
+                    check.subscribe(lambda event: event.interrupt(stop.is_set()))
+                highs.run()
+                highs.resetThreadScheduler(False)  # Or the thread's end can hang on Windows.
+
         highs.clearCallbacks()
-        # HiGHS remembers an earlier interruption until a callback takes it back.
-        for callback in (highs.cbSimplexInterrupt, highs.cbIpmInterrupt, highs.cbMipInterrupt):
-            callback.subscribe(lambda event: event.interrupt(False))
-        highs.HandleUserInterrupt = True
-        highs.startSolve()
         try:
-            while not highs.wait(0.1)[0]:
-                pass
+            aside(run)
         except KeyboardInterrupt:
-            highs.cancelSolve()
-            highs.wait()
+            stop.set()
+            self._was_stopped = True
             raise
-        finally:
-            highs.HandleUserInterrupt = False

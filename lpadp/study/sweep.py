@@ -102,6 +102,7 @@ class _Run:
 
         for index, model in self.waiting():
             values = self.grid[index]
+            self.budget.report(f"Solving {values_text(values)}", "starting")
             self.finish(index, solve_point(model, values, self.settings, report))
 
     def solve_on(self, executor: Executor) -> None:

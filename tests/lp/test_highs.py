@@ -1,4 +1,7 @@
+import _thread
 import multiprocessing
+import signal
+import time
 
 import highspy
 import numpy as np
@@ -108,16 +111,17 @@ def test_a_false_status_is_retried(monkeypatch, status):
 
 def test_ctrl_c_stops_a_large_solve_and_is_raised_again(monkeypatch):
     program, _ = random_program(0, rows=3000, columns=100)
-    wait = highspy.Highs.wait
+    run, before = highspy.Highs.run, signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def interrupted(highs, timeout=-1.0):
-        if timeout > 0:
-            raise KeyboardInterrupt
-        return wait(highs)
+    def interrupted(highs):
+        _thread.interrupt_main()
+        time.sleep(0.2)
+        return run(highs)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(highspy.Highs, "wait", interrupted)
+        patch.setattr(highspy.Highs, "run", interrupted)
         program.solve()
+    signal.signal(signal.SIGINT, before)
     assert program.solve().status == "optimal"
 
 
