@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.rows import runs_of
+from lpadp.alp.rows import BellmanRows, runs_of
 from lpadp.alp.sampling import (
     AllStates,
     Geometric,
@@ -26,8 +26,9 @@ from lpadp.mdp.model import Model
 from lpadp.simulation.policies import random_actions
 
 DEFAULT_SAMPLES = 40_000
-BATCH = 1 << 19
-_DRAWING_SHARE = 0.25
+_BATCH, _WEIGHED_AT_ONCE = 1 << 19, 1 << 16
+_DRAWING_SHARE, _WEIGHING_SHARE = 0.25, 0.5
+"""How much of a time limit may have gone when each of these ends."""
 
 States = ArrayLike | Sampler | Literal["all"]
 Relevance = ArrayLike | Callable[[IntArray], ArrayLike] | Literal["start"]
@@ -120,14 +121,14 @@ class Source:
         """A large sample comes in batches, and ends early if it would leave the fit no time."""
         model = self._model
         is_same_in_batches = type(sampler) in (Geometric, Uniform) and model.horizon is None
-        if not self.is_drawn or count <= BATCH or (budget.is_unlimited and not is_same_in_batches):
+        if not self.is_drawn or count <= _BATCH or (budget.is_unlimited and not is_same_in_batches):
             return list(map(model.as_states, sampler.draw_periods(model, count, rng)))
         batches = []
-        for first in range(0, count, BATCH):
+        for first in range(0, count, _BATCH):
             if first and budget.has_used(_DRAWING_SHARE):
                 self.is_cut_short = True
                 break
-            periods = sampler.draw_periods(model, min(BATCH, count - first), rng)
+            periods = sampler.draw_periods(model, min(_BATCH, count - first), rng)
             batches.append(list(map(model.as_states, periods)))
         return [np.concatenate(period) for period in zip(*batches, strict=True)]
 
@@ -142,3 +143,22 @@ class Source:
         if np.ndim(weights) == 1 and np.size(weights) * len(self._periods) == len(sample):
             weights = np.tile(np.asarray(weights), len(self._periods))
         return sample, as_shares(weights, len(sample), "relevance")
+
+    def objective(
+        self, problem: BellmanRows, weighed: Sample, relevance: FloatArray, budget: Budget
+    ) -> FloatArray:
+        """Where time is short, the first part of a large random sample stands for all of it."""
+        is_divisible = self.is_drawn and problem.periods == 1 and not problem.has_gain
+        if budget.is_unlimited or not is_divisible or len(weighed) <= _BATCH:
+            return problem.objective(weighed.times, weighed.states, relevance)
+        total, covered = np.zeros(problem.count), 0.0
+        for first in range(0, len(weighed), _WEIGHED_AT_ONCE):
+            if covered and budget.has_used(_WEIGHING_SHARE):
+                self.is_cut_short = True
+                break
+            rows = slice(first, first + _WEIGHED_AT_ONCE)
+            if share := float(relevance[rows].sum()):
+                few = weighed[rows]
+                total += share * problem.objective(few.times, few.states, relevance[rows] / share)
+                covered += share
+        return total / covered

@@ -15,7 +15,7 @@ from lpadp.alp.master import Master, Unbounded
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
 from lpadp.alp.priced import PricedRows, PricedScan, PriceSign
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.alp.sample import BATCH, Relevance, Sample, Source, States
+from lpadp.alp.sample import Relevance, Sample, Source, States
 from lpadp.alp.sampling import AllStates, Sampler, Visits
 from lpadp.alp.scan import Scan, pilot_rows
 from lpadp.alp.search import OffersOracle, Oracle, Search
@@ -39,7 +39,6 @@ from lpadp.mdp.workers import Workers, workers_for
 
 _MOST_DOUBLINGS = 6
 _PILOT_SAMPLES = 2_000
-_WEIGHED_AT_ONCE, _WEIGHING_SHARE = 1 << 16, 0.5
 _SAMPLES_BY_MIP, _SAMPLES_BY_SIMULATOR = 300, 2_000
 
 Constraint = WeightConstraint | CostBudget
@@ -162,26 +161,6 @@ def _criterion(model: Model, discount: float | None) -> Criterion:
     return Criterion.of(discount, model.horizon, None if model.horizon else "discounted")
 
 
-def _objective(
-    problem: BellmanRows, source: Source, weighed: Sample, relevance: FloatArray, budget: Budget
-) -> FloatArray:
-    """Where time is short, the first part of a large random sample stands for all of it."""
-    is_divisible = source.is_drawn and problem.periods == 1 and not problem.has_gain
-    if budget.is_unlimited or not is_divisible or len(weighed) <= BATCH:
-        return problem.objective(weighed.times, weighed.states, relevance)
-    total, covered = np.zeros(problem.count), 0.0
-    for first in range(0, len(weighed), _WEIGHED_AT_ONCE):
-        if covered and budget.has_used(_WEIGHING_SHARE):
-            source.is_cut_short = True
-            break
-        rows = slice(first, first + _WEIGHED_AT_ONCE)
-        if share := float(relevance[rows].sum()):
-            few = weighed[rows]
-            total += share * problem.objective(few.times, few.states, relevance[rows] / share)
-            covered += share
-    return total / covered
-
-
 @dataclass(frozen=True)
 class _Job:
     model: Model
@@ -266,7 +245,7 @@ class _Job:
         else:
             problem = BellmanRows(model, self.basis, self.criterion, slacks)
         side = side_rows(problem, sample, self.shapes)
-        objective = _objective(problem, source, weighed, relevance, budget)
+        objective = source.objective(problem, weighed, relevance, budget)
         pilot, first_rows = pilot_rows(problem, sample, rng, relevance), None
 
         def scan() -> Scan:

@@ -214,8 +214,7 @@ def test_ctrl_c_between_compiled_code_and_a_python_model_is_raised(capfd):
 def test_a_sample_in_batches_is_the_same_and_a_time_limit_cuts_it(monkeypatch):
     model, sampler = lpadp.load("criss-cross-il", discount=0.9), Geometric(0.9)
     whole = lpadp.solve_alp(model, states=sampler, samples=5000)
-    for module in (sample, sys.modules["lpadp.alp.solve"]):
-        monkeypatch.setattr(module, "BATCH", 2000)
+    monkeypatch.setattr(sample, "_BATCH", 2000)
     batched = lpadp.solve_alp(model, states=sampler, samples=5000, time_limit=1e6)
     assert np.array_equal(batched.states, whole.states)
     assert batched.objective == pytest.approx(whole.objective)
