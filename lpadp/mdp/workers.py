@@ -119,9 +119,11 @@ class Workers:
         try:
             for held, arguments in calls:
                 futures.append(self._submit(function, held, arguments))
+            # A wait that times out inside Dask's `result` spoils the client's next one.
+            ready = list(map(_when_done, futures))
             while len(answers) < len(futures):
-                with contextlib.suppress(TimeoutError):
-                    answers.append(futures[len(answers)].result(_POLL_SECONDS))
+                if ready[len(answers)].wait(_POLL_SECONDS):
+                    answers.append(futures[len(answers)].result())
                     continue
                 engine.check()
                 is_late = time.perf_counter() - began > self._longest + _PATIENCE_SECONDS
@@ -156,6 +158,12 @@ class Workers:
 
 def workers_for(executor: "AnyExecutor | None", model: Model, budget: Budget) -> Workers | None:
     return None if executor is None else Workers(executor, model, budget)
+
+
+def _when_done(future: Any) -> threading.Event:
+    done = threading.Event()
+    future.add_done_callback(lambda _: done.set())
+    return done
 
 
 def _text(error: BaseException) -> str:

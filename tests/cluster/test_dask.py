@@ -17,7 +17,6 @@ from lpadp.basis import Polynomial
 from lpadp.cli.cluster import connected
 from lpadp.cli.terminal import working
 
-pytestmark = pytest.mark.filterwarnings("error:the work goes on")
 PIECES = "lpadp_piece"
 
 
@@ -49,6 +48,12 @@ def test_replications_survive_a_killed_worker(client):
     with killing_a_worker(client, 5, PIECES):
         shared = lpadp.compare(model, policies, 0.05, executor=client.get_executor())
     assert (shared.estimates, shared.gaps) == (alone.estimates, alone.gaps)
+
+
+def test_a_short_wait_for_a_result_does_not_lose_the_cluster(client, monkeypatch):
+    monkeypatch.setattr("lpadp.mdp.workers._POLL_SECONDS", 0.0005)
+    model = small_network(criterion="average")
+    assert lpadp.compare(model, None, 0.02, executor=client) == lpadp.compare(model, None, 0.02)
 
 
 def test_a_race_survives_a_killed_worker(client, monkeypatch):

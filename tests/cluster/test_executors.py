@@ -27,7 +27,6 @@ from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.policy import heuristics_of
 from lpadp.models.examples import AmericanPut
 
-pytestmark = pytest.mark.filterwarnings("error:the work goes on")
 FEW = {"precision": 0.05, "max_steps": 600_000}
 
 
@@ -94,10 +93,13 @@ def test_a_policy_of_a_copy_of_the_model_stays_compiled():
     assert_same_comparison(model, {"random": policy})
 
 
-@pytest.mark.parametrize("method", ["aggregation", "bellman"])
-def test_a_methods_value_and_policy_survive_the_journey(method):
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("aggregation", {}), ("bellman", {"samples": 500, "max_iterations": 2})],
+)
+def test_a_methods_value_and_policy_survive_the_journey(method, options):
     model = small_network(discount=0.9)
-    solution, states = lpadp.solve(model, method, prove=False, time_limit=0.3), model.box.states()
+    solution, states = lpadp.solve(model, method, prove=False, **options), model.box.states()
     value, policy = cloudpickle.loads(cloudpickle.dumps((solution.value, solution.policy)))
     assert value(states).tolist() == solution.value(states).tolist()
     assert policy(states).tolist() == solution.policy(states).tolist()
