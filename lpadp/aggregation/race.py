@@ -85,7 +85,7 @@ class Race:
         figure = self._model.sign * float(trial.costs.mean())
         self.rounds.append(Round(size, figure, self.leader is solved, self._budget.elapsed))
         self._budget.note("rough figure of each refinement", figure)
-        self._budget.report("aggregation", f"{size:,} states: about {figure:.5g}")
+        self._budget.report("Aggregating", f"{size:,} states: about {figure:.5g}")
         return bool(gap > max(noise, _CLOSE_ENOUGH * abs(figure)))
 
     def _simulate(self, solved: Solved, control: Solved, steps: int) -> Trial:

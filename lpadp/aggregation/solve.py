@@ -124,7 +124,7 @@ def solve_aggregate(
         solved, rounds = refine(working, scheme or Automatic(), base, seed, budget)
     else:
         aggregation = _aggregate(working, scheme, seed)
-        budget.report("aggregation", f"solving for {aggregation.size:,} aggregate states")
+        budget.report("Aggregating", f"solving for {aggregation.size:,} aggregate states")
         if fits:
             solved = _solve_with_trend(aggregation, budget)
         else:

@@ -59,7 +59,9 @@ class _Decomposition:
                 self._raise_penalty(mixture)
             mixture = self._mix()
             prices, self.best = mixture.prices, mixture if mixture.is_within else self.best
-            limits.budget.report("exact", f"{len(self.policies)} policies, prices {prices}")
+            limits.budget.report(
+                "Solving exactly", f"{len(self.policies)} policies, prices {prices}"
+            )
             if status in ("time_limit", "interrupted") or (is_best and status != "solved"):
                 return status
             if limits.budget.spent or len(self.policies) >= limits.rounds:

@@ -171,7 +171,7 @@ def solve_growing(
                 before = best.truncation.answer
                 change = 0.0 if answer == before else abs(answer - before) / _size(outer)
             best = dataclasses.replace(outer, truncation=Truncation(box, change, answer))
-            budget.report("truncation", f"{answer:.7g} on a box of shape {box.shape}")
+            budget.report("Growing the box", f"{answer:.7g} on a box of shape {box.shape}")
             settled = change is not None and change <= tol
             seen = inner.value.schedule.spaces[0].count
             short = cut & (reach < _ENOUGH_REACH)

@@ -106,7 +106,7 @@ def induct(
             error = model.discount * error + (ROUNDING * size if given is None else size)
             reached = t
             if t % (1 + horizon // 20) == 0:
-                budget.report("exact", f"back to time {t}")
+                budget.report("Solving exactly", f"back to time {t}")
     except KeyboardInterrupt:
         status = "interrupted"
     if not np.isfinite(error):

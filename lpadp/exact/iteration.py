@@ -138,7 +138,7 @@ def converge(now: Iterate, step: Step, limits: Limits, patience: float = math.in
                 detail = (
                     f"round {now.rounds}: residual {now.spread:.2g}, to reach {now.allowed:.2g}"
                 )
-                budget.report("exact", detail)
+                budget.report("Solving exactly", detail)
             step(now)
     except KeyboardInterrupt:
         now.back_up()  # Any values will do, even half updated, once the policy matches them.

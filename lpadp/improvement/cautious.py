@@ -11,8 +11,9 @@ from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.compiled import Record, record
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledPolicy, CompiledValue, ValueFunction
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue, Policy, ValueFunction
 from lpadp.mdp.records import Dynamics, Rule
+from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Given, Stored
 from lpadp.simulation.policies import discount_in, greedy, stand_in_discount
 
@@ -71,3 +72,11 @@ class CautiousPolicy(CompiledPolicy):
 
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}, restricted from a cost of {self.ceiling:.4g}>"
+
+
+def without_stalling(solution: Solution, discount: float) -> Policy:
+    """A solution's greedy policy, less the options that its model says can stall it."""
+    model = solution.model
+    if (restricted := hints_for(model).restricted) is None:
+        return solution.policy
+    return CautiousPolicy(model, solution.value, discount, restricted, 0.0)

@@ -29,6 +29,11 @@ class Engine:
     def slots(self) -> int:
         return int(getattr(self._executor, "_max_workers", core_count()))
 
+    def as_executor(self) -> Executor:
+        """For work that waits on standard futures."""
+        executor: Executor = self._executor
+        return executor
+
     def keep(self, parcel: Parcel) -> Any:
         """What to give a task so that it gets the parcel."""
         return parcel
@@ -54,6 +59,11 @@ class DaskEngine(Engine):
         self.check()
         check_versions(self._executor)
         return int(sum(self._executor.nthreads().values()))
+
+    def as_executor(self) -> Executor:
+        check_versions(self._executor)
+        executor: Executor = self._executor.get_executor(**self._options)
+        return executor
 
     def keep(self, parcel: Parcel) -> Any:
         """A task's result, unlike scattered data, is made again when its worker dies."""

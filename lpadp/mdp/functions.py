@@ -117,6 +117,7 @@ class MDP(StatedModel):
     With a horizon, either function may take a last argument `t`, and `terminal(state)` gives
     the final value. Results are kept for reuse, so both must depend on their arguments alone.
     When both are under `numba.njit`, nothing calls Python and all cores are used.
+    `coordinate_names` name the entries of a state in decisions, tables and plots.
     """
 
     def __init__(
@@ -131,18 +132,27 @@ class MDP(StatedModel):
         sense: str = "min",
         terminal: UserFunction | float = 0.0,
         name: str = "model",
+        coordinate_names: Sequence[str] | None = None,
     ) -> None:
         if not (callable(actions) and callable(outcomes)):
             raise InputError("actions and outcomes must be functions")
         timed = takes_time(actions, 1), takes_time(outcomes, 2)
         super().__init__(name, sense, Criterion.of(discount, horizon, criterion), start, any(timed))
         self._terminal = terminal
+        self._names = super().coordinate_names if coordinate_names is None else coordinate_names
+        self._names = tuple(map(str, np.atleast_1d(self._names)))
+        if not len(self._names) == len(set(map(str.casefold, self._names))) == self.dimension:
+            raise InputError(f"coordinate_names must be {self.dimension} different names")
         self.action_shape = self._first_action_shape(actions, timed[0])
         self._functions = Functions(
             actions, outcomes, *timed, self.dimension, self.action_size, self.sign
         )
         self._stores = _Stores(self._functions, _compiles(self._functions))
         self.parallel = self._stores.is_compiled
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        return self._names
 
     def _first_action_shape(self, actions: UserFunction, timed: bool) -> tuple[int, ...]:
         state = tuple(self.start.tolist())

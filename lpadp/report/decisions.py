@@ -105,6 +105,11 @@ def text(solution: Solution, found: Found) -> list[RenderableType]:
             for option in options:
                 table.add_row(*(Text(_cell(cell)) for cell in option.values()))
             parts += ["", table]
+    if solution.method != "exact" and any("options" in each for each in records[:_MOST_SHOWN]):
+        parts += [
+            "",
+            Text("These values are approximate, so a state's may differ from its action's."),
+        ]
     if (more := len(records) - _MOST_SHOWN) > 0:
         parts += ["", Text(f"… and {more:,} more states; --out or --json gives them all")]
     return parts

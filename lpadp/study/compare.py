@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lpadp.exact.result import ExactSolution
+from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
+from lpadp.mdp.enumeration import reachable_states
 from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
 from lpadp.mdp.extras import require_extra
 from lpadp.mdp.interrupts import watching
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     import pandas
 
 _EXACT_STATES, _EXACT_OUTCOMES = 1_000_000, 20_000_000
+_LISTED_STATES = 10_000
 _PROVED_SHARE = 1e-9
 
 
@@ -190,16 +193,29 @@ def _proved_figure(model: Model, given: AnyPolicy | Solution) -> float | None:
     return figure if given.error_bound <= _PROVED_SHARE * abs(figure) < math.inf else None
 
 
+def _extent(model: Model) -> tuple[float, IntArray]:
+    """The number of states, infinite unless it is quick to find, and a typical one."""
+    if model.box is not None:
+        return model.box.size, (model.box.lower + model.box.upper)[None] // 2
+    # States beyond a horizon may break a model.
+    if model.lists_actions and model.horizon is None:
+        with contextlib.suppress(InputError):
+            states, is_complete = reachable_states(model, _LISTED_STATES)
+            if is_complete:
+                return len(states), states[len(states) // 2][None]
+    return math.inf, model.start[None]
+
+
 def _exact_estimates(
     model: Model, policies: Mapping[str, AnyPolicy]
 ) -> Iterator[tuple[str, Estimate]]:
     """For those policies with no memory, if the model is small enough for it to be quick."""
-    if model.box is None or (pairs := model.box.size * (model.horizon or 1)) > _EXACT_STATES:
+    count, middle = _extent(model)
+    if (pairs := count * (model.horizon or 1)) > _EXACT_STATES:
         return
     from lpadp.exact.evaluate import evaluate_exact  # It brings much of SciPy.
 
     with contextlib.suppress(TooLargeError):
-        middle = (model.box.lower + model.box.upper)[None] // 2
         action = random_actions(model, middle, np.random.default_rng(0))
         if pairs * len(transitions(model, middle, action).probabilities) > _EXACT_OUTCOMES:
             return

@@ -22,9 +22,15 @@ def _by_alp(model: Model, **options: Any) -> Solution:
     from lpadp.alp.solve import solve_alp
     from lpadp.alp.suggestion import suggestion_for
 
-    if model.criterion.kind == "average":
-        options.setdefault("discount", suggestion_for(model).discount)
-    return solve_alp(model, **options)
+    if model.criterion.kind != "average":
+        return solve_alp(model, **options)
+    options.setdefault("discount", suggestion_for(model).discount)
+    solution = solve_alp(model, **options)
+    if options.get("basis") is not None or solution.prices is not None:
+        return solution
+    from lpadp.improvement.cautious import without_stalling
+
+    return replace(solution, policy=without_stalling(solution, solution.criterion.discount))
 
 
 def _by_exact(model: Model, *, seed: int, **options: Any) -> Solution:

@@ -13,6 +13,7 @@ from lpadp.formats.instances import locate, template
 from lpadp.formats.scripts import function_template
 from lpadp.mdp.budget import Budget, Progress, ProgressCallback
 from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.engines import AnyExecutor, engine_for
 from lpadp.mdp.errors import InputError, positive_number, whole_number
 from lpadp.mdp.files import PathLike
 from lpadp.mdp.interrupts import watching
@@ -178,7 +179,7 @@ def sweep(
     criterion: str | None = None,
     store: PathLike | None = None,
     resume: bool = True,
-    executor: Executor | None = None,
+    executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
 ) -> Sweep:
     """Solve and evaluate at every combination of the values in `vary`.
@@ -197,8 +198,7 @@ def sweep(
         bool(heuristics),
         metadata.version("lpadp"),
     )
-    if not isinstance(executor, Executor | None):
-        raise InputError("executor must be an Executor, such as Dask's client.get_executor()")
+    engine = None if executor is None else engine_for(executor)
     overrides = {"discount": discount, "horizon": horizon, "criterion": criterion}
     name, build = _named_template(source, overrides)
     kept = None if store is None else Store(store)
@@ -206,10 +206,10 @@ def sweep(
     try:
         if kept is not None and resume:
             run.reuse(kept)
-        if executor is None:
+        if engine is None:
             run.solve_here()
         else:
-            run.solve_on(executor)
+            run.solve_on(engine.as_executor())
     except KeyboardInterrupt:
         pass
     return Sweep(

@@ -80,7 +80,7 @@ def test_a_tabular_model_with_shuffled_states():
 
 def test_ctrl_c_returns_the_best_so_far():
     def interrupt(report):
-        if report.phase == "aggregation":
+        if report.phase == "Aggregating":
             raise KeyboardInterrupt
 
     solution = lpadp.solve_aggregate(crossing(), progress=interrupt)

@@ -135,7 +135,7 @@ def test_a_rival_with_no_policy_ends_the_race(monkeypatch):
     assert (solution.status, solution.method) == ("interrupted", "heuristics")
 
 
-@pytest.mark.parametrize(("method", "phase"), [("auto", "truncation"), ("bellman", "Fitting")])
+@pytest.mark.parametrize(("method", "phase"), [("auto", "Growing the box"), ("bellman", "Fitting")])
 def test_the_start_stands_until_something_is_measured_beside_it(press_at, method, phase):
     model = lpadp.load("criss-cross-il")
     start = lpadp.solve(model, "alp", prove=False)

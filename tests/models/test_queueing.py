@@ -159,3 +159,9 @@ def test_a_bad_file_names_its_field(tmp_path, old, new, message):
     path.write_text(FILE.replace(old, new))
     with pytest.raises(lpadp.InputError, match=f"line.toml: .*{message}"):
         lpadp.load(path)
+
+
+def test_the_default_lps_policy_keeps_servers_working_and_so_stays_stable():
+    model = lpadp.load("criss-cross-bm")
+    estimate = lpadp.evaluate(model, lpadp.solve(model, "alp", prove=False).policy, 0.03)
+    assert estimate.stable and estimate.mean < 1.2 * 2.829  # The published optimum.

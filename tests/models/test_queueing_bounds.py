@@ -245,7 +245,7 @@ def test_solve_reports_the_same_bound_as_bound():
     solution = lpadp.solve(network, "alp", samples=2000, progress=reports.append)
     bound = lpadp.bound(network)
     assert (solution.bound, solution.proof) == (bound.value, bound.proof)
-    assert reports[-1].phase == "bound"
+    assert reports[-1].phase == "Proving a bound"
     assert lpadp.solve(network, "alp", samples=2000, prove=False).bound is None
 
 

@@ -340,7 +340,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_points():
     alone = lpadp.sweep("lost-sales-2", vary, heuristics=True)
     with local_cluster() as client:
         with killing_a_worker(client, prefix="solve_point"):
-            executor = client.get_executor()
+            executor = client
             spread = lpadp.sweep(
                 "lost-sales-2", vary, heuristics=True, executor=executor, store="s"
             )

@@ -89,7 +89,7 @@ def prove(flows: Flows, budget: Budget) -> Bound:
         nonlocal best
         if bound is not None and bound.value > best.value:
             best = bound
-            budget.report("bound", f"at least {bound.value:.6g}, by {bound.proof}")
+            budget.report("Proving a bound", f"at least {bound.value:.6g}, by {bound.proof}")
 
     def offer_truncated(value: float, states: int) -> None:
         offer(Bound(value, f"truncation to {states:,} states"))
