@@ -104,3 +104,10 @@ def reference():
 def test_the_api_reference_is_current(reference):
     written = reference["PAGE"].read_text(encoding="utf-8")
     assert written == reference["page"](), "run: python docs/make_api.py"
+
+
+def test_every_public_name_has_a_docstring(reference):
+    entries = [entry for found in reference["entries"]().values() for entry in found]
+    bare = [entry.name for entry in entries if not entry.text]
+    bare += [f"{entry.name}.{m.name}" for entry in entries for m in entry.members if not m.text]
+    assert bare == []

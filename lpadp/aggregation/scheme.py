@@ -58,6 +58,8 @@ class Aggregation:
 
 
 class Scheme(ABC):
+    """A way to aggregate states. A subclass defines `aggregate(model, rng)`."""
+
     @abstractmethod
     def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
         """The probabilities for this model."""

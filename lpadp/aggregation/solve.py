@@ -35,8 +35,11 @@ _MOST_RESIDUALS = 20_000_000
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AggregateSolution(Solution):
+    """A reduced problem's values, lifted to the model's states, and their greedy policy."""
+
     value: LiftedValue
     aggregation: Aggregation
+    """The aggregate states, and the probabilities that tie them to the model's."""
     reduced_gain: float | None
     """The reduced problem's optimal average cost. It is neither a bound nor the policy's cost."""
     error: ErrorBound | None = None
@@ -67,6 +70,7 @@ class ReducedMDP(TabularMDP):
     """The lecture's reduced model. It starts in the start state's likeliest aggregate state."""
 
     aggregation: Aggregation
+    """The aggregate states, and the probabilities that tie them to the model's."""
     actions: IntArray
     """The original model's action behind each action number."""
 

@@ -98,6 +98,7 @@ class PyomoMDP(UnlistedModel):
         return self._batches[t]
 
     def consequences(self, states: IntArray, actions: IntArray, t: int = 0) -> Consequences:
+        """Whether each state allows its action, and the cost and outcomes if so."""
         batch, points = self._batch(t), np.hstack([states, actions])
         available = batch.allows(points)
         if batch.has_helpers:
@@ -138,6 +139,7 @@ class PyomoMDP(UnlistedModel):
         return StepPrograms(self._step, self._terminal, basis, given_state=True)
 
     def greedy(self, value: ValueFunction, discount: float) -> Policy:
+        """The policy that solves a MIP for each state, on a weighted sum of basis functions."""
         if not isinstance(value, StagedValue if self.horizon else LinearValue):
             raise InputError(
                 f"{self.name} decides by MIP, which needs the value function of an approximate LP"

@@ -44,6 +44,8 @@ def sampled_periods(model: Model) -> int:
 
 
 class Sampler(ABC):
+    """A source of states. A subclass defines `draw(model, count, rng)`."""
+
     @abstractmethod
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
         """`count` states, with shape (count, d)."""

@@ -17,6 +17,8 @@ _LISTED_STATES = 200_000
 
 @dataclass(frozen=True)
 class AlpSuggestion:
+    """The settings of an approximate LP that a model's `suggest_alp()` offers."""
+
     basis: Basis
     sampler: Sampler
     discount: float | None = None

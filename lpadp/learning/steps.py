@@ -32,6 +32,7 @@ def fraction(name: str, value: object) -> float:
 
 
 def constant(size: float) -> StepSize:
+    """The same size at every step."""
     return StepSize(fraction("a step size", positive_number("a step size", size)), 1.0, 0.0)
 
 

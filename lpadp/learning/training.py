@@ -11,6 +11,7 @@ from lpadp.learning.task import SLOW_RUNS, Starts, Task
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
 from lpadp.mdp.errors import InputError, suggestion, whole_number
+from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
@@ -75,10 +76,14 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LearnedSolution(Solution):
+    """A learned policy, with the course of its learning."""
+
     curve: tuple[Checkpoint, ...]
+    """The policy's score and the cumulative cost or reward, at ever wider intervals."""
     chosen: Checkpoint
     """The last checkpoint, unless an earlier one was clearly better."""
     post_decision_value: ValueFunction | None = None
+    """The value of the state after the decision, where the method learned one."""
 
     def describe(self) -> list[str]:
         lines = [f"{self.iterations:,} iterations, {self.curve[-1].steps:,} simulated steps"]
@@ -135,6 +140,7 @@ class _Judge:
         return (best if loss.mean() > half_width(loss) else latest)[1:]
 
 
+@watching()
 def train(
     task: Task,
     method: str,

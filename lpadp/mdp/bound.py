@@ -13,11 +13,13 @@ class Bound(HasFormulation):
     """No policy does better than `value` from the start state, in the user's sense and units."""
 
     value: float
+    """Lower for costs, upper for rewards."""
     proof: str
     """A short name for the argument."""
     status: Status = "solved"
     """Why the search for a tighter bound ended. The bound holds whatever the reason."""
     formulation: Formulation | None = field(default=None, repr=False, compare=False)
+    """The LP behind `to_pyomo` and `write_lp`, where there is one."""
 
 
 @runtime_checkable

@@ -34,6 +34,10 @@ class SolveError(LpadpError):
     """A solve ended with no usable result. The command line exits with 1."""
 
 
+class Interrupted(SolveError, KeyboardInterrupt):
+    """Ctrl-C came before there was a result."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or all of them."""
     by_folded = {name.casefold(): name for name in known}

@@ -13,6 +13,8 @@ from concurrent.futures import Future, wait
 from types import FrameType
 from typing import Any, TypeVar
 
+from lpadp.mdp.errors import Interrupted
+
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.02
@@ -125,6 +127,9 @@ def watching() -> Iterator[Watch]:
         signal.signal(signal.SIGINT, watch)
         sys.unraisablehook = press_again
         yield watch
+    except KeyboardInterrupt as error:
+        # Only here, on the way out: within a solve, a `SolveError` means "try something else".
+        raise Interrupted("interrupted before there was a result") from error
     finally:
         sys.unraisablehook = usual_hook
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -27,8 +27,11 @@ class Model(ABC):
     """
 
     name: str = "model"
+    """What messages and reports call it."""
     criterion: Criterion
+    """What is optimised: its `kind`, `discount` and `horizon`."""
     sense: str = "min"
+    """Either "min" for costs or "max" for rewards."""
     start: IntArray
     """The start state, of shape (d,)."""
     box: Box | None = None
@@ -40,6 +43,7 @@ class Model(ABC):
     parts: int = 1
     """The number of independent parts in a decision."""
     varies_with_time: bool = False
+    """Whether actions or outcomes depend on the time."""
     parallel: bool = True
     """False when the dynamics call Python, so that more threads would not help."""
     lists_actions: bool = True
@@ -70,9 +74,11 @@ class Model(ABC):
         return None
 
     def state_name(self, state: IntArray) -> str:
+        """One state (d,), as text."""
         return str(tuple(state.tolist()))
 
     def action_name(self, action: IntArray) -> str:
+        """One action, as text."""
         return str(tuple(action.tolist()) if self.action_shape else action.item())
 
     @property
@@ -91,18 +97,22 @@ class Model(ABC):
 
     @property
     def dimension(self) -> int:
+        """The number of coordinates in a state, d."""
         return len(self.start)
 
     @property
     def action_size(self) -> int:
+        """The number of entries in an action, k."""
         return math.prod(self.action_shape)
 
     @property
     def discount(self) -> float:
+        """For each step; 1 where there is none."""
         return self.criterion.discount
 
     @property
     def horizon(self) -> int | None:
+        """The number of steps, or None for no end."""
         return self.criterion.horizon
 
     @property
@@ -112,6 +122,7 @@ class Model(ABC):
 
     @property
     def payoff(self) -> str:
+        """The word "cost" or "reward"."""
         return "cost" if self.sense == "min" else "reward"
 
     @property

@@ -28,6 +28,7 @@ class SampledModel(Model):
     lists_actions = False  # Not to kernels, that is.
     parallel = False
     samples: int = 32
+    """The number of draws behind an expectation."""
     is_slow: bool = False
     """True where each state of a batch takes a call of its own, so that batches should be small."""
 
@@ -56,6 +57,7 @@ class SampledModel(Model):
         return np.asarray(np.logical_or.reduceat(same, np.cumsum(counts) - counts))
 
     def random_actions(self, states: States, rng: np.random.Generator, t: int) -> IntArray:
+        """One of each state's actions, (n, k), drawn uniformly."""
         counts, offered = self.menu(states, t)
         return np.asarray(offered[np.cumsum(counts) - counts + rng.integers(counts)])
 

@@ -44,12 +44,19 @@ class Solution(HasFormulation):
     """A value function, a policy and how they were reached, in the user's sense and units."""
 
     model: Model
+    """The model that was solved."""
     method: str
+    """The method's name. The automatic choice gives the one that won."""
     status: Status
+    """One of "solved", "time_limit", "iteration_limit" and "interrupted"."""
     value: ValueFunction
+    """value(states) has shape (n,). With a horizon it takes `t=`, counted from 0."""
     policy: Policy
+    """policy(states) gives the actions, (n,) or (n, k). With a horizon it takes `t=`."""
     seconds: float
+    """How long the solve took, by the clock."""
     iterations: int
+    """The method's own count of its rounds."""
     gain: float | None = None
     """The optimal average cost from the start state, from an exact solve."""
     objective: float | None = None
@@ -61,6 +68,7 @@ class Solution(HasFormulation):
     proof: str | None = None
     """The name of the bound's argument, where the model proved it rather than the method."""
     occupancy: Occupancy | None = None
+    """An LP's duals: `states`, `actions` and their `weights`."""
     truncation: Truncation | None = None
     """The box on which an exact solve cut off an unbounded model."""
     prices: FloatArray | None = None
@@ -68,6 +76,7 @@ class Solution(HasFormulation):
     history: tuple[Trace, ...] = ()
     """How the method converged."""
     formulation: Formulation | None = None
+    """The LP behind `to_pyomo` and `write_lp`, where there is one."""
 
     @property
     def values(self) -> FloatArray | None:

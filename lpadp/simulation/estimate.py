@@ -29,7 +29,9 @@ class Estimate:
     converged: bool = True
     """Whether the run reached the precision asked for, or found the policy unstable."""
     steps: int = 0
+    """How many were simulated, over all replications."""
     interrupted: bool = False
+    """Whether Ctrl-C ended the run."""
 
     def __str__(self) -> str:
         if not self.stable:

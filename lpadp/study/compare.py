@@ -44,6 +44,7 @@ class Comparison(Mapping[str, Estimate]):
     """Each policy's estimate by name, best first."""
 
     estimates: dict[str, Estimate]
+    """By name, best first."""
     gaps: dict[str, Estimate]
     """How much worse than the best each other stable policy is, from paired replications."""
 

@@ -153,7 +153,8 @@ def solve(
     `prove=False`. The methods that can spread their work over `executor` do so. `start` is a
     solution to begin from, or a saved one's path, for this model or one with other numbers.
 
-    Ctrl-C returns the best so far. A named method that has no policy yet raises KeyboardInterrupt.
+    Ctrl-C returns the best so far. A named method that has no policy yet raises a `SolveError`
+    that is also a `KeyboardInterrupt`.
     """
     budget = Budget(time_limit, progress)
     require_model(model)

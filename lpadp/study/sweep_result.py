@@ -27,9 +27,13 @@ class Sweep(Sequence[Point]):
     """The finished points, in the order of the grid."""
 
     name: str
+    """The model's."""
     keys: tuple[str, ...]
+    """The keys that were varied."""
     points: tuple[Point, ...]
+    """Each has its `values`, `status`, `method`, `policy_value`, `bound` and `heuristics`."""
     status: Literal["finished", "interrupted"]
+    """Ctrl-C leaves the points that were finished."""
     measure: str
     """What the figures are, such as "cost on average"."""
     reused: int = 0
@@ -49,6 +53,7 @@ class Sweep(Sequence[Point]):
 
     @property
     def heuristic_names(self) -> list[str]:
+        """Those measured at any point."""
         return list(dict.fromkeys(name for point in self for name in point.heuristics))
 
     def columns(self) -> dict[str, list[Any]]:

@@ -62,24 +62,33 @@ class Validation:
     model: Model
     """The model that was solved exactly, which is a copy if `smaller_copy` says so."""
     smaller_copy: str | None
+    """What was solved in the model's place, if anything."""
     states: int
+    """How many were solved exactly."""
     optimum: float
     """From the start state, as is `policy_value`."""
     policy_value: float
+    """The policy's own cost or reward, computed exactly."""
     gap: float
+    """How much worse that is than the optimum."""
     max_error: float
+    """The largest |value − optimal value|."""
     weighted_error: float
     """The mean of |value − optimal value| over the policy's visits."""
     error_criterion: Criterion
     """The one that the values approximate: the model's, or a discounted stand-in."""
     wrong_states: int
+    """How many have a decision that is not optimal."""
     wrong_share: float
     """The share of the policy's visits in which it takes a wrong decision."""
     mistakes: tuple[Mistake, ...]
     """The costliest first."""
     bounds: tuple[theory.BoundCheck, ...]
+    """The theory's bounds, each beside the figure that it limits."""
     notes: tuple[str, ...]
+    """Caveats on the figures."""
     sample: ErrorSample = field(compare=False)
+    """Figures for some states, for `plot_errors`."""
 
     @property
     def relative_gap(self) -> float:

@@ -164,6 +164,7 @@ class NetworkRevenue(Model):
 
     @property
     def periods(self) -> int:
+        """The number of selling periods."""
         return len(self.probabilities)
 
     @property

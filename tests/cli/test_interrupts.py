@@ -158,8 +158,9 @@ def test_ctrl_c_leaves_the_compiler_to_finish(monkeypatch):
         return compile_(signature)
 
     monkeypatch.setattr(doubled, "compile", slowly)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as raised:
         doubled(2)
+    assert isinstance(raised.value, lpadp.LpadpError)
     released.set()
     assert doubled(3) == 6
 
