@@ -158,9 +158,8 @@ def test_ctrl_c_leaves_the_compiler_to_finish(monkeypatch):
         return compile_(signature)
 
     monkeypatch.setattr(doubled, "compile", slowly)
-    with pytest.raises(KeyboardInterrupt) as raised:
+    with pytest.raises(KeyboardInterrupt):
         doubled(2)
-    assert isinstance(raised.value, lpadp.LpadpError)
     released.set()
     assert doubled(3) == 6
 
@@ -226,3 +225,12 @@ def test_a_sample_in_batches_is_the_same_and_a_time_limit_cuts_it(monkeypatch):
 def test_a_very_deep_lookahead_is_refused():
     with pytest.raises(lpadp.TooLargeError, match="depth is 200"):
         lpadp.lookahead(lpadp.load("criss-cross-il"), lambda states, t=0: states[:, 0], depth=200)
+
+
+def test_a_method_with_no_policy_yet_raises_an_lpadp_error():
+    def basis(states):
+        raise KeyboardInterrupt
+
+    with pytest.raises(lpadp.SolveError) as raised:
+        lpadp.solve_alp(lpadp.load("single-queue"), basis, samples=10)
+    assert isinstance(raised.value, KeyboardInterrupt)
