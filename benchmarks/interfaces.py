@@ -70,7 +70,8 @@ def kernels():
                 if each.stats.cache_hits[signature]:
                     loaded.append(key)
                 else:
-                    compiled[key] = result.metadata["timers"]["compiler_lock"]
+                    passes = result.metadata["pipeline_times"]["nopython"].values()
+                    compiled[key] = sum(map(sum, passes))
     return loaded, compiled
 
 
@@ -98,10 +99,6 @@ def child(options):
     def tell(**figures):
         print(json.dumps(figures), file=output, flush=True)
 
-    def compiling():
-        budget = sys.modules.get("lpadp.mdp.budget")
-        return budget.CompileClock.seconds if budget else 0
-
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         faulthandler.dump_traceback_later(COLD_CAP, exit=True)
         case.prepare(case.sizes[0])()
@@ -113,12 +110,7 @@ def child(options):
             return
         clock = time.process_time if options.cpu else time.perf_counter
         for name, size in zip(SIZES, case.sizes, strict=False):
-            for _ in range(2):  # A larger input may need another kernel.
-                work, before = case.prepare(size), compiling()
-                figures = timed(work, clock, options.cap)
-                if compiling() == before:
-                    break
-            tell(**{name: figures})
+            tell(**{name: timed(case.prepare(size), clock, options.cap)})
         tell(compiled=kernels()[1])
 
 
@@ -147,11 +139,13 @@ def shown(seconds):
 
 
 def row(name, options, cache, compile_times):
-    case, figures = CASES[name], run(name, options, cache)
-    compile_times |= figures["compiled"]
-    if figures["compiled"] and "small" not in figures:
-        figures = run(name, options, cache, go_on=True)
+    case = CASES[name]
+    # Larger inputs, and runs that get further within a time limit, can reach more kernels.
+    for go_on in (False, False, True, True):
+        figures = run(name, options, cache, go_on)
         compile_times |= figures["compiled"]
+        if not figures["compiled"]:
+            break
     missing = "failed" if figures["failed"] else f"> {options.cap:g}"
     cold = first = "failed" if figures["failed"] else f"> {COLD_CAP}"
     if "first" in figures:
@@ -184,7 +178,9 @@ def main(options):
     with tempfile.TemporaryDirectory() as folder:
         cache, compile_times = None if options.warm else folder, {}
         worked = [row(name, options, cache, compile_times) for name in dict.fromkeys(names)]
-    print(LEGEND.format(clock=" of CPU" if options.cpu else ""))
+    print(
+        LEGEND.format(clock=" of CPU, but compiling is timed by the clock" if options.cpu else "")
+    )
     sys.exit(not all(worked))
 
 
@@ -192,8 +188,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*")
     parser.add_argument("--warm", action="store_true", help="use the usual cache; no cold column")
-    parser.add_argument("--cpu", action="store_true", help="time the processor, not the clock")
-    parser.add_argument("--cap", type=float, default=20, help="seconds by the clock for one call")
+    parser.add_argument("--cpu", action="store_true", help="time calls by the processor")
+    parser.add_argument("--cap", type=float, default=30, help="seconds by the clock for one call")
     parser.add_argument("--began", type=float, help=argparse.SUPPRESS)
     parser.add_argument("--go-on", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

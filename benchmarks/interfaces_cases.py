@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import interfaces_inputs as make
 import numpy as np
+from interfaces_inputs import new_file as new
 
 import lpadp
 
@@ -133,10 +134,6 @@ def states_csv(n):
     return make.written(".csv", ["q0,q1,q2,q3", *(",".join(map(str, x)) for x in make.lengths(n))])
 
 
-def new(suffix):
-    return make.new_file(suffix)
-
-
 # fmt: off
 # Models and files
 call("TabularMDP", TABLE + ", 4 actions", (100, 100_000), make.arrays, discount=0.9)
@@ -158,24 +155,29 @@ call("load, npz", TABLE, (100, 100_000), lambda n: [make.table_npz(n)])
 call("load, TOML", "{} queues", (4, 20), lambda n: [make.network_toml(n)])
 call("save_model", TABLE, (100, 30_000), lambda n: [make.table(n), new(".npz")])
 call("from_graph", "{} nodes", (100, 5000), lambda n: [make.roads(n), 0])
+case("from_graph, hub", "a star of {} nodes", (100, 500),
+     lambda n: partial(lpadp.from_graph, make.star(n), 1))
 call("from_gymnasium", TABLE, (100, 3000), lambda n: [make.environment(n)], discount=0.9)
 call("check_model", "functions, {} states", (100, 5000), lambda n: [make.reservoir(n), None, n])
 call("truncated", NETWORK, (2000, 100_000), lambda n: [make.network(), [n // 1000 - 1, 9, 9, 9]])
 
 # Solving
-call("solve", TABLE, (100, 30_000), lambda n: [make.table(n)])
+call("solve", TABLE, (100, 100_000), lambda n: [make.table(n)])
 case("solve, network", "4 queues, a limit of {} tenths of a second", (1, 3),
      lambda n: partial(lpadp.solve, make.network(), time_limit=n / 10))
-case("solve, revenue", "10 trips, {} periods", (10, 50),
+case("solve, revenue", "10 trips, {} periods", (10, 500),
      lambda n: partial(lpadp.solve, lpadp.models.NetworkRevenue(*make.railway(n)), "affine"))
 call("solve_exact, network", NETWORK, (2000, 50_000), lambda n: [make.network(n)])
-call("solve_exact, average", TABLE, (100, 1000), lambda n: [make.table(n, criterion="average")])
-call("solve_exact, actions", "200 states, {} actions", (4, 500), lambda n: [make.table(200, n)])
+call("solve_exact, average", TABLE, (100, 10_000), lambda n: [make.table(n, criterion="average")])
+call("solve_exact, actions", "200 states, {} actions", (4, 2000), lambda n: [make.table(200, n)])
 call("solve_exact, horizon", "200 states, {} periods", (5, 5000),
      lambda n: [make.table(200, horizon=n)])
-call("solve_exact, graph", "{} nodes", (100, 3000), lambda n: [lpadp.from_graph(make.roads(n), 0)])
+call("solve_exact, graph", "{} nodes", (100, 10_000),
+     lambda n: [lpadp.from_graph(make.roads(n), 0)])
 call("solve_exact, functions", "{} states", (100, 5000), lambda n: [make.reservoir(n)])
 call("solve_alp", NETWORK, (500, 100_000), on_states, discount=0.95)
+call("solve_alp, table", TABLE, (100, 20_000), lambda n: [make.table(n)])
+call("solve_alp, horizon", "200 states, {} periods", (2, 5), lambda n: [make.table(200, horizon=n)])
 call("solve_alp, factored", "{} pumps", (4, 10),
      lambda n: [lpadp.FactoredModel(*make.pumps(n), discount=0.9)])
 call("solve_bellman", NETWORK, (500, 10_000), on_states, discount=0.95, max_iterations=10)
@@ -183,9 +185,9 @@ call("solve_aggregate", TABLE + ", in tens", (100, 20_000), grouped)
 call("solve_aggregate, grid", "4 queues, {} nodes", (250, 2500), lambda n: [
      make.network(), lpadp.aggregation.Grid([range(n // 125), *[[0, 1, 3, 7, 15]] * 3])],
      discount=0.95)
-call("aggregation.reduce", TABLE + ", in tens", (100, 20_000), grouped)
+call("aggregation.reduce", TABLE + ", in tens", (100, 100_000), grouped)
 call("aggregation.error_bound", TABLE, (100, 20_000), lambda n: [aggregated(n)])
-call("aggregation.bisimulation", "ring of {} states", (100, 20_000), cycling)
+call("aggregation.bisimulation", "ring of {} states", (100, 200_000), cycling)
 call("bound", "4 queues", (), lambda n: [make.network()], time_limit=1)
 case("improve", "4 queues, a limit of {} tenths of a second", (1, 3),
      lambda n: partial(lpadp.improve, make.network(), time_limit=n / 10))
@@ -197,13 +199,15 @@ call("basis.linear_value", NETWORK, (10, 300_000),
      lambda n: [lpadp.basis.Polynomial(2), np.ones(15), 4], decide)
 call("greedy", NETWORK, (10, 300_000), lambda n: with_value(), decide)
 call("lookahead", NETWORK, (10, 10_000), lambda n: with_value(), decide)
-call("rollout", NETWORK, (2, 50), lambda n: ruled(), decide, steps=50)
+call("rollout", NETWORK, (2, 500), lambda n: ruled(), decide, steps=50)
 case("evaluate", "4 queues, {} steps", (100_000, 10_000_000), simulation)
 case("evaluate, simulator", "{} steps", (1000, 10_000), lambda n: partial(
      lpadp.evaluate, make.kiln(), lambda x, t=0: np.ones(len(x), int), 1e-6, max_steps=n))
 call("evaluate_exact", TABLE, (100, 30_000), lambda n: with_policy(make.solved(n)))
-call("compare", "200 states, {} policies", (2, 10), rivals)
+call("compare", "200 states, {} policies", (2, 30), rivals)
 call("validate", TABLE, (100, 10_000), lambda n: [(plan := aggregated(n)).model, plan])
+call("validate, horizon", "200 states, {} periods", (5, 300),
+     lambda n: [(plan := make.solved(200, horizon=n)).model, plan])
 call("sweep", "61 states, {} points", (2, 30),
      lambda n: [make.desk_toml(), {"holding_cost": range(1, n + 1)}])
 
@@ -252,7 +256,7 @@ call("write_report", TABLE, (100, 10_000), lambda n: [new(".html"), make.solved(
 command("list", "none", (), lambda n: "")
 command("solve, CSV", TABLE, (100, 5000),
         lambda n: f"{make.table_csv(n)} --discount 0.9 --policy-out {new('.csv')}")
-command("solve, network", "4 queues, a limit of {} tenths of a second", (1, 3),
+command("solve, network", "4 queues, a limit of {} tenths of a second", (5, 10),
         lambda n: f"{make.network_toml()} --time-limit {n / 10} --precision 0.05")
 command("compare", TABLE, (100, 10_000), lambda n: f"{make.table_npz(n)} exact alp")
 command("validate", TABLE, (100, 10_000), lambda n: make.table_npz(n))
@@ -260,3 +264,5 @@ command("sweep", "61 states, {} points", (2, 30),
         lambda n: f"{make.desk_toml()} --vary holding_cost=1:{n} --out {new('.csv')}")
 command("decide", NETWORK, (10, 10_000),
         lambda n: f"{make.saved(make.fitted())} --states {states_csv(n)} --out {new('.csv')}")
+command("decide, JSON", NETWORK, (10, 10_000),
+        lambda n: f"{make.saved(make.fitted())} --states {states_csv(n)} --json")

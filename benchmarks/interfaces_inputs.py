@@ -90,6 +90,12 @@ def ring(nodes):
     return networkx.cycle_graph(nodes)
 
 
+def star(nodes):
+    import networkx
+
+    return networkx.star_graph(nodes - 1)
+
+
 def queues(count=4, **first):
     """A line through two servers in the order A B B A, with rework at its end."""
     line = [
