@@ -232,5 +232,5 @@ def test_a_method_with_no_policy_yet_raises_an_lpadp_error():
         raise KeyboardInterrupt
 
     with pytest.raises(lpadp.SolveError) as raised:
-        lpadp.solve_alp(lpadp.load("single-queue"), basis, samples=10)
+        lpadp.solve_alp(lpadp.load("single-queue"), basis)
     assert isinstance(raised.value, KeyboardInterrupt)
