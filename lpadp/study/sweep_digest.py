@@ -21,6 +21,8 @@ from lpadp.mdp.model import Model
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
 _CACHES = {"_best", "_batches"}
 """What our models fill in as they are used."""
+_GLOBAL_GENERATOR = np.random.random.__self__  # type: ignore[attr-defined,unused-ignore]
+"""SciPy's distributions refer to it, and its state is new in each process."""
 _CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__slotnames__", "__firstlineno__"}
 
 
@@ -69,7 +71,19 @@ def _attributes(value: object) -> dict[str, Any]:
     return {name: each for name, each in vars(value).items() if not is_cache(name)}
 
 
+def _numba_parts(value: Any) -> list[Any]:
+    """For a typed container, an instance of a jitclass, or a type such as `int64`."""
+    if hasattr(value, "__len__"):
+        return [dict(value) if hasattr(value, "keys") else list(value)]
+    kind: Any = getattr(value, "_numba_type_", None)
+    if hasattr(kind, "struct"):
+        return [{name: getattr(value, name) for name in kind.struct}, kind.methods, kind.jit_props]
+    return [str(value)]
+
+
 def _parts(value: Any) -> Iterable[Any]:
+    if value is _GLOBAL_GENERATOR:
+        return []
     match value:
         case np.ndarray():
             if value.dtype.hasobject:
@@ -97,10 +111,11 @@ def _parts(value: Any) -> Iterable[Any]:
             return value.__name__, value.__bases__, own
         case types.ModuleType() | type():
             return [value.__name__]
-    if isinstance(inner := getattr(value, "__wrapped__", None), types.FunctionType):
+    inner = getattr(value, "__wrapped__", None)
+    if isinstance(inner, types.FunctionType) and not _is_users(type(value).__module__):
         return [inner]  # Without the state of a cache or a compiler.
     if type(value).__module__.startswith("numba."):
-        return [dict(value) if hasattr(value, "keys") else list(value)] * hasattr(value, "__len__")
+        return _numba_parts(value)
     if isinstance(value, Model) or type(value).__module__.startswith("lpadp."):
         is_plain = hasattr(value, "__dict__") and "__reduce__" not in vars(type(value))
         return [_attributes(value)] if is_plain else _reduced(value)

@@ -227,6 +227,40 @@ def test_a_change_in_the_source_a_sibling_or_its_data_is_noticed(file, old, new)
     assert "another model" in result.notes[0]
 
 
+SCALED = """import functools
+class Scaled:
+    def __init__(self, function, by):
+        functools.update_wrapper(self, function)
+        self.by = by
+rate = Scaled(lambda: 1, NUMBER)"""
+JITCLASS = """import numba
+@numba.experimental.jitclass([("by", numba.int64)])
+class Rate:
+    def __init__(self, by):
+        self.by = by
+rate = Rate(NUMBER)"""
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "from scipy.stats import poisson\nrate = poisson(NUMBER)",
+        "from numba import int64\nrate = int64, NUMBER",
+        SCALED,
+        JITCLASS,
+    ],
+    ids=["scipy", "numba type", "decorator", "jitclass"],
+)
+def test_a_digest_follows_the_objects_that_a_model_refers_to(setup):
+    def digest(number):
+        script = STEADY.replace("scale *", "bool(rate) *")
+        Path("steady.py").write_text(f"{setup}\n{script}".replace("NUMBER", str(number)))
+        np.random.seed()  # noqa: NPY002  (as in a new process)
+        return model_digest(lpadp.load("steady.py"))
+
+    assert digest(1) == digest(1) != digest(2)
+
+
 def test_a_change_in_a_module_that_is_imported_late_is_noticed():
     Path("steady.py").write_text(
         STEADY.replace("        return", "        import late\n        return")
