@@ -10,10 +10,12 @@ from lpadp.mdp.errors import InputError, LpadpError, TooLargeError
 from lpadp.mdp.extras import require_extra
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.files import PathLike, check_writable
+from lpadp.mdp.fingerprint import outline, outline_difference
 from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import heuristics_of
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.storing import Stored
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.report import sections
 from lpadp.report.html import Markup, Section, write_page
@@ -39,6 +41,16 @@ def _by_name(solutions: Solutions) -> dict[str, Solution]:
     return dict(zip(distinct_names(map(str, names)), listed, strict=True))
 
 
+def _is_same_problem(model: Model, other: Model) -> bool:
+    """So that a bound for one holds for the other, which equal dynamics alone do not ensure."""
+    if not model.same_dynamics(other) or outline_difference(model, Stored(outline(other), None)):
+        return False
+    if model.horizon is None or not isinstance(model, TabularMDP):
+        return True
+    states = model.box.states()
+    return bool((model.terminal(states) == other.terminal(states)).all())
+
+
 def _shared_model(model: Model | None, solutions: Mapping[str, Solution]) -> Model:
     if model is None:
         if not solutions:
@@ -46,7 +58,7 @@ def _shared_model(model: Model | None, solutions: Mapping[str, Solution]) -> Mod
         model = next(iter(solutions.values())).model
     require_model(model)
     for name, each in solutions.items():
-        if not model.same_dynamics(each.model) or each.model.criterion != model.criterion:
+        if not _is_same_problem(model, each.model):
             raise InputError(
                 f"a report is about one model, but {name} was found for another, {each.model!r}; "
                 "solve the same model object each time"

@@ -114,6 +114,13 @@ def test_a_failure_in_one_section_keeps_the_others(error, reason, tmp_path):
     assert reason in page.text["Left out"]
 
 
+@pytest.mark.parametrize("other", [{"start": 3}, {"terminal": 50.0}])
+def test_a_bound_for_another_start_or_terminal_value_is_refused(other, tmp_path):
+    solutions = [lpadp.solve_exact(machine(horizon=3, **changes)) for changes in ({}, other)]
+    with pytest.raises(lpadp.InputError, match="about one model"):
+        lpadp.write_report(tmp_path / "page.html", solutions, brief=True)
+
+
 def test_solutions_by_one_method_stay_apart_and_other_models_are_refused(tmp_path):
     exact = lpadp.solve_exact(model := machine())
     assert "exact (2)" in written(tmp_path, [exact, exact]).text["Policies"]
