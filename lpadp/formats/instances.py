@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import metadata, resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,8 @@ from lpadp.formats.changes import (
     split_criterion,
 )
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, TooLargeError, suggestion
+from lpadp.mdp.errors import InputError, suggestion
+from lpadp.mdp.files import check_size, reading
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
@@ -46,7 +47,7 @@ def bundled() -> dict[str, str]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    _check_size(path, MAX_BYTES)
+    check_size(path, MAX_BYTES)
     text = path.read_text(encoding="utf-8-sig")
     try:
         return tomllib.loads(text)
@@ -104,11 +105,6 @@ def _build(path: Path, file: dict[str, Any], changes: Changes, overrides: Overri
     return model
 
 
-def _check_size(path: Path, most_bytes: int) -> None:
-    if path.stat().st_size > most_bytes:
-        raise TooLargeError(f"a file of this kind may have at most {most_bytes >> 20:,} MB")
-
-
 def _read_tabular(path: Path, overrides: Overrides) -> "Model":
     """Each reader is imported when it is needed, to keep the others out of the start-up."""
     if path.suffix.casefold() == ".npz":
@@ -117,7 +113,7 @@ def _read_tabular(path: Path, overrides: Overrides) -> "Model":
         return read_archive(path, overrides)
     from lpadp.formats.table import read_table
 
-    _check_size(path, MAX_TABLE_BYTES)
+    check_size(path, MAX_TABLE_BYTES)
     return read_table(path, overrides)
 
 
@@ -156,22 +152,10 @@ def _file_template(path: Path, overrides: Overrides) -> Template:
     return build
 
 
-@contextlib.contextmanager
-def _naming(source: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{source}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: this is not UTF-8 text; save the file as UTF-8") from None
-    except InputError as error:
-        raise type(error)(f"{source}: {error}") from error.__cause__
-
-
 def template(source: str | os.PathLike[str], overrides: Overrides) -> Template:
     """Read a file once, for building its model with any changes."""
     path, name = locate(source)
-    with _naming(source):
+    with reading(source):
         if path.suffix != ".py":
             return _file_template(path, overrides)
         from lpadp.formats.scripts import script_template
@@ -195,5 +179,5 @@ def load(
     if not isinstance(changes, Mapping | None):
         raise InputError(f"changes must be a dict of numbers by key, not {changes!r}")
     build = template(source, {"discount": discount, "horizon": horizon, "criterion": criterion})
-    with _naming(source):
+    with reading(source):
         return build({key: as_number(key, value) for key, value in (changes or {}).items()})

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from lpadp.formats.numerals import read_number
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.files import check_ordinary
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 100
@@ -47,8 +48,7 @@ class Sheet:
     """
 
     def __init__(self, path: Path, wanted: Sequence[Sequence[str]]) -> None:
-        if path.exists() and not path.is_file():  # A pipe cannot be read twice.
-            raise InputError("this is not an ordinary file")
+        check_ordinary(path)
         self._path = path
         self._header_line, self.separator, header = self._find_header(wanted)
         headings = [_heading(cell) for cell in header]

@@ -18,7 +18,7 @@ from lpadp.mdp import saving, stand_ins
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Trace
 from lpadp.mdp.errors import InputError, TooLargeError
-from lpadp.mdp.files import PathLike
+from lpadp.mdp.files import PathLike, check_ordinary, reading
 from lpadp.mdp.fingerprint import criterion_in
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import ValueFunction, heuristics_of
@@ -57,8 +57,7 @@ def _key(member: str) -> str:
 
 
 def _read_arrays(path: PathLike) -> dict[str, NDArray[Any]]:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise InputError("this is not an ordinary file")
+    check_ordinary(path)
     with open(path, "rb") as file:
         if not b"PK\x03\x04".startswith(file.read(4)):
             raise InputError("this is not a saved solution")
@@ -258,12 +257,7 @@ def read_solution(
     if model is not None:
         require_model(model)
     given = [Given(each, "function") for each in as_list(functions)]
-    try:
+    with reading(path):
         arrays = _read_arrays(path)
         with _within("the file is damaged"):
             return _Reader(arrays, given).solution(_header(arrays), model, changed)
-    except OSError as error:
-        raise InputError(f"{os.fspath(path)}: {error.strerror}") from None
-    except InputError as error:
-        kind = TooLargeError if isinstance(error, TooLargeError) else InputError
-        raise kind(f"{os.fspath(path)}: {error}") from None

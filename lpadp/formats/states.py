@@ -1,7 +1,6 @@
 """States as a user writes them: on a command line, or in the rows of a CSV file."""
 
 import contextlib
-import os
 import re
 from pathlib import Path
 
@@ -11,8 +10,8 @@ from lpadp.formats.numerals import NumberColumn
 from lpadp.formats.sheet import Sheet, read_name
 from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
 from lpadp.mdp.decisions import state_named
-from lpadp.mdp.errors import InputError, TooLargeError, suggestion
-from lpadp.mdp.files import PathLike
+from lpadp.mdp.errors import InputError, suggestion
+from lpadp.mdp.files import PathLike, check_size, reading
 from lpadp.mdp.model import Model
 from lpadp.mdp.sampled import States
 from lpadp.mdp.tabular import TabularMDP
@@ -128,15 +127,6 @@ def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
 
 def read_states(path: PathLike, model: Model) -> tuple[States, IntArray | None]:
     """A CSV file's states and, if the model has a horizon and the file a column t, their times."""
-    try:
-        if os.stat(path).st_size > MAX_BYTES:
-            raise TooLargeError(f"a file of states may have at most {MAX_BYTES >> 20} MB")
+    with reading(path):
+        check_size(path, MAX_BYTES)
         return _read(Path(path), model)
-    except OSError as error:
-        raise InputError(f"{os.fspath(path)}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(
-            f"{os.fspath(path)}: this is not UTF-8 text; save it as CSV UTF-8"
-        ) from None
-    except InputError as error:
-        raise type(error)(f"{os.fspath(path)}: {error}") from None

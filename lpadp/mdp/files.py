@@ -1,4 +1,4 @@
-"""Writing a file so that it is either complete or untouched."""
+"""Checks on files to read, and writing one so that it is either complete or untouched."""
 
 import contextlib
 import os
@@ -7,9 +7,34 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.errors import InputError, TooLargeError
 
 PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Whatever goes wrong in reading is bad input, and its message names the file."""
+    name = os.fspath(path)
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{name}: this is not UTF-8 text; save the file as UTF-8") from None
+    except InputError as error:
+        raise type(error)(f"{name}: {error}") from error.__cause__
+
+
+def check_size(path: PathLike, most_bytes: int) -> None:
+    if os.path.getsize(path) > most_bytes:
+        raise TooLargeError(f"a file of this kind may have at most {most_bytes >> 20:,} MB")
+
+
+def check_ordinary(path: PathLike) -> None:
+    """A pipe or a device may never end, and cannot be read twice."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError("this is not an ordinary file")
 
 
 def check_writable(path: PathLike) -> Path:

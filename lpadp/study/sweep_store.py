@@ -14,8 +14,8 @@ from typing import Any
 import pydantic
 
 from lpadp.formats.changes import Changes, Number
-from lpadp.mdp.errors import InputError, TooLargeError
-from lpadp.mdp.files import PathLike, check_writable
+from lpadp.mdp.errors import InputError
+from lpadp.mdp.files import PathLike, check_size, check_writable, reading
 from lpadp.study.sweep_points import Point, Settings
 
 FORMAT, VERSION = "lpadp-sweep", 1
@@ -71,12 +71,9 @@ class Store:
             self._read()
 
     def _read(self) -> None:
-        if self._target.stat().st_size > MAX_BYTES:
-            raise TooLargeError(f"{self.path}: a sweep's file may have at most 256 MB")
-        try:
+        with reading(self.path):
+            check_size(self._target, MAX_BYTES)
             text = self._target.read_text(encoding="utf-8-sig", errors="replace")
-        except OSError as error:
-            raise InputError(f"{self.path}: {error.strerror}") from None
         heading, *lines = text.strip().split("\n")
         if _object(heading).get("format") != FORMAT:
             raise InputError(

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lpadp.mdp import files
 from lpadp.mdp.arrays import BoolArray, FloatArray
-from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.mdp.errors import InputError
 from lpadp.mdp.memory import require_memory
 from lpadp.models.revenue.network import MAX_SEATS, ROUNDING, check_size
 
@@ -133,16 +134,10 @@ def _read_periods(lines: _Lines, periods: int, itineraries: list[Itinerary]) -> 
 
 
 def _text(path: Path) -> str:
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: this is not an ordinary file")
-        if path.stat().st_size > MAX_BYTES:
-            raise TooLargeError(f"{path}: a data file may have at most {MAX_BYTES >> 20} MB")
+    with files.reading(path):
+        files.check_ordinary(path)
+        files.check_size(path, MAX_BYTES)
         return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: this is not UTF-8 text; save the file as UTF-8") from None
 
 
 def incidence(legs: Sequence[Hashable], routes: Sequence[Sequence[Hashable]]) -> BoolArray:
