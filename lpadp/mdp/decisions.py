@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.choices import Choices, expectations
 from lpadp.mdp.errors import InputError, SolveError, suggestion
-from lpadp.mdp.extras import require_extra
+from lpadp.mdp.extras import frame_of
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model, row_texts
@@ -61,13 +61,6 @@ def _joined(*columns: Iterable[tuple[str, list[Any]]]) -> Columns:
             name += "_"
         table[name] = cells
     return table
-
-
-def frame_of(columns: Columns) -> Any:
-    require_extra("pandas")
-    import pandas
-
-    return pandas.DataFrame(columns)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

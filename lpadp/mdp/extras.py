@@ -1,8 +1,12 @@
 """Packages that are installed only with one of our extras."""
 
 import importlib.util
+from typing import TYPE_CHECKING, Any
 
 from lpadp.mdp.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas
 
 
 def require_extra(extra: str, module: str | None = None) -> None:
@@ -11,3 +15,10 @@ def require_extra(extra: str, module: str | None = None) -> None:
         raise InputError(
             f"this needs {extra}; install it with pip install '.[{extra}]' in a clone of lpadp"
         )
+
+
+def frame_of(columns: dict[str, list[Any]]) -> "pandas.DataFrame":
+    require_extra("pandas")
+    import pandas
+
+    return pandas.DataFrame(columns)

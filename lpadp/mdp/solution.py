@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Trace
 from lpadp.mdp.errors import InputError
-from lpadp.mdp.extras import require_extra
+from lpadp.mdp.extras import frame_of, require_extra
 from lpadp.mdp.files import PathLike
 from lpadp.mdp.formulation import Formulation, HasFormulation
 from lpadp.mdp.model import Model, require_model
@@ -106,7 +106,7 @@ class Solution(HasFormulation):
 
     def to_frame(self, states: ArrayLike | None = None, t: int = 0) -> Any:
         """A pandas data frame of states, by default all, with their actions and values by name."""
-        from lpadp.mdp.decisions import decisions, frame_of
+        from lpadp.mdp.decisions import decisions
         from lpadp.mdp.listing import table_states
 
         require_extra("pandas")

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.enumeration import reachable_states
 from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
-from lpadp.mdp.extras import require_extra
+from lpadp.mdp.extras import frame_of
 from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, heuristics_of
@@ -68,20 +68,13 @@ class Comparison(Mapping[str, Estimate]):
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each policy, best first. The gap is NaN for the best and the unstable."""
-        require_extra("pandas")
-        import pandas
-
-        columns = ("mean", "half_width", "stable", "converged")
-        frame = pandas.DataFrame(
-            {column: [getattr(each, column) for each in self.values()] for column in columns},
-            pandas.Index(list(self), name="policy"),
-        )
-        return frame.assign(
-            gap=pandas.Series({name: gap.mean for name, gap in self.gaps.items()}, dtype=float),
-            gap_half_width=pandas.Series(
-                {name: gap.half_width for name, gap in self.gaps.items()}, dtype=float
-            ),
-        )
+        columns: dict[str, list[Any]] = {"policy": list(self)}
+        for column in ("mean", "half_width", "stable", "converged"):
+            columns[column] = [getattr(each, column) for each in self.values()]
+        gaps = [self.gaps.get(name) for name in self]
+        columns["gap"] = [gap.mean if gap else math.nan for gap in gaps]
+        columns["gap_half_width"] = [gap.half_width if gap else math.nan for gap in gaps]
+        return frame_of(columns).set_index("policy")
 
     def __repr__(self) -> str:
         width = max(map(len, self))

@@ -1,13 +1,12 @@
 """What a sweep returns."""
 
-import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from lpadp.formats.sheet import written_name
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import PathLike, replacing
+from lpadp.formats.policies import write_columns
+from lpadp.mdp.extras import frame_of
+from lpadp.mdp.files import PathLike
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.sweep_points import Point
 
@@ -75,21 +74,12 @@ class Sweep(Sequence[Point]):
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each point. A figure that a point lacks is NaN."""
-        require_extra("pandas")
-        import pandas
-
-        columns = self.columns()
         figures = ["mean", "half_width", "bound", "seconds"]
-        return pandas.DataFrame(columns).astype(dict.fromkeys(figures, float))
+        return frame_of(self.columns()).astype(dict.fromkeys(figures, float))
 
     def to_csv(self, path: PathLike) -> None:
         """Write the columns, with no text that a spreadsheet would run."""
-        columns = self.columns()
-        with replacing(path, text=True) as file:
-            csv.writer(file).writerows(
-                [None if cell is None else written_name(str(cell)) for cell in row]
-                for row in [columns, *zip(*columns.values(), strict=True)]
-            )
+        write_columns(self.columns(), path)
 
     def __repr__(self) -> str:
         lines = [f"{self.name}: {self.measure}" + " (interrupted)" * (self.status != "finished")]
