@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rich import box
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from lpadp.mdp.decisions import ActionValues, Columns, Decisions
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
-from lpadp.report.summary import model_data, number
+from lpadp.report.summary import model_data, number, plain_table
 
 Found = Sequence[tuple[list[int], Decisions]]
 """For each time, its states' places among all, and their decisions."""
@@ -100,7 +98,7 @@ def text(solution: Solution, found: Found) -> list[RenderableType]:
         parts.append(Text.assemble("action  ", (_cell(record["action"]), "bold")))
         parts.append(Text(f"value   {_cell(record['value'])}"))
         if options := record.get("options"):
-            table = Table(*options[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+            table = plain_table(*options[0])
             table.columns[-1].justify = "right"
             for option in options:
                 table.add_row(*(Text(_cell(cell)) for cell in option.values()))

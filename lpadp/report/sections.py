@@ -55,7 +55,7 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bo
             results.policies_size(comparison),
         )
     elif is_simulated:
-        yield "± is a 95% interval, from simulation on fresh random numbers."
+        yield summary.INTERVAL_NOTE
     headings = ["policy", model.payoff, *["worse than the best by"] * bool(comparison.gaps)]
     rows = ([name, estimate, comparison.gaps.get(name)] for name, estimate in comparison.items())
     yield table(headings, (row[: len(headings)] for row in rows))

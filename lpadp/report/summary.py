@@ -14,6 +14,12 @@ from lpadp.mdp.solution import Solution
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.compare import Comparison
 
+INTERVAL_NOTE = "± is a 95% interval, from simulation on fresh random numbers."
+
+
+def plain_table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
 
 def number(value: float | None) -> float | None:
     """JSON has no infinity and no NaN."""
@@ -103,7 +109,7 @@ def gap_text(solution: Solution, estimate: Estimate) -> list[Text]:
 
 
 def comparison_table(model: Model, comparison: Comparison) -> Group:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = plain_table()
     table.add_column("policy")
     table.add_column(model.payoff, justify="right")
     if comparison.gaps:
@@ -114,5 +120,4 @@ def comparison_table(model: Model, comparison: Comparison) -> Group:
             *(Text(str(cell)) for cell in cells), style="bold" * (name == comparison.best)
         )
     simulated = any(estimate.steps for estimate in comparison.values())
-    note = "± is a 95% interval, from simulation on fresh random numbers."
-    return Group(table, *[Text(note, "dim")] * simulated)
+    return Group(table, *[Text(INTERVAL_NOTE, "dim")] * simulated)

@@ -7,7 +7,6 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
@@ -17,7 +16,7 @@ from lpadp.mdp.extras import require_extra
 from lpadp.mdp.files import PathLike, check_writable, replacing
 from lpadp.report import html
 from lpadp.report.axes import COLOURS, GREY, RED, axes, label, legend, printable
-from lpadp.report.summary import estimate_data, number
+from lpadp.report.summary import estimate_data, number, plain_table
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.sweep_points import Point
 from lpadp.study.sweep_result import Sweep, values_text
@@ -90,7 +89,7 @@ def _remarks(sweep: Sweep) -> list[str]:
 
 
 def _table(columns: dict[str, list[str]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = plain_table()
     for heading in columns:
         side: Any = "left" if heading == "method" else "right"
         table.add_column(Text(printable(heading).strip()), justify=side, overflow="fold")

@@ -3,12 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from lpadp.report.summary import number
+from lpadp.report.summary import number, plain_table
 from lpadp.study.validate import Validation
 
 _FIGURES = ("optimum", "gap", "relative_gap", "max_error", "weighted_error", "wrong_share")
@@ -34,7 +33,7 @@ def validation_data(validation: Validation) -> dict[str, Any]:
 
 
 def _table(headings: list[str], rows: list[list[Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = plain_table()
     for heading, cell in zip(headings, rows[0], strict=True):
         table.add_column(heading, justify="left" if isinstance(cell, str) else "right")
         table.columns[-1].overflow = "fold"
