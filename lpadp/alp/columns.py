@@ -86,7 +86,7 @@ class ColumnGeneration:
                 if self._budget.spent:
                     status = "time_limit"
                     break
-        except OutOfTime:  # The workers did not answer in time.
+        except OutOfTime:  # A scan, here or on the workers, ran past the limit.
             status = "time_limit"
         except KeyboardInterrupt:
             if not self._solved:

@@ -68,7 +68,7 @@ class Generation:
             self.status = self._iterate()
             if self.status != "solved" and self.variables is not None and self.bound is None:
                 self._search(self.variables, complete=True)
-        except OutOfTime:  # The workers did not answer in time.
+        except OutOfTime:  # A scan, here or on the workers, ran past the limit.
             self.status = "time_limit"
         except KeyboardInterrupt:
             if self.variables is None:

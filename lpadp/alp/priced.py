@@ -15,7 +15,8 @@ from scipy.sparse import csr_array
 from lpadp.alp.constraints import SideRows, WeightConstraint
 from lpadp.alp.rows import BellmanRows, Rows, runs_of
 from lpadp.alp.sample import Sample
-from lpadp.alp.scan import Excesses, Scan
+from lpadp.alp.scan import Scan
+from lpadp.alp.shards import Excesses
 from lpadp.basis import Basis
 from lpadp.mdp.actions import all_actions
 from lpadp.mdp.arrays import FloatArray, IntArray

@@ -9,8 +9,7 @@ from lpadp.alp.generation import TOLERANCE, Finding
 from lpadp.alp.proof import proved_bound
 from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.alp.sample import Sample
-from lpadp.alp.shards import Excesses as Excesses
-from lpadp.alp.shards import Shard, Shards
+from lpadp.alp.shards import Excesses, Shard, Shards
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 

@@ -1,6 +1,6 @@
 """The kinds of piece that a saved solution may hold. A file can name these and no others."""
 
-import importlib
+import pkgutil
 from typing import Any
 
 from lpadp.mdp.errors import InputError
@@ -57,8 +57,7 @@ KINDS = {
 def class_of(kind: str, model: Model) -> Any:
     """One of `KINDS`, or of the classes that the model lists in `saved_kinds`."""
     if kind in KINDS:
-        module, name = KINDS[kind].split(":")
-        return getattr(importlib.import_module(f"lpadp.{module}"), name)
+        return pkgutil.resolve_name(f"lpadp.{KINDS[kind]}")
     for own in model.saved_kinds:
         if own.saved_as == kind:
             return own

@@ -10,7 +10,7 @@ from lpadp.formats.sheet import written_name
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.files import PathLike, replacing
-from lpadp.mdp.listing import table_states as table_states
+from lpadp.mdp.listing import table_states
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
