@@ -183,9 +183,11 @@ def test_ctrl_c_waits_for_an_import(monkeypatch, tmp_path):
     (tmp_path / "fragile.py").write_text("import signal\nsignal.raise_signal(2)\nwhole = True\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("lpadp.mdp.interrupts._IMPORT_SECONDS", 60)
+    released = threading.Event()
     with pytest.raises(KeyboardInterrupt), watching():
         __import__("fragile")
-        aside(lambda: threading.Event().wait(1))
+        aside(lambda: released.wait(60))
+    released.set()
     assert sys.modules.pop("fragile").whole
 
 

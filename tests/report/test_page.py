@@ -95,7 +95,8 @@ def test_what_does_not_apply_is_left_out_with_a_reason(solution, tmp_path):
     ],
 )
 def test_each_kind_of_model_has_its_pictures(make, method, tmp_path):
-    page = written(tmp_path, lpadp.solve(make(), method, time_limit=0.5), validation=False)
+    limit = None if method in ("exact", "affine") else 0.5  # A learner has a policy at any time.
+    page = written(tmp_path, lpadp.solve(make(), method, time_limit=limit), validation=False)
     assert {"Policies", "Switching regions", "Value function"} <= page.plots.keys()
 
 
