@@ -33,7 +33,8 @@ class AlpSolution(Solution):
     def describe(self) -> list[str]:
         return [
             f"{self.basis}, {self.criterion}",
-            f"LP objective {self.objective:.7g}, after {self.iterations} rounds",
+            f"LP objective {self.objective:.7g}, after {self.iterations} round"
+            + "s" * (self.iterations != 1),
         ]
 
 

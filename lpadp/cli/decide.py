@@ -29,6 +29,8 @@ def _decisions(
         states = np.concatenate([parse_state(model, text) for text in texts])
     else:
         states, times = read_states(file, model)
+    if t and model.horizon is None:
+        raise InputError(f"{model.name} has no horizon, so leave out --t")
     if times is not None and t is not None:
         raise InputError(f"{file} has a column t, so leave out --t")
     times = np.full(len(states), model.as_time(t or 0)) if times is None else times

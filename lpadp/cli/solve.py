@@ -9,7 +9,7 @@ from lpadp.cli import options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_interruption, show_json, working
-from lpadp.mdp.errors import positive_number
+from lpadp.mdp.errors import InputError, positive_number
 from lpadp.mdp.interrupts import watching
 
 _POLICY_SECONDS = 0.4
@@ -41,6 +41,8 @@ def solve(
     """Find a policy, and measure it beside the usual heuristics."""
     with watching() as watch, working("a policy") as progress, connected(scheduler) as executor:
         positive_number("precision", precision, below=1)
+        if out is not None and out.casefold().endswith((".csv", ".tsv", ".txt")):
+            raise InputError(f"--out saves an .npz file; for a table, give --policy-out {out}")
         check_files({"--out": out, "--policy-out": policy_out, "--report": report}, instance, start)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.mdp.listing import table_states

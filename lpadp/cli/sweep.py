@@ -92,10 +92,12 @@ def sweep(
             )
             watch.hold()
         watch.is_interrupted |= result.status == "interrupted"
-        if out is not None and result.points:
+        # A sweep with nothing to show must not replace the files of one that had.
+        has_results = not {point.status for point in result} <= {"invalid", "failed"}
+        if out is not None and has_results:
             result.to_csv(out)
         writers = (plot, sweeps.write_sweep_plot), (report, sweeps.write_sweep_report)
-        wanted = [(path, write) for path, write in writers if path is not None and result.points]
+        wanted = [(path, write) for path, write in writers if path is not None and has_results]
         ending = time.monotonic() + _DRAWING_SECONDS
         for path, write in wanted:
             seconds = max(ending - time.monotonic(), 0.0)
@@ -110,7 +112,7 @@ def sweep(
     statuses = {point.status for point in result}
     if result.status == "interrupted":
         raise typer.Exit(INTERRUPTED)
-    if statuses <= {"invalid", "failed"}:
+    if not has_results:
         with working():
             kind = SolveError if "failed" in statuses else InputError
             raise kind(f"no point has a result; at the first, {result[0].message}")

@@ -48,8 +48,9 @@ class ExactSolution(Solution):
         return space.states(np.flatnonzero(np.isinf(self.value.table[: space.count])))
 
     def describe(self) -> list[str]:
-        count = self.value.schedule.spaces[0].count
-        lines = [f"{count:,} states, {self.iterations:,} rounds of {self.algorithm}"]
+        counts = {space.count for space in self.value.schedule.spaces}
+        size = f"{max(counts):,} states" + " in the largest period" * (len(counts) > 1)
+        lines = [f"{size}, {self.iterations:,} rounds of {self.algorithm}"]
         if self.error_bound is not None:
             lines.append(f"proved error at most {self.error_bound:.2g}")
         if self.gains is not None:

@@ -24,7 +24,7 @@ def state_texts(model: Model, states: IntArray) -> list[str]:
 def action_texts(model: Model, states: IntArray, actions: IntArray) -> list[str]:
     """The name, or else the numbers, of the action taken in each state."""
     rows = np.reshape(actions, (len(states), model.action_size)).astype(np.int64)
-    return model.option_texts(states, rows) if model.parts == 1 else row_texts(rows)
+    return model.option_texts(states, rows) if isinstance(model, TabularMDP) else row_texts(rows)
 
 
 def policy_table(solution: Solution) -> dict[str, list[Any]]:

@@ -77,7 +77,7 @@ def _behaviour_difference(model: Model, saved: Model) -> str | None:
         return f"it is a {type(model).__name__}, not a {type(saved).__name__}"
     if isinstance(saved, TabularMDP) and (found := _table_difference(model, saved)):
         return found
-    if type(model) is type(saved) and model.horizon is None and model.same_dynamics(saved):
+    if are_tables and model.horizon is None and model.same_dynamics(saved):
         return None
     if isinstance(saved, TabularMDP):
         probes = Probes(np.zeros(saved.state_count, np.int64), saved.box.states())

@@ -41,6 +41,10 @@ def _rows(lines: Iterable[str], separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
+class RepeatedColumn(InputError):
+    pass
+
+
 class Sheet:
     """A table whose header has one column from each group of names in `wanted`.
 
@@ -60,7 +64,7 @@ class Sheet:
             if len(found) != 1:
                 shown = [cell[:40] for cell in header[:12]]
                 problem = "more than one column" if found else "no column"
-                raise InputError(
+                raise (RepeatedColumn if found else InputError)(
                     f"line {self._header_line}: the header has {problem} named "
                     f"{' or '.join(map(repr, group))}; it has {', '.join(map(repr, shown))}"
                 )

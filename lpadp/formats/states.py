@@ -1,13 +1,12 @@
 """States as a user writes them: on a command line, or in the rows of a CSV file."""
 
-import contextlib
 import re
 from pathlib import Path
 
 import numpy as np
 
 from lpadp.formats.numerals import NumberColumn
-from lpadp.formats.sheet import Sheet, read_name
+from lpadp.formats.sheet import RepeatedColumn, Sheet, read_name
 from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
 from lpadp.mdp.decisions import state_named
 from lpadp.mdp.errors import InputError, suggestion
@@ -63,8 +62,12 @@ def _sheet(path: Path, model: Model) -> Sheet:
         except InputError:
             raise error from None
     if model.horizon is not None and "t" not in map(str.casefold, names):
-        with contextlib.suppress(InputError):
+        try:
             return Sheet(path, [[name] for name in (*names, "t")])
+        except RepeatedColumn:
+            raise
+        except InputError:
+            pass
     return sheet
 
 
@@ -94,6 +97,9 @@ def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
     times = None
     if len(columns) > 1 and sheet.names[-1] == "t" and "t" not in model.coordinate_names:
         times = as_integers(_numbers(sheet, {"t": columns.pop("t")})[0], "t")
+        if (stray := (times < 0) | (times >= (model.horizon or 1))).any():
+            line, last = sheet.line(int(stray.argmax())), (model.horizon or 1) - 1
+            raise InputError(f"line {line}: t must be from 0 to {last}")
     if isinstance(model, TabularMDP):
         given: States = np.array(list(map(read_name, columns["state"])), object)
     elif list(columns) == list(model.coordinate_names):

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.choices import Choices, expectations
-from lpadp.mdp.errors import InputError, SolveError, suggestion
+from lpadp.mdp.errors import InputError, SolveError, suggestion, whole_number
 from lpadp.mdp.extras import frame_of
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.lookahead import look_ahead
@@ -45,12 +45,25 @@ def _as_states(model: Model, states: Any) -> States:
         if missing := [name for name in model.coordinate_names if name not in states]:
             raise InputError(f"the states have no column {missing[0]!r}")
         states = np.column_stack([states[name] for name in model.coordinate_names])
+        if isinstance(model, TabularMDP) and model.state_names:  # pandas reads 1, 2, 3 as numbers.
+            states = states.astype(str)
     if isinstance(model, TabularMDP):
         with contextlib.suppress(ValueError):
             states = np.asarray(states)
         if isinstance(states, np.ndarray) and states.dtype.kind in "UO":
             return state_named(model, map(str, states.ravel().tolist()))
     return model.as_states(states)
+
+
+def _time_of(model: Model, states: Any, t: int) -> int:
+    """A frame's own column of times, where it has one."""
+    has_times = hasattr(states, "keys") and "t" in states and "t" not in model.coordinate_names
+    if model.horizon is None or not has_times:
+        return t
+    times = np.unique(states["t"]).tolist()
+    if len(times) != 1 or t not in (0, times[0]):
+        raise InputError("the column t must hold one time, equal to any t=; group the rows by t")
+    return whole_number("t", times[0], 0)
 
 
 def _joined(*columns: Iterable[tuple[str, list[Any]]]) -> Columns:
@@ -147,7 +160,7 @@ def _values(solution: "Solution", states: States, t: int) -> FloatArray:
 
 def decisions(solution: "Solution", states: ArrayLike, t: int) -> Decisions:
     model = solution.model
-    batch, t = _as_states(model, states), model.as_time(t)
+    batch, t = _as_states(model, states), model.as_time(_time_of(model, states, t))
     t *= model.horizon is not None
     if not len(batch):
         raise InputError("there are no states to decide in")

@@ -1,6 +1,5 @@
 """Telling one model from another by what it does, however its code is written."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from lpadp.mdp.transitions import transitions
 from lpadp.mdp.unlisted import UnlistedModel
 
 _TOLERANCE = 1e-9
+_MOST_ENDS = 3000
 _Figures = tuple[IntArray, FloatArray, FloatArray]
 
 
@@ -64,6 +64,17 @@ def outline_difference(model: Model, saved: Stored, shape_only: bool = False) ->
     return None
 
 
+def order_difference(model: Model, old: Model) -> str | None:
+    """A name that both models have, in different places. Solutions go by the place."""
+    for key in ("coordinate_names", "part_names", "state_names", "action_names", "labels"):
+        places = {name: place for place, name in enumerate(getattr(old, key, None) or ())}
+        for place, name in enumerate(getattr(model, key, None) or ()):
+            if places.get(name, place) != place:
+                return f"{name!r} is number {place + 1} of its kind, and was {places[name] + 1}"
+    own, before = (getattr(each, "action_labels", ()) for each in (model, old))
+    return None if np.array_equal(own, before) else "its states list their actions in another order"
+
+
 def _angles(dimension: int) -> FloatArray:
     return np.asarray(np.sqrt(np.arange(dimension) + np.pi))
 
@@ -80,21 +91,28 @@ def _factored(model: FactoredModel, states: IntArray) -> _Figures:
     return np.column_stack(choices), costs, np.einsum("ncl,cl->n", chances, marks)
 
 
+def _allowed(
+    model: Model, states: States, actions: IntArray | None, t: int
+) -> tuple[IntArray, States, IntArray | None]:
+    """The rows whose actions, if any are given, are available, with their states and actions."""
+    if actions is None:
+        return np.arange(len(states)), states, None
+    if isinstance(model, UnlistedModel):
+        rows = np.flatnonzero(model.consequences(states, actions, t).available)
+    elif isinstance(model, SampledModel):
+        rows = np.flatnonzero(model.allows(states, actions, t))
+    else:
+        raise InputError("it lists its actions, which the saved model could not")
+    return rows, states[rows], actions[rows]
+
+
 def _figures_at(model: Model, states: States, actions: IntArray | None, t: int) -> _Figures:
     """Sorted rows (state's row, part, option), with each one's cost and mean next mark."""
     if isinstance(model, FactoredModel):
         return _factored(model, states)
-    rows = np.arange(len(states))
-    if actions is not None:
-        if isinstance(model, UnlistedModel):
-            rows = rows[model.consequences(states, actions, t).available]
-        elif isinstance(model, SampledModel):
-            rows = rows[model.allows(states, actions, t)]
-        else:
-            raise InputError("it lists its actions, which the saved model could not")
-        if not len(rows):
-            return np.zeros((0, 2 + model.action_size), np.int64), np.zeros(0), np.zeros(0)
-        states, actions = states[rows], actions[rows]
+    rows, states, actions = _allowed(model, states, actions, t)
+    if not len(rows):
+        return np.zeros((0, 2 + model.action_size), np.int64), np.zeros(0), np.zeros(0)
     listed = transitions(model, states, actions, t)
     choices = Choices.of(listed)
     keys = np.column_stack([rows[choices.owners], choices.parts, choices.labels])
@@ -121,9 +139,33 @@ def fingerprint(model: Model, probes: Probes) -> dict[str, Any]:
     options, payoffs, marks = _figures(model, probes)
     found = {**probes._asdict(), "options": options, "payoffs": payoffs, "marks": marks}
     if model.horizon is not None:
-        with contextlib.suppress(InputError):  # It may be stated for the last states alone.
-            found["terminal"] = np.asarray(model.terminal(probes.states), np.float64)
+        found["ends"], found["terminal"] = _terminal_values(model, _ends_near(model, probes))
     return found
+
+
+def _ends_near(model: Model, probes: Probes) -> States:
+    """The probes, and where they lead: some states are first reached at the horizon."""
+    found = [probes.states]
+    if not isinstance(model, FactoredModel):
+        latest = probes.times == (t := int(probes.times.max()))
+        actions = None if probes.actions is None else probes.actions[latest]
+        states, actions = _allowed(model, probes.states[latest], actions, t)[1:]
+        after = transitions(model, states, actions, t).next_states if len(states) else states
+        after = np.unique(after, axis=0)
+        found.append(after[:: len(after) // _MOST_ENDS + 1])
+    return np.unique(np.concatenate(found), axis=0)
+
+
+def _terminal_values(model: Model, states: States) -> tuple[States, FloatArray]:
+    """Those of the states that have one. A model may state it for its last states alone."""
+    try:
+        return states, np.asarray(model.terminal(states), np.float64)
+    except InputError:
+        if len(states) == 1:
+            return states[:0], np.zeros(0)
+    halves = (_terminal_values(model, half) for half in np.array_split(states, 2))
+    kept, values = map(np.concatenate, zip(*halves, strict=True))
+    return kept, values
 
 
 def first_unequal(now: FloatArray, before: FloatArray, floor: float | None = None) -> int | None:
@@ -142,11 +184,12 @@ def difference(model: Model, saved: Stored) -> str | None:
     actions = saved.integers("actions", shape) if saved.has("actions") else None
     options = saved.integers("options", [None, None])
     payoffs, marks = (saved.floats(key, [len(options)], False) for key in ("payoffs", "marks"))
-    terminal = saved.floats("terminal", [len(states)]) if saved.has("terminal") else None
+    ends = saved.array("ends", [None, model.dimension], "if") if model.horizon else states[:0]
+    terminal = saved.floats("terminal", [len(ends)]) if model.horizon else np.zeros(0)
     try:
         states = model.as_states(states)
         found, now_paid, now_marked = _figures(model, Probes(times, states, actions))
-        final = None if terminal is None else model.terminal(states)
+        final = model.terminal(ends := model.as_states(ends)) if len(ends) else terminal
     except InputError as error:
         return f"it fails where the saved model did not ({error})"
 
@@ -166,7 +209,7 @@ def difference(model: Model, saved: Stored) -> str | None:
     if (row := first_unequal(now_paid, payoffs)) is not None:
         figures = f"{now_paid[row]:.10g}, not {payoffs[row]:.10g}"
         return f"{place(found[row])} has an expected {model.payoff} of {figures}"
-    if final is None or terminal is None or (row := first_unequal(final, terminal)) is None:
+    if (row := first_unequal(final, terminal)) is None:
         return None
     figures = f"{final[row]:.10g}, not {terminal[row]:.10g}"
-    return f"the terminal value of state {model.state_name(states[row])} is {figures}"
+    return f"the terminal value of state {model.state_name(ends[row])} is {figures}"

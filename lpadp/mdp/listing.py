@@ -25,7 +25,15 @@ def table_states(model: Model) -> IntArray:
     elif getattr(model, "state_count", 0) > MAX_STATES:
         raise TooLargeError(f"{model.name} has more than {MAX_STATES:,} states, too many to list")
     else:
-        states = all_states(model, MAX_STATES if model.parallel else MAX_STATES // 10)
+        try:
+            states = all_states(model, MAX_STATES if model.parallel else MAX_STATES // 10)
+        except TooLargeError as error:
+            if model.horizon is None or model.box is not None:
+                raise
+            raise TooLargeError(
+                f"a table asks about every state at every time, and without its horizon {error}; "
+                "ask about given states, as solution.policy(states, t=t) and lpadp decide do"
+            ) from None
     count = len(states) * (model.horizon or 1)
     what, instead = f"a table of {count:,} decisions", "save the solution, and use lpadp decide"
     if count > MAX_DECISIONS:

@@ -98,7 +98,8 @@ def _listed(model: Model) -> Probes | None:
     walked = np.concatenate([near[0], *far])
     ends = _evenly(walked[np.append(walked.argmin(0), walked.argmax(0))], 4 * _DIRECTIONS)
     kept = np.concatenate(near)[: int(share * _NEAR) + 1], _evenly(walked, int(share * _FAR)), ends
-    rows = np.unique(np.concatenate(kept), axis=0)
+    # With a horizon, the walks' last states lead to terminal values.
+    rows = np.unique(np.concatenate([*kept, *far[-1:]]), axis=0)
     return Probes(rows[:, 0].astype(np.int64), rows[:, 1:].copy())
 
 

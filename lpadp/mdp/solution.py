@@ -123,21 +123,23 @@ class Solution(HasFormulation):
         """This value function and policy on a model of the same shape, such as one with new rates.
 
         A greedy policy looks ahead on the new model, and a table keeps its actions. What was
-        proved for the old model, such as the bound, is left out.
+        proved for the old model, such as the bound, is left out, and the method is "start".
         """
-        from lpadp.mdp.fingerprint import outline, outline_difference
+        from lpadp.mdp.fingerprint import order_difference, outline, outline_difference
 
         require_model(model)
         if found := outline_difference(model, Stored(outline(self.model), None), shape_only=True):
             raise InputError(f"{model.name} has another shape than {self.model.name}: {found}")
+        if found := order_difference(model, self.model):
+            raise InputError(f"{model.name} has another order than {self.model.name}: {found}")
         try:
             pieces = [Given(self.value, "value"), Given(self.policy, "policy")]
             value, policy = rebuilt(pieces, self.model, model)
         except InputError as error:
             raise InputError(f"this solution does not fit {model.name}: {error}") from None
-        kept = ("method", "status", "seconds", "iterations", "weights", "prices")
+        kept = {key: getattr(self, key) for key in ("status", "seconds", "weights", "prices")}
         return Solution(
-            model=model, value=value, policy=policy, **{key: getattr(self, key) for key in kept}
+            model=model, method="start", value=value, policy=policy, iterations=0, **kept
         )
 
     def from_pyomo(self, changed: Any, *, time_limit: float | None = None) -> "Solution":

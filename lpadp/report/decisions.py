@@ -68,13 +68,18 @@ def _in_order(found: Found) -> list[dict[str, Any]]:
     return [records[place] for place in range(len(records))]
 
 
+def _are_exact(solution: Solution) -> bool:
+    return (solution.method, solution.status, solution.truncation) == ("exact", "solved", None)
+
+
 def data(solution: Solution, found: Found) -> dict[str, Any]:
     records = _in_order(found)
     for record in records:
         for each in (record, *record.get("options", ())):
             each["value"] = number(each["value"])
     about = model_data(solution.model)
-    return {**about, "method": solution.method, "status": solution.status, "decisions": records}
+    about |= {"method": solution.method, "status": solution.status}
+    return {**about, "values_are_exact": _are_exact(solution), "decisions": records}
 
 
 def _cell(value: object) -> str:
@@ -103,11 +108,11 @@ def text(solution: Solution, found: Found) -> list[RenderableType]:
             for option in options:
                 table.add_row(*(Text(_cell(cell)) for cell in option.values()))
             parts += ["", table]
-    if solution.method != "exact" and any("options" in each for each in records[:_MOST_SHOWN]):
-        parts += [
-            "",
-            Text("These values are approximate, so a state's may differ from its action's."),
-        ]
+    if solution.truncation is not None:
+        box = f"the solve was cut off at {tuple(solution.truncation.box.upper.tolist())}"
+        parts += ["", Text(f"These values are rough, most of all far from the start: {box}.")]
+    elif not _are_exact(solution):
+        parts += ["", Text("These values are approximate, and need not agree with one another.")]
     if (more := len(records) - _MOST_SHOWN) > 0:
         parts += ["", Text(f"… and {more:,} more states; --out or --json gives them all")]
     return parts

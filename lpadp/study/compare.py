@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lpadp.exact.numbering import Space
 from lpadp.exact.result import ExactSolution
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.enumeration import reachable_states
+from lpadp.mdp.enumeration import next_states, reachable_states
 from lpadp.mdp.errors import InputError, TooLargeError, positive_number, whole_number
 from lpadp.mdp.extras import frame_of
 from lpadp.mdp.interrupts import watching
@@ -191,12 +192,19 @@ def _extent(model: Model) -> tuple[float, IntArray]:
     """The number of states, infinite unless it is quick to find, and a typical one."""
     if model.box is not None:
         return model.box.size, (model.box.lower + model.box.upper)[None] // 2
-    # States beyond a horizon may break a model.
-    if model.lists_actions and model.horizon is None:
-        with contextlib.suppress(InputError):
+    with contextlib.suppress(InputError):
+        if model.lists_actions and model.horizon is None:
             states, is_complete = reachable_states(model, _LISTED_STATES)
             if is_complete:
                 return len(states), states[len(states) // 2][None]
+        elif model.lists_actions and model.horizon is not None:
+            layer, count = model.start[None], 1
+            for t in range(model.horizon):
+                if (index := next_states(model, layer, t, _LISTED_STATES - count)) is None:
+                    break
+                count += len(layer := Space(index).states())
+            else:
+                return count / model.horizon, model.start[None]
     return math.inf, model.start[None]
 
 

@@ -1,12 +1,19 @@
 """An earlier solution, as the start of a new solve."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lpadp.basis.value import LinearValue
+from lpadp.exact.lookup import TablePolicy, TableValue
+from lpadp.mdp.box import Box
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.fingerprint import order_difference
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.tabular import TabularMDP
 from lpadp.simulation.policies import greedy
 from lpadp.study.proofs import with_tightest
 
@@ -37,29 +44,36 @@ def start_option(model: Model, method: str, start: Any) -> dict[str, Any]:
 
 
 def _moved(start: Solution, model: Model) -> Solution:
-    """A weighted sum of features holds beyond the old model's box too, as for a new capacity."""
-    try:
+    """On a model with other states, as for a new capacity, the values are carried on."""
+    old, value, policy = start.model, start.value, start.policy
+    facts = ("dimension", "sense", "horizon", "action_shape")
+    is_alike = all(getattr(old, key) == getattr(model, key) for key in facts)
+    if not is_alike or isinstance(model, TabularMDP) or order_difference(model, old):
         return start.for_model(model)
-    except InputError:
-        is_alike = (start.model.dimension, start.model.sense) == (model.dimension, model.sense)
-        if not (is_alike and isinstance(start.value, LinearValue)):
-            raise
-    kept = {key: getattr(start, key) for key in ("method", "status", "seconds", "iterations")}
-    return Solution(model=model, value=start.value, policy=greedy(model, start.value), **kept)
+    if isinstance(value, TableValue) and isinstance(policy, TablePolicy):
+        spaces = {id(space): space for space in value.schedule.spaces}.values()
+        listed = np.concatenate([space.states() for space in spaces])
+        box = value.trusted or Box(listed.min(axis=0), listed.max(axis=0))
+        value = TableValue(model, value.schedule, value.table, box)
+        policy = TablePolicy(model, policy.schedule, policy.table, box)
+    else:
+        try:
+            return start.for_model(model)
+        except InputError:
+            if not isinstance(value, LinearValue):
+                raise
+            policy = greedy(model, value)
+    return replace(_as_start(start, 0.0), model=model, value=value, policy=policy)
+
+
+def _as_start(start: Solution, seconds: float) -> Solution:
+    kept = {key: getattr(start, key) for key in ("model", "status", "value", "policy", "weights")}
+    return Solution(method="start", seconds=seconds, iterations=0, **kept)
 
 
 def unless_unmeasured(found: Solution | None, start: Solution, seconds: float) -> Solution:
     """After Ctrl-C the start stands, unless a race has set what was found beside it."""
     if found is not None and hasattr(found, "attempts"):
         return found
-    kept = Solution(
-        model=start.model,
-        method="start",
-        status="interrupted",
-        value=start.value,
-        policy=start.policy,
-        weights=start.weights,
-        seconds=seconds,
-        iterations=0,
-    )
+    kept = replace(_as_start(start, seconds), status="interrupted")
     return with_tightest(kept, [] if found is None or found.prices is not None else [found])

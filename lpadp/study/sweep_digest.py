@@ -4,9 +4,11 @@ It covers the model's numbers and the user's code, with all that this code refer
 a change in a data file or an imported module, and none in a comment.
 """
 
+import contextlib
 import dis
 import functools
 import hashlib
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -32,7 +34,8 @@ def _is_users(module: str | None) -> bool:
         return False
     if module == "__main__" or module not in sys.modules:
         return True
-    return is_users_file(getattr(sys.modules[module], "__file__", None) or "")
+    folders = getattr(found := sys.modules[module], "__path__", ())  # A package may have no file.
+    return is_users_file(getattr(found, "__file__", None) or next(iter(folders), ""))
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -45,13 +48,23 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 def _function_parts(function: types.FunctionType) -> list[Any]:
     scope, code = function.__globals__, function.__code__
     used = {}
-    for step in _instructions(code) if _is_users(scope.get("__name__")) else ():
+    steps = list(_instructions(code)) if _is_users(scope.get("__name__")) else []
+    for before, step in itertools.pairwise(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             used[step.argval] = scope.get(step.argval)
-        elif step.opname == "IMPORT_NAME":  # It has not run yet, so only the file can tell.
-            beside = Path(code.co_filename).parent / f"{step.argval.replace('.', '/')}.py"
-            used[beside.name] = beside.is_file() and beside.read_bytes()
-    return [code, used, function.__closure__, function.__defaults__, function.__kwdefaults__]
+        elif step.opname == "IMPORT_NAME":
+            used[f"import {step.argval}"] = _neighbour(code, step.argval, before.argval)
+    defaults = function.__defaults__, function.__kwdefaults__
+    return [code, used, function.__closure__, *defaults, vars(function)]
+
+
+def _neighbour(code: types.CodeType, name: str, members: Any) -> types.ModuleType | None:
+    """What an import inside a function will give, if it is of a file beside the function's."""
+    beside = Path(code.co_filename).parent / name.partition(".")[0]
+    if name and (beside.is_dir() or beside.with_suffix(".py").is_file()):
+        with contextlib.suppress(Exception):  # The solve names the fault, if it gets there.
+            return __import__(name, fromlist=members)
+    return None
 
 
 def _reduced(value: Any) -> list[Any]:

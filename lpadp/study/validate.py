@@ -11,7 +11,7 @@ from lpadp.formats.policies import action_texts, state_texts
 from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.errors import InputError, SolveError, TooLargeError, whole_number
 from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
@@ -177,6 +177,11 @@ def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solu
             policy = greedy(copy.model, policy.value, policy.discount)
         return replace(solution, policy=policy, bound=None)
     method = solution.method
+    if method == "start":
+        raise TooLargeError(
+            f"{solution.model.name} is too large to list, and a policy that was found for other "
+            "numbers has no counterpart on a smaller copy"
+        )
     options: dict[str, Any] = {}
     if method in ROUTES and method not in methods_for(copy.model):
         method, options = "auto", {"exclude": [route for route in ROUTES if route != method]}

@@ -26,14 +26,20 @@ def test_value_iterations_residual_contracts_by_the_discount(table):
     assert (figures[1:] <= 0.95 * figures[:-1] + 1e-12).all()
 
 
-@pytest.mark.parametrize("method", ["aggregation", "bellman", "improvement", "q-learning"])
-def test_a_history_lies_within_the_solve(table, method):
-    options = {"scheme": lpadp.aggregation.Automatic(8)} if method == "aggregation" else {}
-    solution = lpadp.solve(table, method, time_limit=0.5, **options)
-    for trace in solution.history:
-        assert list(trace.seconds) == sorted(trace.seconds)
-        assert trace.seconds[0] >= 0 and trace.seconds[-1] <= solution.seconds
-    assert solution.history or solution.status == "time_limit"
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("aggregation", {"scheme": lpadp.aggregation.Automatic(8)}),
+        ("bellman", {"max_iterations": 3}),
+        ("improvement", {"candidate": 1}),
+        ("q-learning", {"iterations": 3}),
+    ],
+)
+def test_a_history_lies_within_the_solve(table, method, options):
+    solution = lpadp.solve(table, method, **options)
+    (trace,) = solution.history
+    assert list(trace.seconds) == sorted(trace.seconds)
+    assert trace.seconds[0] >= 0 and trace.seconds[-1] <= solution.seconds
 
 
 def test_a_long_history_keeps_its_ends():

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from reference import small_network
 from typer.testing import CliRunner
 
 import lpadp
@@ -14,13 +15,16 @@ def table(scale=1.0):
     return lpadp.TabularMDP(chances, rewards=scale * rng.random((30, 3)), discount=0.95)
 
 
-def stock(penalty):
+def stock(penalty, room=5):
     def outcomes(state, order):
         left = [state[0] + order - demand for demand in range(3)]
         return [(1 / 3, (max(x, 0),), max(x, -penalty * x) + (order > 0)) for x in left]
 
     return lpadp.MDP(
-        actions=lambda state: range(6 - state[0]), outcomes=outcomes, start=(0,), discount=0.9
+        actions=lambda state: range(room + 1 - state[0]),
+        outcomes=outcomes,
+        start=(0,),
+        discount=0.9,
     )
 
 
@@ -40,12 +44,27 @@ def test_a_start_from_other_numbers_gives_the_new_optimum(tmp_path, build):
     assert warm.bound == pytest.approx(lpadp.solve_exact(build(7)).bound, rel=1e-5)
 
 
-def test_a_race_begins_with_the_start_and_can_be_repeated(tmp_path):
+def test_a_table_carries_over_to_a_new_capacity(tmp_path):
+    def queue(capacity):
+        return small_network(capacity, discount=0.9)
+
+    for before, after in (
+        (stock(9, 2), stock(9, 6)),
+        (stock(9, 6), stock(9, 2)),
+        map(queue, (2, 4)),
+    ):
+        lpadp.solve(before).save(tmp_path / "plan.npz")
+        warm = lpadp.solve(after, start=tmp_path / "plan.npz")
+        assert warm.bound == pytest.approx(lpadp.solve_exact(after).bound, rel=1e-5)
+
+
+def test_a_race_begins_with_the_start_and_can_be_repeated(tmp_path, monkeypatch):
+    monkeypatch.setattr("lpadp.improvement.search._DEFAULT_WORK", 1.0)
     model, options = lpadp.load("criss-cross-bm"), {"prove": False}
     options["exclude"] = ["exact", "alp", "aggregation"]
     lpadp.solve(model, "improvement", candidate=1).save(tmp_path / "plan.npz")
     busier = lpadp.load("criss-cross-bm", changes={"queues.q1.arrival_rate": 0.65})
-    found = lpadp.solve(busier, start=tmp_path / "plan.npz", time_limit=2, **options)
+    found = lpadp.solve(busier, start=tmp_path / "plan.npz", **options)
     names = [attempt.name for attempt in found.attempts]
     assert names[0] == "the start"
     start = lpadp.load_solution(tmp_path / "plan.npz").for_model(busier)
