@@ -6,6 +6,7 @@ import numpy as np
 
 from lpadp.exact import krylov
 from lpadp.exact.iteration import Iterate
+from lpadp.exact.narrow import is_narrow, solve_narrow
 from lpadp.exact.table import Table
 from lpadp.exact.windows import Windows
 from lpadp.mdp.arrays import FloatArray
@@ -26,6 +27,8 @@ _OPENING_ROUNDS, _OPENING_SWEEPS = 3, 4
 _JUMP = 100
 """A residual that grows this many times over shows that rough evaluations misled the policy."""
 _PASSES, _SMOOTHING = 2, 8
+_LAGGING = 8
+"""Rounds with no progress after which a long, narrow model is treated as such."""
 _SETTLED, _RESTLESS = 0.002, 0.2
 """Shares of the states whose choice changes in a round."""
 
@@ -145,6 +148,28 @@ class Evaluation:
             value_iteration(now)
 
 
+class _Narrow(Evaluation):
+    """For a long, narrow model, in which a round moves a policy's borders by only one step.
+
+    Gauss–Seidel passes move them far. They do not ensure progress, so their number is limited.
+    """
+
+    def __init__(self, table: Table) -> None:
+        super().__init__()
+        self._table, self._passes_left = table, _most_passes(table.count)
+        self._stopping = 1e-6
+
+    def __call__(self, now: Iterate) -> None:
+        if now.sweep.changed and self._passes_left:
+            self._passes_left -= 1
+            _relax(now, self._table, float(np.quantile(now.residual, 0.9)))
+        super().__call__(now)
+
+    def _correction(self, now: Iterate, discount: float) -> FloatArray:
+        options = self._table.options(now.choices)
+        return solve_narrow(self._table, options, discount, now.residual - now.residual.mean())
+
+
 class Adaptive:
     """The default: plain sweeps for as long as they converge fast, then rough evaluations.
 
@@ -156,7 +181,7 @@ class Adaptive:
         self._sweeps: Sweeps | None = Sweeps()
         self._evaluation = Evaluation(exact=False)
         self._windows: Windows | None = None
-        self._descending = self._descended = False
+        self._descending = self._descended = self._has_lagged = False
         self._restless, self._descents_left, self._spread = 0, 0, np.inf
 
     def __call__(self, now: Iterate) -> None:
@@ -164,7 +189,7 @@ class Adaptive:
         if not isinstance(problem, Table):
             self._without_matrix(now)
             return
-        if problem.count > _SMALL:
+        if problem.count > _SMALL and not isinstance(self._evaluation, _Narrow):
             self._choose_direction(now)
         if self._descending:
             self._descend(now, problem)
@@ -177,6 +202,10 @@ class Adaptive:
             if self._sweeps.run(now, target, 1.0, _MOST_SWEEPS, _SLOW) <= target:
                 return
             self._sweeps = None
+        if now.idle >= _LAGGING and not self._has_lagged:
+            self._has_lagged = True
+            if now.goal.relative and problem.count > _SMALL and is_narrow(problem):
+                self._evaluation = _Narrow(problem)
         self._evaluation(now)
 
     def _without_matrix(self, now: Iterate) -> None:
@@ -213,18 +242,25 @@ class Adaptive:
                     now.back_up()
             if self._descending:
                 self._descended, self._restless, self._sweeps = True, 0, None
-                self._descents_left = 30 + math.isqrt(now.problem.count) // 4
+                self._descents_left = _most_passes(now.problem.count)
 
     def _descend(self, now: Iterate, table: Table) -> None:
         """Gauss–Seidel passes carry the news across the model, and the new policy deepens it."""
-        gain = now.sweep.high if now.goal.relative else 0.0
         if now.rounds > 1:
-            for turn in range(_PASSES):
-                table.relax(now.values, now.goal.discount, gain, turn % 2 == 0)
-            now.back_up()
+            _relax(now, table, now.sweep.high if now.goal.relative else 0.0)
         now.residual -= now.sweep.high if now.goal.relative else 0.0
         solver = self._evaluation.loaded(now, min(now.goal.discount, 1 - 1e-6))
         solver.smooth(now.values, now.residual, _SMOOTHING)
+
+
+def _most_passes(states: int) -> int:
+    return 30 + math.isqrt(states) // 4
+
+
+def _relax(now: Iterate, table: Table, gain: float) -> None:
+    for turn in range(_PASSES):
+        table.relax(now.values, now.goal.discount, gain, turn % 2 == 0)
+    now.back_up()
 
 
 def _changing(now: Iterate) -> float:

@@ -1,0 +1,44 @@
+"""Exact evaluation on a long, narrow model, where BiCGSTAB is slow and an LU factor is small."""
+
+import numpy as np
+import scipy
+
+from lpadp.exact.table import Table
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.compiled import Record
+from lpadp.mdp.memory import memory_limit
+from lpadp.mdp.rows import SparseRows
+
+_WIDEST, _LEAST_LENGTH = 100, 150
+"""The mean width of the band on each side, and how many times as long as that it must be."""
+_BYTES_PER_ENTRY = 24
+_NEAREST_ONE = 1 - 1e-12
+"""Beyond this discount, rounding could leave no pivot."""
+
+
+def is_narrow(table: Table) -> bool:
+    """Whether the envelope of all moves, which holds every policy's factors, is a narrow band."""
+    if not isinstance(rows := table.rows, SparseRows):
+        return False
+    states = np.arange(table.count)
+    widest = min(_WIDEST, table.count / _LEAST_LENGTH)
+    lowest = np.minimum.reduceat(rows.columns, rows.starts[table.starts[:-1]].astype(np.int64))
+    if np.maximum(states - lowest, 0).mean() > widest:  # Known before the matrix is copied.
+        return False
+    first_source, matrix = states.copy(), table.matrix
+    sources = np.repeat(states, np.diff(matrix.indptr[table.starts]))
+    np.minimum.at(first_source, matrix.indices, sources)
+    has_room = _BYTES_PER_ENTRY * widest * table.count <= memory_limit()
+    return has_room and bool((states - first_source).mean() <= widest)
+
+
+def solve_narrow(
+    table: Table, options: IntArray, discount: float, residual: FloatArray
+) -> FloatArray:
+    """(I − discount·P)⁻¹ residual. The diagonal dominates, so no pivot need leave the band."""
+    from scipy.sparse.linalg import splu
+
+    moves = min(discount, _NEAREST_ONE) * table.matrix[options]
+    matrix = scipy.sparse.csc_array(scipy.sparse.eye_array(table.count) - moves)
+    factors: Record = splu(matrix, "NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
+    return np.asarray(factors.solve(residual))
