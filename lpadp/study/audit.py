@@ -5,6 +5,7 @@ Everything here is a cost, so rewards have had their sign changed.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -68,7 +69,7 @@ class Audit:
     def steps(self) -> float:
         return float(sum(stage.visits.sum() for stage in self.stages))
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """The size of the values, to which rounding errors are in proportion."""
         return float(max(abs(self.optimum), *(np.abs(s.optimal).max() for s in self.stages)))

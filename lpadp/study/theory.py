@@ -18,6 +18,7 @@ _ROUNDING = 1e-7
 """Relative to the values: room for the exact solver's tolerance, and for the LP solver's."""
 _FIT_ENTRIES = 40_000_000
 _FIT_OPERATIONS = 2e9
+_FIT_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -88,15 +89,26 @@ def reported_bound(audit: Audit, bound: float) -> BoundCheck:
     return _check(audit, "optimum ≤ reported bound", optimum, bound)
 
 
+def _least_squares(features: FloatArray, target: FloatArray, roots: FloatArray) -> FloatArray:
+    """Row i has the weight roots[i]². A QR factor that grows by blocks spares copies of all."""
+    factor = np.zeros((0, features.shape[1] + 1))
+    for first in range(0, len(target), _FIT_ROWS):
+        rows = slice(first, first + _FIT_ROWS)
+        block = np.column_stack([features[rows], target[rows]]) * roots[rows, None]
+        factor = np.asarray(np.linalg.qr(np.concatenate([factor, block]), mode="r"))
+    negligible = np.finfo(np.float64).eps * max(features.shape)
+    return np.asarray(np.linalg.lstsq(factor[:, :-1], factor[:, -1], negligible)[0], np.float64)
+
+
 def _best_fit(features: FloatArray, target: FloatArray) -> float:
-    """The largest error of a fit to `target`, which Lawson's reweighting brings near its least."""
-    features = features / np.maximum(np.abs(features).max(axis=0), 1e-300)
+    """The largest error of a fit to `target`, which Lawson's reweighting brings near its least.
+
+    The features are rescaled in place.
+    """
+    features /= np.maximum(np.maximum(features.max(axis=0), -features.min(axis=0)), 1e-300)
     weights, least = np.ones(len(target)), np.inf
     for _ in range(int(np.clip(_FIT_OPERATIONS / features.size / features.shape[1], 1, 30))):
-        roots = np.sqrt(weights)
-        errors = np.abs(
-            features @ np.linalg.lstsq(features * roots[:, None], target * roots)[0] - target
-        )
+        errors = np.abs(features @ _least_squares(features, target, np.sqrt(weights)) - target)
         least = min(least, errors.max())
         weights *= errors
         if not weights.any():
