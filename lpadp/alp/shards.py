@@ -15,9 +15,11 @@ from lpadp.mdp.budget import Budget
 from lpadp.mdp.lookahead import LISTED_STATES, Lookahead, look_ahead, look_ahead_listed
 from lpadp.mdp.model import Model
 from lpadp.mdp.parallel import Result, serial_blas
-from lpadp.mdp.policy import CompiledValue
+from lpadp.mdp.policy import CompiledValue, ValueFunction
+from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.transitions import FreeStays, Transitions, free_stays, transitions
 from lpadp.mdp.workers import Held, Workers
+from lpadp.simulation.policies import Tabulated
 
 _STATES_AT_ONCE = 1 << 17
 _ALWAYS_CHECKED = 1 << 15
@@ -95,6 +97,11 @@ class Shard:
         violations, all_sizes = np.empty((2, len(sample)))
         out = Excesses(actions, violations, all_sizes, np.full(problem.periods, -np.inf))
         in_python = isinstance(value, LinearValue) and not isinstance(value, CompiledValue)
+        ahead_on: ValueFunction = value
+        is_whole = proves and among is None
+        if is_whole and isinstance(model, TabularMDP) and isinstance(value, CompiledValue):
+            # Each state's value is then worked out once, not for each transition into it.
+            ahead_on = Tabulated(value, model)
         for t, piece in runs_of(sample.times, LISTED_STATES if in_python else _STATES_AT_ONCE):
             if budget is not None and piece.start >= _ALWAYS_CHECKED:
                 budget.check_overrun()
@@ -103,7 +110,7 @@ class Shard:
                 key = among is None, piece.start
                 ahead = self._look_ahead_kept(problem, key, few, value.weights)
             else:
-                ahead = look_ahead(model, value, few.states, discount, few.actions, t)
+                ahead = look_ahead(model, ahead_on, few.states, discount, few.actions, t)
             if isinstance(value, StagedValue):
                 held = model.sign * value(few.states, t) - discount * ahead.value
             else:

@@ -93,7 +93,7 @@ class GreedyPolicy:
         return model.for_user(look_ahead(model, self.value, batch, self.discount, t=t).actions)
 
     def stored(self) -> dict[str, Any]:
-        value = self.value._value if isinstance(self.value, _Tabulated) else self.value
+        value = self.value._value if isinstance(self.value, Tabulated) else self.value
         return {
             "model": self.model,
             "value": Given(value.function if isinstance(value, CheckedValue) else value, "value"),
@@ -123,7 +123,7 @@ class _CompiledGreedyPolicy(GreedyPolicy, CompiledPolicy):
         )
 
 
-class _Tabulated(CompiledValue):
+class Tabulated(CompiledValue):
     def __init__(self, value: ValueFunction, model: TabularMDP) -> None:
         self._value = value
         self._table = value(model.box.states())
@@ -190,7 +190,7 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
         value = checked_value(model, value)
         if not isinstance(model, TabularMDP) or model.horizon is not None:
             return GreedyPolicy(model, value, factor)
-        value = _Tabulated(value, model)
+        value = Tabulated(value, model)
     return _CompiledGreedyPolicy(model, value, factor)
 
 
