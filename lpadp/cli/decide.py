@@ -7,18 +7,20 @@ import typer
 import lpadp
 from lpadp.cli import options
 from lpadp.cli.outputs import check_files
-from lpadp.cli.terminal import show, show_json, working
+from lpadp.cli.terminal import show, show_long_json, working
 from lpadp.mdp.errors import InputError
 
 if TYPE_CHECKING:
-    from lpadp.mdp.decisions import Decisions
     from lpadp.mdp.solution import Solution
+    from lpadp.report.decisions import Found
+
+_STATES_AT_ONCE = 8192
 
 
 def _decisions(
     solution: "Solution", texts: list[str], file: str | None, t: int | None, brief: bool
-) -> list[tuple[list[int], "Decisions"]]:
-    """For each time, the places of its states among those asked about, and their decisions."""
+) -> list["Found"]:
+    """In batches, since text takes many times the memory of the arrays that it is made from."""
     import numpy as np
 
     from lpadp.formats.states import parse_state, read_states
@@ -35,8 +37,13 @@ def _decisions(
         raise InputError(f"{file} has a column t, so leave out --t")
     times = np.full(len(states), model.as_time(t or 0)) if times is None else times
     decide_at = decisions if brief else action_values
-    groups = [(np.flatnonzero(times == time), time) for time in np.unique(times).tolist()]
-    return [(rows.tolist(), decide_at(solution, states[rows], time)) for rows, time in groups]
+
+    def batch(first: int) -> "Found":
+        some, when = (each[first : first + _STATES_AT_ONCE] for each in (states, times))
+        groups = [(np.flatnonzero(when == time), time) for time in np.unique(when).tolist()]
+        return [(rows.tolist(), decide_at(solution, some[rows], time)) for rows, time in groups]
+
+    return list(map(batch, range(0, len(states), _STATES_AT_ONCE)))
 
 
 def decide(
@@ -74,8 +81,8 @@ def decide(
         solution = lpadp.load_solution(plan, lpadp.load(model, **overrides) if model else None)
         found = _decisions(solution, state or [], states, t, brief)
         if out is not None:
-            write_columns(report.columns(found), out)
+            write_columns(map(report.columns, found), out)
     if as_json:
-        show_json(report.data(solution, found))
+        show_long_json(report.about(solution), "decisions", report.data(found))
     elif out is None:
         show(*report.text(solution, found))

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import typer
@@ -61,3 +61,12 @@ def show_interruption(is_interrupted: bool) -> None:
 
 def show_json(data: dict[str, Any]) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
+
+
+def show_long_json(data: dict[str, Any], key: str, records: Iterable[object]) -> None:
+    """With a last entry `key` that lists the records, each on a line as soon as it is made."""
+    print(json.dumps(data | {key: []}, indent=2, allow_nan=False).removesuffix("]\n}"), end="")
+    encode = json.JSONEncoder(allow_nan=False).encode
+    for number, record in enumerate(records):
+        sys.stdout.write(f"{',' if number else ''}\n    {encode(record)}")
+    print("\n  ]\n}")

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -51,18 +52,23 @@ def policy_table(solution: Solution) -> dict[str, list[Any]]:
 
 def write_policy(solution: Solution, path: PathLike) -> None:
     """Write `policy_table(solution)` as CSV, with no name that a spreadsheet would run."""
-    write_columns(policy_table(solution), path)
+    write_columns([policy_table(solution)], path)
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, str):
-        return written_name(value)
-    return "" if isinstance(value, float) and math.isnan(value) else value
+def _written(cells: list[Any]) -> Iterable[Any]:
+    """A column's cells, which are all of one type."""
+    if cells and isinstance(cells[0], str):
+        return map(written_name, cells)
+    if cells and isinstance(cells[0], float):
+        return ("" if math.isnan(cell) else cell for cell in cells)
+    return cells
 
 
-def write_columns(table: dict[str, list[Any]], path: PathLike) -> None:
-    """As CSV, with an empty cell for NaN."""
+def write_columns(tables: Iterable[dict[str, list[Any]]], path: PathLike) -> None:
+    """Tables with the same columns as one CSV file, with an empty cell for NaN."""
     with replacing(path, text=True) as file:
         writer = csv.writer(file)
-        writer.writerow(map(written_name, table))
-        writer.writerows(zip(*(map(_cell, cells) for cells in table.values()), strict=True))
+        for number, table in enumerate(tables):
+            if number == 0:
+                writer.writerow(map(written_name, table))
+            writer.writerows(zip(*map(_written, table.values()), strict=True))

@@ -34,7 +34,7 @@ def _in_order(pairs: list[tuple[str, str]], names: list[str]) -> list[str]:
 def parse_state(model: Model, text: str) -> States:
     """One state (1, d), from a table's state name, "3,0", "(3, 0)" or "q1=3,q2=0"."""
     if isinstance(model, TabularMDP):
-        return state_named(model, [text if text in (model.state_names or ()) else read_name(text)])
+        return state_named(model, [text if text in model.numbers_by_name else read_name(text)])
     names, plain = list(model.coordinate_names), text.strip()
     try:
         if "=" in plain:

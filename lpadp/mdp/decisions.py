@@ -28,12 +28,11 @@ _STATES_AT_ONCE = 512
 
 
 def state_named(model: TabularMDP, names: Iterable[str]) -> IntArray:
-    """The states (n, 1) of these names. A table without names has its numbers as names."""
-    known = model.state_names or list(map(str, range(model.state_count)))
-    numbers, names = {name: number for number, name in enumerate(known)}, list(names)
+    """The states (n, 1) of these names."""
+    numbers, names = model.numbers_by_name, list(names)
     if (stray := next((name for name in names if name not in numbers), None)) is not None:
         advice = f"the states are 0 to {model.state_count - 1}"
-        advice = suggestion(stray, known[:1000]) if model.state_names else advice
+        advice = suggestion(stray, model.state_names[:1000]) if model.state_names else advice
         raise InputError(f"no state is named {stray!r}; {advice[:300]}")
     return np.array([numbers[name] for name in names], np.int64).reshape(-1, 1)
 
@@ -128,16 +127,19 @@ class ActionValues(Decisions):
     def option_names(self) -> list[str]:
         return self.model.option_texts(self.states[self.rows], self.options)
 
-    def by_option(self) -> Columns:
+    def option_columns(self) -> list[tuple[str, list[Any]]]:
         model, chances = self.model, self.probabilities
-        return _joined(
-            self.state_columns(self.rows),
-            [("t", [self.t] * len(self.rows))] * bool(model.horizon),
-            [("part", row_texts(self.parts[:, None], model.part_names))] * (model.parts > 1),
-            [("action", self.option_names()), ("chosen", self.chosen.tolist())],
-            [] if chances is None else [("probability", chances.tolist())],
-            [("value", self.values.tolist())],
-        )
+        return [
+            *[("part", row_texts(self.parts[:, None], model.part_names))] * (model.parts > 1),
+            ("action", self.option_names()),
+            ("chosen", self.chosen.tolist()),
+            *([] if chances is None else [("probability", chances.tolist())]),
+            ("value", self.values.tolist()),
+        ]
+
+    def by_option(self) -> Columns:
+        times = [("t", [self.t] * len(self.rows))] * bool(self.model.horizon)
+        return _joined(self.state_columns(self.rows), times, self.option_columns())
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each option."""

@@ -196,7 +196,8 @@ class Model(ABC):
 def row_texts(rows: NDArray[Any], names: Sequence[str] | None = None) -> list[str]:
     """Each row's numbers or, for rows of one entry, the name at that position."""
     if rows.shape[1] > 1:
-        return [str(tuple(row)) for few in batches(len(rows)) for row in rows[few].tolist()]
+        pieces = (zip(*rows[few].T.tolist(), strict=True) for few in batches(len(rows)))
+        return [str(row) for piece in pieces for row in piece]
     return list(map(str if names is None else names.__getitem__, rows[:, 0].tolist()))
 
 

@@ -199,6 +199,12 @@ class TabularMDP(Model):
         return stochastic(self.rows, self.costs.ravel(), self.state_count)
 
     @cached_property
+    def numbers_by_name(self) -> dict[str, int]:
+        """A table without names has its numbers as names."""
+        names = self.state_names or map(str, range(self.state_count))
+        return {name: number for number, name in enumerate(names)}
+
+    @cached_property
     def _table(self) -> _Table:
         matrix = self.transition_matrix
         return _Table(

@@ -1,7 +1,8 @@
 """Decisions for a terminal, a CSV file or JSON, in the order in which they were asked for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,9 @@ def _records(each: Decisions) -> list[dict[str, Any]]:
             }
         )
     if isinstance(each, ActionValues):
-        for at, name in enumerate(each.option_names()):
-            option: dict[str, Any] = {"part": parts[each.parts[at]]} if model.parts > 1 else {}
-            option |= {"action": name, "chosen": bool(each.chosen[at])}
-            if each.probabilities is not None:
-                option["probability"] = float(each.probabilities[at])
-            option["value"] = float(each.values[at])
-            records[each.rows[at]].setdefault("options", []).append(option)
+        fields = dict(each.option_columns())
+        for row, *option in zip(each.rows.tolist(), *fields.values(), strict=True):
+            records[row].setdefault("options", []).append(dict(zip(fields, option, strict=True)))
     return records
 
 
@@ -72,14 +69,17 @@ def _are_exact(solution: Solution) -> bool:
     return (solution.method, solution.status, solution.truncation) == ("exact", "solved", None)
 
 
-def data(solution: Solution, found: Found) -> dict[str, Any]:
-    records = _in_order(found)
-    for record in records:
-        for each in (record, *record.get("options", ())):
-            each["value"] = number(each["value"])
-    about = model_data(solution.model)
-    about |= {"method": solution.method, "status": solution.status}
-    return {**about, "values_are_exact": _are_exact(solution), "decisions": records}
+def about(solution: Solution) -> dict[str, Any]:
+    origin = {"method": solution.method, "status": solution.status}
+    return {**model_data(solution.model), **origin, "values_are_exact": _are_exact(solution)}
+
+
+def data(batches: Iterable[Found]) -> Iterator[dict[str, Any]]:
+    for found in batches:
+        for record in _in_order(found):
+            for each in (record, *record.get("options", ())):
+                each["value"] = number(each["value"])
+            yield record
 
 
 def _cell(value: object) -> str:
@@ -92,12 +92,12 @@ def _cell(value: object) -> str:
     return str(value)
 
 
-def text(solution: Solution, found: Found) -> list[RenderableType]:
-    model, records = solution.model, _in_order(found)
-    about = f": {model.payoff} {model.criterion}, by {solution.method}"
+def text(solution: Solution, batches: Sequence[Found]) -> list[RenderableType]:
+    model, records = solution.model, chain.from_iterable(map(_in_order, batches))
+    goal = f": {model.payoff} {model.criterion}, by {solution.method}"
     status = f" ({solution.status.replace('_', ' ')})" * (solution.status != "solved")
-    parts: list[RenderableType] = [Text.assemble((model.name, "bold"), about + status)]
-    for record in records[:_MOST_SHOWN]:
+    parts: list[RenderableType] = [Text.assemble((model.name, "bold"), goal + status)]
+    for record in islice(records, _MOST_SHOWN):
         when = f" at t = {record['t']}" if "t" in record else ""
         parts += ["", Text(f"state   {_cell(record['state'])}{when}")]
         parts.append(Text.assemble("action  ", (_cell(record["action"]), "bold")))
@@ -113,6 +113,7 @@ def text(solution: Solution, found: Found) -> list[RenderableType]:
         parts += ["", Text(f"These values are rough, most of all far from the start: {box}.")]
     elif not _are_exact(solution):
         parts += ["", Text("These values are approximate, and need not agree with one another.")]
-    if (more := len(records) - _MOST_SHOWN) > 0:
+    count = sum(len(rows) for found in batches for rows, _ in found)
+    if (more := count - _MOST_SHOWN) > 0:
         parts += ["", Text(f"… and {more:,} more states; --out or --json gives them all")]
     return parts

@@ -1,5 +1,6 @@
 import csv
 import json
+import sys
 
 import numpy as np
 import pandas as pd
@@ -197,3 +198,18 @@ def test_the_solution_is_on_disk_before_evaluation_is_interrupted(tmp_path, monk
     run("solve", tmp_path / "m.npz", "--out", tmp_path / "plan")
     wanted = lpadp.solve_exact(table()).values
     assert lpadp.load_solution(tmp_path / "plan").values == pytest.approx(wanted)
+
+
+def test_batches_of_states_keep_their_order(tmp_path, monkeypatch):
+    plan, asked, out = tmp_path / "plan.npz", tmp_path / "states.csv", tmp_path / "out.csv"
+    lpadp.solve_exact(table(horizon=3)).save(plan)
+    pd.DataFrame({"state": STATES * 2, "t": [2, 0, 1, 1] * 3}).to_csv(asked, index=False)
+
+    def answers():
+        records = decided(plan, "--states", asked, "--out", out)
+        return records, out.read_text(), run("decide", plan, "--states", asked).stdout
+
+    at_once = answers()
+    assert [record["t"] for record in at_once[0]] == [2, 0, 1, 1] * 3
+    monkeypatch.setattr(sys.modules["lpadp.cli.decide"], "_STATES_AT_ONCE", 5)
+    assert answers() == at_once
