@@ -15,11 +15,12 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import caching, event, types
+from numba.core import caching, codegen, compiler, event, types
 from numba.core.runtime import rtsys
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
@@ -143,9 +144,36 @@ def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     return cast(Callable[..., Result], dispatcher)
 
 
+class _InlinedLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Code that is only linked into kernels, which optimise it and turn it into machine code.
+
+    Numba would do both for each function, and again for each of its callers.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        """With no machine code, there is nowhere to put the address of its Python globals."""
+        return SimpleNamespace(set_env=lambda name, environment: None)
+
+
+class _InlinedCompiler(compiler.Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _InlinedLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
 def inlined(function: Function) -> Function:
     """Compile a function that only compiled code may call."""
-    return cast(Function, numba.njit(**_INLINE)(function))
+    return cast(Function, numba.njit(pipeline_class=_InlinedCompiler, **_INLINE)(function))
 
 
 @intrinsic  # type: ignore[untyped-decorator]

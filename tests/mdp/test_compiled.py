@@ -4,8 +4,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 import lpadp
-from lpadp.mdp.compiled import _FilePerSignature
+from lpadp.mdp.compiled import _FilePerSignature, inlined, kernel
 
 
 def test_editing_a_function_that_a_cached_kernel_calls_takes_effect(tmp_path):
@@ -30,3 +32,16 @@ def test_processes_that_fill_the_cache_at_once_keep_their_kernels_apart(tmp_path
         list(pool.map(save, range(200)))
     cache = _FilePerSignature(tmp_path, "kernel", "stamp")
     assert [cache.load(("signature", number)) for number in range(201)] == [*range(200), None]
+
+
+def test_an_error_in_an_inlined_function_reaches_the_caller():
+    @inlined
+    def halved(number):
+        if number % 2:
+            raise ValueError("odd")
+        return number // 2
+
+    quartered = kernel(lambda number: halved(halved(number)))
+    assert quartered(12) == 3
+    with pytest.raises(ValueError, match="odd"):
+        quartered(6)
