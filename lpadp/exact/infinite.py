@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lpadp.exact.iteration import Answer, Goal, Iterate, Limits, Step, converge, status_of
+from lpadp.exact.narrow import is_narrow
 from lpadp.exact.problem import Problem, Sweep
 from lpadp.exact.table import Table
 from lpadp.mdp.arrays import FloatArray
@@ -55,8 +56,16 @@ def solve_average(
     def allowed(sweep: Sweep) -> float:
         return limits.tol * max(sweep.low, -sweep.high, unit(sweep))
 
+    def is_hopeless() -> bool:
+        from lpadp.exact.multichain import least_spread
+
+        # On a narrow table, these rounds find a good policy faster than the multichain method's.
+        if not isinstance(problem, Table) or is_narrow(problem):
+            return False
+        return least_spread(problem, now.residual) > now.allowed + now.noise
+
     now = Iterate(problem, Goal(1.0, allowed), values, limits.budget)
-    ending = converge(now, step, limits, _PATIENCE)
+    ending = converge(now, step, limits, _PATIENCE, is_hopeless)
     del step
     error = (now.spread + now.noise) / 2
     gains = np.array([now.centre])

@@ -16,6 +16,7 @@ from lpadp.mdp.solution import Occupancy, Status
 ROUNDING = 8 * float(np.finfo(np.float64).eps)
 """The relative error that is allowed for in one backup."""
 _REPORT_SECONDS = 0.25
+_DOUBTFUL = 20, 60, 180
 
 Ending = Literal["solved", "time_limit", "iteration_limit", "interrupted", "stalled"]
 
@@ -111,9 +112,16 @@ class Answer:
         return float(self.gains[state if len(self.gains) > 1 else 0])
 
 
-def converge(now: Iterate, step: Step, limits: Limits, patience: float = math.inf) -> Ending:
+def converge(
+    now: Iterate,
+    step: Step,
+    limits: Limits,
+    patience: float = math.inf,
+    is_hopeless: Callable[[], bool] = lambda: False,
+) -> Ending:
     """Step until the goal is met. It has stalled once rounding hides all progress, or after
-    `patience` rounds that neither lower the spread nor change the policy."""
+    `patience` rounds that neither lower the spread nor change the policy, or if it
+    `is_hopeless`, which is asked now and then while the spread does not fall."""
     budget = limits.budget
     lowest, waited, report_at = math.inf, 0.0, _REPORT_SECONDS
     try:
@@ -127,7 +135,7 @@ def converge(now: Iterate, step: Step, limits: Limits, patience: float = math.in
             else:
                 waited, now.idle = waited + (0.05 if now.sweep.changed else 1), now.idle + 1
             blurred = now.spread <= now.noise * min(now.idle, 1000) / 4
-            if blurred or waited > patience:
+            if blurred or waited > patience or (now.idle in _DOUBTFUL and is_hopeless()):
                 return "stalled"
             if now.rounds >= limits.rounds:
                 return "iteration_limit"

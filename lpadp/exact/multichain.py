@@ -1,11 +1,13 @@
 """Howard's policy iteration for average cost, where the gain may differ between states."""
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from lpadp.exact import markov
 from lpadp.exact.iteration import Answer, Limits
 from lpadp.exact.table import Table
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
 
 _TIE = 1e-12
 """Relative differences below this are rounding. The current choice wins a tie, or it may cycle."""
@@ -14,6 +16,22 @@ _TIE = 1e-12
 def _improved(table: Table, options: IntArray, scores: FloatArray, tie: float) -> IntArray:
     best = table.least(scores)
     return np.where(scores[best] < scores[options] - tie, best, options)
+
+
+def least_spread(table: Table, residual: FloatArray) -> float:
+    """By how much some optimal gains must differ, whatever the values behind this residual.
+
+    In a class that no action leaves, the gain lies within the range of the class's own residuals.
+    """
+    matrix = table.matrix
+    by_state = matrix.data, matrix.indices, matrix.indptr[table.starts]
+    moves = csr_array(by_state, (table.count, table.count), copy=True)
+    moves.sum_duplicates()
+    chain = markov.Chain(moves, Budget(None))
+    order = np.argsort(chain.classes)
+    firsts = np.flatnonzero(np.diff(chain.classes[order], prepend=-1))
+    own = residual[chain.recurrent][order]
+    return float(np.minimum.reduceat(own, firsts).max() - np.maximum.reduceat(own, firsts).min())
 
 
 def solve_multichain(table: Table, options: IntArray, limits: Limits, so_far: Answer) -> Answer:

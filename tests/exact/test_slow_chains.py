@@ -49,3 +49,23 @@ def test_a_band_is_narrow_only_if_no_factor_can_fill_in(target, narrow):
         ahead[:1500] = states[1500:]
     matrix = scipy.sparse.csr_array((np.ones(3000), ahead, np.arange(3001)), (3000, 3000))
     assert is_narrow(Table.of(matrix, states, np.ones(3000))) == narrow
+
+
+def test_a_maze_with_a_sealed_cell_needs_few_rounds():
+    side = 100
+    row, column = np.indices((side, side)).reshape(2, -1)
+    own, goal, sealed = row * side + column, side * side - 1, 5 * side + 5
+    wall = (np.random.default_rng(0).random(side * side) < 0.1) & (row + column < 2 * side - 6)
+    wall[[sealed - side, sealed + side, sealed - 1, sealed + 1]] = True
+    moves = []
+    for down, right in (-1, 0), (0, 1), (1, 0), (0, -1):
+        target = np.clip(row + down, 0, side - 1) * side + np.clip(column + right, 0, side - 1)
+        moves.append(np.where(wall[target] | (own == goal), own, target))
+    targets = np.array([[moves[a], moves[a - 1], moves[a - 3]] for a in range(4)])
+    rows = 4 * side * side
+    entries = np.tile([0.8, 0.1, 0.1], rows), targets.transpose(2, 0, 1).ravel()
+    P = scipy.sparse.csr_array((*entries, 3 * np.arange(rows + 1)))
+    maze = lpadp.TabularMDP(P, np.tile(own[:, None] != goal, 4), criterion="average")
+    solution = lpadp.solve_exact(maze, max_iterations=150)
+    assert solution.status == "solved"
+    assert solution.gains[[side * side // 2, sealed, goal]] == pytest.approx([0, 1, 0], abs=1e-6)
