@@ -81,7 +81,7 @@ def solution_text(solution: Solution, name: str | None = None) -> Text:
     lines = solution_lines(solution, name)
     if solution.bound is not None:
         proof = f" ({solution.proof})" if solution.proof else ""
-        lines.append(f"proved bound{proof}: no policy does better than {solution.bound + 0.0:.7g}")
+        lines.append(f"proved bound{proof}: no policy does better than {solution.bound:z.7g}")
     return Text("\n  ".join(lines))
 
 
@@ -104,7 +104,7 @@ def share_text(share: float, estimate: Estimate) -> str:
 def gap_text(solution: Solution, estimate: Estimate) -> list[Text]:
     if (share := gap(solution, estimate)) is None:
         return []
-    figures = f"{solution.model.payoff} {estimate}, bound {solution.bound + 0.0:.7g}"
+    figures = f"{solution.model.payoff} {estimate}, bound {solution.bound:z.7g}"
     return [Text(f"{figures}, gap at most {share_text(share, estimate)}")]
 
 

@@ -40,7 +40,7 @@ class Estimate:
             digits = min(max(1 - math.floor(math.log10(self.half_width)), 0), 12)
             text = f"{self.mean:.{digits}f} ± {self.half_width:.{digits}f}"
         else:
-            text = f"{self.mean + 0.0:.7g}"
+            text = f"{self.mean:z.7g}"
         return text if self.converged else f"{text} (not converged)"
 
 

@@ -79,7 +79,7 @@ class Sweep(Sequence[Point]):
 
     def to_csv(self, path: PathLike) -> None:
         """Write the columns, with no text that a spreadsheet would run."""
-        write_columns(self.columns(), path)
+        write_columns([self.columns()], path)
 
     def __repr__(self) -> str:
         lines = [f"{self.name}: {self.measure}" + " (interrupted)" * (self.status != "finished")]
