@@ -292,10 +292,10 @@ class Unanswered(Future):
         super().__init__()
         self.interrupts = interrupts
 
-    def result(self, timeout=None):
+    def add_done_callback(self, callback):
         if self.interrupts:
             raise KeyboardInterrupt
-        return super().result(timeout)
+        super().add_done_callback(callback)
 
 
 @pytest.mark.parametrize("status", ["interrupted", "time_limit"])
