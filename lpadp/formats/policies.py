@@ -55,13 +55,14 @@ def write_policy(solution: Solution, path: PathLike) -> None:
     write_columns([policy_table(solution)], path)
 
 
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return written_name(value)
+    return "" if isinstance(value, float) and math.isnan(value) else value
+
+
 def _written(cells: list[Any]) -> Iterable[Any]:
-    """A column's cells, which are all of one type."""
-    if cells and isinstance(cells[0], str):
-        return map(written_name, cells)
-    if cells and isinstance(cells[0], float):
-        return ("" if math.isnan(cell) else cell for cell in cells)
-    return cells
+    return cells if set(map(type, cells)) <= {int, bool} else map(_cell, cells)
 
 
 def write_columns(tables: Iterable[dict[str, list[Any]]], path: PathLike) -> None:

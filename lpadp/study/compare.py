@@ -56,6 +56,7 @@ class Comparison(Mapping[str, Estimate]):
 
     @property
     def interrupted(self) -> bool:
+        """Whether Ctrl-C cut the comparison short."""
         return any(estimate.interrupted for estimate in self.values())
 
     def __getitem__(self, name: str) -> Estimate:

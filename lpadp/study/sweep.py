@@ -18,7 +18,6 @@ from lpadp.mdp.errors import InputError, positive_number, whole_number
 from lpadp.mdp.files import PathLike
 from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
-from lpadp.mdp.stated import StatedModel
 from lpadp.mdp.transport import packed
 from lpadp.study.solve import method_named
 from lpadp.study.sweep_digest import model_digest
@@ -51,14 +50,11 @@ class _Run:
         self.store, self.budget = store, budget
         self.finished: dict[int, Point] = {}
         self.digests: dict[int, str] = {}
-        self.built: dict[int, Model] = {}
         self.measures: set[tuple[str, Criterion]] = set()
         self.reused, self.unused = 0, Counter[str]()
 
     def model_at(self, index: int) -> Model | None:
         """None if these values give no model, which finishes the point."""
-        if index in self.built:
-            return self.built.pop(index)
         try:
             model = self.build(self.grid[index])
         except BadKey:
@@ -72,20 +68,9 @@ class _Run:
             self.digests[index] = model_digest(model)
         return model
 
-    def digest_functions(self) -> None:
-        """Before any solve, which may fill a cache that a user's functions keep."""
-        for index in range(len(self.grid)):
-            if (model := self.model_at(index)) is None:
-                continue
-            if not isinstance(model, StatedModel):  # Tables are too large to hold.
-                return
-            self.built[index] = model
-
     def reuse(self, store: Store) -> None:
         for index, values in enumerate(self.grid):
-            if not (records := store.at(values)):
-                continue
-            if index not in self.built and self.model_at(index) is None:
+            if not (records := store.at(values)) or self.model_at(index) is None:
                 continue
             self.budget.report("Checking the stored points", values_text(values))
             ours = asdict(self.settings) | {"model": self.digests[index]}
@@ -219,8 +204,6 @@ def sweep(
     kept = None if store is None else Store(store)
     run = _Run(build, points, settings, kept, Budget(None, progress))
     try:
-        if kept is not None:
-            run.digest_functions()
         if kept is not None and resume:
             run.reuse(kept)
         if engine is None:

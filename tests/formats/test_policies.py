@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import lpadp
 from lpadp.cli import app
+from lpadp.formats.policies import write_columns
 
 WRITTEN = {
     "NA": "NA",
@@ -95,3 +96,10 @@ def test_what_cannot_be_written_is_refused_first(model_file, monkeypatch, instan
     assert result.exit_code == 2
     assert message in result.stderr
     assert [path.read_bytes() for path in model_file.parent.iterdir()] == [before]
+
+
+def test_a_column_of_mixed_cells_is_written_as_text_and_numbers(tmp_path):
+    write_columns(
+        [{"a": [None, "=A1"], "b": [float("nan"), None], "c": [1.5, None]}], tmp_path / "t"
+    )
+    assert (tmp_path / "t").read_text().splitlines() == ["a,b,c", ",,1.5", "'=A1,,"]

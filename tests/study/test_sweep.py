@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import importlib
 import json
 import math
 import multiprocessing
@@ -261,14 +262,17 @@ def test_a_digest_follows_the_objects_that_a_model_refers_to(setup):
     assert digest(1) == digest(1) != digest(2)
 
 
-def test_a_change_in_a_module_that_is_imported_late_is_noticed():
+def test_a_change_in_a_module_that_is_imported_late_is_noticed(monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("steady.py").write_text(
         STEADY.replace("        return", "        import late\n        return")
     )
     digests = set()
     for rate in 1, 2, 2:
         Path("late.py").write_text(f"RATE = {rate}")
+        importlib.invalidate_caches()
         digests.add(model_digest(lpadp.load("steady.py")))
+        del sys.modules["late"]  # As in a new process.
     assert len(digests) == 2
 
 
