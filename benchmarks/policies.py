@@ -33,7 +33,7 @@ PUBLISHED = {
 GROUPS = {
     "lines": [f"reentrant-{classes}" for classes in BEST_KNOWN],
     "criss-cross": [f"criss-cross-{regime}" for regime in CRISS_CROSS],
-    "random": [f"random-{4 + round(k * 16 / 19)}-{100 + k}" for k in range(20)],
+    "random": [f"random-{4 + round(k * 16 / 19)}-{200 + k}" for k in range(20)],
     "zipkin": [
         f"zipkin-{demand}-{penalty}-{lead}"
         for demand, penalty, lead in itertools.product(
@@ -128,6 +128,7 @@ def run(case, options):
         f"{mean / target - 1:+.2%}  ({'; '.join(used)})",
         flush=True,
     )
+    return mean / target - 1
 
 
 if __name__ == "__main__":
@@ -143,5 +144,6 @@ if __name__ == "__main__":
     if arguments.processor_time:
         count_processor_time()
     for each in arguments.cases:
-        for member in GROUPS.get(each, [each]):
-            run(member, arguments)
+        gaps = [run(member, arguments) for member in GROUPS.get(each, [each])]
+        if len(gaps) > 1:
+            print(f"{each}: mean {np.mean(gaps):+.2%}, median {np.median(gaps):+.2%}", flush=True)

@@ -35,7 +35,7 @@ def tested(
 
     With no lead these are the equations of least-squares temporal differences, which are very
     noisy on states sampled far apart. A lead of about that many steps steadies them and keeps any
-    exact solution, as upwinding does for finite elements (Brooks and Hughes 1982).
+    exact solution, as upwinding does for finite elements.
     """
 
     def block_sum(block: slice) -> FloatArray:

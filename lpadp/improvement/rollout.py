@@ -19,7 +19,7 @@ from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Given, Stored
-from lpadp.simulation.policies import checked_value, discount_in, greedy, stand_in_discount
+from lpadp.simulation.policies import CheckedValue, discount_in, greedy, stand_in_discount
 from lpadp.simulation.replications import Replications
 
 _RUNS_AT_ONCE = 1 << 16
@@ -31,7 +31,7 @@ def _value_of(model: Model, value: ValueFunction | Solution) -> ValueFunction:
     function = value.value if isinstance(value, Solution) else value
     if not callable(function):
         raise InputError(f"a value function must be a function of states, not {value!r}")
-    return checked_value(model, function)
+    return CheckedValue(model, function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def lookahead(
             f"depth is {depth:,}, and the limit is {_MOST_DEPTH}; use rollout, or solve_exact"
         )
     for _ in range(depth - 1):
-        function = checked_value(model, BackedUpValue(model, function, factor))
+        function = CheckedValue(model, BackedUpValue(model, function, factor))
     return greedy(model, function, discount)
 
 

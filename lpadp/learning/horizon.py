@@ -11,7 +11,7 @@ from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Solution
-from lpadp.simulation.policies import checked_value
+from lpadp.simulation.policies import CheckedValue
 
 
 def finite_horizon(
@@ -29,7 +29,7 @@ def finite_horizon(
             raise InputError(f"start must be one state, not {len(states)}")
         cut.start = states[0].copy()
     if terminal is not None:
-        vars(cut)["terminal"] = checked_value(model, terminal)
+        vars(cut)["terminal"] = CheckedValue(model, terminal)
     return cut
 
 

@@ -164,10 +164,6 @@ class CheckedValue:
         return repr(self.function)
 
 
-def checked_value(model: Model, value: ValueFunction) -> ValueFunction:
-    return CheckedValue(model, value)
-
-
 def greedy(model: Model, value: ValueFunction, discount: float | None = None) -> Policy:
     """The policy that looks one step ahead on `value`, with the model's discount by default.
 
@@ -183,11 +179,11 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
     if model.criterion.kind == "total" and factor == 1:
         from lpadp.exact.finishing import finishing_policy
 
-        own = value if isinstance(value, CompiledValue) else checked_value(model, value)
+        own = value if isinstance(value, CompiledValue) else CheckedValue(model, value)
         if (finishing := finishing_policy(model, own)) is not None:
             return finishing
     if not isinstance(value, CompiledValue):
-        value = checked_value(model, value)
+        value = CheckedValue(model, value)
         if not isinstance(model, TabularMDP) or model.horizon is not None:
             return GreedyPolicy(model, value, factor)
         value = Tabulated(value, model)
