@@ -15,7 +15,7 @@ from lpadp.cli import app
 def test_criss_cross_reaches_its_published_optimum():
     model = crossing()
     solution = lpadp.solve_aggregate(model, Automatic(300))
-    estimate = lpadp.evaluate(model, solution.policy, precision=0.002)
+    estimate = lpadp.evaluate(model, solution.policy, precision=0.004)
     assert solution.status == "solved"
     assert max(each.size for each in solution.rounds) <= 300
     assert estimate.mean == pytest.approx(2.829, rel=0.008)

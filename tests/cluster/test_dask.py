@@ -53,7 +53,8 @@ def test_replications_survive_a_killed_worker(client):
 def test_a_short_wait_for_a_result_does_not_lose_the_cluster(client, monkeypatch):
     monkeypatch.setattr("lpadp.mdp.workers._POLL_SECONDS", 0.0005)
     model = small_network(criterion="average")
-    assert lpadp.compare(model, None, 0.02, executor=client) == lpadp.compare(model, None, 0.02)
+    rule = model.heuristics()["c-mu"]
+    assert lpadp.evaluate(model, rule, 0.02, executor=client) == lpadp.evaluate(model, rule, 0.02)
 
 
 def test_a_race_survives_a_killed_worker(client, monkeypatch):
