@@ -144,7 +144,8 @@ def row(name, options, cache, compile_times):
     for go_on in (False, False, True, True):
         figures = run(name, options, cache, go_on)
         compile_times |= figures["compiled"]
-        if not figures["compiled"]:
+        # A run that is cut off at its cap may have been compiling, and cannot say so.
+        if not figures["compiled"] and (go_on or SIZES[len(case.sizes) - 1] in figures):
             break
     missing = "failed" if figures["failed"] else f"> {options.cap:g}"
     cold = first = "failed" if figures["failed"] else f"> {COLD_CAP}"
