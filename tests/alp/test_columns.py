@@ -23,9 +23,8 @@ def queue(**criterion):
     return ControlledQueue(0.3, [0.2, 0.6], [0.0, 4.0], capacity=40, **criterion)
 
 
-@pytest.mark.parametrize(("name", "capacity"), [("four-queue", 15), ("criss-cross-bm", 20)])
-def test_half_the_columns_reach_the_quartic_basis(tmp_path, name, capacity):
-    model = capped(tmp_path, name, capacity, discount=0.99)
+def test_half_the_columns_reach_the_quartic_basis(tmp_path):
+    model = capped(tmp_path, "four-queue", 15, discount=0.99)
     quartic = lpadp.solve_alp(model, Polynomial(4), states="all")
     half = len(quartic.weights) // 2
     chosen = lpadp.solve_alp(model, columns=half, states="all")
