@@ -12,9 +12,9 @@ from lpadp.basis.value import LinearValue
 from lpadp.improvement.fitting import BellmanError, actions_of
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, positive_number, whole_number
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
@@ -37,7 +37,7 @@ class BellmanSolution(Solution):
         ]
 
 
-@watching()
+@stoppable
 def solve_bellman(
     model: Model,
     basis: BasisLike | None = None,

@@ -11,8 +11,8 @@ from lpadp.improvement.race import Attempt, Entrant, Race, first_visits, race_fo
 from lpadp.improvement.solve import RacedSolution, solution_of, until_stopped
 from lpadp.mdp.arrays import FloatArray, as_floats
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import InputError, whole_number
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
@@ -23,7 +23,7 @@ class SearchedSolution(RacedSolution):
     parameters: FloatArray
 
 
-@watching()
+@stoppable
 def direct_search(
     model: Model,
     policy: Callable[[FloatArray], AnyPolicy] | None = None,

@@ -13,9 +13,9 @@ from lpadp.improvement.race import Attempt, Entrant
 from lpadp.improvement.search import Search
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, Trace
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, SolveError, whole_number
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy, heuristics_of
 from lpadp.mdp.solution import Solution, Status
@@ -144,7 +144,7 @@ def solution_of(
     )
 
 
-@watching()
+@stoppable
 def improve(
     model: Model,
     start: Mapping[str, AnyPolicy | Solution] | AnyPolicy | Solution | None = None,

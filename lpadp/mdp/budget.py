@@ -9,6 +9,7 @@ from lpadp.mdp.errors import positive_number
 
 _MOST_NOTES = 1000
 _GRACE_SECONDS = 0.5
+_BATCH_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,29 @@ class CompileClock:
     """The seconds that this process has spent compiling, which `compiled` keeps up to date."""
 
     seconds = 0.0
+
+
+def working_seconds() -> float:
+    """A clock that stops during compilation."""
+    return time.perf_counter() - CompileClock.seconds
+
+
+class Pace:
+    """Sizes batches to take a moment each, so that limits hold however slow an item is.
+
+    The sizes follow the clock, so results must not depend on them.
+    """
+
+    def __init__(self, most: int, first: int = 1) -> None:
+        self._most, self.size = most, min(first, most)
+
+    def __enter__(self) -> int:
+        self._began = working_seconds()
+        return self.size
+
+    def __exit__(self, *raised: object) -> None:
+        growth = min(_BATCH_SECONDS / max(working_seconds() - self._began, 1e-9), 8)
+        self.size = max(min(int(growth * self.size), self._most), 1)
 
 
 class Budget:

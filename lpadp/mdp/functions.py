@@ -1,42 +1,29 @@
 """A model from two functions."""
 
 import contextlib
-import copyreg
-import ctypes
-import functools
 import itertools
 import warnings
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numba
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lpadp.mdp import listed
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError
+from lpadp.mdp.frozen import refreshed
+from lpadp.mdp.lending import borrowed, machine_code
 from lpadp.mdp.listers import Functions, UserFunction, takes_time
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Fault
 from lpadp.mdp.stated import StatedModel
-
-
-@dataclass
-class _Worker:
-    """One thread's store, with the callback that must outlive it."""
-
-    store: listed.Listed
-    callback: object
-    raised: list[BaseException]
-
-
-@functools.lru_cache(maxsize=8)
-def _machine_code(functions: Functions) -> Any:
-    """Kept, so that a worker that is sent a model again does not compile it again."""
-    return functions.compile()
 
 
 def _plain(function: UserFunction) -> Any:
@@ -47,67 +34,24 @@ def _compiles(functions: Functions) -> bool:
     if not all(map(numba.extending.is_jitted, (functions.actions, functions.outcomes))):
         return False
     try:
-        _machine_code(functions)
+        machine_code(functions)
     except numba.core.errors.NumbaError as error:
         warnings.warn(f"the model runs at Python speed, because: {error}", stacklevel=3)
         return False
     return True
 
 
-class _Stores:
-    """All of a model that holds addresses in this process. A pickled copy starts afresh."""
-
-    def __init__(self, functions: Functions, is_compiled: bool) -> None:
-        self._functions, self.is_compiled = functions, is_compiled
-        self.idle: list[_Worker] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Stores, (self._functions, self.is_compiled)
-
-    @functools.cached_property
-    def _code(self) -> Any:
-        """It must outlive the stores that hold its address."""
-        return _machine_code(self._functions)
-
-    def take(self) -> _Worker:
-        with contextlib.suppress(IndexError):
-            return self.idle.pop()
-        functions = self._functions
-        raised: list[BaseException] = []
-
-        def answers() -> Generator[int, int, None]:
-            """No error can pass through compiled code, and ctypes would drop it.
-
-            Ctrl-C is raised as soon as Python runs again. A function would not yet be within its
-            `try` by then, but a generator resumes there.
-            """
-            answer = 0
-            while True:
-                try:
-                    while True:
-                        yield answer
-                        answer = functions.list_in_python(store)
-                except GeneratorExit:
-                    return
-                except BaseException as error:
-                    raised.append(error)
-                    answer = listed.RAISED
-
-        next(lister := answers())
-        if raised:
-            raise raised.pop()
-        callback = self._code.ctypes if self.is_compiled else listed.Lister(lister.send)
-        address = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        timed = functions.actions_timed or functions.outcomes_timed
-        store = listed.Listed.empty(address, functions.dimension, functions.action_size, timed)
-        return _Worker(store, callback, raised)
-
-
-def _refuse_to_pickle(store: listed.Listed) -> NoReturn:
-    raise TypeError("a model's dynamics() record holds addresses in this process; send the model")
-
-
-copyreg.pickle(listed.Listed, _refuse_to_pickle)
+def _declared_box(box: Box | ArrayLike, start: IntArray) -> Box:
+    ends = as_integers([box.lower, box.upper] if isinstance(box, Box) else box, "box")
+    if ends.shape not in ((), start.shape, (2, len(start))):
+        raise InputError(
+            f"box must be the largest level of each of {len(start)} coordinates, or the "
+            "least and the largest levels as two rows"
+        )
+    lower, upper = ends if ends.ndim == 2 else (np.minimum(start, 0), ends + 0 * start)
+    if (start < lower).any() or (start > upper).any() or np.abs(ends).max() >= UNBOUNDED:
+        raise InputError(f"box must be finite and hold the start, {tuple(start.tolist())}")
+    return Box(lower, upper)
 
 
 class MDP(StatedModel):
@@ -115,9 +59,11 @@ class MDP(StatedModel):
 
     `outcomes` gives (probability, next_state, cost) triples, or rewards with `sense="max"`.
     With a horizon, either function may take a last argument `t`, and `terminal(state)` gives
-    the final value. Results are kept for reuse, so both must depend on their arguments alone.
+    the final value. Results are reused within one call of the library, and never in the next.
     When both are under `numba.njit`, nothing calls Python and all cores are used.
     `coordinate_names` name the entries of a state in decisions, tables and plots.
+    `box` says that the model is finite: it is the largest level of each coordinate, counted
+    from 0, or the least and the largest levels as two rows. No move may leave it.
     """
 
     def __init__(
@@ -133,6 +79,7 @@ class MDP(StatedModel):
         terminal: UserFunction | float = 0.0,
         name: str = "model",
         coordinate_names: Sequence[str] | None = None,
+        box: Box | ArrayLike | None = None,
     ) -> None:
         if not (callable(actions) and callable(outcomes)):
             raise InputError("actions and outcomes must be functions")
@@ -144,11 +91,18 @@ class MDP(StatedModel):
         if not len(self._names) == len(set(map(str.casefold, self._names))) == self.dimension:
             raise InputError(f"coordinate_names must be {self.dimension} different names")
         self.action_shape = self._first_action_shape(actions, timed[0])
+        self.limits = None if box is None else _declared_box(box, self.start)
+        far = np.full(self.dimension, UNBOUNDED - 1)
+        ends = self.limits or Box(-far, far)
+        limits = tuple(ends.lower.tolist()), tuple(ends.upper.tolist())
         self._functions = Functions(
-            actions, outcomes, *timed, self.dimension, self.action_size, self.sign
+            actions, outcomes, *timed, self.dimension, self.action_size, self.sign, limits
         )
-        self._stores = _Stores(self._functions, _compiles(self._functions))
-        self.parallel = self._stores.is_compiled
+        self.parallel = _compiles(self._functions)
+
+    @property
+    def is_finite(self) -> bool:
+        return self.limits is not None
 
     @property
     def coordinate_names(self) -> Sequence[str]:
@@ -166,16 +120,14 @@ class MDP(StatedModel):
 
     @contextlib.contextmanager
     def dynamics(self) -> Iterator[Record]:
-        worker = self._stores.take()
-        try:
-            yield worker.store
-        except Fault:
-            if worker.raised:
-                error = worker.raised.pop()
-                raise error from error.__cause__
-            raise self._explain(worker.store) from None
-        finally:
-            self._stores.idle.append(worker)
+        with borrowed(self._functions, self.parallel) as loan:
+            try:
+                yield loan.store
+            except Fault:
+                if loan.raised:
+                    error = loan.raised.pop()
+                    raise error from error.__cause__
+                raise self._explain(loan.store) from None
 
     def _explain(self, store: listed.Listed) -> ModelError:
         fault, option = store.header[[listed.FAULT, listed.FAULTY_OPTION]]
@@ -194,11 +146,16 @@ class MDP(StatedModel):
                 f"{place} has more than {len(store.costs):,} actions "
                 f"or {len(store.probabilities):,} outcomes"
             )
-        chances = store.probabilities[slice(*store.outcome_start[option : option + 2])]
+        outcomes = slice(*store.outcome_start[option : option + 2])
+        chances, targets = store.probabilities[outcomes], store.next_states[outcomes]
+        strays = targets[~Box(*store.limits).holds(targets) & (chances > 0)].tolist()
+        lower, upper = self._functions.limits
         problem = {
             listed.REPEATED_ACTION: "the action is listed twice",
             listed.BAD_PROBABILITY: f"a probability is {chances.min(initial=np.inf):.10g}",
             listed.BAD_SUM: f"the probabilities sum to {chances.sum():.10g}, not 1",
+            listed.OUTSIDE: f"the next state {tuple(next(iter(strays), ()))} is "
+            + (f"outside the box from {lower} to {upper}" if self.limits else "too large"),
             listed.BAD_COST: f"the expected {self.payoff} is {self.sign * store.costs[option]}",
         }[fault]
         return ModelError(f"{place}, action {self.action_name(store.labels[option])}: {problem}")
@@ -206,9 +163,11 @@ class MDP(StatedModel):
     def terminal(self, states: IntArray) -> FloatArray:
         if not callable(self._terminal):
             return as_floats(np.full(len(states), self._terminal), "terminal values")
+        refreshed(self._terminal)
         distinct, inverse = np.unique(states, axis=0, return_inverse=True)
         values = np.empty(len(distinct))
         for row, state in enumerate(map(tuple, distinct.tolist())):
+            check_deadlines()
             try:
                 values[row] = as_floats(self._terminal(state), "its value").item()
             except Exception as error:

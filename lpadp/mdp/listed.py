@@ -1,7 +1,8 @@
 """Dynamics that a function lists one state at a time, checked and kept for the next visit."""
 
+import copyreg
 import ctypes
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from llvmlite import ir
@@ -16,9 +17,12 @@ from lpadp.mdp.state_index import StateIndex
 SUM_TOLERANCE = 1e-5
 """How far probabilities may sum from 1. It admits float32 rounding; rows are then rescaled."""
 
+_ROUNDING = 1e-12
 _STATE_ROOM = 1 << 19
 _OPTION_ROOM = 1 << 21
 _OUTCOME_WORDS = 1 << 25
+
+Limits = tuple[tuple[int, ...], tuple[int, ...]]
 
 Lister = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 """Given the address of `header`, lists the state in `key` after the options already stored.
@@ -26,7 +30,7 @@ Lister = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 It returns the number of options, or one of the two codes below.
 """
 RAISED, NO_ROOM = -1, -2
-NO_ACTION, REPEATED_ACTION, BAD_PROBABILITY, BAD_SUM, BAD_COST = -3, -4, -5, -6, -7
+NO_ACTION, REPEATED_ACTION, BAD_PROBABILITY, BAD_SUM, BAD_COST, OUTSIDE = range(-3, -9, -1)
 
 # The entries of `header`.
 STORED, FIRST_OPTION, END_OPTION, FAULT, FAULTY_OPTION, OPTION_ROOM, OUTCOME_ROOM = range(7)
@@ -62,10 +66,12 @@ class Listed(NamedTuple):
     outcome_start: IntArray
     probabilities: FloatArray
     next_states: IntArray
+    limits: IntArray
+    """(2, d): the least and the largest level of each coordinate."""
 
     @staticmethod
-    def empty(lister: int, dimension: int, action_size: int, timed: bool) -> "Listed":
-        outcome_room = _OUTCOME_WORDS // (dimension + 1)
+    def empty(dimension: int, action_size: int, most_bytes: float) -> "Listed":
+        outcome_room = min(_OUTCOME_WORDS, int(most_bytes) // 8) // (dimension + 1)
         header = np.zeros(NEXT_STATES + 1, np.int64)
         key = np.zeros(dimension + 1, np.int64)
         labels = np.empty((_OPTION_ROOM, action_size), np.int64)
@@ -81,7 +87,10 @@ class Listed(NamedTuple):
         ]
         known = StateIndex.empty(dimension + 1, _STATE_ROOM)
         option_start = np.zeros(_STATE_ROOM + 1, np.int64)
-        return Listed(lister, header.ctypes.data, timed, header, key, known, option_start, *shared)
+        limits = np.empty((2, dimension), np.int64)
+        return Listed(
+            0, header.ctypes.data, False, header, key, known, option_start, *shared, limits
+        )
 
     def open(self, state: IntArray, t: int) -> None:
         copy_state(state, self.key)
@@ -125,9 +134,16 @@ class Listed(NamedTuple):
         total = 0.0
         for outcome in range(first, end):
             # 1 − p − q may round to just below 0.
-            if not self.probabilities[outcome] >= -1e-12:
+            if not self.probabilities[outcome] >= -_ROUNDING:
                 return BAD_PROBABILITY
             total += self.probabilities[outcome]
+            for axis in range(self.limits.shape[1]):
+                level = self.next_states[outcome, axis]
+                is_inside = self.limits[0, axis] <= level <= self.limits[1, axis]
+                if not is_inside and self.probabilities[outcome] > _ROUNDING:
+                    return OUTSIDE
+                if not is_inside:
+                    self.probabilities[outcome] = 0.0
         if not abs(total - 1) <= SUM_TOLERANCE:
             return BAD_SUM
         for outcome in range(first, end):
@@ -156,3 +172,18 @@ class Listed(NamedTuple):
 
     def rise(self, values: Values, state: IntArray, t: int, here: float, outcome: int) -> float:
         return values.at(self.next_states[outcome], t) - here
+
+
+def reset(store: Listed, lister: int, timed: bool, limits: Limits) -> Listed:
+    """The same memory, emptied for another model."""
+    if store.known.filled[0]:
+        store.known.slots[:] = store.known.filled[0] = store.header[STORED] = 0
+    store.limits[:] = limits
+    return store._replace(lister=lister, timed=timed)
+
+
+def _refuse_to_pickle(store: Listed) -> NoReturn:
+    raise TypeError("a model's dynamics() record holds addresses in this process; send the model")
+
+
+copyreg.pickle(Listed, _refuse_to_pickle)

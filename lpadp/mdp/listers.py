@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,8 @@ from numba.extending import intrinsic, overload
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from lpadp.mdp import listed
+from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.errors import ModelError
-from lpadp.mdp.interrupts import aside
 
 UserFunction = Callable[..., Any]
 
@@ -57,6 +58,7 @@ class Functions:
     dimension: int
     action_size: int
     sign: float
+    limits: listed.Limits
 
     def place(self, key: list[int]) -> str:
         """Where a fault lies, given a state followed by its time."""
@@ -68,17 +70,22 @@ class Functions:
         key = store.key.tolist()
         state, t, action = tuple(key[:-1]), key[-1:], None
         labels, costs, ends, probabilities = [], [], [], []
-        next_states: list[int] = []
+        next_states, pack = [], struct.Struct(f"{self.dimension}q").pack
         most_actions, most_outcomes = len(store.costs), len(store.probabilities)
         try:
             for action in self.actions(state, *t * self.actions_timed):
                 labels.append(integers(action, self.action_size, "an action"))
+                check_deadlines()
                 expected = 0.0
                 for chance, after, cost in self.outcomes(state, action, *t * self.outcomes_timed):
                     if chance != 0:
-                        next_states += integers(after, self.dimension, "a next state")
-                        probabilities.append(float(chance))
-                        expected += float(chance) * cost
+                        try:
+                            next_states.append(pack(*after))
+                        except (struct.error, TypeError):  # Packing takes only exact integers.
+                            after = integers(after, self.dimension, "a next state")
+                            next_states.append(pack(*after))
+                        probabilities.append(chance := float(chance))
+                        expected += chance * cost
                         if len(probabilities) > most_outcomes:
                             return listed.NO_ROOM
                 costs.append(self.sign * expected)
@@ -101,7 +108,7 @@ class Functions:
             store.labels[options], store.costs[options] = labels, costs
             store.outcome_start[1:][options] = [outcome + end for end in ends]
             store.probabilities[outcomes] = probabilities
-            store.next_states[outcomes].reshape(-1)[:] = next_states
+            store.next_states[outcomes].reshape(-1)[:] = np.frombuffer(b"".join(next_states), "q")
         return len(labels)
 
     def compile(self) -> Any:
@@ -152,7 +159,7 @@ class Functions:
             except Exception:
                 return listed.RAISED
 
-        return aside(lambda: numba.cfunc("int64(int64)")(lister))
+        return numba.cfunc("int64(int64)")(lister)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -36,6 +36,8 @@ class Model(ABC):
     """The start state, of shape (d,)."""
     box: Box | None = None
     """The state space, where it is known to be a box."""
+    limits: Box | None = None
+    """A box that holds every state, where not each of its points need be one."""
     action_shape: tuple[int, ...] = ()
     """() for an integer action, (k,) for a vector."""
     action_type: type[np.generic] = np.int64

@@ -21,7 +21,7 @@ from lpadp.mdp.truncation import Truncation
 if TYPE_CHECKING:
     from lpadp.mdp.decisions import ActionValues
 
-Status = Literal["solved", "time_limit", "iteration_limit", "interrupted"]
+Status = Literal["solved", "truncated", "time_limit", "iteration_limit", "interrupted"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Solution(HasFormulation):
     method: str
     """The method's name. The automatic choice gives the one that won."""
     status: Status
-    """One of "solved", "time_limit", "iteration_limit" and "interrupted"."""
+    """One of "solved", "truncated", "time_limit", "iteration_limit" and "interrupted"."""
     value: ValueFunction
     """value(states) has shape (n,). With a horizon it takes `t=`, counted from 0."""
     policy: Policy
@@ -73,6 +73,8 @@ class Solution(HasFormulation):
     """The box on which an exact solve cut off an unbounded model."""
     prices: FloatArray | None = None
     """For each budget on a second cost, what one more unit of it would be worth."""
+    notes: tuple[str, ...] = ()
+    """What a reader must know before using it, such as that there was no time to try anything."""
     history: tuple[Trace, ...] = ()
     """How the method converged."""
     formulation: Formulation | None = None

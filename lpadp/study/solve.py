@@ -7,6 +7,7 @@ from typing import Any
 
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import one_call
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.interrupts import watching
@@ -159,7 +160,7 @@ def solve(
     budget = Budget(time_limit, progress)
     require_model(model)
     name = method_named(model, method)
-    with watching() as watch:
+    with watching() as watch, one_call(object()):
         if start is not None:
             from lpadp.study.starting import start_option
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import lpadp
 from lpadp.alp import Geometric, sample
 from lpadp.cli import app
-from lpadp.mdp import listed, parallel
+from lpadp.mdp import lending, listed, parallel
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import kernel
 from lpadp.mdp.interrupts import aside, watching
@@ -206,7 +206,7 @@ def test_ctrl_c_between_compiled_code_and_a_python_model_is_raised(capfd):
     model = lpadp.MDP(lambda x: [0], lambda x, a: [(1.0, (x[0] + 1,), 1.0)], 0, discount=0.9)
     with model.dynamics():
         pass
-    (worker,) = model._stores.idle
+    worker = lending._idle[-1]
     # Both calls come from C, so the signal is pending when the callback begins.
     answers = list(map(operator.call, [_thread.interrupt_main, worker.callback], [2, 0]))
     assert answers[1] == listed.RAISED

@@ -5,7 +5,9 @@ from reference import optimal_values, service_actions, service_arrays, service_o
 
 import lpadp
 from lpadp.basis import Indicator
+from lpadp.mdp import lending
 from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.parallel import core_count
 
 
 def test_plain_and_compiled_functions_give_the_same_model():
@@ -89,6 +91,7 @@ def test_rounded_probabilities_pass():
 
 def test_a_full_store_is_emptied_and_refilled(monkeypatch):
     monkeypatch.setattr("lpadp.mdp.listed._OUTCOME_WORDS", 30)
+    monkeypatch.setattr(lending, "_idle", [])
     model = lpadp.MDP(service_actions, service_outcomes, (0,), discount=0.9)
     values = lpadp.solve_alp(model, Indicator(13), "all").value(np.arange(13))
     np.testing.assert_allclose(values, optimal_values(*service_arrays(), 0.9))
@@ -113,3 +116,61 @@ def test_criteria(keywords, expected):
     else:
         with pytest.raises(lpadp.InputError, match=expected):
             Criterion.of(**keywords)
+
+
+def steady_cost(prices):
+    """One state, so the value is the cheapest price over 1 − discount."""
+    return lpadp.MDP(lambda s: [0, 1], lambda s, a: [(1.0, s, prices[a])], 0, discount=0.5)
+
+
+@pytest.mark.parametrize("method", ["auto", "exact", "alp"])
+def test_a_changed_number_is_seen_by_the_next_call(method):
+    prices = [3.0, 5.0]
+    model = steady_cost(prices)
+    assert lpadp.solve(model, method).value([[0]]) == pytest.approx(6)
+    prices[1] = 1.0
+    solution = lpadp.solve(model, method)
+    assert solution.value([[0]]) == pytest.approx(2) and solution.policy([[0]]) == [1]
+    prices[1] = 7.0
+    assert lpadp.evaluate_exact(model, solution.policy).mean == pytest.approx(
+        2 * prices[solution.policy([[0]])[0]]
+    )
+    assert lpadp.greedy(model, solution.value)([[0]]) == [0]
+
+
+def test_a_changed_number_is_seen_through_numba():
+    fee, prices = 1.0, np.array([3.0, 5.0])
+
+    @numba.njit
+    def price(action):
+        return prices[action] + fee
+
+    actions = numba.njit(lambda s: [0, 1])
+    model = lpadp.MDP(actions, numba.njit(lambda s, a: [(1.0, s, price(a))]), 0, discount=0.5)
+    assert model.parallel and lpadp.solve(model).value([[0]]) == pytest.approx(8)
+    fee, prices[1] = 0.0, 2.0
+    assert lpadp.solve(model).value([[0]]) == pytest.approx(4)
+
+
+def test_many_models_take_turns_with_a_few_stores():
+    models = [steady_cost([price, 99.0]) for price in range(40)]
+    values = [lpadp.solve(model).value([[0]])[0] for model in models]
+    assert values == pytest.approx(2 * np.arange(40))
+    assert len(lending._idle) <= core_count() + 1
+
+
+def test_a_declared_box_is_checked():
+    def walk(box, start=0):
+        return lpadp.MDP(
+            lambda s: [0], lambda s, a: [(1.0, min(s[0] + 1, 9), 1.0)], start, discount=0.5, box=box
+        )
+
+    for box in 9, [9], [[-3], [12]]:
+        assert walk(box).is_finite
+        assert lpadp.solve_exact(walk(box)).value([[0]]) == pytest.approx(2)
+    with pytest.raises(lpadp.ModelError, match=r"\(5,\), action 0: the next state \(6,\) is outsi"):
+        lpadp.solve_exact(walk(5))
+    with pytest.raises(lpadp.InputError, match="hold the start"):
+        walk(5, start=7)
+    with pytest.raises(lpadp.InputError, match="largest level of each"):
+        walk([1, 2, 3])
