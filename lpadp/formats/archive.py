@@ -31,7 +31,8 @@ _SCIPY_MARKS = ("format", "_is_array")
 _CRITERION = ("discount", "horizon", "criterion")
 _NAMES = ("state_names", "action_names")
 _FIGURES = ("costs", "rewards", "terminal")
-_KEYS = ("P", *_SPARSE, *_FIGURES, *_CRITERION, "start", *_NAMES, "action_labels")
+_SINGLES = ("start", "first_axis")
+_KEYS = ("P", *_SPARSE, *_FIGURES, *_CRITERION, *_SINGLES, *_NAMES, "action_labels")
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),  # In the archive.
     *(ValueError, TypeError, SyntaxError, tokenize.TokenError, MemoryError),  # In an array.
@@ -148,8 +149,7 @@ def read_archive(path: Path, overrides: dict[str, Any]) -> TabularMDP:
         keywords[key] = arrays[key]
     for key in arrays.keys() & _NAMES:
         keywords[key] = list(map(str, _plain(arrays[key].ravel())))
-    if "start" in arrays:
-        keywords["start"] = _single(arrays, "start")
+    keywords |= {key: _single(arrays, key) for key in _SINGLES if key in arrays}
     if "action_labels" not in arrays:
         return TabularMDP(_matrix(arrays), **keywords)
     labels, table = keywords.pop("action_names", ()), arrays["action_labels"]

@@ -83,7 +83,7 @@ class DenseRows(NamedTuple):
         return None
 
 
-def _real(entries: NDArray[Any]) -> NDArray[Any]:
+def real_entries(entries: NDArray[Any]) -> NDArray[Any]:
     if entries.dtype.kind not in "fiub":
         raise InputError(f"P must hold real numbers, not {entries.dtype}")
     kind = np.float32 if entries.dtype == np.float32 else np.float64
@@ -100,7 +100,7 @@ def sparse_rows(matrix: Any) -> SparseRows:
     starts, columns = (
         kernel_ready(indices, kind).view(unsigned) for indices in (matrix.indptr, matrix.indices)
     )
-    return SparseRows(starts, columns, _real(matrix.data))
+    return SparseRows(starts, columns, real_entries(matrix.data))
 
 
 def as_csr(rows: Record, width: int) -> "scipy.sparse.csr_array":
@@ -123,35 +123,3 @@ def stochastic(rows: Record, costs: FloatArray, width: int) -> "scipy.sparse.csr
     matrix.sum_duplicates()
     matrix.data /= np.repeat(matrix @ np.ones(width), np.diff(matrix.indptr))
     return matrix
-
-
-def read_rows(P: Any, states: int, actions: int) -> Record:
-    """Any of the three forms of P, or a reader's finished rows, with row s·A + a."""
-    if isinstance(P, SparseRows):
-        return P
-    if hasattr(P, "tocsr"):
-        if P.shape != (states * actions, states):
-            wanted = (states * actions, states)
-            raise InputError(f"as a sparse matrix, P must have shape {wanted}, not {P.shape}")
-        return sparse_rows(P.tocsr())
-    try:
-        if not isinstance(P, (list, tuple)):
-            dense = np.asarray(P)
-        elif [np.shape(matrix) for matrix in P] != [(states, states)] * actions:
-            raise InputError(f"as a list, P must hold {actions} matrices of {states} × {states}")
-        elif any(map(scipy.sparse.issparse, P)):
-            stacked = scipy.sparse.vstack(list(map(scipy.sparse.csr_array, P)), format="csr")
-            order = np.arange(states * actions).reshape(actions, states).T.ravel()
-            return sparse_rows(stacked[order])
-        else:
-            dense = np.stack(P, axis=1)
-    except InputError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise InputError(f"P must be an array of numbers: {error}") from error
-    if dense.shape != (states, actions, states):
-        hint = "; pass list(P) for one matrix per action" * (
-            dense.shape == (actions, states, states)
-        )
-        raise InputError(f"P must have shape {(states, actions, states)}, not {dense.shape}{hint}")
-    return DenseRows(states, _real(dense).reshape(-1))

@@ -14,12 +14,12 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, suggestion, whole_number
+from lpadp.mdp.layouts import read_layout
 from lpadp.mdp.listed import SUM_TOLERANCE
-from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.records import NONE, Dynamics, Values
-from lpadp.mdp.rows import as_csr, read_rows, stochastic
+from lpadp.mdp.rows import as_csr, stochastic
 from lpadp.mdp.storing import matrix_data
 
 _ENTRIES_PER_THREAD = 200_000
@@ -108,9 +108,11 @@ def _names(names: Sequence[str] | None, count: int, what: str) -> tuple[str, ...
 class TabularMDP(Model):
     """A model from transition probabilities `P` and `costs` or `rewards` of shape (S, A).
 
-    `P` is a sparse matrix (S·A, S) with row s·A + a, an array (S, A, S), or a list of A matrices
-    (S, S). A cost of +inf or a reward of −inf marks an unavailable action. Rows that sum to within
-    1e-5 of 1 count as rescaled. A CSR matrix or an array is read in place, so do not change it
+    `P` is a sparse matrix (S·A, S) with row s·A + a, an array (S, A, S) or (A, S, S), or a list of
+    A matrices (S, S). Costs or rewards by transition take the same forms. `first_axis`, "state" or
+    "action", says which comes first in those; an array with as many actions as states needs it.
+    A cost of +inf or a reward of −inf marks an unavailable action. Rows that sum to within 1e-5
+    of 1 count as rescaled. A CSR matrix or an array by state is read in place, so do not change it
     while the model is in use.
     """
 
@@ -121,9 +123,10 @@ class TabularMDP(Model):
     def __init__(
         self,
         P: Any,
-        costs: ArrayLike | None = None,
+        costs: Any = None,
         *,
-        rewards: ArrayLike | None = None,
+        rewards: Any = None,
+        first_axis: str | None = None,
         discount: float | None = None,
         horizon: int | None = None,
         criterion: str | None = None,
@@ -137,14 +140,8 @@ class TabularMDP(Model):
             raise InputError("give either costs or rewards")
         self.name, self.sense = name, "min" if rewards is None else "max"
         self.criterion = Criterion.of(discount, horizon, criterion)
-        cells = getattr(costs if rewards is None else rewards, "size", 0)
-        require_memory(8 * cells, f"a copy of the {self.payoff}s", "use fewer states or actions")
-        try:
-            self.costs = np.array(costs if rewards is None else rewards, np.float64, order="C")
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{self.payoff}s must be an array of numbers: {error}") from error
-        if self.costs.ndim != 2 or not self.costs.size:
-            raise InputError(f"{self.payoff}s must have shape (S, A), not {self.costs.shape}")
+        payoffs = costs if rewards is None else rewards
+        self.rows, self.costs = read_layout(P, payoffs, f"{self.payoff}s", first_axis)
         if rewards is not None:
             np.subtract(0.0, self.costs, out=self.costs)
         self.state_count, self.action_count = self.costs.shape
@@ -155,7 +152,6 @@ class TabularMDP(Model):
         self._terminal = as_floats(terminal, "terminal")
         if self._terminal.shape not in ((), (self.state_count,)):
             raise InputError(f"terminal must be a number or have shape ({self.state_count},)")
-        self.rows = read_rows(P, self.state_count, self.action_count)
         self._check()
 
     def _start_number(self, start: int | str) -> int:

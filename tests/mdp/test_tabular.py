@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import lpadp
 
@@ -80,8 +82,10 @@ def test_an_index_out_of_range_is_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"P": np.ones((3, 4, 4)) / 4}, "pass list"),
-        ({"P": [np.eye(4)] * 2}, "3 matrices"),
+        ({"P": np.ones((3, 4, 4)) / 4, "first_axis": "state"}, r"\(4, 3, 4\) by state"),
+        ({"first_axis": 0}, "first_axis must be"),
+        ({"costs": np.ones((4, 3, 5))}, "costs must have shape"),
+        ({"P": [np.eye(4)] * 2}, r"\(3, 4, 4\) by action, not \(2, 4, 4\)"),
         ({"P": scipy.sparse.eye_array(4)}, r"\(12, 4\)"),
         ({"P": np.full((4, 3, 4), "a")}, "real numbers"),
         ({"costs": np.ones(4)}, r"\(S, A\)"),
@@ -98,3 +102,59 @@ def test_bad_arguments_are_named(change, message):
     P, c = arrays()
     with pytest.raises(lpadp.InputError, match=message):
         lpadp.TabularMDP(**{"P": P, "costs": c, "discount": 0.9, **change})
+
+
+LAYOUTS = {
+    "array": lambda cube: cube,
+    "nested lists": lambda cube: cube.tolist(),
+    "matrices": list,
+    "sparse matrices": lambda cube: list(map(scipy.sparse.csr_matrix, cube)),
+    "one sparse matrix": lambda cube: scipy.sparse.coo_array(cube.reshape(-1, cube.shape[2])),
+}
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    forms=st.tuples(st.sampled_from(list(LAYOUTS)), st.sampled_from(list(LAYOUTS))),
+    first_axis=st.sampled_from(["state", "action"]),
+    is_stated=st.booleans(),
+)
+def test_any_layout_is_read_rightly_or_asks_for_its_first_axis(shape, forms, first_axis, is_stated):
+    P, _ = arrays(*shape)
+    paid = np.random.default_rng(1).integers(-3, 4, P.shape) * 1.0
+    given_P, rewards = (
+        LAYOUTS[form](cube if first_axis == "state" else cube.swapaxes(0, 1))
+        for form, cube in zip(forms, (P, paid), strict=True)
+    )
+    is_square = shape[0] == shape[1] > 1
+    has_convention = {"one sparse matrix"} if first_axis == "action" else set()
+    has_convention |= {"matrices", "sparse matrices"} if first_axis == "state" else set()
+    stated = first_axis if is_stated or has_convention & set(forms) else None
+    if is_square and not stated and {"array", "nested lists"} & set(forms):
+        with pytest.raises(lpadp.InputError, match='first_axis="action"'):
+            lpadp.TabularMDP(given_P, rewards=rewards, discount=0.9)
+        return
+    model = lpadp.TabularMDP(given_P, rewards=rewards, discount=0.9, first_axis=stated)
+    np.testing.assert_allclose(model.transition_matrix.toarray().reshape(P.shape), P)
+    np.testing.assert_allclose(-model.costs, (P * paid).sum(axis=2), atol=1e-14)
+
+
+@pytest.mark.parametrize("form", LAYOUTS)
+def test_a_cost_counts_only_on_a_transition_that_can_happen(form):
+    P = np.array([[[1, 0], [0.5, 0.5], [0, 0]], [[0, 1], [0.25, 0.75], [1, 0]]])
+    costs = np.array([[[2, np.inf], [1, np.inf], [np.inf] * 2], [[np.nan, 3], [4, 8], [0, 9]]])
+    model = lpadp.TabularMDP(P, LAYOUTS[form](costs), discount=0.9, first_axis="state")
+    assert model.costs.tolist() == [[2, np.inf, np.inf], [3, 7, 0]]
+
+
+def test_an_archive_states_its_first_axis(tmp_path):
+    (P, costs), path = arrays(3, 3), tmp_path / "model.npz"
+    by_action = {"P": P.swapaxes(0, 1), "costs": np.tile(costs.T[:, :, None], 3), "discount": 0.9}
+    np.savez(path, **by_action)
+    with pytest.raises(lpadp.InputError, match="two ways"):
+        lpadp.load(path)
+    np.savez(path, **by_action, first_axis="action")
+    model = lpadp.load(path)
+    np.testing.assert_allclose(model.transition_matrix.toarray(), P.reshape(9, 3))
+    np.testing.assert_allclose(model.costs, costs)
