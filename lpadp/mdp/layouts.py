@@ -48,16 +48,19 @@ def _by_state(given: Any, states: int, actions: int, first_axis: str | None, nam
     wanted = {"state": (states, actions, states), "action": (actions, states, states)}
     if hasattr(given, "tocsr"):
         if given.shape != (shape := (states * actions, states)):
-            raise InputError(f"as a sparse matrix, {name} must have shape {shape}, not {given.shape}")
+            raise InputError(
+                f"as a sparse matrix, {name} must have shape {shape}, not {given.shape}"
+            )
         stacked, first_axis = given.tocsr(), first_axis or "state"
     else:
         matrices = _matrices(given)
         array = given if matrices else np.asarray(given)
-        shape, allowed = _shape(array), [first_axis] if first_axis else list(wanted)
+        usual = ["action"] if matrices else list(wanted)
+        shape, allowed = _shape(array), [first_axis] if first_axis else usual
         if not (fitting := [axis for axis in allowed if wanted[axis] == shape]):
             forms = " or ".join(f"{wanted[axis]} by {axis}" for axis in allowed)
             raise InputError(f"{name} must have shape {forms}, not {shape}")
-        first_axis = fitting[-1] if matrices else fitting[0]
+        first_axis = fitting[0]
         if matrices is None:
             if len(fitting) > 1 and not np.array_equal(array, array.swapaxes(0, 1)):
                 raise InputError(

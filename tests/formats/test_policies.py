@@ -62,7 +62,7 @@ def test_a_horizon_adds_the_later_actions(tmp_path):
     # Investing pays 3 a step from then on, so it is worth it until the last step.
     P = np.array([[[1, 0], [0, 1]], [[0, 1], [0, 1]]])
     rewards, names = [[1, 0], [3, -np.inf]], ["spend", "invest"]
-    model = lpadp.TabularMDP(P, rewards=rewards, horizon=3, action_names=names)
+    model = lpadp.TabularMDP(P, rewards=rewards, first_axis="state", horizon=3, action_names=names)
     lpadp.write_policy(lpadp.solve_exact(model), tmp_path / "policy.csv")
     assert rows_of(tmp_path / "policy.csv")[:2] == [
         ["state", "action", "value", "action_at_1", "action_at_2"],

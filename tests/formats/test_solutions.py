@@ -92,7 +92,7 @@ def test_budgets_keep_their_randomised_and_priced_policies(method, cost, tmp_pat
 def test_a_finishing_policy_keeps_its_way_out_of_a_tie(tmp_path):
     P = np.zeros((2, 2, 2))
     P[0, 0, 0] = P[0, 1, 1] = P[1, :, 1] = 1
-    model = lpadp.TabularMDP(P, rewards=[[0, 1], [0, 0]], criterion="total")
+    model = lpadp.TabularMDP(P, rewards=[[0, 1], [0, 0]], first_axis="state", criterion="total")
     exact = lpadp.solve_exact(model)
     solution = replace(exact, policy=lpadp.greedy(model, exact.value))
     assert round_trip(solution, tmp_path).policy([0]) == 1
