@@ -2,12 +2,12 @@
 
 import math
 import re
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import highspy
+import numpy as np
 
 from lpadp.lp.description import Description, Key, Names
 from lpadp.lp.highs import _check
@@ -16,7 +16,11 @@ from lpadp.mdp.files import PathLike, replacing
 _SPELLED = str.maketrans(
     {"^": "_pow", "*": ".", "/": "_over_", "-": "~", "=": "_is_", "[": "(", "]": ")"}
 )
-_LONGEST_KEY = 200
+_LONGEST_KEY = 64
+"""CBC reads names of up to 100 characters."""
+_NEGATED = b"* The LP maximises. This file minimises the negative of its objective.\n"
+_NO_TERMS = re.compile(rb"^( \S+: )(?=[<>=\n])")
+"""In an LP file. GLPK wants a term in each row, and in the objective."""
 
 
 def as_pyomo(description: Description) -> Any:
@@ -76,21 +80,29 @@ def file_names(names: Names | None) -> list[str]:
 
 
 def write_file(description: Description, path: PathLike) -> None:
-    """In the format that the suffix names. The file is either complete or untouched."""
-    highs = description.relaxation()._highs
-    if description.maximise:  # The adapter has turned it into a minimisation.
+    """In the format that the suffix names. The file is either complete or untouched.
+
+    Readers disagree on an objective's constant, so it becomes a fixed column. MPS has no way to
+    say "maximise" that they all follow, so there the objective is negated.
+    """
+    suffix = Path(path).suffix.lower()
+    is_negated = description.maximise and suffix == ".mps"
+    highs = description.relaxation()._highs  # It minimises, with the costs negated if need be.
+    if description.maximise and not is_negated:
         count = len(description.objective)
         _check(highs.changeColsCost(count, range(count), description.objective), "costs")
         _check(highs.changeObjectiveSense(highspy.ObjSense.kMaximize), "to maximise")
-    _check(highs.changeObjectiveOffset(description.offset), "the objective's constant")
-    for names, give in (
-        (description.columns, highs.passColName),
-        (description.rows, highs.passRowName),
-    ):
+    columns = dict(description.columns or {})
+    if constant := -description.offset if is_negated else description.offset:
+        _check(highs.addCol(constant, 1, 1, 0, np.zeros(0, np.int32), np.zeros(0)), "a constant")
+        columns["objective_constant"] = [None]
+    for names, give in (columns, highs.passColName), (description.rows, highs.passRowName):
         for number, name in enumerate(file_names(names)):
             _check(give(number, name), f"the name {name}")
     with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, "model" + Path(path).suffix.lower())
+        draft = Path(folder, "model" + suffix)
         _check(highs.writeModel(str(draft)), "to write the LP")
         with draft.open("rb") as source, replacing(path) as target:
-            shutil.copyfileobj(source, target)
+            target.write(_NEGATED * is_negated)
+            zero = rb"\g<1>0 %s " % highs.getColName(0)[1].encode()
+            target.writelines(_NO_TERMS.sub(zero, line) for line in source)

@@ -1,9 +1,14 @@
 """LPs as Pyomo models and as files, read back by Pyomo's and HiGHS's own interfaces."""
 
+import re
+import shutil
+import subprocess
+
 import highspy
 import numpy as np
 import pyomo.environ as pyo
 import pytest
+import scipy.sparse
 from budget_cases import KINDS, Case, least
 from reference import small_network
 
@@ -11,6 +16,8 @@ import lpadp
 from lpadp.alp import Convex, PyomoConstraints
 from lpadp.basis import Polynomial
 from lpadp.lp import export
+from lpadp.lp.description import Description
+from lpadp.lp.writing import write_file
 from lpadp.models import NetworkRevenue
 
 
@@ -23,18 +30,64 @@ def read(path):
     return highs
 
 
+def by_highs(path):
+    return read(path).getObjectiveValue()
+
+
+def by_cbc(path):
+    answer = path.with_suffix(".answer")
+    subprocess.run(["cbc", path, "solve", "solution", answer], check=True, capture_output=True)
+    return float(re.match(r"Optimal - objective value (\S+)", answer.read_text())[1])
+
+
+def by_glpsol(path):
+    answer, form = path.with_suffix(".answer"), {".lp": "--lp", ".mps": "--freemps"}[path.suffix]
+    subprocess.run(["glpsol", form, path, "-o", answer], check=True, capture_output=True)
+    return float(re.search(r"OPTIMAL\nObjective: .*= (\S+)", answer.read_text())[1])
+
+
+READERS = [by_highs] + [by_cbc] * bool(shutil.which("cbc"))
+READERS += [by_glpsol] * bool(shutil.which("glpsol"))
+
+
 def assert_exports_reach(result, optimum, folder):
     block = result.to_pyomo()
     pyo.SolverFactory("highs").solve(block)
     reached = [pyo.value(block.objective)]
     for name in ("model.lp", "model.MPS"):
         result.write_lp(folder / name)
-        reached.append(read((folder / name).rename(folder / name.lower())).getObjectiveValue())
+        path = (folder / name).rename(folder / name.lower())
+        sign = block.objective.sense if path.suffix == ".mps" else 1
+        reached += [sign * reader(path) for reader in READERS]
     if isinstance(result, lpadp.Solution):
         again = result.from_pyomo(result.to_pyomo())
         reached.append(again.objective)
         assert again.bound is None
     assert reached == pytest.approx([optimum] * len(reached), rel=1e-5, abs=1e-5)
+
+
+@pytest.mark.parametrize("reader", [by_highs, by_cbc, by_glpsol])
+@pytest.mark.parametrize("suffix", [".lp", ".mps"])
+@pytest.mark.parametrize("maximise", [True, False])
+def test_other_solvers_find_the_same_optimum(reader, suffix, maximise, tmp_path):
+    if reader not in READERS:
+        pytest.skip("this solver is not installed")
+    rows = scipy.sparse.csr_array([[1.0, 1, 0, 0], [1, -1, 0, 0], [0, 0, 0, 0], [0, 0, 1, 0]])
+    description = Description(
+        objective=np.array([2.0, 1, 1, 0]),
+        matrix=rows,
+        row_lower=np.array([-3, 1, -np.inf, -5]),
+        row_upper=np.array([7, 1, 4, np.inf]),
+        lower=np.full(4, -np.inf),
+        upper=np.array([np.inf, np.inf, -2, np.inf]),
+        maximise=maximise,
+        offset=100.0,
+        columns={"x": range(4)},
+        rows={"r": range(4)},
+    )
+    write_file(description, path := tmp_path / f"model{suffix}")
+    optimum = 100 + (2 * 4 + 3 - 2 if maximise else 2 * -1 - 2 - 5)
+    assert reader(path) == pytest.approx(-optimum if maximise and suffix == ".mps" else optimum)
 
 
 def airline(**options):
