@@ -10,23 +10,23 @@ reference counting, whose atomic updates would cost more than a simulation step.
 """
 
 import functools
-import hashlib
 import inspect
-import re
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import caching, codegen, compiler, event, types
-from numba.core.runtime import rtsys
+from numba.core import codegen, compiler, event, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
 
 from lpadp.mdp.budget import CompileClock
+from lpadp.mdp.forking import at_fork
 from lpadp.mdp.interrupts import aside
+from lpadp.mdp.kernel_cache import cache_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -51,19 +51,10 @@ index = cast(Callable[[Any], int], np.uint32)
 """An unsigned index, which spares compiled code the test for a negative one."""
 
 # Reordering sums lets loops use SIMD. Infinities and NaNs keep their meaning.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_FASTMATH = {"reassoc", "contract", "nsz"}
+_OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "fastmath": _FASTMATH}
+_KERNEL = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper": True}
 _INLINE = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
-@functools.cache
-def _source_digest() -> str:
-    """A digest of every file with compiled code. Constants that kernels read must live in one."""
-    package = Path(__file__).parents[1]
-    families = package / "models" if (package / "models").is_dir() else package.parent / "models"
-    files = [path for folder in (package, families) for path in folder.rglob("*.py")]
-    declares = re.compile(rb"\n@(kernel|inlined|record|intrinsic|register_model)")
-    sources = sorted(set(filter(declares.search, map(Path.read_bytes, files))))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
 
 
 class _RecordType(types.NamedTuple):  # type: ignore[misc]
@@ -81,45 +72,6 @@ def _is_ours(kind: Any) -> bool:
     return kind.instance_class.__module__.startswith("lpadp.") and all(map(_is_ours, kind))
 
 
-class _FilePerSignature(caching.IndexDataCacheFile):  # type: ignore[misc]
-    """Numba numbers its files in an index, where two processes can give two kernels one number."""
-
-    def _name(self, key: Any) -> str:
-        digest = hashlib.sha256(f"{self._source_stamp} {self._version} {key}".encode())
-        return f"{self._index_name.removesuffix('.nbi')}.{digest.hexdigest()[:24]}.nbc"
-
-    def save(self, key: Any, data: Any) -> None:
-        self._save_data(self._name(key), (key, data))
-
-    def load(self, key: Any) -> Any:
-        try:
-            saved_key, data = self._load_data(self._name(key))
-        except OSError:
-            return None
-        return data if saved_key == key else None
-
-
-class _KeyedCache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's cache watches only a kernel's own file; this one is keyed on all of them."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        name = self._impl.filename_base
-        self._cache_file = _FilePerSignature(self.cache_path, name, _source_digest())
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba would first import all that it needs to compile, which takes longer than a small
-        # solve. Finished code needs only the runtime, and a compilation does its own imports.
-        rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        # The digest does not cover another package's records.
-        if all(map(_is_ours, signature)):
-            super().save_overload(signature, compiled)
-
-
 class _CompileTimer(event.TimingListener):  # type: ignore[misc]
     def on_end(self, happened: Any) -> None:
         super().on_end(happened)
@@ -128,6 +80,23 @@ class _CompileTimer(event.TimingListener):  # type: ignore[misc]
 
 
 event.register("numba:compile", _CompileTimer())
+# A fork waits for the compiler, or the child would find it locked and half way through its work.
+at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
+
+
+def _despite_disabled_jit(compile_: Callable[[], Result]) -> Result:
+    """NUMBA_DISABLE_JIT is for debugging the user's functions. Ours have no Python form."""
+    with global_compiler_lock:
+        numba.config.reload_config()  # Or the compiler would, and might undo the next line.
+        is_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+        try:
+            return compile_()
+        finally:
+            numba.config.DISABLE_JIT = is_disabled
 
 
 def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -135,12 +104,14 @@ def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
 
     Its arguments go unchecked by mypy, which cannot see the default methods of a record.
     """
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher = CPUDispatcher(function, targetoptions=dict(_KERNEL))
     if function.__module__.startswith("lpadp."):
-        dispatcher._cache = _KeyedCache(function)
+        dispatcher._cache = cache_for(function, _is_ours)
     # Within the compiler, or its loader, Ctrl-C can be swallowed or leave it broken.
     compile_for = dispatcher._compile_for_args
-    dispatcher._compile_for_args = lambda *given: aside(lambda: compile_for(*given))
+    dispatcher._compile_for_args = lambda *given: aside(
+        lambda: _despite_disabled_jit(lambda: compile_for(*given))
+    )
     return cast(Callable[..., Result], dispatcher)
 
 
@@ -173,7 +144,8 @@ class _InlinedCompiler(compiler.Compiler):  # type: ignore[misc]
 
 def inlined(function: Function) -> Function:
     """Compile a function that only compiled code may call."""
-    return cast(Function, numba.njit(pipeline_class=_InlinedCompiler, **_INLINE)(function))
+    own = CPUDispatcher(function, targetoptions=dict(_INLINE), pipeline_class=_InlinedCompiler)
+    return cast(Function, own)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from lpadp.mdp.forking import at_fork
 from lpadp.mdp.interrupts import unless
 
 Result = TypeVar("Result")
@@ -25,9 +25,11 @@ def core_count() -> int:
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool per process, since a forked child inherits no threads."""
+def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), "lpadp", lambda: setattr(_worker, "busy", True))
+
+
+at_fork(after_in_child=_pool.cache_clear)
 
 
 @functools.cache
@@ -78,7 +80,7 @@ def in_parallel(work: Callable[[slice], Result], count: int, grain: int = 1) -> 
 
     try:
         for piece in rest:
-            futures.append(_pool(os.getpid()).submit(in_pool, piece))
+            futures.append(_pool().submit(in_pool, piece))
         return [work(first), *(future.result() for future in futures)]
     finally:
         cancelled.set()  # A thread that waits for the compiler would hold the caller.

@@ -2,15 +2,15 @@
 
 import io
 import pickle
-import threading
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.forking import lock_for_this_process
 
-_opening = threading.Lock()
+_opening = lock_for_this_process()
 
 
 def packed(value: object, what: str, shared: Sequence[object] = ()) -> bytes:

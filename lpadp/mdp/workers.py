@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.engines import AnyExecutor, Engine, engine_for
 from lpadp.mdp.errors import InputError
+from lpadp.mdp.forking import lock_for_this_process
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.parallel import Result, on_one_core
 from lpadp.mdp.transport import Parcel, packed, unpacked
@@ -28,7 +29,7 @@ _PATIENCE_SECONDS = 2.0
 """Past the time limit, a round is given up once it has taken this much longer than any before."""
 _FAILURES = (Exception, CancelledError)
 
-_in_python = threading.Lock()
+_in_python = lock_for_this_process()
 """Threads gain nothing on a model that calls Python, and its functions need not expect them."""
 
 

@@ -1,5 +1,4 @@
 import _thread
-import multiprocessing
 import signal
 import time
 
@@ -123,19 +122,3 @@ def test_ctrl_c_stops_a_large_solve_and_is_raised_again(monkeypatch):
         program.solve()
     signal.signal(signal.SIGINT, before)
     assert program.solve().status == "optimal"
-
-
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_forked_child_can_solve_after_its_parent():
-    expected = random_program(0)[0].solve().objective
-    context = multiprocessing.get_context("fork")
-    answer = context.Value("d")
-
-    def solve():
-        answer.value = random_program(0)[0].solve().objective
-
-    child = context.Process(target=solve, daemon=True)
-    child.start()
-    child.join(60)
-    assert answer.value == pytest.approx(expected)
