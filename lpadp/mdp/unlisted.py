@@ -69,5 +69,6 @@ class UnlistedModel(Model):
             outcome_start=np.arange(kept.sum() + 1) * found.probabilities.shape[1],
             probabilities=found.probabilities[kept].ravel(),
             next_states=kernel_ready(found.next_states[kept].reshape(-1, size), np.int64),
+            limits=np.zeros((2, size), np.int64),
         )
         return nullcontext(store)
