@@ -1,6 +1,5 @@
 """The exact cost of a given policy."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,17 +10,19 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
 from lpadp.exact import markov
+from lpadp.exact.asking import Asker, checked_probabilities, has_memory
 from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.numbering import Space
 from lpadp.exact.tabulate import require_listed, tabulate
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
+from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import Box
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import InputError, TooLargeError
-from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.budget import Budget, OutOfTime
+from lpadp.mdp.calls import stoppable
+from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.errors import InputError, SolveError, TooLargeError
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledPolicy, PolicyWithMemory, as_actions
+from lpadp.mdp.policy import as_actions
 from lpadp.mdp.truncation import truncated
 
 _Rows = tuple[csr_array, FloatArray]
@@ -62,28 +63,23 @@ class PolicyValue:
         return f"<exact {figure} {self.mean:.10g}, on {len(self.states):,} states>"
 
 
-def _decisions(model: Model, policy: Any, states: IntArray, t: int) -> Any:
+def _decisions(model: Model, policy: Any, states: IntArray, t: int, budget: Budget) -> Any:
     """What the policy says about these states: actions, probabilities, or None for uniform."""
     if getattr(policy, "is_uniform", False):
         return None
-    if hasattr(policy, "action_probabilities"):
-        policy = policy.action_probabilities
-    elif isinstance(policy, PolicyWithMemory) or (
-        isinstance(policy, CompiledPolicy)
-        and policy.memory(model.start[None], np.random.default_rng(0)).size
-    ):
+    if has_memory(model, policy):
         raise InputError(f"{policy!r} has a memory, so only simulation can evaluate it")
-    if hasattr(policy, "policy") and not callable(policy):
-        raise InputError(f"{policy!r} is not a policy; pass its .policy")
-    if not callable(policy):
+    if not callable(policy) and not hasattr(policy, "action_probabilities"):
+        if hasattr(policy, "policy"):
+            raise InputError(f"{policy!r} is not a policy; pass its .policy")
         return policy
-    timed = model.horizon is not None and "t" in inspect.signature(policy).parameters
-    return policy(states.copy(), t=t) if timed else policy(states.copy())
+    asker = Asker(model, policy, budget)
+    return asker.at_once(states, t) if budget.is_unlimited else asker(states, t)
 
 
 def _rows(model: Model, policy: Any, space: Space, targets: Space, t: int, budget: Budget) -> _Rows:
     states = space.states()
-    said = _decisions(model, policy, states, t)
+    said = _decisions(model, policy, states, t, budget)
     columns_of = getattr(policy, "columns_of", None)
     is_matrix = np.ndim(said) == 2 and np.shape(said)[1] > 1 and not model.action_shape
     if said is not None and not (is_matrix or columns_of):
@@ -97,34 +93,12 @@ def _rows(model: Model, policy: Any, space: Space, targets: Space, t: int, budge
     if said is not None:
         actions = table.option_actions(options)
         columns = columns_of(actions) if columns_of else actions[:, 0]
-        weights = _weights(model, states, said, owners, columns)
+        weights = checked_probabilities(model, states, said, owners, columns)
     weights /= np.bincount(owners, weights)[owners]
     used = weights > 0
     shape = space.count, len(table.costs)
     mixing = csr_array((weights[used], (owners[used], options[used])), shape=shape)
     return csr_array(mixing @ table.matrix), np.asarray(mixing @ table.costs)
-
-
-def _weights(
-    model: Model, states: IntArray, given: ArrayLike, owners: IntArray, actions: IntArray
-) -> FloatArray:
-    """The probability of each available pair, from a checked matrix (S, A)."""
-    matrix = as_floats(given, "a policy's probabilities")
-    if len(matrix) != len(states) or not 0 <= actions.min() <= actions.max() < matrix.shape[1]:
-        wanted = (len(states), int(actions.max()) + 1)
-        raise InputError(f"a policy's probabilities must have shape {wanted}, not {matrix.shape}")
-    weights: FloatArray = matrix[owners, actions]
-    unavailable = matrix.copy()
-    unavailable[owners, actions] = 0
-    for broken, problem in (
-        ((matrix < 0).any(axis=1), "include a negative one"),
-        (np.abs(matrix.sum(axis=1) - 1) > SUM_TOLERANCE, "do not sum to 1"),
-        (unavailable.any(axis=1), "include an action that is not available"),
-    ):
-        if broken.any():
-            state = model.state_name(states[np.argmax(broken)])
-            raise InputError(f"the policy's probabilities in state {state} {problem}")
-    return weights
 
 
 def _totals(chain: markov.Chain, costs: FloatArray) -> FloatArray:
@@ -139,6 +113,33 @@ def _totals(chain: markov.Chain, costs: FloatArray) -> FloatArray:
             with np.errstate(invalid="ignore"):
                 totals[markov.reaching(chain.moves, busy & sources)] += limit
     return totals
+
+
+@quiet_overflow
+def start_figures(
+    criterion: Criterion,
+    costs: FloatArray,
+    entries: tuple[FloatArray, tuple[IntArray, IntArray]],
+    budget: Budget,
+) -> tuple[float, float]:
+    """From state 0 of a chain: its figure, and how often it moves to a state that has no cost
+    listed. Such a move ends the run or, under average cost, starts it again."""
+    (chances, (rows, columns)), end = entries, len(costs)
+    leaks = np.bincount(rows, chances * (columns >= end), end + 1)
+    columns = np.where(columns < end, columns, 0 if criterion.kind == "average" else end)
+    places = np.append(rows, end), np.append(columns, end)
+    moves = csr_array((np.append(chances, 1.0), places), shape=(end + 1, end + 1))
+    costs = np.append(costs, 0.0)
+    if criterion.kind == "discounted":
+        system = markov.discounted(moves, criterion.discount, budget)
+        return float(system.solve(costs)[0]), max(float(system.solve(leaks)[0]), 0.0)
+    if criterion.kind == "total":
+        chain = markov.Chain(moves, budget)
+        return float(_totals(chain, costs)[0]), max(float(_totals(chain, leaks)[0]), 0.0)
+    chain = markov.Chain(moves[:end, :end], budget)
+    shares = chain.stationary(0)
+    is_one_way = leaks.any() and not chain.recurrent[0]
+    return float(shares @ costs[:end]), 1.0 if is_one_way else float(shares @ leaks[:end])
 
 
 def _without_horizon(model: Model, policy: Any, space: Space, budget: Budget) -> PolicyValue:
@@ -171,7 +172,7 @@ def _without_horizon(model: Model, policy: Any, space: Space, budget: Budget) ->
 
 
 def _over_horizon(model: Model, policy: Any, spaces: list[Space], budget: Budget) -> PolicyValue:
-    def rows(t: int) -> _Rows:
+    def rows(t: int, budget: Budget) -> _Rows:
         return _rows(model, policy, spaces[t], spaces[t + 1], t, budget)
 
     def visits() -> FloatArray:
@@ -179,34 +180,49 @@ def _over_horizon(model: Model, policy: Any, spaces: list[Space], budget: Budget
         for t, space in enumerate(spaces[:-1]):
             numbers = spaces[0].find(space.states())
             total[numbers[numbers >= 0]] += now[numbers >= 0]
-            now = model.discount * now @ rows(t)[0]
+            now = model.discount * now @ rows(t, Budget(None))[0]
         return total
 
     start = spaces[0].number(model.start)
     values = model.terminal(spaces[-1].states())
     for t in reversed(range(len(spaces) - 1)):
-        moves, costs = rows(t)
+        moves, costs = rows(t, budget)
         values = require_finite(model.sign * costs + model.discount * (moves @ values))
     return PolicyValue(spaces[0].states(), values, float(values[start]), None, visits, None)
 
 
 @quiet_overflow
-def evaluate_exact(model: Model, policy: Any, *, box: Box | ArrayLike | None = None) -> PolicyValue:
+def policy_value(model: Model, policy: Any, budget: Budget) -> PolicyValue:
+    if (spaces := schedule_of(model, budget)) is None:
+        raise TooLargeError(
+            f"{model.name} has too many states to list; pass box= to evaluate the policy on a "
+            "truncated copy, or measure it with lpadp.evaluate"
+        )
+    require_listed(model, max(spaces[0].count, spaces[-1].count))
+    try:
+        if model.horizon is None:
+            return _without_horizon(model, policy, spaces[0], budget)
+        return _over_horizon(model, policy, spaces, budget)
+    except OutOfTime:
+        raise SolveError(
+            "time ran out while asking the policy for its actions; give more time, or "
+            "measure it with lpadp.evaluate"
+        ) from None
+
+
+@stoppable
+def evaluate_exact(
+    model: Model,
+    policy: Any,
+    *,
+    box: Box | ArrayLike | None = None,
+    time_limit: float | None = None,
+) -> PolicyValue:
     """Solve the linear equations of a policy, over all the model's states.
 
     `policy` is a function of a batch of states, an array with an action for each state, or an
     array (S, A) of probabilities, which a function may also return. An unbounded model needs a
-    `box`, and the result is then that of `truncated(model, box)`.
+    `box`, and the result is then that of `truncated(model, box)`. Past `time_limit` it raises a
+    `SolveError`.
     """
-    budget = Budget(None)
-    if box is not None:
-        model = truncated(model, box)
-    if (spaces := schedule_of(model, budget)) is not None:
-        require_listed(model, max(spaces[0].count, spaces[-1].count))
-        if model.horizon is None:
-            return _without_horizon(model, policy, spaces[0], budget)
-        return _over_horizon(model, policy, spaces, budget)
-    raise TooLargeError(
-        f"{model.name} has too many states to list; pass box= to evaluate the policy on a "
-        "truncated copy, or simulate it with lpadp.evaluate"
-    )
+    return policy_value(model if box is None else truncated(model, box), policy, Budget(time_limit))
