@@ -7,6 +7,7 @@ from scipy.sparse.csgraph import dijkstra
 from lpadp.exact.lookup import TablePolicy
 from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.tabulate import tabulate
+from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
@@ -35,8 +36,10 @@ def finishing_policy(model: Model, value: ValueFunction) -> TablePolicy | None:
     values = model.sign * value(space.states())
     if not np.isfinite(values).all():
         return None
-    scores, tie = table.costs + table.matrix @ values, _TIE * np.abs(values).max()
-    best = scores <= scores[table.least(scores)][owners] + tie
+    scores = table.costs + table.matrix @ values
+    least = scores[table.least(scores)][owners]
+    tie = _TIE * np.maximum(np.abs(least), typical_cost(table.costs))
+    best = scores <= least + tie
     content = owners[best & ~busy & (np.abs(values[owners]) <= tie)]
     ends = np.union1d(np.flatnonzero(~in_play), content)
     options, targets = options[best[options]], targets[best[options]]

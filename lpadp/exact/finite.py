@@ -1,16 +1,17 @@
 """Solve a model whose states have been listed, under its own criterion."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from lpadp.exact import steps
 from lpadp.exact.horizon import induct
-from lpadp.exact.infinite import solve_average, solve_discounted
-from lpadp.exact.iteration import Answer, Limits, Step, quiet_overflow, require_finite
+from lpadp.exact.infinite import solve_average, solve_discounted, typical_step
+from lpadp.exact.iteration import ROUNDING, Answer, Limits, Step, quiet_overflow, require_finite
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.problem import Problem
@@ -18,6 +19,8 @@ from lpadp.exact.result import ExactSolution, name_states
 from lpadp.exact.table import Table
 from lpadp.exact.tabulate import problem_of, tabulate
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.errors import SolveError
 from lpadp.mdp.files import PathLike
 from lpadp.mdp.formulation import Formulation
 from lpadp.mdp.model import Model
@@ -48,11 +51,27 @@ ALGORITHMS = {
 
 
 def _occupancy(
-    model: Model, space: Space, table: Table, options: IntArray, weights: FloatArray
+    model: Model, spaces: list[Space], tables: list[Table], actions: IntArray
 ) -> Occupancy:
-    used = (weights > 0) & (options >= 0)
-    actions = model.for_user(table.option_actions(options[used]))
-    return Occupancy(space.states(table.owners[options[used]]), actions, weights[used])
+    """The policy's, from a uniform start. An LP's own is only as good as its tolerances."""
+    from lpadp.exact import markov
+
+    kind, unhurried = model.criterion.kind, Budget(None)
+    now, pieces = np.full(spaces[0].count, 1 / spaces[0].count), []
+    cuts = np.cumsum([table.count for table in tables])[:-1]
+    for t, (table, own) in enumerate(zip(tables, np.split(actions, cuts), strict=True)):
+        moves = table.matrix[table.options_of(own)]
+        if kind == "finite":
+            weights, now = now, model.discount * now @ moves
+        elif kind == "discounted":
+            weights = markov.discounted(moves, model.discount, unhurried).solve(now, True)
+        else:
+            chain = markov.Chain(moves, unhurried)
+            weights = chain.visits(now) if kind == "total" else chain.stationary(now)
+        used = np.flatnonzero(weights > 0)
+        pieces.append((spaces[t].states(used), own[used], weights[used], np.full(len(used), t)))
+    states, actions, weights, times = map(np.concatenate, zip(*pieces, strict=True))
+    return Occupancy(states, model.for_user(actions), weights, times if model.horizon else None)
 
 
 def _total(
@@ -68,21 +87,17 @@ def _total(
     path = ShortestPath(
         table, limits, model.payoff, lambda m: name_states(model, space.states()[m])
     )
-    values = occupancy = None
+    values = None
     if algorithm.dual is not None:
         from lpadp.exact.linear import shortest_path_program
 
         program = shortest_path_program(path.table)
-        values, weights = program.solve(algorithm.dual, limits.budget)
-        values, options = np.append(0.0, values), path.origins[program.options]
-        occupancy = _occupancy(model, space, table, options, weights / space.count)
+        values = np.append(0.0, program.solve(algorithm.dual, limits.budget))
     elif initial is not None:
         values = np.zeros(path.table.count)
         values[path.groups] = initial(space)
         values[0] = 0.0
-    answer = path.lifted(solve_shortest_path(path.table, values, algorithm.step(), limits))
-    answer.occupancy = occupancy
-    return answer
+    return path.lifted(solve_shortest_path(path.table, values, algorithm.step(), limits))
 
 
 def _endless(
@@ -93,10 +108,11 @@ def _endless(
     initial: Initial | None,
     limits: Limits,
 ) -> Answer:
+    @functools.cache
     def table() -> Table:
         return problem if isinstance(problem, Table) else tabulate(model, space, limits.budget)
 
-    average, occupancy = model.criterion.kind == "average", None
+    average = model.criterion.kind == "average"
     values = np.zeros(space.count) if initial is None else initial(space)
     if algorithm.dual is not None:
         from lpadp.exact.linear import average_program, discounted_program
@@ -104,58 +120,80 @@ def _endless(
         program = (
             average_program(table()) if average else discounted_program(table(), model.discount)
         )
-        values, weights = program.solve(algorithm.dual, limits.budget)
-        values, weights = values[: space.count], weights / program.relevance.sum()
-        occupancy = _occupancy(model, space, table(), program.options, weights)
+        values = program.solve(algorithm.dual, limits.budget)[: space.count]
     if average:
         answer = solve_average(problem, values, algorithm.step(), limits, table)
         answer.values -= answer.values[space.number(model.start)]
     else:
-        answer = solve_discounted(problem, model.discount, values, algorithm.step(), limits)
+        answer = solve_discounted(problem, model.discount, values, algorithm.step(), limits, table)
     require_finite(answer.values)
     if answer.gains is not None:
         require_finite(answer.gains)
-    answer.occupancy = occupancy
     return answer
+
+
+def _first_errors(model: Model, tables: Callable[[int], Table], answer: Answer) -> FloatArray:
+    """Each state's rounding at time 0, from an induction that always rounds down."""
+    assert model.horizon
+    lowest = answer.values[len(answer.values) - tables(model.horizon - 1).width :]
+    for t in reversed(range(model.horizon)):
+        table = tables(t)
+        costs = table.costs * (1 - 2 * ROUNDING * np.sign(table.costs))
+        later, lowest = lowest - 2 * ROUNDING * np.abs(lowest), np.zeros(table.count)
+        lowered = Table(table.rows, table.starts, costs, width=table.width)
+        lowered.backup(later, lowest.copy(), model.discount, lowest, table.no_choices())
+    return np.abs(answer.values[: len(lowest)] - lowest)
 
 
 def _over_horizon(
     model: Model, spaces: list[Space], algorithm: Algorithm, limits: Limits
 ) -> Answer:
-    budget, repeats = limits.budget, spaces[0] is spaces[-1]
+    budget, repeats, horizon = limits.budget, spaces[0] is spaces[-1], len(spaces) - 1
 
-    @functools.lru_cache(1)
-    def built(t: int) -> Problem:
-        if repeats and algorithm.dual is None:
+    @functools.lru_cache(1 if algorithm.dual is None else None)
+    def built(t: int, is_listed: bool) -> Problem:
+        if repeats and not is_listed:
             return problem_of(model, spaces[t], budget, t)
         return tabulate(model, spaces[t], budget, t=t, targets=spaces[t + 1])
 
-    def stage(t: int) -> Problem:
-        return built(0 if repeats and not model.varies_with_time else t)
+    def stage(t: int, is_listed: bool = False) -> Problem:
+        return built(0 if repeats and not model.varies_with_time else t, is_listed)
+
+    def table(t: int) -> Table:
+        return cast(Table, stage(t, True))
+
+    def is_rough(answer: Answer) -> bool:
+        """Whether the one error for all states is too large for some."""
+        if answer.error is None:
+            return False
+        values, needed = np.abs(answer.values[: spaces[0].count]), 2 * answer.error / limits.tol
+        return needed > values.min() and needed > typical_step(stage(0), lambda: table(0))
 
     if algorithm.dual is None:
-        return induct(model, spaces, stage, budget)
-    from lpadp.exact.linear import horizon_program
-    from lpadp.lp.highs import require_room
+        answer = induct(model, spaces, stage, budget)
+        is_final = isinstance(stage(0), Table) if is_rough(answer) else True
+    else:
+        from lpadp.exact.linear import horizon_program
+        from lpadp.lp.highs import require_room
 
-    count = sum(space.count for space in spaces[:-1])
-    require_room(2 * count, 2 * count)  # The least that it can be, known before any table.
-    tables = [table for t in range(len(spaces) - 1) if isinstance(table := stage(t), Table)]
-    final = model.sign * model.terminal(spaces[-1].states())
-    program = horizon_program(tables, model.discount, final)
-    values, weights = program.solve(algorithm.dual, budget)
-    answer = induct(model, spaces, tables.__getitem__, budget, np.concatenate([values, final]))
-    size = max(np.abs(values[: spaces[0].count]).max(), 1)
-    if answer.error is None or 2 * answer.error > limits.tol * size:
+        count = sum(space.count for space in spaces[:-1])
+        require_room(2 * count, 2 * count)  # The least that it can be, known before any table.
+        final = model.sign * model.terminal(spaces[-1].states())
+        program = horizon_program(list(map(table, range(horizon))), model.discount, final)
+        values = np.concatenate([program.solve(algorithm.dual, budget), final])
+        answer = induct(model, spaces, table, budget, values)
+        if answer.error is not None:
+            answer.error += ROUNDING * horizon * np.abs(values).max()
         # The LP leaves the values of states that are never visited undecided.
-        answer = induct(model, spaces, tables.__getitem__, budget)
-    cuts = np.cumsum([np.count_nonzero(table.costs < np.inf) for table in tables])[:-1]
-    pieces = np.split(program.options, cuts), np.split(weights / spaces[0].count, cuts)
-    each = [_occupancy(model, *given) for given in zip(spaces, tables, *pieces, strict=False)]
-    times = np.repeat(np.arange(len(each)), [len(one.weights) for one in each])
-    fields = ((one.states, one.actions, one.weights) for one in each)
-    states, actions, weights = map(np.concatenate, zip(*fields, strict=True))
-    answer.occupancy = Occupancy(states, actions, weights, times)
+        is_final = answer.error is not None and not is_rough(answer)
+    # A box is swept by differences of values, in which a huge one takes the others' digits.
+    if not is_final:
+        answer = induct(model, spaces, table, budget)
+    if is_rough(answer) and not budget.spent:
+        answer.errors = _first_errors(model, table, answer)
+    if algorithm.dual is not None:
+        tables = list(map(table, range(horizon)))
+        answer.occupancy = _occupancy(model, spaces, tables, answer.actions)
     return answer
 
 
@@ -206,15 +244,19 @@ def solve_finite(
     if kind == "finite":
         answer = _over_horizon(model, spaces, algorithm, limits)
         name = "backward induction" if algorithm.dual is None else name
-    elif kind == "total":
-        answer = _total(model, space, tabulate(model, space, budget), algorithm, initial, limits)
     else:
-        problem = (tabulate if algorithm.stores_matrix else problem_of)(model, space, budget)
-        answer = _endless(model, space, problem, algorithm, initial, limits)
+        is_listed = kind == "total" or algorithm.stores_matrix
+        problem = (tabulate if is_listed else problem_of)(model, space, budget)
+        solve = _total if kind == "total" else _endless
+        answer = solve(model, space, cast(Table, problem), algorithm, initial, limits)
+        if algorithm.dual is not None:
+            with contextlib.suppress(SolveError):  # The solution stands without it.
+                answer.occupancy = _occupancy(model, spaces, [cast(Table, problem)], answer.actions)
 
     start, sign, error, gains = space.number(model.start), model.sign, answer.error, answer.gains
-    figure = answer.at(start)
-    differ = gains is not None and len(gains) > 1 and np.ptp(gains) > 2 * (error or 0)
+    figure, least = answer.at(start), answer.least_at(start)
+    errors = answer.errors if answer.errors is not None else 0.0
+    differ = gains is not None and (gains - errors).max() > (gains + errors).min()
     if sign < 0:
         np.subtract(0.0, answer.values, out=answer.values)
     schedule = Schedule(spaces)
@@ -232,7 +274,7 @@ def solve_finite(
         history=budget.trace("Bellman residual", is_error=True),
         gain=sign * float(figure) if kind == "average" and answer.status == "solved" else None,
         gains=sign * gains if gains is not None and differ else None,
-        bound=None if error is None else sign * float(figure - error),
+        bound=None if least is None else sign * least,
         error_bound=None if error is None else float(error),
         occupancy=None if differ else answer.occupancy,
     )

@@ -1,60 +1,89 @@
 """Discounted and average cost: what a residual proves under each."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from lpadp.exact.iteration import Answer, Goal, Iterate, Limits, Step, converge, status_of
+from lpadp.exact.iteration import ROUNDING, Answer, Goal, Iterate, Limits, Step, converge, status_of
 from lpadp.exact.narrow import is_narrow
 from lpadp.exact.problem import Problem, Sweep
 from lpadp.exact.table import Table
+from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.errors import TooLargeError
 
-_PATIENCE = 25
+_PATIENCE, _DISCOUNTED_PATIENCE = 25, 200
+_NEAR_ZERO = 0.01
+"""Only beside a value this much smaller than the largest is a typical cost worth finding."""
+
+Lister = Callable[[], Table]
 
 
-class _Unit:
-    """The least size that a tolerance is relative to: 1, or less if the first backup is tiny.
+def _listed(table: Lister) -> Table | None:
+    try:
+        return table()
+    except TooLargeError:
+        return None
 
-    So a model in small units is solved as well as the same model in large ones.
-    """
 
-    size = 0.0
-
-    def __call__(self, sweep: Sweep) -> float:
-        self.size = self.size or min(max(sweep.most, -sweep.least, sweep.high, -sweep.low), 1)
-        return self.size
+def typical_step(problem: Problem, table: Lister) -> float:
+    """A typical step's cost. Each state's least will do, unless most of those are 0."""
+    if isinstance(problem, Table):
+        return typical_cost(problem.costs)
+    zeros, costs = np.zeros(problem.count), np.empty(problem.count)
+    problem.backup(zeros, zeros, 0.0, costs, problem.no_choices())
+    if 2 * np.count_nonzero(costs) < len(costs) and (listed := _listed(table)):
+        costs = listed.costs
+    return typical_cost(costs)
 
 
 def solve_discounted(
-    problem: Problem, discount: float, values: FloatArray, step: Step, limits: Limits
+    problem: Problem, discount: float, values: FloatArray, step: Step, limits: Limits, table: Lister
 ) -> Answer:
     """With the residual in [low, high], the optimal values and the greedy policy's own both lie
-    in Tv + [low, high] · discount / (1 − discount) (MacQueen 1966)."""
-    horizon, unit = 1 / (1 - discount), _Unit()
+    in Tv + [low, high] · discount / (1 − discount) (MacQueen 1966).
+
+    That range is the same for all states, so it must suit the one whose value is nearest to 0.
+    """
+    horizon, unit = 1 / (1 - discount), functools.cache(lambda: typical_step(problem, table))
 
     def allowed(sweep: Sweep) -> float:
-        largest = max(sweep.most + horizon * sweep.low, -sweep.least - horizon * sweep.high)
-        return limits.tol * max(largest, unit(sweep)) / horizon
+        shift = horizon * (sweep.low + sweep.high) / 2
+        least, most = sweep.least + shift, sweep.most + shift
+        size = max(least, -most)
+        if size <= _NEAR_ZERO * max(most, -least):
+            size = max(size, unit())
+        return limits.tol / (1 + limits.tol) * size / horizon
 
     now = Iterate(problem, Goal(discount, allowed), values, limits.budget)
-    ending = converge(now, step, limits)
+    ending = converge(now, step, limits, _DISCOUNTED_PATIENCE)
     del step  # Its memory goes before the answer's comes.
     now.residual += (horizon - 1) * now.centre
     values += now.residual
     error = horizon * (discount * now.spread + now.noise) / 2
-    return Answer(values, now.actions(), status_of(ending), now.rounds, error)
+    if -error <= values.min() < 0 and isinstance(problem, Table) and problem.costs.min() >= 0:
+        np.maximum(values, 0, out=values)
+    answer = Answer(values, now.actions(), status_of(ending), now.rounds, error)
+    if ending != "stalled" or (listed := _listed(table)) is None:
+        return answer
+    from lpadp.exact.enclosure import polish
+
+    return polish(listed, discount, listed.options_of(answer.actions), limits, answer)
 
 
 def solve_average(
-    problem: Problem, values: FloatArray, step: Step, limits: Limits, table: Callable[[], Table]
+    problem: Problem, values: FloatArray, step: Step, limits: Limits, table: Lister
 ) -> Answer:
     """Every state's optimal gain, and the greedy policy's, lies within the residual's range
     (Odoni 1969). If that range will not close, the gains may differ, which takes `table`."""
-    unit = _Unit()
+    unit = functools.cache(lambda: typical_step(problem, table))
 
     def allowed(sweep: Sweep) -> float:
-        return limits.tol * max(sweep.low, -sweep.high, unit(sweep))
+        size = max(sweep.low, -sweep.high)
+        if limits.tol * size <= 100 * ROUNDING * max(sweep.most, -sweep.least):
+            size = max(size, unit())
+        return limits.tol * size
 
     def is_hopeless() -> bool:
         from lpadp.exact.multichain import least_spread
@@ -70,10 +99,8 @@ def solve_average(
     error = (now.spread + now.noise) / 2
     gains = np.array([now.centre])
     answer = Answer(values, now.actions(), status_of(ending), now.rounds, error, gains)
-    if ending != "stalled":
+    if ending != "stalled" or (listed := _listed(table)) is None:
         return answer
     from lpadp.exact.multichain import solve_multichain
 
-    listed = table()
-    options = listed.least(listed.costs + listed.matrix @ values)
-    return solve_multichain(listed, options, limits, answer)
+    return solve_multichain(listed, limits, answer)

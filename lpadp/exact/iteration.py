@@ -17,6 +17,8 @@ ROUNDING = 8 * float(np.finfo(np.float64).eps)
 """The relative error that is allowed for in one backup."""
 _REPORT_SECONDS = 0.25
 _DOUBTFUL = 20, 60, 180
+_CRAWL = 3000
+"""Rounds in which a spread should halve, and one more for every ten states."""
 
 Ending = Literal["solved", "time_limit", "iteration_limit", "interrupted", "stalled"]
 
@@ -104,6 +106,16 @@ class Answer:
     gains: FloatArray | None = None
     """One for each state, or one for all."""
     occupancy: Occupancy | None = None
+    errors: FloatArray | None = None
+    """Each state's own bound, where they differ. `error` is the largest."""
+
+    def prove(self, errors: FloatArray | None) -> None:
+        self.errors, self.error = errors, None if errors is None else float(errors.max())
+
+    def least_at(self, state: int) -> float | None:
+        """A proved lower bound on the state's optimal value or gain."""
+        error = self.error if self.errors is None else self.errors[state]
+        return None if error is None else float(self.at(state) - error)
 
     def at(self, state: int) -> float:
         """The state's value or, under average cost, its gain."""
@@ -120,10 +132,11 @@ def converge(
     is_hopeless: Callable[[], bool] = lambda: False,
 ) -> Ending:
     """Step until the goal is met. It has stalled once rounding hides all progress, or after
-    `patience` rounds that neither lower the spread nor change the policy, or if it
-    `is_hopeless`, which is asked now and then while the spread does not fall."""
+    `patience` rounds that neither lower the spread nor change the policy, or if it crawls, or if
+    it `is_hopeless`, which is asked now and then while the spread does not fall."""
     budget = limits.budget
     lowest, waited, report_at = math.inf, 0.0, _REPORT_SECONDS
+    to_halve, halve_by = math.inf, 0
     try:
         while True:
             now.back_up()
@@ -134,8 +147,17 @@ def converge(
                 lowest, waited, now.idle = now.spread, 0.0, 0
             else:
                 waited, now.idle = waited + (0.05 if now.sweep.changed else 1), now.idle + 1
-            blurred = now.spread <= now.noise * min(now.idle, 1000) / 4
-            if blurred or waited > patience or (now.idle in _DOUBTFUL and is_hopeless()):
+            if now.spread < to_halve / 2:
+                to_halve, halve_by = now.spread, now.rounds + _CRAWL + now.problem.count // 10
+            blurred = now.spread <= now.noise * max(
+                min(now.idle, 1000) / 4, now.noise > now.allowed
+            )
+            if (
+                blurred
+                or now.rounds > halve_by
+                or waited > patience
+                or (now.idle in _DOUBTFUL and is_hopeless())
+            ):
                 return "stalled"
             if now.rounds >= limits.rounds:
                 return "iteration_limit"

@@ -4,19 +4,24 @@ The primal is: maximise relevance · v subject to matrix @ v ≤ costs, with a r
 Its dual is: minimise costs · x subject to x @ matrix = relevance and x ≥ 0, over occupancies x.
 """
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
 from lpadp.exact.table import Table
+from lpadp.exact.tolerance import typical_cost
 from lpadp.lp import LinearProgram
 from lpadp.lp.highs import require_room
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import SolveError
+
+_LARGEST = 1e5
+"""In typical costs."""
 
 
 @dataclass(frozen=True)
@@ -24,30 +29,34 @@ class BellmanProgram:
     matrix: csr_array
     costs: FloatArray
     relevance: FloatArray
-    options: IntArray
-    """The option behind each row."""
 
-    def primal(self, scale: float = 1.0) -> LinearProgram:
+    def primal(self) -> LinearProgram:
         program = LinearProgram(self.relevance, maximise=True)
-        program.add_rows(self.matrix, upper=self.costs / scale)
+        program.add_rows(self.matrix, upper=self.costs)
         return program
 
-    def dual(self, scale: float = 1.0) -> LinearProgram:
-        program = LinearProgram(self.costs / scale, lower=0.0)
+    def dual(self) -> LinearProgram:
+        program = LinearProgram(self.costs, lower=0.0)
         program.add_rows(csr_array(self.matrix.T), self.relevance, self.relevance)
         return program
 
-    def solve(self, dual: bool, budget: Budget) -> tuple[FloatArray, FloatArray]:
-        """The values, and each row's occupancy."""
+    def solve(self, dual: bool, budget: Budget) -> FloatArray:
+        """Values to start from. They are 0 if HiGHS's tolerances cannot resolve the problem."""
         if not len(self.relevance):
-            return np.zeros(0), np.zeros(0)
-        scale = float(np.abs(self.costs).max()) or 1.0
-        outcome = (self.dual if dual else self.primal)(scale).solve(budget.remaining)
-        if outcome.status != "optimal":
-            raise SolveError(f"the linear program ended with the status {outcome.status}")
-        if dual:
-            return scale * outcome.row_duals, outcome.values
-        return scale * outcome.values, outcome.row_duals
+            return np.zeros(0)
+        # Scaled to a huge penalty, the other costs would vanish. Cut down, it still deters.
+        most = _LARGEST * typical_cost(self.costs)
+        costs = np.clip(self.costs, -most, most)
+        scale = float(np.abs(costs).max()) or 1.0
+        scaled = replace(self, costs=costs / scale)
+        program = scaled.dual() if dual else scaled.primal()
+        with contextlib.suppress(SolveError):
+            outcome = program.solve(budget.remaining)
+            if outcome.status == "optimal":
+                return scale * (outcome.row_duals if dual else outcome.values)
+        if budget.spent:
+            raise SolveError("the linear program ended with the status time_limit")
+        return np.zeros(len(self.relevance))
 
 
 def _require_room(tables: Sequence[Table]) -> None:
@@ -69,14 +78,14 @@ def discounted_program(table: Table, discount: float) -> BellmanProgram:
     _require_room([table])
     options, own, ahead = _parts(table)
     matrix = csr_array(own - discount * ahead)
-    return BellmanProgram(matrix, table.costs[options], np.ones(table.count), options)
+    return BellmanProgram(matrix, table.costs[options], np.ones(table.count))
 
 
 def shortest_path_program(table: Table) -> BellmanProgram:
     """For a table whose state 0, with option 0 alone, is the end. It gets no column."""
     whole = discounted_program(table, 1.0)
     matrix = csr_array(whole.matrix[1:, 1:])
-    return BellmanProgram(matrix, whole.costs[1:], whole.relevance[1:], whole.options[1:])
+    return BellmanProgram(matrix, whole.costs[1:], whole.relevance[1:])
 
 
 def average_program(table: Table) -> BellmanProgram:
@@ -84,7 +93,7 @@ def average_program(table: Table) -> BellmanProgram:
     whole = discounted_program(table, 1.0)
     gain = csr_array(np.ones((len(whole.costs), 1)))
     matrix = csr_array(scipy.sparse.hstack([whole.matrix, gain], format="csr"))
-    return BellmanProgram(matrix, whole.costs, np.append(0 * whole.relevance, 1), whole.options)
+    return BellmanProgram(matrix, whole.costs, np.append(0 * whole.relevance, 1))
 
 
 def horizon_program(stages: Sequence[Table], discount: float, final: FloatArray) -> BellmanProgram:
@@ -98,4 +107,4 @@ def horizon_program(stages: Sequence[Table], discount: float, final: FloatArray)
     later = csr_array(scipy.sparse.block_diag([nothing, *ahead], format="csr"))[:, : now.shape[1]]
     relevance = (np.arange(now.shape[1]) < stages[0].count).astype(float)
     matrix = csr_array(now - discount * later)
-    return BellmanProgram(matrix, np.concatenate(costs), relevance, np.concatenate(options))
+    return BellmanProgram(matrix, np.concatenate(costs), relevance)

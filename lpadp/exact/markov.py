@@ -1,16 +1,19 @@
 """The values and visits of one Markov chain, to the limit of rounding."""
 
+import contextlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csgraph, csr_array
 
+from lpadp.exact.elimination import MOST_WORK, Elimination, cheap_order, decimals, with_digits
 from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.krylov import ChainSolver
 from lpadp.exact.problem import Successors
+from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, record, signed
@@ -21,9 +24,14 @@ from lpadp.mdp.rows import sparse_rows
 _FACTORED_STATES = 600
 """Past this, a sparse LU factor can fill in so much that it is only the last resort."""
 _EXACT, _ACCEPTED = 2e-15, 1e-11
-"""Residuals, relative to the largest term of the equations."""
+"""Residuals, relative to the terms of their own equations."""
 _ACCEPTED_IF_SINGULAR = 1e-9
-"""Such equations are only as consistent as the stationary shares that they were made from."""
+_RANGE = 1e4
+"""Up to this many typical costs, a solution is as accurate as its largest figure."""
+_SLOW, _HOPELESS = 1e7, 1e12
+"""Moves until a chain leaves. Rounding grows by this much, unless nothing is subtracted."""
+_DIGITS = 38
+_RARE_ANCHOR = 100
 
 Inverse = Callable[[FloatArray], FloatArray | None]
 
@@ -45,17 +53,32 @@ class _Explicit(NamedTuple):
         return float(self.diagonals[state])
 
 
+class OutOfTime(SolveError):
+    pass
+
+
+class TooSlow(SolveError):
+    def __init__(self) -> None:
+        super().__init__("the policy's chain mixes too slowly to be evaluated in floating point")
+
+
+def check_time(budget: Budget) -> None:
+    if budget.spent:
+        raise OutOfTime("time ran out while evaluating a policy")
+
+
 class System:
     """The equations (I − Q) x = b and x (I − Q) = b, for moves Q and chances of leaving.
 
     The diagonal is summed from the rest, since 1 − Q[i, i] would lose the digits of rare moves.
-    Where nothing leaves, the equations must be consistent, and any solution is returned.
+    Where nothing leaves, the equations must be consistent, and `refined` gives any solution.
     """
 
     def __init__(self, moves: csr_array, leaving: FloatArray, budget: Budget) -> None:
-        self._moves = csr_array(moves - scipy.sparse.diags_array(moves.diagonal()))
+        self.moves = csr_array(moves - scipy.sparse.diags_array(moves.diagonal()))
         self._leaving, self._budget = leaving, budget
-        self._diagonal: FloatArray = leaving + self._moves.sum(axis=1)
+        self._diagonal: FloatArray = leaving + self.moves.sum(axis=1)
+        self._inverses: dict[tuple[str, bool], Inverse] = {}
 
     def _padding(self, share: float) -> FloatArray:
         """A little more leaving, which makes a singular matrix regular."""
@@ -65,19 +88,44 @@ class System:
         from scipy.sparse.linalg import splu
 
         diagonal = scipy.sparse.diags_array(self._diagonal + self._padding(1e-14))
-        factors: Record = aside(lambda: splu(scipy.sparse.csc_array(diagonal - self._moves)))
+        matrix = scipy.sparse.csc_array(diagonal - self.moves)
+        try:  # Pivots off the diagonal would mix the equations of large figures into the others.
+            factors: Record = aside(lambda: splu(matrix, diag_pivot_thresh=0))
+        except RuntimeError:
+            raise TooSlow from None
         return lambda residual: factors.solve(residual, "T" if transposed else "N")
 
     def _by_krylov(self, transposed: bool) -> Inverse:
-        rounded = self._moves.astype(np.float32)
+        rounded = self.moves.astype(np.float32)
         count = len(self._diagonal)
         diagonal = self._leaving + rounded @ np.ones(count) + self._padding(1e-9)
         chain = _Explicit(sparse_rows(csr_array(rounded.T) if transposed else rounded), diagonal)
         solver = ChainSolver(count, relative=False)
         solver.load(lambda: chain, 1.0)
-        return lambda residual: solver.solve(residual, 1e-5, 500, self._budget)
+        budget = self._budget
+        return lambda residual: solver.solve(residual, 1e-5, 500, budget)
 
-    @quiet_overflow
+    @cached_property
+    def _elimination(self) -> Elimination | None:
+        """For a chain so slow that a small residual proves little."""
+        if (self._diagonal <= _SLOW * self._leaving).all():
+            return None
+        try:
+            moves = np.abs(self.refined(self._diagonal, accuracy=0.01 / _SLOW)).max()
+            if moves > _SLOW:
+                moves = np.abs(self.refined(self._diagonal)).max()
+        except TooSlow:
+            moves = np.inf
+        if moves <= _SLOW:
+            return None
+        check = partial(check_time, self._budget)
+        if (order := cheap_order(self.moves, MOST_WORK, check)) is not None:
+            with with_digits(_DIGITS):
+                return Elimination(self.moves, decimals(self._leaving), order, check)
+        if moves > _HOPELESS:
+            raise TooSlow
+        return None
+
     def solve(
         self,
         given: FloatArray,
@@ -85,45 +133,88 @@ class System:
         guess: FloatArray | None = None,
         accuracy: float = _EXACT,
     ) -> FloatArray:
-        """In units near the largest given figure, so that only the solution can overflow."""
-        _, power = np.frexp(np.abs(require_finite(given)).max(initial=0))
-        start = None if guess is None else np.ldexp(guess, -power)
-        x = self._refine(np.ldexp(given, -power), transposed, start, accuracy)
-        return require_finite(np.ldexp(x, power))
+        """Each figure is accurate beside its own size, or a typical given one where that is more.
+
+        A transposed solution is accurate beside its largest figure.
+        """
+        floor = np.inf if transposed else _RANGE * typical_cost(given)
+        return require_finite(self.unchecked(given, transposed, guess, accuracy, floor))
+
+    def unchecked(
+        self,
+        given: FloatArray,
+        transposed: bool,
+        guess: FloatArray | None,
+        accuracy: float,
+        floor: float,
+    ) -> FloatArray:
+        """A solution that may have overflowed."""
+        if not require_finite(given).any():
+            return np.zeros(len(given))
+        if accuracy > _EXACT or self._elimination is None:
+            return self.refined(given, transposed, guess, accuracy, floor)
+        with with_digits(_DIGITS):
+            return self._elimination.solve(decimals(given), transposed).astype(np.float64)
+
+    @quiet_overflow
+    def refined(
+        self,
+        given: FloatArray,
+        transposed: bool = False,
+        guess: FloatArray | None = None,
+        accuracy: float = _EXACT,
+        floor: float = np.inf,
+    ) -> FloatArray:
+        """A solution with small residuals, in which figures below `floor` count as that large.
+
+        It works in units near the largest given figure, so that only the solution can overflow.
+        """
+        _, power = np.frexp(np.abs(given).max(initial=0))
+        start = np.zeros(len(given)) if guess is None else np.ldexp(guess, -power)
+        floor = float(np.ldexp(floor, -power))
+        x = self._refine(np.ldexp(given, -power), transposed, start, accuracy, floor)
+        return np.asarray(np.ldexp(x, power))
 
     def _refine(
-        self, given: FloatArray, transposed: bool, guess: FloatArray | None, accuracy: float
+        self, given: FloatArray, transposed: bool, x: FloatArray, accuracy: float, floor: float
     ) -> FloatArray:
         """Refine a solution with one approximate inverse and, if that stalls, with the next."""
-        moves = self._moves.T if transposed else self._moves
+        moves, is_singular = self.moves.T if transposed else self.moves, not self._leaving.any()
+        accepted = max(accuracy, _ACCEPTED_IF_SINGULAR if is_singular else _ACCEPTED)
 
-        def misfit(x: FloatArray) -> tuple[FloatArray, float]:
-            own = self._diagonal * x
-            residual = given + moves @ x - own
-            size = max(np.abs(own).max(initial=0), np.abs(given).max(initial=0), 1e-300)
-            return residual, np.abs(residual).max(initial=0) / size
+        def misfit(x: FloatArray) -> tuple[FloatArray, FloatArray]:
+            """Each residual, and its share of the terms of its equation."""
+            residual, sizes = given + moves @ x - self._diagonal * x, np.abs(x)
+            if is_singular:
+                terms = (self._diagonal * sizes).max(initial=0)
+            else:
+                own = self._diagonal * np.maximum(sizes, min(floor, sizes.max()))
+                terms = np.maximum(np.maximum(own, moves @ sizes), np.abs(given))
+            return residual, np.abs(residual) / np.maximum(terms, 1e-300)
 
-        x = np.zeros(len(given)) if guess is None else guess
-        residual, error = misfit(x)
-        methods = [self._by_krylov] * (len(x) > _FACTORED_STATES) + [self._by_factors]
-        for method in methods:
-            inverse, setbacks = method(transposed) if error > accuracy else None, 0
-            while inverse and error > accuracy and setbacks < (1 if error < _ACCEPTED else 4):
-                if self._budget.spent:
-                    raise OutOfTime("time ran out while evaluating a policy")
-                if (correction := inverse(residual)) is None:
-                    residual = misfit(x)[0]
+        residual, errors = misfit(x)
+        for method in [self._by_krylov] * (len(x) > _FACTORED_STATES) + [self._by_factors]:
+            goal, setbacks, before = accuracy, 0, np.inf
+            while errors.max(initial=0) > goal and setbacks < 4:
+                check_time(self._budget)
+                # The rounding in the equations of large figures would drown the others' residuals.
+                wanted = residual * (is_singular | (errors > goal / 2))
+                largest = np.abs(wanted).argmax()
+                if (size := abs(wanted[largest])) > before / 2:
+                    if errors[largest] <= accepted and goal < accepted:
+                        goal, before = min(max(10 * goal, 2 * errors[largest]), accepted), np.inf
+                        continue
+                    setbacks += 1
+                if (key := (method.__name__, transposed)) not in self._inverses:
+                    self._inverses[key] = method(transposed)
+                correction = self._inverses[key](wanted)
+                if correction is None or not np.abs(correction).max() < 1e300:
                     break
-                x, before = x + correction, error
-                residual, error = misfit(x)
-                setbacks += not error < before / 2
-            if error <= max(accuracy, _ACCEPTED if self._leaving.any() else _ACCEPTED_IF_SINGULAR):
+                x, before = x + correction, size
+                residual, errors = misfit(x)
+            if errors.max(initial=0) <= accepted:
                 return x
-        raise SolveError("the policy's chain mixes too slowly to be evaluated in floating point")
-
-
-class OutOfTime(SolveError):
-    pass
+        raise TooSlow
 
 
 def reaching(moves: csr_array, targets: BoolArray) -> BoolArray:
@@ -156,22 +247,67 @@ class Chain:
         self.recurrent: BoolArray = closed[labels]
         self.classes: IntArray = (np.cumsum(closed) - 1)[labels[self.recurrent]]
         """The class of each recurrent state."""
-        self._inside = within(moves, self.recurrent, budget)
-        self.transient = within(moves, ~self.recurrent, budget)
+
+    @cached_property
+    def transient(self) -> System:
+        return within(self.moves, ~self.recurrent, self._budget)
 
     def _class_sums(self, figures: FloatArray) -> FloatArray:
         return np.bincount(self.classes, figures)[self.classes].astype(np.float64)
 
-    def stationary_within(self, accuracy: float = _EXACT) -> FloatArray:
-        """For each recurrent state, its share of the steps in its class."""
-        shares = 1 / self._class_sums(np.ones(len(self.classes)))
-        shares = self._inside.solve(np.zeros(len(shares)), True, shares, accuracy)
-        shares = np.maximum(shares / self._class_sums(shares), 0)
-        return shares / self._class_sums(shares)
+    @np.errstate(divide="ignore", invalid="ignore")
+    def _normalised(self, weights: FloatArray) -> FloatArray:
+        weights = np.maximum(weights / self._class_sums(weights), 0)
+        return weights / self._class_sums(weights)
+
+    def _balanced(self, accuracy: float) -> FloatArray:
+        """Shares whose flows balance. In a slow chain they can still be far from the true ones."""
+        shares = self._normalised(np.ones(len(self.classes)))
+        inside = within(self.moves, self.recurrent, self._budget)
+        with contextlib.suppress(TooSlow):
+            found = self._normalised(inside.refined(0 * shares, True, shares, accuracy))
+            return found if np.isfinite(found).all() else shares
+        return shares
+
+    def _largest(self, weights: FloatArray) -> IntArray:
+        """The state with the largest weight in each class."""
+        order = np.lexsort((-weights, self.classes))
+        firsts = order[np.flatnonzero(np.diff(self.classes[order], prepend=-1))]
+        return np.flatnonzero(self.recurrent)[firsts]
 
     @cached_property
-    def _shares(self) -> FloatArray:
-        return self.stationary_within()
+    def _guess(self) -> FloatArray:
+        return self._balanced(_EXACT)
+
+    @cached_property
+    def anchors(self) -> IntArray:
+        """A state of each class that is often visited, so that cycles from it are short."""
+        return self._largest(self._guess)
+
+    def _without_anchors(self) -> BoolArray:
+        others = self.recurrent.copy()
+        others[self.anchors] = False
+        return others
+
+    @cached_property
+    def _cycles(self) -> System:
+        return within(self.moves, self._without_anchors(), self._budget)
+
+    def _shares(self, floor: float = np.inf) -> FloatArray:
+        """For each recurrent state, its share of the steps in its class, from visits per cycle."""
+        while True:
+            others, visits = self._without_anchors(), np.zeros(len(self.recurrent))
+            visits[self.recurrent] = self._guess
+            visits[self.recurrent] /= np.maximum(visits[self.anchors], 1e-300)[self.classes]
+            given = (self.recurrent & ~others) @ self.moves
+            found = self._cycles.unchecked(given[others], True, visits[others], _EXACT, floor)
+            visits[others], visits[self.anchors] = found, 1.0
+            if visits.max() <= _RARE_ANCHOR:
+                self._guess = self._normalised(visits[self.recurrent])
+                return self._guess
+            self.anchors = self._largest(visits[self.recurrent])
+            self._guess = (self.recurrent & ~self._without_anchors())[self.recurrent].astype(float)
+            del self._cycles
 
     def _extended(self, recurrent: FloatArray, costs: FloatArray | float = 0.0) -> FloatArray:
         """The solution of x = costs + P x that has these figures on the recurrent states."""
@@ -181,28 +317,35 @@ class Chain:
         return x
 
     def gains(self, costs: FloatArray) -> FloatArray:
-        gains = self._class_sums(self._shares * costs[self.recurrent])
+        """A state of huge cost needs its share accurately, however small that is."""
+        own = costs[self.recurrent]
+        shares = self._shares(_RANGE * typical_cost(own) / (np.abs(own).max() or 1.0))
+        gains = self._class_sums(shares * own)
         return np.full(len(costs), gains[0]) if np.ptp(gains) == 0 else self._extended(gains)
 
     def bias(self, costs: FloatArray, gains: FloatArray) -> FloatArray:
         """The solution of g + h = c + P h whose long-run mean is 0 from every state."""
-        excess = (costs - gains)[self.recurrent]
-        bias = self._inside.solve(excess - self._class_sums(self._shares * excess))
-        return self._extended(bias - self._class_sums(self._shares * bias), costs - gains)
+        shares, others, bias = self._shares(), self._without_anchors(), np.zeros(len(costs))
+        bias[others] = self._cycles.solve((costs - gains)[others])
+        bias = bias[self.recurrent]
+        return self._extended(bias - self._class_sums(shares * bias), costs - gains)
 
-    def visits(self, start: int) -> FloatArray:
-        """The expected visits to each transient state, and 0 for the recurrent ones."""
+    def _first(self, start: int | FloatArray) -> FloatArray:
+        if isinstance(start, np.ndarray):
+            return start
+        return (np.arange(len(self.recurrent)) == start).astype(np.float64)
+
+    def visits(self, start: int | FloatArray) -> FloatArray:
+        """From a state or a distribution: the visits to each transient state, and 0 for others."""
         visits = np.zeros(len(self.recurrent))
-        visits[start] = not self.recurrent[start]
-        visits[~self.recurrent] = self.transient.solve(visits[~self.recurrent], transposed=True)
+        visits[~self.recurrent] = self.transient.solve(self._first(start)[~self.recurrent], True)
         return np.maximum(visits, 0)
 
-    def stationary(self, start: int, accuracy: float = _EXACT) -> FloatArray:
+    def stationary(self, start: int | FloatArray, accuracy: float = _EXACT) -> FloatArray:
         """The long-run share of the steps in each state."""
-        shares = self._shares if accuracy == _EXACT else self.stationary_within(accuracy)
+        shares = self._shares() if accuracy == _EXACT else self._balanced(accuracy)
         if self.classes.max() > 0:
-            arrivals = self.visits(start) @ self.moves
-            arrivals[start] += 1
+            arrivals = self.visits(start) @ self.moves + self._first(start)
             shares = shares * self._class_sums(arrivals[self.recurrent])
         distribution = np.zeros(len(self.recurrent))
         distribution[self.recurrent] = shares / shares.sum()

@@ -1,21 +1,35 @@
-"""Howard's policy iteration for average cost, where the gain may differ between states."""
+"""Average cost where one residual proves too little, as where the gain differs between states.
+
+Every run ends up in an end component: a set of states that a policy can keep to, and in which all
+can meet. Each has one best gain of its own. Which to end in is then a problem of total cost, whose
+graph shows an escape to a better component however rare it is (de Alfaro 1997).
+"""
+
+import contextlib
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csgraph, csr_array
 
 from lpadp.exact import markov
+from lpadp.exact.enclosure import Effort, Enclosure, Equations, GainEquations, enclose
+from lpadp.exact.graph import Graph
 from lpadp.exact.iteration import Answer, Limits
+from lpadp.exact.merging import STOP, merged, unmerged
 from lpadp.exact.table import Table
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.exact.tolerance import typical_cost
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 
 _TIE = 1e-12
 """Relative differences below this are rounding. The current choice wins a tie, or it may cycle."""
 
 
-def _improved(table: Table, options: IntArray, scores: FloatArray, tie: float) -> IntArray:
-    best = table.least(scores)
-    return np.where(scores[best] < scores[options] - tie, best, options)
+def _all_moves(table: Table) -> csr_array:
+    matrix = table.matrix
+    by_state = matrix.data, matrix.indices, matrix.indptr[table.starts]
+    moves = csr_array(by_state, (table.count, table.count), copy=True)
+    moves.sum_duplicates()
+    return moves
 
 
 def least_spread(table: Table, residual: FloatArray) -> float:
@@ -23,49 +37,97 @@ def least_spread(table: Table, residual: FloatArray) -> float:
 
     In a class that no action leaves, the gain lies within the range of the class's own residuals.
     """
-    matrix = table.matrix
-    by_state = matrix.data, matrix.indices, matrix.indptr[table.starts]
-    moves = csr_array(by_state, (table.count, table.count), copy=True)
-    moves.sum_duplicates()
-    chain = markov.Chain(moves, Budget(None))
+    chain = markov.Chain(_all_moves(table), Budget(None))
     order = np.argsort(chain.classes)
     firsts = np.flatnonzero(np.diff(chain.classes[order], prepend=-1))
     own = residual[chain.recurrent][order]
     return float(np.minimum.reduceat(own, firsts).max() - np.maximum.reduceat(own, firsts).min())
 
 
-def solve_multichain(table: Table, options: IntArray, limits: Limits, so_far: Answer) -> Answer:
-    """Lower the expected gain of the next state where possible, and else the bias.
+def component_gains(
+    table: Table, components: IntArray, staying: BoolArray, scores: FloatArray, effort: Effort
+) -> Enclosure | None:
+    """The best gain within each state's component, or 0 outside them. Low `scores` go first."""
+    inside = components >= 0
+    places = np.maximum(np.cumsum(inside) - 1, 0)
+    loops, origins = merged(table, np.flatnonzero(staying), places, np.zeros(0, np.int64))
+    equations = GainEquations(loops, np.unique(components[inside], return_inverse=True)[1], effort)
+    if (found := enclose(equations, loops.least(scores[origins]))) is None:
+        return None
+    errors = None if found.errors is None else found.errors[places] * inside
+    return Enclosure(origins[found.options][places], found.figures[places] * inside, errors)
 
-    Once no action lowers the gain, it is optimal to within the worst violation of
-    g + h ≤ c + P h among the actions that keep it (Puterman 1994, chapter 9).
-    """
-    matrix, owners = table.matrix, table.owners
-    unavailable = np.where(table.costs < np.inf, 0, np.inf)
-    answer, seen = so_far, set()
-    try:
-        while hash(options.tobytes()) not in seen and answer.rounds < limits.rounds:
-            seen.add(hash(options.tobytes()))
-            if limits.budget.spent:
-                raise markov.OutOfTime
-            chain, costs = markov.Chain(matrix[options], limits.budget), table.costs[options]
-            gains = chain.gains(costs)
-            bias, actions = chain.bias(costs, gains), table.option_actions(options)
-            answer = Answer(bias, actions, "iteration_limit", answer.rounds + 1, None, gains)
-            tie = _TIE * np.abs(costs).max()
-            drift = matrix @ gains - gains[owners] + unavailable
-            if not np.array_equal(better := _improved(table, options, drift, tie), options):
-                options = better
-                continue
-            excess = table.costs + matrix @ bias - (bias + gains)[owners]
-            excess[drift > drift[options][owners] + tie] = np.inf
-            answer.error = tie + max(-excess.min(), 0) + max(excess[options].max(), 0)
-            if answer.error <= limits.tol * max(np.abs(gains).min(), min(np.abs(costs).max(), 1)):
+
+def _least_reachable(table: Table, figures: FloatArray) -> FloatArray:
+    """For each state, the least figure of the states that it may lead to."""
+    count, (levels, ranks) = table.count, np.unique(figures, return_inverse=True)
+    back = _all_moves(table).T.tocoo()
+    sources, targets = np.append(back.row, np.full(count, count)), np.append(back.col, range(count))
+    lengths = np.append(np.ones(back.nnz), 1.0 + ranks * count)
+    edges = sources.astype(np.int32), targets.astype(np.int32)
+    distances = csgraph.dijkstra(csr_array((lengths, edges), (count + 1,) * 2), indices=count)
+    return np.asarray(levels[(distances[:count].astype(np.int64) - 1) // count])
+
+
+def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure | None:
+    available = table.costs < np.inf
+    components, staying = Graph(table).end_components(available)
+    own = component_gains(table, components, staying, scores, effort)
+    if own is None or own.errors is None:
+        return None
+    inside = components >= 0
+    keys = np.where(inside, components, table.count + np.arange(table.count))
+    _, members, groups = np.unique(keys, return_index=True, return_inverse=True)
+    members, groups = np.append(0, members), groups + 1
+    stopping = np.unique(np.append(groups[inside], 0))
+    choice, origins = merged(table, np.flatnonzero(available & ~staying), groups, stopping)
+    stops = (origins == STOP) & (choice.owners > 0)
+    choice.costs[:] = stops * own.figures[members[choice.owners]]
+    doubts = stops * own.errors[members[choice.owners]]
+    least = np.where(inside, own.figures - own.errors, np.inf)[members]
+    least[0] = np.inf
+    floor = _least_reachable(choice, least)
+    floor[0] = 0.0
+    first = choice.least(np.where(origins == STOP, -np.inf, scores[origins]))
+    found = enclose(Equations(choice, 1.0, effort), first, floor, doubts)
+    if found is None or found.errors is None:
+        return None
+    options = unmerged(table, origins[found.options], staying, own.options)
+    return Enclosure(options, found.figures[groups], found.errors[groups])
+
+
+def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -> None:
+    """Howard's policy iteration among the options that keep the gain (Puterman 1994, chapter 9)."""
+    assert best.errors is not None
+    matrix, owners, options, seen = table.matrix, table.owners, best.options, set()
+    highest = best.figures + best.errors + _TIE * (np.abs(best.figures) + effort.unit)
+    keeping = matrix @ (best.figures - best.errors) <= highest[owners]
+    while hash(options.tobytes()) not in seen and effort.rounds <= effort.limits.rounds:
+        chain, costs = markov.Chain(matrix[options], effort.limits.budget), table.costs[options]
+        gains = chain.gains(costs)
+        if seen and (gains > best.figures + effort.allowed(best.figures)).any():
+            return  # A rare loss passed for a tie.
+        bias = chain.bias(costs, gains)
+        answer.values, answer.actions = bias, table.option_actions(options)
+        answer.gains = best.figures
+        answer.prove(np.maximum(best.errors, (gains - best.figures) * bool(seen)))
+        seen.add(hash(options.tobytes()))
+        scores = table.costs + matrix @ bias
+        tie = _TIE * np.abs(table.costs) + matrix @ (_TIE * np.abs(bias))
+        better = table.least(np.where(keeping, scores + tie, np.inf))
+        improves = keeping[better] & ((scores + tie)[better] < (scores - tie)[options])
+        options = np.where(improves, better, options)
+        effort.rounds += bool(improves.any())
+
+
+def solve_multichain(table: Table, limits: Limits, answer: Answer) -> Answer:
+    """Finish a solve that has stalled."""
+    effort = Effort(limits, typical_cost(table.costs), answer.rounds)
+    with effort.on(answer):
+        scores = table.costs + table.matrix @ answer.values
+        if (best := _best_gains(table, scores, effort)) is not None:
+            with contextlib.suppress(markov.TooSlow):
+                _lower_bias(table, best, effort, answer)
+            if answer.gains is best.figures and effort.is_met(best):
                 answer.status = "solved"
-                break
-            options = _improved(table, options, excess, tie + _TIE * np.abs(bias).max())
-    except markov.OutOfTime:
-        answer.status = "time_limit"
-    except KeyboardInterrupt:
-        answer.status = "interrupted"
     return answer

@@ -201,6 +201,11 @@ class Table(Problem):
             return (options - self.starts[self.owners[options]]).reshape(-1, 1)
         return self.labels[options]
 
+    def options_of(self, actions: IntArray) -> IntArray:
+        """The option behind each state's action (n, k)."""
+        every = self.option_actions(np.arange(len(self.costs)))
+        return self.least((every != actions[self.owners]).sum(axis=1, dtype=np.float64))
+
     def actions(self, choices: Choices) -> IntArray:
         if self.labels is None:
             return choices.astype(np.int64)

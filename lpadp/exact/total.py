@@ -8,40 +8,25 @@ endless policy has an infinite cost, so Bellman's equation has one solution.
 from collections.abc import Callable
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
 
+from lpadp.exact import markov
+from lpadp.exact.enclosure import Effort, polish
 from lpadp.exact.graph import Graph
 from lpadp.exact.iteration import Answer, Goal, Iterate, Limits, Step, converge, status_of
-from lpadp.exact.multichain import solve_multichain
+from lpadp.exact.merging import merged, unmerged
+from lpadp.exact.multichain import component_gains
 from lpadp.exact.problem import Sweep
-from lpadp.exact.steps import Adaptive, Evaluation
+from lpadp.exact.steps import Evaluation
 from lpadp.exact.table import Table
+from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.errors import ModelError, NeverEnds, SolveError
 
-_STOP = -1
+_PATIENCE = 200
+_ROUGH = 1e-12
+"""Where a residual can prove nothing, it is brought down to this share of the largest value."""
 Namer = Callable[[BoolArray], str]
 """Names the marked states."""
-
-
-def _merged(
-    table: Table, options: IntArray, groups: IntArray, stopping: IntArray
-) -> tuple[Table, IntArray]:
-    """These options, with states merged into groups, and each row's option or `_STOP`.
-
-    The `stopping` groups may also move to group 0 at no cost.
-    """
-    count, rows = groups.max() + 1, table.matrix[options]
-    shape = len(options), max(count, 1)
-    moves = csr_array((rows.data, groups[rows.indices].astype(np.int32), rows.indptr), shape)
-    places = np.arange(len(stopping), dtype=np.int32), np.zeros(len(stopping), np.int32)
-    stops = csr_array((np.ones(len(stopping)), places), (len(stopping), shape[1]))
-    owners = np.concatenate([stopping, groups[table.owners[options]]])
-    order = np.argsort(owners, kind="stable")
-    origins = np.concatenate([np.full(len(stopping), _STOP), options])[order]
-    matrix = csr_array(vstack([stops, moves], format="csr")[order])
-    costs = np.where(origins == _STOP, 0.0, table.costs[origins])
-    return Table.of(matrix, owners[order], costs), origins
 
 
 class ShortestPath:
@@ -77,31 +62,25 @@ class ShortestPath:
     def _reduced(self, keys: IntArray, useful: BoolArray) -> tuple[Table, IntArray]:
         self.groups: IntArray = np.unique(np.append(keys, -1), return_inverse=True)[1][:-1]
         stopping = np.unique(np.append(self.groups[self._resting], 0))
-        return _merged(self._original, np.flatnonzero(useful), self.groups, stopping)
+        return merged(self._original, np.flatnonzero(useful), self.groups, stopping)
 
     def _refuse_free_lunch(self, table: Table, limits: Limits, payoff: str, name: Namer) -> None:
         """Every way to go on for ever must cost more than nothing, on average."""
         components, staying = Graph(table).end_components(table.owners > 0)
-        if not (table.costs[staying] < 0).any():
+        gaining = table.owners[staying & (table.costs < 0)]
+        if not len(gaining):
             return
-        groups = np.where(components >= 0, np.cumsum(components >= 0) - 1, 0)
-        loops = _merged(table, np.flatnonzero(staying), groups, np.zeros(0, np.int64))[0]
-        blank = Answer(np.zeros(0), np.zeros(0, np.int64), "iteration_limit", 0, None)
-        tiny = 1e-10 * np.abs(loops.costs).max()
-        if loops.costs.max() <= 0:
-            gains = np.full(table.count, -np.inf)
+        components[~np.isin(components, components[gaining])] = -1
+        staying &= components[table.owners] >= 0
+        if table.costs[staying].max() <= 0:
+            gains, tiny = np.where(components >= 0, -np.inf, np.inf), np.zeros(table.count)
         else:
-            found = solve_multichain(
-                loops, loops.least(loops.costs), Limits(limits.budget, 0), blank
-            )
-            if found.status == "interrupted":
-                raise KeyboardInterrupt
-            if found.gains is None or found.status == "time_limit":
-                raise SolveError(
-                    f"the solve was cut short before the total {payoff} was known finite"
-                )
-            gains = np.where(components >= 0, np.asarray(found.gains)[groups], np.inf)
-        gains[components < 0] = np.inf
+            effort = Effort(Limits(limits.budget, 1e-6), typical_cost(table.costs[staying]), 0)
+            found = component_gains(table, components, staying, table.costs, effort)
+            if found is None or found.errors is None:
+                raise SolveError(f"the total {payoff} could not be shown to be finite")
+            gains = np.where(components >= 0, found.figures, np.inf)
+            tiny = found.errors + 1e-12 * effort.unit
         for broken, problem in (
             (gains < -tiny, f"is infinite from {{}}: a policy can improve its {payoff} for ever"),
             (gains <= tiny, "has no limit from {}: a policy can cycle through figures that cancel"),
@@ -114,26 +93,12 @@ class ShortestPath:
         """The answer on the original states. A merged set walks to the member that leaves it."""
         original = self._original
         chosen = self.origins[self.table.starts[:-1] + answer.actions[:, 0]]
-        chosen = chosen[chosen != _STOP]
-        leaves = np.zeros(original.count, np.bool_)
-        leaves[original.owners[chosen]] = True
-        options = original.least(np.where(self._free, -np.inf, original.costs))
-        walks = self._graph.routes(leaves, self._free)
-        options = np.where(walks >= 0, walks, options)
-        options[original.owners[chosen]] = chosen
+        staying = original.least(np.where(self._free, -np.inf, original.costs))
+        options = unmerged(original, chosen, self._free, staying)
+        answer.errors = None if answer.errors is None else answer.errors[self.groups]
         answer.values = np.where(self.finite, answer.values[self.groups], np.inf)
         answer.actions = original.option_actions(options)
         return answer
-
-
-def _most_steps(table: Table, options: IntArray, limits: Limits) -> float:
-    """A proved limit on the expected steps of any policy that uses only these options."""
-    owners = table.owners[options]
-    steps = Table.of(table.matrix[options], owners, np.where(owners > 0, -1.0, 0.0))
-    now = Iterate(steps, Goal(1.0, lambda _: 1.0, False), np.zeros(table.count), limits.budget)
-    if converge(now, Adaptive(), Limits(limits.budget, 0, rounds=40)) != "solved":
-        return np.inf
-    return -2 * now.sweep.least
 
 
 def _start_from_above(now: Iterate) -> None:
@@ -153,32 +118,31 @@ def solve_shortest_path(
     table: Table, values: FloatArray | None, step: Step, limits: Limits
 ) -> Answer:
     """With costs of at least c > 0 and residuals within ±r, the optimal values and the greedy
-    policy's lie between v·c / (c ± r). Otherwise they are within r × the expected steps."""
+    policy's lie between v·c / (c ± r). Otherwise each state needs an enclosure of its own."""
     cheapest = table.costs[1:].min(initial=np.inf)
+    enough = float(max(cheapest, 0) * min(limits.tol, 0.1) / 2.5)
+    unit = typical_cost(table.costs)
 
     def allowed(sweep: Sweep) -> float:
-        return float(max(cheapest, 0) * min(limits.tol, 0.1) / 2)
+        rough = _ROUGH * max(sweep.most, -sweep.least, unit)
+        return enough if enough > rough / 100 else rough
 
     goal = Goal(1.0, allowed, relative=False)
     now = Iterate(table, goal, np.zeros(table.count) if values is None else values, limits.budget)
     if values is None:
         _start_from_above(now)
-    ending = converge(now, step, limits)
+    ending = converge(now, step, limits, _PATIENCE)
+    now.values -= now.values[0]  # The equations hold as well with a constant added.
+    answer = Answer(now.values, now.actions(), status_of(ending), now.rounds, None)
     residual = (now.spread + now.noise) / 2
-    size = max(now.sweep.most, -now.sweep.least)
-    error = size * residual / (cheapest - residual) if residual < cheapest else None
-    if not residual:
-        error = 0.0
-    elif ending == "stalled":
-        enough = limits.tol * (size or 1.0) / 2
-        slack = table.costs + table.matrix @ now.values - now.values[table.owners]
-        margin = min(enough, 1e-8 * size) + residual
-        # An option with more slack than the error cannot undercut the bound.
-        error = residual * _most_steps(table, np.flatnonzero(slack <= margin), limits)
-        if error <= margin:
-            ending = "solved"
-        else:
-            # Bellman's equation holds to rounding, which only the policy's own steps can grow.
-            own = residual * _most_steps(table, table.options(now.choices), limits)
-            ending, error = "solved" if own <= enough else ending, None
-    return Answer(now.values, now.actions(), status_of(ending), now.rounds, error)
+    if residual < cheapest:
+        answer.prove(np.abs(now.values) * (residual / (cheapest - residual)))
+    if residual <= enough / 2 and cheapest > 0:
+        answer.status = "solved"
+        return answer
+    if ending not in ("solved", "stalled"):
+        return answer
+    options, end = table.options(now.choices), np.arange(table.count) == 0
+    if not (ends := markov.reaching(table.matrix[options], end)).all():
+        options = np.where(ends, options, Graph(table).routes(ends, table.costs < np.inf))
+    return polish(table, 1.0, options, limits, answer)
