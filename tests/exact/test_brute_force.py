@@ -113,7 +113,7 @@ def test_total_with_gains_is_solved_or_refused(problem):
     )
     if endless:
         with pytest.raises(lpadp.ModelError, match=r"(infinite|no limit) from state"):
-            lpadp.solve_exact(lpadp.TabularMDP(P, costs, criterion="total"))
+            lpadp.solve_exact(lpadp.TabularMDP(P, costs, criterion="total", first_axis="state"))
     else:
         check(P, costs, total, criterion="total")
 

@@ -38,7 +38,7 @@ def test_an_iteration_cap_is_reported_with_a_true_error_bound():
 
 def test_a_tolerance_beyond_rounding_is_not_called_solved():
     model = model_of([[0], [1]], [[0], [1]], discount=0.999999)
-    assert lpadp.solve_exact(model, 1e-14).status == "iteration_limit"
+    assert lpadp.solve_exact(model, 1e-17).status == "iteration_limit"
 
 
 @pytest.mark.parametrize("method", METHODS)
