@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from lpadp.mdp import forking  # noqa: F401  (Its hook must be in place before the program forks.)
+
 # Names load on first use, so that `lpadp --help` imports nothing heavy.
 _MODULES = ("aggregation", "alp", "basis", "learning", "models", "report")
 _HOMES = {
@@ -25,6 +27,8 @@ _HOMES = {
     "lpadp.improvement.direct": ("direct_search",),
     "lpadp.improvement.rollout": ("lookahead", "rollout"),
     "lpadp.improvement.solve": ("improve",),
+    "lpadp.improvement.trivial": ("FixedPolicy",),
+    "lpadp.mdp.box": ("Box",),
     "lpadp.mdp.check": ("check_model",),
     "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
     "lpadp.mdp.factored": ("Action", "FactoredModel", "Local"),
@@ -70,9 +74,11 @@ if TYPE_CHECKING:
     from lpadp.improvement.rollout import lookahead as lookahead
     from lpadp.improvement.rollout import rollout as rollout
     from lpadp.improvement.solve import improve as improve
+    from lpadp.improvement.trivial import FixedPolicy as FixedPolicy
     from lpadp.lp.step import Step as Step
     from lpadp.lp.step import positive_part as positive_part
     from lpadp.mdp.bound import Bound as Bound
+    from lpadp.mdp.box import Box as Box
     from lpadp.mdp.check import check_model as check_model
     from lpadp.mdp.errors import InputError as InputError
     from lpadp.mdp.errors import LpadpError as LpadpError

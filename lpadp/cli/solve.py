@@ -48,6 +48,7 @@ def solve(
         from lpadp.mdp.listing import table_states
         from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
+        from lpadp.study.proofs import checked_against
 
         if policy_out is not None:
             table_states(model)  # Refuse before the solve what would fail after it.
@@ -80,6 +81,7 @@ def solve(
             executor=executor,
             progress=progress,
         )
+        solution = checked_against(solution, comparison.values())
         if report is not None:
             stopping.write_report(watch, report, solution, comparison, seed=seed, progress=progress)
     if as_json:

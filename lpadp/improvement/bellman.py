@@ -29,7 +29,7 @@ class BellmanSolution(Solution):
     errors: tuple[float, ...]
     """The root of the weighted mean squared Bellman error, at the start and after each step."""
 
-    def describe(self) -> list[str]:
+    def details(self) -> list[str]:
         first, last = self.errors[0], self.errors[-1]
         return [
             f"{self.basis}",

@@ -4,7 +4,9 @@ A fitted value function is least accurate far from its sample, and a server that
 there may never start again.
 """
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
 
 from lpadp.improvement.hints import hints_for
 from lpadp.mdp.arrays import IntArray
@@ -38,7 +40,7 @@ class _Cautious(NamedTuple):
         return int(self.greedy.choose(self.restricted, state, t, memory, part))
 
 
-class CautiousPolicy(CompiledPolicy):
+class CautiousPolicy:
     """Greedy, but where the state's own cost is `ceiling` or more, only within `restricted`."""
 
     saved_as = "policy/cautious"
@@ -47,12 +49,11 @@ class CautiousPolicy(CompiledPolicy):
         self, model: Model, value: ValueFunction, discount: float, restricted: Model, ceiling: float
     ) -> None:
         self.model, self.value, self.discount, self.ceiling = model, value, discount, ceiling
-        self._greedy, self._restricted = greedy(model, value, discount), restricted
+        self._restricted = restricted
 
-    def compiled(self) -> Record:
-        assert isinstance(self._greedy, CompiledPolicy)
-        with self._restricted.dynamics() as restricted:
-            return _Cautious(self._greedy.compiled(), restricted, float(self.ceiling))
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        """Only the compiled form can switch between two models, so this one takes no risk."""
+        return greedy(self._restricted, self.value, self.discount)(states, t)
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -63,15 +64,38 @@ class CautiousPolicy(CompiledPolicy):
         }
 
     @classmethod
-    def restored(cls, stored: Stored) -> Self:
+    def restored(cls, stored: Stored) -> Policy:
         model, value = stored.model, stored.function("value", "value")
         restricted = hints_for(model).restricted
         if restricted is None or not isinstance(value, CompiledValue):
             raise InputError(f"{model.name} has no risky options to give up")
-        return cls(model, value, discount_in(stored), restricted, stored.number("ceiling"))
+        return cautious(model, value, discount_in(stored), restricted, stored.number("ceiling"))
 
     def __repr__(self) -> str:
         return f"<greedy policy for {self.value}, restricted from a cost of {self.ceiling:.4g}>"
+
+
+class _CompiledCautiousPolicy(CompiledPolicy, CautiousPolicy):
+    saved_as = CautiousPolicy.saved_as
+
+    def compiled(self) -> Record:
+        rule = greedy(self.model, self.value, self.discount)
+        assert isinstance(rule, CompiledPolicy)
+        return _Cautious(rule.compiled(), _lasting(self._restricted), float(self.ceiling))
+
+
+def _lasting(model: Model) -> Record | None:
+    """The model's record, if it keeps nothing and so stays valid once it is given back."""
+    with model.dynamics() as dynamics:
+        return dynamics if getattr(dynamics, "is_light", bool)() else None
+
+
+def cautious(
+    model: Model, value: ValueFunction, discount: float, restricted: Model, ceiling: float
+) -> Policy:
+    compiles = isinstance(value, CompiledValue) and _lasting(restricted) is not None
+    kind = _CompiledCautiousPolicy if compiles else CautiousPolicy
+    return kind(model, value, discount, restricted, ceiling)
 
 
 def without_stalling(solution: Solution, discount: float) -> Policy:
@@ -79,4 +103,4 @@ def without_stalling(solution: Solution, discount: float) -> Policy:
     model = solution.model
     if (restricted := hints_for(model).restricted) is None:
         return solution.policy
-    return CautiousPolicy(model, solution.value, discount, restricted, 0.0)
+    return cautious(model, solution.value, discount, restricted, 0.0)

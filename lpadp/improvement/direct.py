@@ -7,8 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.improvement.hints import hints_for
-from lpadp.improvement.race import Attempt, Entrant, Race, first_visits, race_for
-from lpadp.improvement.solve import RacedSolution, solution_of, until_stopped
+from lpadp.improvement.race import (
+    Entrant,
+    Race,
+    affordable_scale,
+    first_visits,
+    race_for,
+    require_endless,
+)
+from lpadp.improvement.solve import short_of_time, solution_of, until_stopped
 from lpadp.mdp.arrays import FloatArray, as_floats
 from lpadp.mdp.budget import Budget, ProgressCallback
 from lpadp.mdp.calls import stoppable
@@ -16,10 +23,11 @@ from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.solution import Attempt, Solution
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class SearchedSolution(RacedSolution):
+class SearchedSolution(Solution):
     parameters: FloatArray
 
 
@@ -48,6 +56,7 @@ def direct_search(
         whole_number("halvings", halvings, 0),
         whole_number("max_trials", max_trials),
     )
+    require_endless(model)
     name = "the given policy"
     if policy is None and (own := hints_for(model).tunable) is not None:
         name, policy, start, steps = own.name, own.policy, own.start, own.steps
@@ -88,11 +97,12 @@ def direct_search(
                     moved = True
 
     def work() -> None:
-        visits = first_visits(model, best.policy, generator(seed, "direct search"), budget)
+        scale, rng = affordable_scale(model, budget), generator(seed, "direct search")
+        visits = first_visits(model, best.policy, rng, budget, scale)
         for stage in range(halvings + 1):
-            settle(race_for(model, visits, stage, seed, budget)[0], 0.5**stage)
+            settle(race_for(model, visits, stage, seed, budget, scale=scale)[0], 0.5**stage)
 
     status = until_stopped(work)
     status = "iteration_limit" if len(attempts) >= max_trials else status
-    found = solution_of(model, best, attempts, status, budget)
+    found = short_of_time(solution_of(model, best, attempts, status, budget), budget, True)
     return SearchedSolution(**vars(found), parameters=point)

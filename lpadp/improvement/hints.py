@@ -25,7 +25,7 @@ class Hints:
     bases: Sequence[Basis] = ()
     """Ever richer bases. The first should be quick to simulate with."""
     restricted: Model | None = None
-    """The same model with the same option numbers, less the options that can stall it."""
+    """The same model, less the options that can stall it. An event model keeps their numbers."""
     tunable: Tunable | None = None
 
 

@@ -11,7 +11,7 @@ from lpadp.basis import Basis
 from lpadp.improvement.bases import bases_from
 from lpadp.improvement.hints import hints_for
 from lpadp.improvement.samples import look_spacing
-from lpadp.improvement.trial import RUNS, Course, Trial, Verdict, duel, look_at
+from lpadp.improvement.trial import LOOKS, RUNS, Course, Trial, Verdict, duel, look_at
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import InputError
@@ -22,6 +22,10 @@ from lpadp.mdp.workers import Workers
 from lpadp.simulation.replications import Replications
 
 _FIRST_PIECES, _MOST_PIECES = 4, 256
+SLOW_MODEL_SECONDS = 90.0
+"""With no time limit, how long a search may take on a model whose functions are slow."""
+_USUAL_STATES, _LEAST_SCALE = 500_000, 1 / 64
+"""About how many states a first stage meets at full scale."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,18 +36,6 @@ class Entrant:
     value: ValueFunction | None
     repeat: str
     """A call that gives this policy again."""
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A policy that was tried. Its figure chose among policies, so it may be too good."""
-
-    name: str
-    figure: float
-    """In the user's sense and units."""
-    seconds: float
-    led: bool = False
-    """Whether it was ever the best so far."""
 
 
 @dataclass
@@ -80,14 +72,25 @@ class Race:
 
 
 def first_visits(
-    model: Model, policy: AnyPolicy, rng: np.random.Generator, budget: Budget
+    model: Model, policy: AnyPolicy, rng: np.random.Generator, budget: Budget, scale: float = 1.0
 ) -> IntArray:
     """A few states from short runs, from which to derive a first race."""
+    times = np.arange(max(int(128 * scale), 4)) * 3
+    return look_at(Replications(model, policy, rng, RUNS), times, budget)[0]
+
+
+def require_endless(model: Model) -> None:
     if model.criterion.kind not in ("average", "discounted"):
         raise InputError(
             f"this method takes discounted and average costs, not costs {model.criterion}"
         )
-    return look_at(Replications(model, policy, rng, RUNS), np.arange(128) * 3, budget)[0]
+
+
+def affordable_scale(model: Model, budget: Budget) -> float:
+    """The share of the usual samples and runs that a slow model leaves time for: 1, ½, ¼, …"""
+    seconds = SLOW_MODEL_SECONDS if budget.is_unlimited else budget.limit
+    share = seconds / max(_USUAL_STATES * model.seconds_per_state(), seconds)
+    return max(2.0 ** math.floor(math.log2(share)), _LEAST_SCALE)
 
 
 def race_for(
@@ -97,10 +100,11 @@ def race_for(
     seed: int,
     budget: Budget,
     workers: Workers | None = None,
+    scale: float = 1.0,
 ) -> tuple[Race, Sequence[Basis]]:
     """A stage's race, with its own random numbers and ever longer duels, and the bases to fit."""
     bases, purpose = hints_for(model).bases or bases_from(visits), f"improvement stage {stage}"
-    spacing = look_spacing(model, visits, generator(seed, f"spacing in {purpose}"))
+    spacing = look_spacing(model, visits, generator(seed, f"spacing in {purpose}"), scale)
     rows = BellmanRows(model, bases[0], model.criterion)
-    course = Course(rows, spacing, seed, purpose, budget, workers)
+    course = Course(rows, spacing, seed, purpose, budget, workers, int(LOOKS * scale))
     return Race(course, min(_FIRST_PIECES << stage, _MOST_PIECES)), bases

@@ -9,7 +9,7 @@ import numpy as np
 
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Basis
-from lpadp.improvement.cautious import CautiousPolicy
+from lpadp.improvement.cautious import cautious
 from lpadp.improvement.fitting import BellmanError, actions_of
 from lpadp.improvement.iteration import PolicyIteration
 from lpadp.improvement.samples import detours, distinct, resample, scattered
@@ -75,9 +75,15 @@ class Fitter:
     """Turns recipes into value functions and policies for one model."""
 
     def __init__(
-        self, model: Model, bases: Sequence[Basis], restricted: Model | None, spacing: int
+        self,
+        model: Model,
+        bases: Sequence[Basis],
+        restricted: Model | None,
+        spacing: int,
+        scale: float,
     ) -> None:
         self.model, self._restricted, self._spacing = model, restricted, spacing
+        self._scale = scale
         self.rows = [BellmanRows(model, basis, model.criterion) for basis in bases]
         self._zero = self.rows[0].value(np.zeros(self.rows[0].count))
         self._scatters = model.box is not None and not model.is_finite
@@ -90,7 +96,7 @@ class Fitter:
     def policy(self, value: ValueFunction, ceiling: float) -> Policy:
         if self._restricted is None:
             return greedy(self.model, value)
-        return CautiousPolicy(self.model, value, self.model.discount, self._restricted, ceiling)
+        return cautious(self.model, value, self.model.discount, self._restricted, ceiling)
 
     def _sample(
         self,
@@ -109,7 +115,7 @@ class Fitter:
         else:
             steps = recipe.spread * self._spacing / 2
             others = detours(model, guide, visits, wide, rng, steps, budget)
-        usual = resample(visits, 2048, rng)
+        usual = resample(visits, int(2048 * self._scale), rng)
         states, places = distinct(np.concatenate([resample(visits, count - wide, rng), others]))
 
         def costs_at(states: IntArray, actions: IntArray) -> FloatArray:
@@ -134,7 +140,8 @@ class Fitter:
         budget: Budget,
     ) -> PolicyIteration:
         recipe = _TO_HOLD if self._scatters else _ON_DETOURS
-        sample = self._sample(recipe, guide, visits, _LEAST_STATES, rng, budget)[0]
+        count = int(self._scale * _LEAST_STATES)
+        sample = self._sample(recipe, guide, visits, count, rng, budget)[0]
         return PolicyIteration.held_on(rows, self._spacing, sample, budget)
 
     def fit(
@@ -148,7 +155,8 @@ class Fitter:
     ) -> tuple[FloatArray, float]:
         """Variables that start as those of `guide`'s value function, and the policy's ceiling."""
         model, rows = self.model, self.rows[recipe.rung]
-        count = int(effort * max(_LEAST_STATES, _STATES_PER_COLUMN * rows.count))
+        per_column = _STATES_PER_COLUMN * max(self._scale, 0.25)
+        count = int(effort * max(self._scale * _LEAST_STATES, per_column * rows.count))
         (states, actions, relevance), typical = self._sample(
             recipe, guide, visits, count, rng, budget
         )

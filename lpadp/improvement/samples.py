@@ -24,9 +24,9 @@ def distinct(states: IntArray) -> tuple[IntArray, IntArray]:
     return states[firsts], places
 
 
-def look_spacing(model: Model, visits: IntArray, rng: np.random.Generator) -> int:
+def look_spacing(model: Model, visits: IntArray, rng: np.random.Generator, scale: float) -> int:
     """About the number of steps in which each coordinate changes twice."""
-    states = resample(visits, 1024, rng)
+    states = resample(visits, int(1024 * scale), rng)
     runs = Replications(model, RandomPolicy(model), rng, len(states), starts=states)
     runs.advance(1)
     changes = (runs.states != states).sum() / len(states)

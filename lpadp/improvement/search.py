@@ -1,8 +1,8 @@
 """Improve a policy by fitting many value functions, and keeping what simulation confirms.
 
 The search runs in stages. Each has fresh random numbers, so that luck does not last, and longer
-duels than the one before. No choice depends on the clock, so a seed fixes the whole sequence of
-candidates, and a time limit only cuts it short.
+duels than the one before. A slow model begins with a smaller `scale` of samples. No other choice
+depends on the clock, so the seed and the scale fix the whole sequence of candidates.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,14 +13,25 @@ import numpy as np
 from lpadp.alp.rows import BellmanRows
 from lpadp.improvement.hints import hints_for
 from lpadp.improvement.iteration import variables_of
-from lpadp.improvement.race import Attempt, Entrant, Race, first_visits, race_for
+from lpadp.improvement.knockout import Knockout
+from lpadp.improvement.race import (
+    SLOW_MODEL_SECONDS,
+    Entrant,
+    Race,
+    affordable_scale,
+    first_visits,
+    race_for,
+    require_endless,
+)
 from lpadp.improvement.recipe import Fitter, Recipe
+from lpadp.improvement.trivial import trivial_rules
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
+from lpadp.mdp.solution import Attempt
 from lpadp.mdp.workers import workers_for
 
 _VARIATIONS, _ITERATIONS = 10, 8
@@ -30,8 +41,7 @@ _LEAST_GAIN, _NEARLY = 2e-4, 0.07
 _FEW_VARIATIONS, _FAR_BEHIND = 3, 0.04
 _COSTLY_COLUMNS, _AVERAGED = 800, 12
 _DEFAULT_WORK = 5.0
-_SLOW_MODEL_SECONDS = 90.0
-"""The count of work knows nothing of how long the model's own functions take."""
+_SCREENING_STEPS = 1 << 17
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +64,12 @@ class Search:
         may_return: Callable[[Entrant], bool] = lambda start: True,
         start_argument: str | None = None,
         executor: "AnyExecutor | None" = None,
+        scale: float | None = None,
+        trivial_route: str | None = "improvement",
     ) -> None:
+        """Trivial rules race under the name of `trivial_route`. With no `starts`, they steer."""
+        require_endless(model)
+        self._scale, self._trivial_route = scale, trivial_route
         self.model, self.seed, self.budget = model, seed, budget
         self._workers = workers_for(executor, model, budget)
         self._starts, self._may_return = starts, may_return
@@ -77,13 +92,41 @@ class Search:
         self._work = 0.0
         """A measure of the effort so far, in units of about a second, that needs no clock."""
         self.race: Race
+        self.screening: Knockout | None = None
         self._critic: ValueFunction | None = None
 
     def begin(self) -> None:
         """Race the starting policies. This and all that follows may raise `OutOfTime`."""
-        self._begin_stage(first_visits(self.model, self._starts[0].policy, self._rng, self.budget))
-        for start in self._starts:
+        if self._scale is None:
+            self._scale = affordable_scale(self.model, self.budget)
+        self._call += f", scale={self._scale}" * (self._scale < 1)
+        rules = self._best_trivial_rules(self._scale)
+        starts = self._starts or rules
+        first = starts[0].policy
+        self._begin_stage(first_visits(self.model, first, self._rng, self.budget, self._scale))
+        for start in starts:
             self._consider(start, self._may_return(start))
+        if self._starts and rules and self._may_return(rules[0]):
+            self.offer(rules[0])
+
+    def _best_trivial_rules(self, scale: float) -> list[Entrant]:
+        """The two best in short runs, unless they fall behind a start that may be returned."""
+        if self._trivial_route is None:
+            return []
+        model, steps = self.model, scale * _SCREENING_STEPS
+        self.screening = screening = Knockout(model, self.seed, self.budget, steps, by_clock=False)
+        given = list(filter(self._may_return, self._starts))[:1]
+        screening.enter([*given, *trivial_rules(model, self._trivial_route)])
+        screening.run(next(iter(given), None))
+        first, *others = screening.ranking()
+        best = [first, *(each for each in others[:1] if not screening.is_unstable(each))]
+        return [
+            e for e in best if not any(e is start or screening.beats(start, e) for start in given)
+        ]
+
+    @property
+    def _stage_scale(self) -> float:
+        return float(min((self._scale or 1.0) * 2**self.stage, 1.0))
 
     def candidates(self) -> Iterator[Fitted]:
         """Yield each candidate once it has been raced, until the stages stop gaining."""
@@ -97,7 +140,8 @@ class Search:
                 self._consider(start, self._may_return(start))
             yield from self._refits()
             yield from self._iterations(self._guide, richer=True)
-            idle_stages = 0 if self._gained_since(before) else idle_stages + 1
+            is_idle = not self._gained_since(before) and self._stage_scale == 1
+            idle_stages = idle_stages + 1 if is_idle else 0
             self.stage += 1
 
     def offer(self, entrant: Entrant) -> None:
@@ -108,6 +152,10 @@ class Search:
 
     def winner(self) -> Entrant | None:
         """The best, with its critic if it has no value function of its own."""
+        if self.best is None and self.screening is not None:  # Its short runs are all there is.
+            best = next(filter(self._may_return, self.screening.ranking()), None)
+            self.attempts = self.screening.attempts(best) + self.attempts
+            return best
         if self.best is None or self.best.value is not None:
             return self.best
         return replace(self.best, value=self._critic)
@@ -115,16 +163,17 @@ class Search:
     @property
     def has_done_enough(self) -> bool:
         """With no time limit the effort is modest, and counted so that a seed fixes the result."""
-        is_slow = self.budget.elapsed > _SLOW_MODEL_SECONDS
+        is_slow = self.budget.elapsed > SLOW_MODEL_SECONDS
         return self.budget.is_unlimited and (self._work >= _DEFAULT_WORK or is_slow)
 
     def _begin_stage(self, visits: IntArray) -> None:
+        model, scale = self.model, self._stage_scale
         self.race, bases = race_for(
-            self.model, visits, self.stage, self.seed, self.budget, self._workers
+            model, visits, self.stage, self.seed, self.budget, self._workers, scale
         )
         if not self._hints.bases:  # The bases are new.
             self._good_fits = []
-        self._fitter = Fitter(self.model, bases, self._hints.restricted, self.race.course.spacing)
+        self._fitter = Fitter(model, bases, self._hints.restricted, self.race.course.spacing, scale)
 
     def _gained_since(self, before: Entrant) -> bool:
         assert self._guide is not None

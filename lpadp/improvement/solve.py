@@ -3,58 +3,36 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Self, cast
 
 from numpy.typing import ArrayLike
 
-from lpadp.improvement.bases import zero_value
-from lpadp.improvement.race import Attempt, Entrant
+from lpadp.improvement.race import Entrant
 from lpadp.improvement.search import Search
+from lpadp.improvement.trivial import myopic, plain_rules
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, Trace
 from lpadp.mdp.calls import stoppable
 from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.errors import InputError, SolveError, positive_number, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy, heuristics_of
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Attempt, Solution, Status
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Given, Stored
-from lpadp.simulation.policies import RandomPolicy, greedy
-
-_SHOWN = 8
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RacedSolution(Solution):
-    winner: str
-    repeat: str
-    """A call that gives the same policy again."""
-    attempts: tuple[Attempt, ...]
-
-    def describe(self) -> list[str]:
-        """The winner and the kinds of attempt, whose rough figures are no estimates to show."""
-        names = dict.fromkeys(attempt.name.split(" on <")[0] for attempt in self.attempts)
-        tried = [f"tried {len(self.attempts)} policies: {', '.join(list(names)[:_SHOWN])}"]
-        tried = [line + ", …" * (len(names) > _SHOWN) for line in tried if names]
-        return [f"chose {self.winner}", *tried, f"to repeat: {self.repeat}"]
-
-
-def myopic(model: Model) -> Entrant:
-    call = "lpadp.greedy(model, lambda states, t=0: 0 * states[:, 0])"
-    return Entrant("myopic", "improvement", greedy(model, zero_value(model)), None, call)
-
-
-def starting_policies(model: Model) -> list[Entrant]:
-    """The model's heuristics or, where it has none, the myopic and the random policy."""
+def heuristic_entrants(model: Model) -> list[Entrant]:
     return [
         Entrant(name, "heuristics", policy, None, f"model.heuristics()[{name!r}]")
         for name, policy in heuristics_of(model).items()
-    ] or [
-        myopic(model),
-        Entrant("random", "improvement", RandomPolicy(model), None, "lpadp.RandomPolicy(model)"),
     ]
+
+
+def starting_policies(model: Model) -> list[Entrant]:
+    """The model's heuristics or, where it has none, the random and the myopic policy."""
+    return heuristic_entrants(model) or plain_rules(model, "improvement")[::-1]
 
 
 def until_stopped(work: Callable[[], None]) -> Status:
@@ -123,25 +101,46 @@ def solution_of(
     attempts: Sequence[Attempt],
     status: Status,
     budget: Budget,
-    **figures: Any,
-) -> RacedSolution:
-    return RacedSolution(
-        model=model,
-        method=winner.route,
-        status=status,
-        value=(value := winner.value or PolicyCost(model, winner.policy)),
-        policy=cast(Policy, winner.policy),
+    own: Solution | None = None,
+) -> Solution:
+    """The result of a race. It is the winner's `own` solution, where it has one."""
+    if own is None:
+        own = Solution(
+            model=model,
+            method=winner.route,
+            status=status,
+            value=(value := winner.value or PolicyCost(model, winner.policy)),
+            policy=cast(Policy, winner.policy),
+            seconds=0.0,
+            iterations=len(attempts),
+            weights=getattr(value, "weights", None),
+        )
+    leaders = ((each.seconds, each.figure) for each in attempts if each.led)
+    return replace(
+        own,
+        # An exact solve that did not finish is no optimum for having won.
+        status=own.status if status == "solved" and own.method == "exact" else status,
         seconds=budget.elapsed,
-        iterations=len(attempts),
-        weights=getattr(value, "weights", None),
         winner=winner.name,
         repeat=winner.repeat,
         attempts=tuple(attempts),
-        history=Trace.of(
-            "rough figure of each leader", ((a.seconds, a.figure) for a in attempts if a.led)
-        ),
-        **figures,
+        history=Trace.of("rough figure of each leader", leaders) or own.history,
     )
+
+
+def short_of_time(solution: Solution, budget: Budget, has_tried: bool) -> Solution:
+    """With a note, if time ran out before any policy was measured, or any but the given rules."""
+    if not budget.spent or (has_tried and solution.attempts):
+        return solution
+    what = "try anything but simple rules" if solution.attempts else "measure any policy"
+    if budget.compile_seconds > budget.limit / 4:
+        cause = f"compiling took {budget.compile_seconds:.0f} s, which the next run is spared"
+    elif not solution.model.parallel:
+        cause = "the model's functions run in Python; put them under numba.njit, or give more time"
+    else:
+        cause = "the model is too large for it; give more time"
+    note = f"the limit of {budget.limit:.3g} s was too short to {what}: {cause}"
+    return replace(solution, notes=(note, *solution.notes))
 
 
 @stoppable
@@ -150,18 +149,20 @@ def improve(
     start: Mapping[str, AnyPolicy | Solution] | AnyPolicy | Solution | None = None,
     *,
     candidate: int | None = None,
+    scale: float | None = None,
     time_limit: float | None = None,
     seed: int = 0,
     executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
-) -> RacedSolution:
+) -> Solution:
     """Improve on the best of the `start` policies, which are the model's heuristics by default.
 
     `candidate` returns the search's candidate with that number, whether or not it is the best.
+    `scale` is the share of the usual samples to begin with. By default it suits the model's speed.
     """
     budget = Budget(time_limit, progress)
     wanted = None if candidate is None else whole_number("candidate", candidate)
-    starts = starting_policies(model) if start is None else _given(start)
+    starts = heuristic_entrants(model) if start is None else _given(start)
     search = Search(
         model,
         starts,
@@ -169,6 +170,8 @@ def improve(
         budget,
         start_argument=None if start is None else "start",
         executor=executor,
+        scale=None if scale is None else min(max(positive_number("scale", scale), 1 / 64), 1),
+        trivial_route="improvement" if start is None else None,
     )
     chosen: list[Entrant] = []
 
@@ -183,8 +186,9 @@ def improve(
             raise InputError(f"the search ends after {search.count} candidates, before {wanted}")
 
     status = until_stopped(work)
-    winner = chosen[0] if chosen else search.winner() or starts[0]
-    return solution_of(model, winner, search.attempts, status, budget)
+    winner = next(iter(chosen), None) or search.winner() or next(iter(starts), None)
+    found = solution_of(model, winner or myopic(model), search.attempts, status, budget)
+    return short_of_time(found, budget, search.count > 0)
 
 
 def _given(start: Mapping[str, AnyPolicy | Solution] | AnyPolicy | Solution) -> list[Entrant]:

@@ -27,7 +27,7 @@ from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared import Simulation
 
 RUNS = 32
-_LOOKS = 512
+LOOKS = 512
 _LEAST_EPISODE_LOOKS = 64
 _KEPT_PIECES, _SAMPLED_PIECES = 4, 2
 _PIECES_AT_ONCE = 8
@@ -57,6 +57,8 @@ class Course:
     purpose: str
     budget: Budget
     workers: Workers | None = None
+    looks: int = LOOKS
+    """At each run, in one piece."""
 
     @property
     def model(self) -> Model:
@@ -147,9 +149,9 @@ class Trial:
         course, warm_up = self.course, 0
         if self._runs is None:
             self._runs = self._simulation.start(self._rng, RUNS)
-            warm_up = _LOOKS * course.spacing
+            warm_up = course.looks * course.spacing
         # Uneven gaps, so that a periodic chain shows all its phases.
-        gaps = [self._rng.integers(1, 2 * course.spacing, _LOOKS) for _ in range(count)]
+        gaps = [self._rng.integers(1, 2 * course.spacing, course.looks) for _ in range(count)]
         seen = self._runs.look_at(self._runs.t + warm_up + np.cumsum(gaps), course.budget)
         states, actions = (np.split(array, count, axis=1) for array in seen)
         return list(map(_run_by_run, states, actions))
@@ -157,12 +159,12 @@ class Trial:
     def _episodes(self) -> _Piece:
         """Looks at geometric times, stratified, stand for the discounted sum."""
         course, discount = self.course, self.course.rows.discount
-        looks = _LEAST_EPISODE_LOOKS
-        while looks < _LOOKS and looks * course.spacing * (1 - discount) < 1:
+        looks = min(_LEAST_EPISODE_LOOKS, course.looks)
+        while looks < course.looks and looks * course.spacing * (1 - discount) < 1:
             looks *= 2
         left = 1 - (np.arange(looks) + self._rng.random(looks)) / looks
         times = (np.log(left) / math.log(max(discount, 1e-300))).astype(np.int64)
-        runs = self._simulation.start(self._rng, RUNS * _LOOKS // looks)
+        runs = self._simulation.start(self._rng, RUNS * course.looks // looks)
         return look_at(runs, times, course.budget)
 
 

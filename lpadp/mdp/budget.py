@@ -98,11 +98,15 @@ class Budget:
 
     @property
     def _end(self) -> float:
-        return max(self._limit, self._limit / 2 + CompileClock.seconds - self._compiled)
+        return max(self._limit, self._limit / 2 + self.compile_seconds)
+
+    @property
+    def compile_seconds(self) -> float:
+        return CompileClock.seconds - self._compiled
 
     def has_used(self, share: float) -> bool:
         """Whether this share of the limit has gone on other things than compiling."""
-        return self.elapsed - (CompileClock.seconds - self._compiled) > share * self._limit
+        return self.elapsed - self.compile_seconds > share * self._limit
 
     @property
     def limit(self) -> float:

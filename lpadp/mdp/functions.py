@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from lpadp.mdp import listed
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.budget import working_seconds
 from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
@@ -22,8 +23,11 @@ from lpadp.mdp.frozen import refreshed
 from lpadp.mdp.lending import borrowed, machine_code
 from lpadp.mdp.listers import Functions, UserFunction, takes_time
 from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator
 from lpadp.mdp.records import Fault
 from lpadp.mdp.stated import StatedModel
+
+_TIMED_STATES, _TIMING_SECONDS = 9, 0.05
 
 
 def _plain(function: UserFunction) -> Any:
@@ -128,6 +132,24 @@ class MDP(StatedModel):
                     error = loan.raised.pop()
                     raise error from error.__cause__
                 raise self._explain(loan.store) from None
+
+    def seconds_per_state(self) -> float:
+        """The median along a short random walk, which a busy machine hardly changes."""
+        if self.parallel:
+            return 0.0
+        rng, state, taken = generator(0, "timing"), self.start, list[float]()
+        with self.dynamics() as store:
+            for t in range(min(_TIMED_STATES, self.horizon or _TIMED_STATES)):
+                store.key[:], began = [*state, t], working_seconds()
+                first = store.header[listed.STORED]
+                count = max(self._functions.list_in_python(store), 0)
+                taken.append(working_seconds() - began)
+                targets = store.next_states[slice(*store.outcome_start[[first, first + count]])]
+                targets = targets[Box(*store.limits).holds(targets)]
+                if not len(targets) or sum(taken) > _TIMING_SECONDS:
+                    break
+                state = rng.choice(targets)
+        return float(np.median(taken))
 
     def _explain(self, store: listed.Listed) -> ModelError:
         fault, option = store.header[[listed.FAULT, listed.FAULTY_OPTION]]

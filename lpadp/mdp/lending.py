@@ -6,20 +6,20 @@ A store reserves much address space, so the process has a few and models take tu
 import contextlib
 import ctypes
 import functools
-import threading
 from collections.abc import Generator, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from lpadp.mdp import listed
 from lpadp.mdp.calls import current_call
+from lpadp.mdp.forking import lock_for_this_process
 from lpadp.mdp.frozen import refreshed
 from lpadp.mdp.interrupts import aside
 from lpadp.mdp.listers import Functions
 from lpadp.mdp.memory import memory_limit
 from lpadp.mdp.parallel import core_count
 
-_compiling = threading.Lock()
+_compiling = lock_for_this_process()
 
 
 @dataclass(eq=False)

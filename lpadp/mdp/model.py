@@ -71,6 +71,10 @@ class Model(ABC):
         """Whether a rule compiled for `other` can run on this model."""
         return other is self
 
+    def seconds_per_state(self) -> float:
+        """About how long Python takes to list one state's outcomes. It is 0 for compiled code."""
+        return 0.0
+
     def check_criterion(self) -> None:
         """Raise a ModelError if the model makes no sense under its criterion."""
         return None

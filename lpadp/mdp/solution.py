@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Status = Literal["solved", "truncated", "time_limit", "iteration_limit", "interrupted"]
 
+_SHOWN_ATTEMPTS = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Occupancy:
@@ -37,6 +39,18 @@ class Occupancy:
     weights: FloatArray
     times: IntArray | None = None
     """With a horizon, each pair's period."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A policy that was tried. Its figure chose among policies, so it may be too good."""
+
+    name: str
+    figure: float
+    """In the user's sense and units."""
+    seconds: float
+    led: bool = False
+    """Whether it was ever the best so far."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,6 +89,12 @@ class Solution(HasFormulation):
     """For each budget on a second cost, what one more unit of it would be worth."""
     notes: tuple[str, ...] = ()
     """What a reader must know before using it, such as that there was no time to try anything."""
+    winner: str | None = None
+    """After a race, the name of the policy that won."""
+    repeat: str | None = None
+    """After a race, a call that gives the same policy again."""
+    attempts: tuple[Attempt, ...] = ()
+    """After a race, the policies that were measured."""
     history: tuple[Trace, ...] = ()
     """How the method converged."""
     formulation: Formulation | None = None
@@ -149,13 +169,24 @@ class Solution(HasFormulation):
         return self._formulation().solve_changed(changed, time_limit)
 
     def describe(self) -> list[str]:
-        """Lines that tell a reader how the method reached this solution."""
+        """Lines for a reader: the notes, and then how this solution was reached."""
+        return [*self.notes, *self._race_lines(), *self.details()]
+
+    def details(self) -> list[str]:
+        """The method's own lines in `describe`."""
         return []
+
+    def _race_lines(self) -> list[str]:
+        """The kinds of attempt, whose rough figures are no estimates to show."""
+        names = list(dict.fromkeys(each.name.split(" on <")[0] for each in self.attempts))
+        shown = ", ".join(names[:_SHOWN_ATTEMPTS] + ["…"] * (len(names) > _SHOWN_ATTEMPTS))
+        tried = [f"tried {len(self.attempts)} policies: {shown}"] * bool(names)
+        return [f"chose {self.winner}", *tried, f"to repeat: {self.repeat}"] * bool(self.winner)
 
     def __repr__(self) -> str:
         figures = {"gain": self.gain, "objective": self.objective, "bound": self.bound}
         shown = "".join(f", {name} {x:.6g}" for name, x in figures.items() if x is not None)
         return (
             f"<Solution of {self.model.name} by {self.method}: "
-            f"{self.status} in {self.seconds:.3g} s{shown}>"
+            f"{'; '.join([*self.notes, self.status])} in {self.seconds:.3g} s{shown}>"
         )

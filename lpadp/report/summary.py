@@ -51,6 +51,7 @@ def model_data(model: Model) -> dict[str, Any]:
 def solution_data(solution: Solution) -> dict[str, Any]:
     return {
         "status": solution.status,
+        "notes": list(solution.notes),
         "method": solution.method,
         "objective": number(solution.objective),
         "gain": number(solution.gain),
@@ -74,7 +75,7 @@ def model_text(model: Model) -> Text:
 def solution_lines(solution: Solution, name: str | None = None) -> list[str]:
     title = solution.method if name in (None, solution.method) else f"{name} ({solution.method})"
     outcome = f"{title}: {solution.status.replace('_', ' ')} in {solution.seconds:.2f} s"
-    return [outcome, *solution.describe()]
+    return [*solution.notes, outcome, *solution.describe()[len(solution.notes) :]]
 
 
 def solution_text(solution: Solution, name: str | None = None) -> Text:

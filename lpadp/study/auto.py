@@ -1,14 +1,17 @@
 """The automatic choice: solve exactly if that fits, and otherwise race the other routes."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import deadline, stoppable
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.enumeration import Search
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
@@ -19,14 +22,20 @@ from lpadp.mdp.sampled import HasPostDecision, SampledModel
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
 
+if TYPE_CHECKING:
+    from lpadp.study.racing import Racing
+
 ROUTES = ("exact", "heuristics", "alp", "aggregation", "improvement")
 _DEFAULT_SECONDS = 10.0
-_STATES_PER_SECOND, _PYTHON_STATES_PER_SECOND = 30_000, 10_000
+_STATES_PER_SECOND = 30_000
 """Roughly what an exact solve gets through, listing included."""
 _MOST_TRUNCATED_DIMENSIONS = 3
 _FINITE_SHARE, _DOUBTFUL_SHARE = 0.7, 0.4
+_ONLY_METHOD_SHARE = 0.85
+"""The rest is for the rules to challenge it."""
 
 
+@stoppable
 def solve_automatically(
     model: Model,
     *,
@@ -43,51 +52,65 @@ def solve_automatically(
     """The best policy that the routes not in `exclude` find in the time."""
     budget, seed = Budget(time_limit, progress), whole_number("seed", seed, 0)
     routes = _allowed([*own_methods(model), *ROUTES], exclude)
-    races = model.lists_actions and routes[0] not in own_methods(model)
-    if start is not None and not (races and isinstance(start, Solution)):
-        reason = f"not {start!r}" if races else f"but {model.name} has a method that takes none"
+    method = _only_method(model, routes, options)
+    if start is not None and not (method is None and isinstance(start, Solution)):
+        reason = f"but {model.name} has a method that takes none" if method else f"not {start!r}"
         raise InputError(f"start must be a solution for the search to begin from, {reason}")
-    if isinstance(model, SampledModel) and routes[0] not in own_methods(model):
-        # The other routes race on exact expectations.
+
+    @functools.cache
+    def racing() -> "Racing":
+        from lpadp.study.racing import Racing
+
+        return Racing(model, methods, routes, seed, prove, budget, progress, executor, start)
+
+    if method is not None:
+        seconds = None if budget.is_unlimited else _ONLY_METHOD_SHARE * budget.limit
+        found = methods[method](model, time_limit=seconds, seed=seed, progress=progress, **options)
+        return racing().unless_beaten(found)
+    exact = None
+    if "exact" in routes and model.lists_actions:
+        try:
+            exact = exact_if_it_fits(model, budget, progress, routes == ["exact"], start)
+        except (TooLargeError, SolveError) as error:
+            racing().failures.append(f"exact: {error}")
+    if exact is not None and (exact.status in ("solved", "interrupted") or routes == ["exact"]):
+        return replace(exact, seconds=budget.elapsed)
+    is_settled = exact is not None and exact.status == "truncated"
+    if exact and is_settled and (kept := racing().unless_beaten(exact)).policy is exact.policy:
+        return kept
+    racing().unproved = exact
+    return racing().run()
+
+
+def _only_method(model: Model, routes: list[str], options: dict[str, Any]) -> str | None:
+    """The one method to use in place of a race, if any. It gets the options."""
+    if routes[0] in own_methods(model):
+        return routes[0]
+    if isinstance(model, SampledModel):
+        if not options:
+            return None
         options.setdefault("post_decision", isinstance(model, HasPostDecision))
-        learn = methods["api-lstd"]
-        return learn(model, time_limit=time_limit, seed=seed, progress=progress, **options)
-    if not model.lists_actions and "alp" not in routes:
-        raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
-    if not races:
-        # With no list of actions only the LP applies, and each decision is too slow for a race.
-        own = methods[routes[0] if routes[0] in own_methods(model) else "alp"]
-        return own(model, time_limit=time_limit, seed=seed, progress=progress, **options)
+        return "api-lstd"
+    if not model.lists_actions:  # Each decision is too slow for a race.
+        if "alp" not in routes:
+            raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
+        return "alp"
     if options:
         raise InputError(
             f"the automatic choice takes no {next(iter(options))}=; name the method that it is for"
         )
-    exact, failures = None, list[str]()
-    if "exact" in routes:
-        try:
-            exact = exact_if_it_fits(model, budget, progress, routes == ["exact"], start)
-        except (TooLargeError, SolveError) as error:
-            failures.append(f"exact: {error}")
-    if exact is not None and (exact.status in ("solved", "interrupted") or routes == ["exact"]):
-        return replace(exact, seconds=budget.elapsed)
-
-    from lpadp.study.racing import Racing
-
-    return Racing(
-        model, methods, routes, seed, prove, budget, progress, exact, failures, executor, start
-    ).run()
+    return None
 
 
 def untested(model: Model, exclude: Iterable[str] | str | None, budget: Budget) -> Solution:
     """For Ctrl-C before any route has a policy: the first heuristic, or the myopic policy."""
-    from lpadp.improvement.solve import myopic, solution_of, starting_policies
+    from lpadp.study.racing import Racing
 
     routes = _allowed([*own_methods(model), *ROUTES], exclude)
     try:
-        first = starting_policies(model)[0] if "heuristics" in routes else myopic(model)
+        return Racing(model, {}, routes, 0, False, budget, None).untested("interrupted")
     except InputError:  # Such a model can take no decision without a fit.
         raise KeyboardInterrupt from None
-    return solution_of(model, first, [], "interrupted", budget)
 
 
 def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]:
@@ -112,7 +135,7 @@ def exact_if_it_fits(
     from lpadp.exact.solve import solve_exact
 
     seconds = _DEFAULT_SECONDS if budget.is_unlimited else budget.remaining
-    most = seconds * (_STATES_PER_SECOND if model.parallel else _PYTHON_STATES_PER_SECOND)
+    most = seconds / (1 / _STATES_PER_SECOND + 2 * _seconds_per_state(model, budget))
     if isinstance(model, FactoredModel):  # Every state can lead to every other.
         most = math.sqrt(10 * most)
     if alone or isinstance(model, TabularMDP):
@@ -136,11 +159,21 @@ def _state_count(model: Model, most: float, budget: Budget) -> float:
         return model.box.size
     if known := getattr(model, "state_count", 0):
         return float(min(known, 10**300))
+    if model.limits is not None and model.limits.size <= most:
+        return model.limits.size
     if model.horizon is not None:  # States beyond the horizon may break the model.
         return math.inf
-    search = Search(model)
-    complete = search.run(int(most) + 1, Budget(budget.remaining / 5 + 1e-9))
-    return len(search.states) if complete else math.inf
+    search, own = Search(model), Budget(budget.remaining / 5 + 1e-9)
+    with contextlib.suppress(SolveError), deadline(own, grace=0):
+        if search.run(int(most) + 1, own):
+            return len(search.states)
+    return math.inf
+
+
+def _seconds_per_state(model: Model, budget: Budget) -> float:
+    with contextlib.suppress(SolveError), deadline(Budget(budget.remaining / 5 + 1e-9)):
+        return model.seconds_per_state()
+    return math.inf
 
 
 def _may_settle(model: Model) -> bool:

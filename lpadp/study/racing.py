@@ -1,21 +1,28 @@
-"""Race the heuristics, the approximate LP, aggregation and the search for improvements."""
+"""Race the rules, the approximate LP, aggregation and the search for improvements."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from lpadp.improvement.race import Attempt, Entrant
+from lpadp.improvement.knockout import Knockout
+from lpadp.improvement.race import Entrant
 from lpadp.improvement.search import Search
-from lpadp.improvement.solve import improve, myopic, solution_of, starting_policies, until_stopped
+from lpadp.improvement.solve import heuristic_entrants, short_of_time, solution_of, until_stopped
+from lpadp.improvement.trivial import myopic, trivial_rules
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import deadline
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, ModelError, SolveError
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Solution, Status
-from lpadp.study.knockout import Knockout
+from lpadp.mdp.noise import generator
+from lpadp.mdp.sampled import HasPostDecision
+from lpadp.mdp.solution import Attempt, Solution, Status
+from lpadp.mdp.workers import workers_for
 from lpadp.study.proofs import with_tightest
 
 _RIVAL_SHARE, _DEFAULT_RIVAL_SECONDS = 0.05, 1.5
@@ -26,6 +33,9 @@ _MOST_GRID_DIMENSIONS = 8
 """Beyond this, a grid that fits a rival's share of the time has about two levels to an axis."""
 _BOUND_SHARE = 1 / 3
 _TOTAL_STAND_IN = 0.995
+_KNOCKOUT_STEPS, _CHALLENGE_STEPS = 1 << 26, 1 << 18
+_CHALLENGE_SECONDS = 2.0
+"""With no time limit, the most that rules get to challenge a solution."""
 _WITH_START = "{'the start': start, **model.heuristics()}"
 
 
@@ -38,43 +48,98 @@ class Racing:
     prove: bool
     budget: Budget
     progress: ProgressCallback | None
-    unfinished: Solution | None
-    """An exact solve that ran out of time, whose policy may yet be good."""
-    failures: list[str]
     executor: "AnyExecutor | None" = None
     start: Solution | None = None
+    unproved: Solution | None = None
+    """An exact solve that ran out of time or was cut off at a box, whose policy may yet be good."""
+    failures: list[str] = field(default_factory=list)
     solutions: dict[Entrant, Solution] = field(default_factory=dict)
     bounds: list[Bound] = field(default_factory=list)
 
     def run(self) -> Solution:
-        self.routes = [*self.routes, "start"]
         is_endless = self.model.criterion.kind in ("average", "discounted")
         return self._search() if is_endless and self._can_improve else self._knockout()
+
+    def unless_beaten(self, found: Solution) -> Solution:
+        """One method's solution, or else a rule that clearly does better."""
+        model, budget = self.model, self.budget
+        incumbent = Entrant(found.method, found.method, found.policy, found.value, "")
+        seconds = _CHALLENGE_SECONDS if budget.is_unlimited else budget.remaining / 2
+        own = Budget(seconds + 1e-9, self.progress)
+        contest = Knockout(model, self.seed, own, _CHALLENGE_STEPS)
+
+        def work() -> None:
+            with contextlib.suppress(SolveError), deadline(own, grace=0):
+                contest.enter([incumbent, *self._rules()])
+                contest.run(incumbent)
+
+        if found.status == "interrupted" or until_stopped(work) == "interrupted":
+            return replace(found, status="interrupted")
+        best = next(iter(contest.ranking()), incumbent)
+        is_beaten = best is not incumbent and contest.beats(best, incumbent)
+        if not is_beaten or self._is_overturned(best, incumbent, seconds):
+            return replace(found, seconds=budget.elapsed)
+        status: Status = "time_limit" if found.status == "time_limit" else "solved"
+        rule = solution_of(model, best, contest.attempts(best), status, budget)
+        return with_tightest(rule, [found])
+
+    def _is_overturned(self, winner: Entrant, loser: Entrant, seconds: float) -> bool:
+        """Short runs can miss a rare cost or a slow drift, which a full measurement looks for."""
+        from lpadp.study.compare import compare
+
+        seed = int(generator(self.seed, "confirmation").integers(2**62))
+        policies = {"winner": winner.policy, "loser": loser.policy}
+        limit = min(seconds, self.budget.remaining) / 2 + 1e-9
+        measured = compare(self.model, policies, seed=seed, time_limit=limit)
+        if measured["winner"].stable is False or measured["loser"].stable is False:
+            return measured["winner"].stable is False
+        gap = measured.gaps.get("loser")
+        is_clear = gap is not None and gap.mean > gap.half_width
+        return all(each.converged for each in measured.values()) and not is_clear
+
+    def untested(self, status: Status) -> Solution:
+        """For a solve that ends before any policy is measured."""
+        return self._result(None, [], status)
 
     @property
     def _can_improve(self) -> bool:
         """Fits know nothing of time, and on a factored model they are far slower than its LP."""
-        return not self.model.varies_with_time and not isinstance(self.model, FactoredModel)
+        model = self.model
+        is_suited = model.lists_actions and not isinstance(model, FactoredModel)
+        return is_suited and not model.varies_with_time
 
-    def _starts(self) -> list[Entrant]:
+    @property
+    def _trivial_route(self) -> str | None:
+        return next((each for each in ("heuristics", "improvement") if each in self.routes), None)
+
+    def _may_return(self, entrant: Entrant) -> bool:
+        return entrant.route in (*self.routes, "start")
+
+    @functools.cached_property
+    def _given(self) -> list[Entrant]:
         """The given start comes first, so it is held until another policy beats it."""
-        usual = starting_policies(self.model)
-        if (start := self.start) is None:
-            return usual
-        given = Entrant("the start", "start", start.policy, start.value, "start.policy")
-        return [given, *(each for each in usual if each.route == "heuristics")]
+        start, rules = self.start, heuristic_entrants(self.model)
+        if start is None:
+            return rules
+        return [Entrant("the start", "start", start.policy, start.value, "start.policy"), *rules]
+
+    def _rules(self) -> list[Entrant]:
+        route = self._trivial_route
+        trivial = [] if route is None else trivial_rules(self.model, route)
+        return [*filter(self._may_return, self._given), *trivial]
 
     def _search(self) -> Solution:
         """Improve on the heuristics, and let rivals challenge."""
-        starts, budget = self._starts(), self.budget
+        starts, budget = self._given, self.budget
         search = Search(
             self.model,
             starts,
             self.seed,
             budget,
-            lambda s: s.route in self.routes,
+            self._may_return,
             start_argument=None if self.start is None else _WITH_START if starts[1:] else "start",
             executor=self.executor,
+            trivial_route=self._trivial_route or "improvement",
         )
         rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
 
@@ -86,6 +151,8 @@ class Racing:
 
         def work() -> None:
             search.begin()
+            for exact in self._unproved():
+                search.offer(exact)
             for _ in search.candidates() if "improvement" in self.routes else ():
                 if search.has_done_enough:
                     break
@@ -98,22 +165,28 @@ class Racing:
                 self._prove(budget.remaining)
 
         status = until_stopped(work)
-        return self._result(search.winner(), starts, search.attempts, status)
+        return self._result(search.winner(), search.attempts, status, search.count > 0)
 
     def _knockout(self) -> Solution:
         """Gather a policy from each route, and drop losers early."""
-        starts = self._starts()
-        contest = Knockout(self.model, self.seed, self.budget, self.executor)
+        model, budget = self.model, self.budget
+        steps = _KNOCKOUT_STEPS if model.parallel else _KNOCKOUT_STEPS >> 6
+        workers = workers_for(self.executor, model, budget)
+        contest = Knockout(model, self.seed, budget, steps, workers)
 
         def work() -> None:
-            contest.enter(each for each in starts if each.route in self.routes)
+            rules = self._rules()
+            # On a model that can only be simulated, the last rule takes the longest by far.
+            contest.enter([*self._unproved(), *rules[:-1]])
             contest.enter(self._rivals(_EPISODIC_SHARE))
             if "improvement" in self.routes and self._can_improve:
-                contest.enter([self._improved_stand_in()])
+                contest.enter(self._improved_stand_in())
+            contest.enter(rules[-1:])
             contest.run()
 
         status = until_stopped(work)
-        return self._result(contest.leader(), starts, contest.attempts(), status)
+        winner = next(iter(contest.ranking()), None)
+        return self._result(winner, contest.attempts(winner), status)
 
     def _prove(self, seconds: float) -> None:
         """The proof ends early where more time would not help, and the search gets the rest."""
@@ -130,48 +203,80 @@ class Racing:
         budget.check()
         if budget.is_unlimited:
             return default
-        return min(share * budget.limit, budget.remaining / 2) + 1e-6
+        return min(share * budget.limit, budget.remaining * max(share, 0.5)) + 1e-6
 
-    def _rivals(self, share: float) -> Iterator[Entrant]:
+    def _unproved(self) -> Iterator[Entrant]:
+        if (exact := self.unproved) is not None:
+            call = f"lpadp.solve(model, 'exact', time_limit={exact.seconds:.3g})"
+            yield self._entrant("an exact solve with no proof", "exact", exact, call)
+
+    def _lineup(self, share: float) -> list[tuple[str, str, float, dict[str, Any]]]:
+        """Each rival's route, method, share of the time and options."""
+        model = self.model
+        has_grid = model.dimension <= _MOST_GRID_DIMENSIONS or "improvement" not in self.routes
+        if model.lists_actions:
+            return [("alp", "alp", share, {})] + [("aggregation",) * 2 + (share, {})] * has_grid
+        # A family that says how to store its values knows more than a grid does.
+        grid = 0.0 if not has_grid else 0.2 if hasattr(model, "suggest_store") else 0.5
+        options = {"post_decision": isinstance(model, HasPostDecision)}
+        learner = "improvement", "api-lstd", 0.75 - grid, options
+        return [("aggregation", "aggregation", grid, {})] * has_grid + [learner]
+
+    def _rivals(self, usual_share: float) -> Iterator[Entrant]:
         """Each is solved when it is asked for, and only once."""
-        default = _DEFAULT_RIVAL_SECONDS * share / _RIVAL_SHARE
-        if self.unfinished is not None:
-            call = f"lpadp.solve(model, 'exact', time_limit={self.unfinished.seconds:.3g})"
-            yield self._entrant("an unfinished exact solve", "exact", self.unfinished, call)
-        for route in ("alp", "aggregation"):
-            is_hopeless = route == "aggregation" and self.model.dimension > _MOST_GRID_DIMENSIONS
-            if route not in self.routes or (is_hopeless and "improvement" in self.routes):
+        for route, method, share, options in self._lineup(usual_share):
+            if route not in self.routes:
                 continue
-            seconds = self._seconds(share, default)
+            seconds = self._seconds(share, _DEFAULT_RIVAL_SECONDS * share / _RIVAL_SHARE)
             try:
-                solution = self.methods[route](
-                    self.model, time_limit=seconds, seed=self.seed, progress=self.progress
+                solution = self.methods[method](
+                    self.model,
+                    time_limit=seconds,
+                    seed=self.seed,
+                    progress=self.progress,
+                    **options,
                 )
             except ModelError:
                 raise
             except (InputError, SolveError) as error:
-                self.failures.append(f"{route}: {error}")
+                self.failures.append(f"{method}: {error}")
                 continue
-            limit = f", time_limit={seconds:.3g}" * (solution.status == "time_limit")
-            repeat = f"lpadp.solve(model, {route!r}, seed={self.seed}{limit})"
-            yield self._entrant(route, route, solution, repeat)
+            given = "".join(f", {key}={option!r}" for key, option in options.items())
+            given += f", time_limit={seconds:.3g}" * (solution.status == "time_limit")
+            repeat = f"lpadp.solve(model, {method!r}, seed={self.seed}{given})"
+            yield self._entrant(method, route, solution, repeat)
 
-    def _improved_stand_in(self) -> Entrant:
-        """A policy for a discounted model whose runs last about as long."""
+    def _improved_stand_in(self) -> Iterator[Entrant]:
+        """A fitted policy for a discounted model whose runs last about as long."""
         model = self.model
         discount = model.discount * (1 - 1 / model.horizon if model.horizon else _TOTAL_STAND_IN)
         stand_in = model.with_criterion(discount, criterion="discounted")
-        seconds = self._seconds(_EPISODIC_SHARE, None)
-        found = improve(
+        budget = Budget(self._seconds(_EPISODIC_SHARE, None), self.progress)
+        search = Search(
             stand_in,
-            time_limit=seconds,
-            seed=self.seed,
+            heuristic_entrants(stand_in),
+            self.seed,
+            budget,
+            lambda start: start.route == "improvement",
             executor=self.executor,
-            progress=self.progress,
+            trivial_route="heuristics",  # They are in the knockout already.
         )
-        call = f"model.with_criterion({discount!r}, criterion='discounted')"
-        repeat = found.repeat.replace("(model", f"({call}", 1)
-        return self._entrant(f"{found.winner}, discounted", found.method, found, repeat)
+
+        def work() -> None:
+            with contextlib.suppress(SolveError), deadline(budget):
+                search.begin()
+                for _ in search.candidates():
+                    if search.has_done_enough:
+                        break
+
+        status = until_stopped(work)
+        if (best := search.winner()) is not None:
+            call = f"model.with_criterion({discount!r}, criterion='discounted')"
+            found = solution_of(stand_in, best, search.attempts, status, budget)
+            repeat = best.repeat.replace("(model", f"({call}", 1)
+            yield self._entrant(f"{best.name}, discounted", "improvement", found, repeat)
+        elif status == "interrupted":
+            raise KeyboardInterrupt
 
     def _entrant(self, name: str, route: str, solution: Solution, repeat: str) -> Entrant:
         entrant = Entrant(name, route, solution.policy, solution.value, repeat)
@@ -181,24 +286,24 @@ class Racing:
         return entrant
 
     def _result(
-        self, winner: Entrant | None, starts: list[Entrant], attempts: list[Attempt], status: Status
+        self,
+        winner: Entrant | None,
+        attempts: list[Attempt],
+        status: Status,
+        has_tried: bool = False,
     ) -> Solution:
-        if winner is None or winner.route not in self.routes:
+        if winner is None:
             if status == "solved":
                 reasons = "; ".join(self.failures) or "those that are left do not apply"
                 raise SolveError(f"no route found a policy for {self.model.name}: {reasons}")
-            # Nothing was measured in time, and the status says so.
-            untested = [*self.solutions, *(s for s in starts if s.route in self.routes)]
+            untested = [*self.solutions, *self._unproved(), *filter(self._may_return, self._given)]
             untested.sort(key=lambda each: each.route != "start")
-            winner = untested[0] if untested else myopic(self.model)
-        own = self.solutions.get(winner)
-        by_rivals = [each for each in self.solutions.values() if each.model is self.model]
-        solution = solution_of(
-            self.model,
-            winner,
-            attempts,
-            status,
-            self.budget,
-            objective=None if own is None else own.objective,
+            route = self._trivial_route or "improvement"
+            winner = untested[0] if untested else myopic(self.model, route)
+        by_rivals = {e: each for e, each in self.solutions.items() if each.model is self.model}
+        found = solution_of(
+            self.model, winner, attempts, status, self.budget, by_rivals.get(winner)
         )
-        return with_tightest(solution, [*self.bounds, *by_rivals])
+        has_tried |= any(each.iterations for each in self.solutions.values())
+        found = short_of_time(found, self.budget, has_tried)
+        return with_tightest(found, [*self.bounds, *by_rivals.values()])

@@ -7,14 +7,17 @@ from typing import Any
 
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import one_call
+from lpadp.mdp.calls import one_call, stoppable
 from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.errors import InputError, suggestion
+from lpadp.mdp.errors import InputError, SolveError, suggestion
 from lpadp.mdp.interrupts import watching
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model, require_model
+from lpadp.mdp.noise import generator
 from lpadp.mdp.solution import Solution
-from lpadp.study.proofs import with_tightest
+from lpadp.study.proofs import checked_against, with_tightest
+
+_GUARD_SECONDS = 0.1
 
 # Each method is imported when it is used, which keeps the others out of a command's start-up.
 
@@ -92,14 +95,14 @@ def method_named(model: Model, method: str) -> str:
     return method.casefold()
 
 
+@stoppable
 def bound(
     model: Model, *, time_limit: float | None = None, progress: ProgressCallback | None = None
 ) -> Bound | None:
     """The best bound on the optimum that the model can prove for itself, if it can prove any."""
     require_model(model)
     budget = Budget(time_limit, progress)
-    with watching():
-        return model.prove_bound(budget) if isinstance(model, ProvesBound) else None
+    return model.prove_bound(budget) if isinstance(model, ProvesBound) else None
 
 
 def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
@@ -117,6 +120,23 @@ def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
         return solution
     status = proved.status if proved.status == "interrupted" else solution.status
     return replace(with_tightest(solution, [proved]), status=status, seconds=budget.elapsed)
+
+
+def _guarded(solution: Solution, seed: int) -> Solution:
+    """Without its bound, if a short measurement of its own policy refutes that."""
+    is_exact = solution.method == "exact" and solution.proof is None
+    if solution.bound is None or is_exact or solution.status == "interrupted":
+        return solution
+    from lpadp.simulation.evaluate import evaluate
+
+    seed = int(generator(seed, "check of the bound").integers(2**62))
+    try:
+        figure = evaluate(solution.model, solution.policy, 0.05, seed, time_limit=_GUARD_SECONDS)
+    except KeyboardInterrupt:
+        return replace(solution, status="interrupted")
+    except SolveError:
+        return solution
+    return checked_against(solution, [figure])
 
 
 def _after_ctrl_c(
@@ -181,5 +201,7 @@ def solve(
             raise KeyboardInterrupt
         if prove and not watch.is_interrupted:
             found = _with_own_bound(found, budget)
+        if not watch.is_interrupted:
+            found = _guarded(found, seed)
         is_unsaid = watch.is_interrupted and found.status != "interrupted"
         return replace(found, status="interrupted") if is_unsaid else found

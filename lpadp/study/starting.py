@@ -73,7 +73,7 @@ def _as_start(start: Solution, seconds: float) -> Solution:
 
 def unless_unmeasured(found: Solution | None, start: Solution, seconds: float) -> Solution:
     """After Ctrl-C the start stands, unless a race has set what was found beside it."""
-    if found is not None and hasattr(found, "attempts"):
+    if found is not None and found.winner is not None:
         return found
     kept = replace(_as_start(start, seconds), status="interrupted")
     return with_tightest(kept, [] if found is None or found.prices is not None else [found])

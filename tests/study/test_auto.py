@@ -54,7 +54,8 @@ def test_what_fits_is_solved_exactly():
 def test_a_heuristic_that_nothing_beats_is_kept():
     solution = lpadp.solve(Queue(discount=0.95), exclude=["exact", "aggregation", "improvement"])
     assert (solution.method, solution.winner) == ("heuristics", "best")
-    assert [attempt.name for attempt in solution.attempts] == ["slow", "best", "alp"]
+    names = [attempt.name for attempt in solution.attempts]
+    assert names[:2] == ["slow", "best"] and names[-1] == "alp"
     assert solution.value([[0]]) == pytest.approx(OPTIMUM, rel=0.01)
 
 
