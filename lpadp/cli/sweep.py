@@ -12,6 +12,7 @@ from lpadp.cli import INTERRUPTED, options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_json, working
+from lpadp.mdp.budget import Progress
 from lpadp.mdp.errors import InputError, SolveError
 from lpadp.mdp.interrupts import watching
 
@@ -69,8 +70,14 @@ def sweep(
         from lpadp.report import sweeps
 
         values, store = _by_key(vary), store or f"{locate(instance)[0].stem}.sweep.jsonl"
-        outputs = {"--store": store, "--out": out, "--plot": plot, "--report": report}
-        check_files(outputs, instance)
+        paths = {"--store": store, "--out": out, "--plot": plot, "--report": report}
+        outputs = check_files(paths, instance)
+        check_once = functools.cache(outputs.check)
+
+        def check_and_show(step: Progress) -> None:
+            check_once()  # By the first report, a model has been built and tried.
+            progress(step)
+
         if plot is not None:
             sweeps.plot_kind(plot)
         with connected(scheduler) as executor:
@@ -88,16 +95,16 @@ def sweep(
                 store=store,
                 resume=resume,
                 executor=executor,
-                progress=progress,
+                progress=check_and_show,
             )
             watch.hold()
         watch.is_interrupted |= result.status == "interrupted"
         # A sweep with nothing to show must not replace the files of one that had.
         has_results = not {point.status for point in result} <= {"invalid", "failed"}
         if out is not None and has_results:
-            result.to_csv(out)
+            result.to_csv(outputs.spared(out))
         writers = (plot, sweeps.write_sweep_plot), (report, sweeps.write_sweep_report)
-        wanted = [(path, write) for path, write in writers if path is not None and has_results]
+        wanted = [(outputs.spared(path), write) for path, write in writers if path and has_results]
         ending = time.monotonic() + _DRAWING_SECONDS
         for path, write in wanted:
             seconds = max(ending - time.monotonic(), 0.0)
@@ -109,10 +116,15 @@ def sweep(
         if any(point.policy_value for point in result):
             reused = f", which already had {result.reused}" * bool(result.reused)
             print(f"The solved points are kept in {store}{reused}.")
-    statuses = {point.status for point in result}
     if result.status == "interrupted":
         raise typer.Exit(INTERRUPTED)
+    if failed := [point for point in result if point.status == "failed"]:
+        with working():
+            raise SolveError(
+                f"{len(failed)} of {len(result)} points failed, and the same command tries them "
+                f"again; at the first, {failed[0].message}"
+            )
     if not has_results:
         with working():
-            kind = SolveError if "failed" in statuses else InputError
-            raise kind(f"no point has a result; at the first, {result[0].message}")
+            raise InputError(f"no point has a result; at the first, {result[0].message}")
+    outputs.exit_if_moved()

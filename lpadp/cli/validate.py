@@ -30,8 +30,9 @@ def validate(
 ) -> None:
     """Set an approximation beside the exact answer."""
     with watching() as watch, working("a policy") as progress, connected(scheduler) as executor:
-        check_files({"--report": report}, instance)
+        outputs = check_files({"--report": report}, instance)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
+        outputs.check(model)
         from lpadp.mdp.methods import own_methods
         from lpadp.report import summary, validation
 
@@ -51,7 +52,9 @@ def validate(
 
         result = None if watch.is_interrupted else watch.attempt(validated)
         if report is not None:
-            stopping.write_report(watch, report, solution, validation=result, **shared)
+            stopping.write_report(
+                watch, outputs.spared(report), solution, validation=result, **shared
+            )
     if as_json:
         data = summary.model_data(model) | summary.solution_data(solution)
         data |= {} if result is None else validation.validation_data(result)
@@ -63,3 +66,4 @@ def validate(
         show_interruption(watch.is_interrupted)
     if result is None:
         raise typer.Exit(INTERRUPTED)
+    outputs.exit_if_moved()

@@ -21,6 +21,7 @@ from lpadp.mdp.arrays import as_integers
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.files import PathLike, replacing
+from lpadp.mdp.inputs import forget_input
 from lpadp.mdp.memory import require_memory
 from lpadp.mdp.tabular import TabularMDP
 
@@ -175,5 +176,6 @@ def save_model(model: TabularMDP, path: PathLike) -> None:
     }
     if isinstance(model, OwnActionsMDP):
         fields |= {"action_names": model.labels, "action_labels": model.action_labels}
+    forget_input(path, unless_read_by_code=True)  # A loaded model may be saved in its own place.
     with replacing(path) as file:
         np.savez(file, **{key: value for key, value in fields.items() if value is not None})

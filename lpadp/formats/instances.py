@@ -1,6 +1,5 @@
 """Loading a model from a file or by name, and instance files in TOML."""
 
-import contextlib
 import os
 import re
 import tomllib
@@ -23,6 +22,7 @@ from lpadp.formats.changes import (
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, suggestion
 from lpadp.mdp.files import check_size, reading
+from lpadp.mdp.inputs import note_input
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
@@ -122,15 +122,6 @@ def _data_files(path: Path, file: dict[str, Any]) -> list[Path]:
     return list(filter(os.path.isfile, named))
 
 
-def input_files(source: str | os.PathLike[str]) -> list[Path]:
-    """The model's file and the data files that it names, which no output may replace."""
-    path, _ = locate(source)
-    if path.suffix.casefold() not in (".py", *_TABLE_SUFFIXES):
-        with contextlib.suppress(OSError, ValueError):  # Loading names the fault.
-            return [path, *_data_files(path, _read(path))]
-    return [path]
-
-
 def _file_template(path: Path, overrides: Overrides) -> Template:
     suffix = path.suffix.casefold()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -139,6 +130,8 @@ def _file_template(path: Path, overrides: Overrides) -> Template:
     file = {} if is_table else _read(path)
     read_each_time = [path] if is_table else _data_files(path, file)
     times = list(map(os.path.getmtime, read_each_time))
+    for each in read_each_time:
+        note_input(each)
 
     def build(changes: Changes) -> "Model":
         for each, time in zip(read_each_time, times, strict=True):
@@ -155,6 +148,7 @@ def _file_template(path: Path, overrides: Overrides) -> Template:
 def template(source: str | os.PathLike[str], overrides: Overrides) -> Template:
     """Read a file once, for building its model with any changes."""
     path, name = locate(source)
+    note_input(path)
     with reading(source):
         if path.suffix != ".py":
             return _file_template(path, overrides)

@@ -27,6 +27,7 @@ KINDS = {
     "numbering/keys": "learning.stores:Numbering",
     "numbering/states": "exact.numbering:Schedule",
     "policy/cautious": "improvement.cautious:CautiousPolicy",
+    "policy/fixed": "improvement.trivial:FixedPolicy",
     "policy/greedy": "simulation.policies:GreedyPolicy",
     "policy/mip": "alp.mip_policy:MipPolicy",
     "policy/priced": "alp.priced:PricedPolicy",

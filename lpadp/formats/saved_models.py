@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from lpadp.formats.assembly import OwnActionsMDP
+from lpadp.mdp.digest import model_digest
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.events import EventModel
 from lpadp.mdp.fingerprint import criterion_in, difference, fingerprint, outline_difference
 from lpadp.mdp.model import Model
 from lpadp.mdp.probes import Probes, probes_of
-from lpadp.mdp.saving import family_class
+from lpadp.mdp.saving import family_class, model_data
 from lpadp.mdp.storing import Stored
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.truncation import truncated
@@ -80,10 +81,12 @@ def _behaviour_difference(model: Model, saved: Model) -> str | None:
     if are_tables and model.horizon is None and model.same_dynamics(saved):
         return None
     if isinstance(saved, TabularMDP):
-        probes = Probes(np.zeros(saved.state_count, np.int64), saved.box.states())
+        probes, policy = Probes(np.zeros(saved.state_count, np.int64), saved.box.states()), None
     else:
-        probes = probes_of(saved, RandomPolicy(saved))
-    return difference(model, Stored(fingerprint(saved, probes), saved))
+        probes = probes_of(saved, policy := RandomPolicy(saved))
+        if model_digest(model_data(model)) == model_digest(model_data(saved)):
+            policy = None  # With the same parameters, there is no need to look further.
+    return difference(model, Stored(fingerprint(saved, probes, policy), saved))
 
 
 def model_for(saved: Stored, given: Model | None, changed: bool) -> Model:

@@ -23,6 +23,7 @@ from lpadp.formats.changes import (
 )
 from lpadp.mdp.blame import blaming, is_users_file
 from lpadp.mdp.errors import InputError, suggestion
+from lpadp.mdp.inputs import forget_outdated_modules
 from lpadp.mdp.model import Model
 
 Factory = Callable[..., Any]
@@ -181,6 +182,7 @@ def function_template(source: Model | Factory, overrides: Overrides, name: str) 
 
 
 def script_template(path: Path, name: str | None, overrides: Overrides) -> Template:
+    forget_outdated_modules()
     with _as_script(path):
         from_function = function_template(_find_model(path, name), overrides, path.stem)
 

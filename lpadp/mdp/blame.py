@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -9,11 +10,23 @@ from types import FrameType
 
 from lpadp.mdp.errors import InputError, LpadpError, ModelError
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
 
 def is_users_file(path: str) -> bool:
     """Whether a file is outside Python itself and its installed packages."""
     installed = "site-packages" in path or "dist-packages" in path
-    return os.path.isabs(path) and not (installed or path.startswith(sysconfig.get_path("stdlib")))
+    return os.path.isabs(path) and not (installed or path.startswith(_STANDARD_LIBRARY))
+
+
+def is_users_module(module: str | None) -> bool:
+    """A model file and its neighbours are not listed as modules, and a notebook has no file."""
+    if str(module).partition(".")[0] == "lpadp":
+        return False
+    if module == "__main__" or module not in sys.modules:
+        return True
+    folders = getattr(found := sys.modules[module], "__path__", ())  # A package may have no file.
+    return is_users_file(getattr(found, "__file__", None) or next(iter(folders), ""))
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.mdp.inputs import forget_input, input_named
 
 PathLike = str | os.PathLike[str]
 
@@ -37,6 +38,14 @@ def check_ordinary(path: PathLike) -> None:
         raise InputError("this is not an ordinary file")
 
 
+def overwritten_input(path: PathLike) -> str | None:
+    """What writing here would destroy: a file that a model has read, or code that one may yet."""
+    if (name := input_named(path)) is not None:
+        return f"{name}, which the model has read"
+    is_code = os.path.realpath(path).endswith(".py") and os.path.exists(path)
+    return f"the Python file {path}" if is_code else None
+
+
 def check_writable(path: PathLike) -> Path:
     """The file that `path` leads to. Call it before long work, to fail early."""
     target = Path(os.path.realpath(path))
@@ -46,6 +55,8 @@ def check_writable(path: PathLike) -> Path:
         raise InputError(f"cannot write {path}: there is no folder {target.parent}")
     if not all(os.access(p, os.W_OK) for p in (target.parent, target) if os.path.exists(p)):
         raise InputError(f"cannot write {path}: permission denied")
+    if (lost := overwritten_input(path)) is not None:
+        raise InputError(f"cannot write {path}: it would overwrite {lost}; name another file")
     return target
 
 
@@ -54,6 +65,8 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Iterable[str | None
     taken = {path: f"the input {path}" for path in inputs if path and os.path.exists(path)}
     for option, path in outputs.items():
         if path is not None:
+            if (lost := overwritten_input(path)) is not None:
+                raise InputError(f"{option} would overwrite {lost}")
             target = check_writable(path)
             for other, what in taken.items():
                 both_exist = target.exists() and os.path.exists(other)
@@ -75,6 +88,7 @@ def replacing(path: PathLike, *, text: bool = False) -> Iterator[IO[Any]]:
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)
+        forget_input(target)  # A model may have read, or looked for, a file that is gone.
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     finally:

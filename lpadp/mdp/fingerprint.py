@@ -6,20 +6,28 @@ import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.choices import Choices, expectations
+from lpadp.mdp.calls import one_call
+from lpadp.mdp.coverage import covered_states
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.probes import Probes
-from lpadp.mdp.sampled import SampledModel, States
+from lpadp.mdp.sampled import States
+from lpadp.mdp.signatures import (
+    TOLERANCE,
+    Figures,
+    allowed,
+    figures_at,
+    signature_difference,
+    signatures,
+    typical_cost,
+    where_defined,
+)
 from lpadp.mdp.storing import Stored, box_data
 from lpadp.mdp.transitions import transitions
-from lpadp.mdp.unlisted import UnlistedModel
 
-_TOLERANCE = 1e-9
 _MOST_ENDS = 3000
-_Figures = tuple[IntArray, FloatArray, FloatArray]
 
 
 def outline(model: Model) -> dict[str, Any]:
@@ -75,71 +83,31 @@ def order_difference(model: Model, old: Model) -> str | None:
     return None if np.array_equal(own, before) else "its states list their actions in another order"
 
 
-def _angles(dimension: int) -> FloatArray:
-    return np.asarray(np.sqrt(np.arange(dimension) + np.pi))
-
-
-def _marks(states: States) -> FloatArray:
-    """A number that tells states apart, so that its mean tells distributions apart."""
-    return np.asarray(np.sin(1 + (states * _angles(states.shape[1])).sum(axis=1)))
-
-
-def _factored(model: FactoredModel, states: IntArray) -> _Figures:
-    choices = Choices.among(np.sort(list(model.actions))[:, None], len(states))
-    costs, chances = model.step(states[choices.owners], choices.labels)
-    marks = np.sin(1 + np.outer(_angles(model.dimension), np.arange(chances.shape[2])))
-    return np.column_stack(choices), costs, np.einsum("ncl,cl->n", chances, marks)
-
-
-def _allowed(
-    model: Model, states: States, actions: IntArray | None, t: int
-) -> tuple[IntArray, States, IntArray | None]:
-    """The rows whose actions, if any are given, are available, with their states and actions."""
-    if actions is None:
-        return np.arange(len(states)), states, None
-    if isinstance(model, UnlistedModel):
-        rows = np.flatnonzero(model.consequences(states, actions, t).available)
-    elif isinstance(model, SampledModel):
-        rows = np.flatnonzero(model.allows(states, actions, t))
-    else:
-        raise InputError("it lists its actions, which the saved model could not")
-    return rows, states[rows], actions[rows]
-
-
-def _figures_at(model: Model, states: States, actions: IntArray | None, t: int) -> _Figures:
-    """Sorted rows (state's row, part, option), with each one's cost and mean next mark."""
-    if isinstance(model, FactoredModel):
-        return _factored(model, states)
-    rows, states, actions = _allowed(model, states, actions, t)
-    if not len(rows):
-        return np.zeros((0, 2 + model.action_size), np.int64), np.zeros(0), np.zeros(0)
-    listed = transitions(model, states, actions, t)
-    choices = Choices.of(listed)
-    keys = np.column_stack([rows[choices.owners], choices.parts, choices.labels])
-    order = np.lexsort(keys.T[::-1])
-    least = np.zeros(len(order), np.bool_)
-    least[order] = np.append(True, np.diff(keys[order, :2], axis=0).any(axis=1))
-    costs, marks = expectations(listed, states, least, _marks)
-    return keys[order], costs[order], marks[order]
-
-
-def _figures(model: Model, probes: Probes) -> _Figures:
+def _figures(model: Model, probes: Probes) -> Figures:
     times, firsts = np.unique(probes.times, return_index=True)
     pieces = []
     for t, first, end in zip(times.tolist(), firsts, [*firsts[1:], None], strict=True):
         actions = None if probes.actions is None else probes.actions[first:end]
-        pieces.append(_figures_at(model, probes.states[first:end], actions, t))
+        pieces.append(figures_at(model, probes.states[first:end], actions, t))
         pieces[-1][0][:, 0] += first
     keys, costs, marks = map(np.concatenate, zip(*pieces, strict=True))
     return keys, model.sign * costs + 0.0, marks
 
 
-def fingerprint(model: Model, probes: Probes) -> dict[str, Any]:
-    """The model's options at the probes, with their costs and where they lead."""
+@one_call()
+def fingerprint(model: Model, probes: Probes, policy: object = None) -> dict[str, Any]:
+    """The model's options at the probes, with their costs and where they lead.
+
+    For the plan of a `policy`, also a signature of each state that it covers.
+    """
     options, payoffs, marks = _figures(model, probes)
     found = {**probes._asdict(), "options": options, "payoffs": payoffs, "marks": marks}
     if model.horizon is not None:
-        found["ends"], found["terminal"] = _terminal_values(model, _ends_near(model, probes))
+        # A model may state it for its last states alone.
+        found["ends"], found["terminal"] = where_defined(model.terminal, _ends_near(model, probes))
+    if policy is not None:
+        periods = covered_states(model, probes, policy)
+        found["covered"] = signatures(model, periods, typical_cost(options, model.sign * payoffs))
     return found
 
 
@@ -149,33 +117,22 @@ def _ends_near(model: Model, probes: Probes) -> States:
     if not isinstance(model, FactoredModel):
         latest = probes.times == (t := int(probes.times.max()))
         actions = None if probes.actions is None else probes.actions[latest]
-        states, actions = _allowed(model, probes.states[latest], actions, t)[1:]
+        states, actions = allowed(model, probes.states[latest], actions, t)[1:]
         after = transitions(model, states, actions, t).next_states if len(states) else states
         after = np.unique(after, axis=0)
         found.append(after[:: len(after) // _MOST_ENDS + 1])
     return np.unique(np.concatenate(found), axis=0)
 
 
-def _terminal_values(model: Model, states: States) -> tuple[States, FloatArray]:
-    """Those of the states that have one. A model may state it for its last states alone."""
-    try:
-        return states, np.asarray(model.terminal(states), np.float64)
-    except InputError:
-        if len(states) == 1:
-            return states[:0], np.zeros(0)
-    halves = (_terminal_values(model, half) for half in np.array_split(states, 2))
-    kept, values = map(np.concatenate, zip(*halves, strict=True))
-    return kept, values
-
-
 def first_unequal(now: FloatArray, before: FloatArray, floor: float | None = None) -> int | None:
     """Where they first differ by more than rounding. `floor` is by default set by their size."""
     if floor is None:
         floor = 1e-14 * float(np.abs(before[np.isfinite(before)]).max(initial=0))
-    close = np.isclose(now, before, _TOLERANCE, floor, equal_nan=True)
+    close = np.isclose(now, before, TOLERANCE, floor, equal_nan=True)
     return None if close.all() else int(np.argmin(close))
 
 
+@one_call()
 def difference(model: Model, saved: Stored) -> str | None:
     """The first thing in which a model of the right outline is not as in this `fingerprint`."""
     states = saved.array("states", [None, model.dimension], "if")
@@ -199,17 +156,20 @@ def difference(model: Model, saved: Stored) -> str | None:
         what = what if model.parts > 1 else f"action {model.action_name(key[2:])}"
         return f"in state {model.state_name(states[key[0]])}{when}, {what}"
 
+    floor = TOLERANCE * typical_cost(options, model.sign * payoffs)
     if not np.array_equal(found, options):
         now, before = (set(map(tuple, each.tolist())) for each in (found, options))
         key = min(now ^ before)
         verdict = "is available, and was not" if key in now else "is no longer available"
         return f"{place(np.array(key))} {verdict}"
-    if (row := first_unequal(now_marked, marks, _TOLERANCE)) is not None:
+    if (row := first_unequal(now_marked, marks, TOLERANCE)) is not None:
         return f"{place(found[row])} has other next states or other probabilities"
-    if (row := first_unequal(now_paid, payoffs)) is not None:
+    if (row := first_unequal(now_paid, payoffs, floor)) is not None:
         figures = f"{now_paid[row]:.10g}, not {payoffs[row]:.10g}"
         return f"{place(found[row])} has an expected {model.payoff} of {figures}"
-    if (row := first_unequal(final, terminal)) is None:
-        return None
+    if (row := first_unequal(final, terminal, floor)) is None:
+        return (
+            signature_difference(model, saved.section("covered")) if saved.has("covered") else None
+        )
     figures = f"{final[row]:.10g}, not {terminal[row]:.10g}"
     return f"the terminal value of state {model.state_name(ends[row])} is {figures}"

@@ -62,10 +62,7 @@ def _cells(sweep: Sweep) -> dict[str, list[str]]:
     columns = {f"{key} ": [f"{p.values[key]:.12g}" for p in sweep] for key in sweep.keys}
     columns[sweep.measure.split()[0]] = [str(p.policy_value or p.status) for p in sweep]
     columns["bound"] = ["" if p.bound is None else f"{p.bound:.7g}" for p in sweep]
-    columns["method"] = [
-        (p.method or "") + f" ({p.status.replace('_', ' ')})" * p.status.endswith("limit")
-        for p in sweep
-    ]
+    columns["method"] = [(p.method or "") + p.shortfall for p in sweep]
     for name in sweep.heuristic_names:
         columns[name] = [str(point.heuristics.get(name, "")) for point in sweep]
     return {heading: cells for heading, cells in columns.items() if any(cells)}

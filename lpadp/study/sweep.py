@@ -1,5 +1,6 @@
 """What-if studies: solve a model at each point of a grid of its numbers."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -13,16 +14,18 @@ from lpadp.formats.instances import locate, template
 from lpadp.formats.scripts import function_template
 from lpadp.mdp.budget import Budget, Progress, ProgressCallback
 from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.digest import model_digest
 from lpadp.mdp.engines import AnyExecutor, engine_for
 from lpadp.mdp.errors import InputError, positive_number, whole_number
 from lpadp.mdp.files import PathLike
+from lpadp.mdp.inputs import content_digest, note_input
 from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.transport import packed
 from lpadp.study.solve import method_named
-from lpadp.study.sweep_digest import model_digest
+from lpadp.study.sweep_behaviour import behaviour_digest, users_code
 from lpadp.study.sweep_grid import grid
-from lpadp.study.sweep_points import Point, Settings, solve_point
+from lpadp.study.sweep_points import Point, Settings, Solved, solve_point
 from lpadp.study.sweep_result import Sweep, values_text
 from lpadp.study.sweep_store import Record, Store
 
@@ -50,6 +53,8 @@ class _Run:
         self.store, self.budget = store, budget
         self.finished: dict[int, Point] = {}
         self.digests: dict[int, str] = {}
+        self.behaviours: dict[int, tuple[int, str]] = {}
+        self.outdated: set[str] = set()
         self.measures: set[tuple[str, Criterion]] = set()
         self.reused, self.unused = 0, Counter[str]()
 
@@ -57,6 +62,10 @@ class _Run:
         """None if these values give no model, which finishes the point."""
         try:
             model = self.build(self.grid[index])
+            if self.store is not None:
+                self.digests[index] = model_digest(model)
+                if users_code(model):
+                    self.behaviours[index] = behaviour_digest(model)
         except BadKey:
             raise
         except Exception as error:
@@ -64,29 +73,50 @@ class _Run:
             return None
         method_named(model, self.settings.method)
         self.measures.add((model.payoff, model.criterion))
-        if self.store is not None:
-            self.digests[index] = model_digest(model)
         return model
 
     def reuse(self, store: Store) -> None:
+        contents = functools.cache(content_digest)
         for index, values in enumerate(self.grid):
-            if not (records := store.at(values)) or self.model_at(index) is None:
+            if not (records := store.at(values)) or (model := self.model_at(index)) is None:
                 continue
-            self.budget.report("Checking the stored points", values_text(values))
-            ours = asdict(self.settings) | {"model": self.digests[index]}
-            theirs = [asdict(each.settings) | {"model": each.model} for each in records]
-            if ours in theirs:
-                self.finished[index] = replace(records[theirs.index(ours)].point, values=values)
+            found = [self.difference(each, index, model, contents) for each in records]
+            if "" in found:
+                record = records[found.index("")]
+                self.finished[index] = replace(record.point, values=values)
                 self.reused += 1
+                for name in record.files:
+                    note_input(name)
             else:
-                self.unused[" and ".join(key for key in ours if ours[key] != theirs[0][key])] += 1
+                self.unused[found[0]] += 1
+            self.budget.report("Checking the stored points", values_text(values))
 
-    def finish(self, index: int, point: Point | None) -> None:
+    def difference(
+        self, record: Record, index: int, model: Model, contents: Callable[[str], str]
+    ) -> str:
+        """What the stored point has another of, if anything."""
+        ours = asdict(self.settings) | {"model": self.digests[index]}
+        theirs = asdict(record.settings) | {"model": record.model}
+        if keys := [key.replace("_", " ") for key in ours if ours[key] != theirs[key]]:
+            return " and ".join(keys).replace("heuristics", "choice of heuristics")
+        for name, digest in record.files.items():
+            if contents(name) != digest:
+                return f"version of {name}"
+        now, before = self.behaviours.get(index), record.behaviour
+        if now and before and now[0] != before[0]:
+            now = behaviour_digest(model, before[0])
+        return "model" * (now != before)
+
+    def finish(self, index: int, point: Point | None, files: dict[str, str | None]) -> None:
         if point is None:
             raise KeyboardInterrupt
         self.finished[index] = point
+        self.outdated.update(name for name, digest in files.items() if digest is None)
+        for name in files:  # A worker may have read it.
+            note_input(name)
         if self.store is not None and point.policy_value is not None:  # A failure is tried again.
-            self.store.add(Record(point, self.settings, self.digests[index]))
+            digests = self.digests[index], self.behaviours.get(index)
+            self.store.add(Record(point, self.settings, *digests, files))
         self.budget.report(f"Finished {self.count_text()}", values_text(point.values))
 
     def count_text(self) -> str:
@@ -104,17 +134,19 @@ class _Run:
         for index, model in self.waiting():
             values = self.grid[index]
             self.budget.report(f"Solving {values_text(values)}", "starting")
-            self.finish(index, solve_point(model, values, self.settings, report))
+            self.finish(index, *solve_point(model, values, self.settings, report))
 
     def solve_on(self, executor: Executor) -> None:
-        running: dict[Future[Point | None], int] = {}
+        running: dict[Future[Solved], int] = {}
 
         def collect(seconds: float) -> None:
             for future in wait(running, seconds, FIRST_COMPLETED).done:
                 index = running.pop(future)
                 error = CancelledError() if future.cancelled() else future.exception()
-                failure = error and Point.of_error(self.grid[index], error)
-                self.finish(index, failure or future.result())
+                if error is None:
+                    self.finish(index, *future.result())
+                else:
+                    self.finish(index, Point.of_error(self.grid[index], error), {})
 
         try:
             for index, model in self.waiting():
@@ -123,7 +155,7 @@ class _Run:
                     parcel = packed(model, "the model")
                     running[executor.submit(solve_point, parcel, values, self.settings)] = index
                 except Exception as error:
-                    self.finish(index, Point.of_error(values, error))
+                    self.finish(index, Point.of_error(values, error), {})
                 collect(0)
                 while len(running) >= _MOST_IN_FLIGHT:
                     collect(_POLL_SECONDS)
@@ -132,8 +164,8 @@ class _Run:
         finally:
             for future, index in running.items():
                 is_done = not future.cancel() and future.done() and not future.exception()
-                if is_done and future.result() is not None:
-                    self.finish(index, future.result())
+                if is_done and future.result()[0] is not None:
+                    self.finish(index, *future.result())
 
     def measure(self) -> str:
         """What all the points' figures have in common."""
@@ -143,16 +175,20 @@ class _Run:
         return f"{payoffs} {criteria.pop()}" if is_fixed else payoffs
 
     def notes(self) -> list[str]:
+        stale = [
+            f"{name} has changed since the model read it, so the figures may be for its old "
+            "contents. Clear the model's cache, and sweep again."
+            for name in sorted(self.outdated)
+        ]
         if self.store is None:
-            return []
+            return stale
         notes = [
-            f"Not used: {count} stored point{'s' * (count > 1)} with another "
-            + difference.replace("_", " ").replace("heuristics", "choice of heuristics")
+            f"Not used: {count} stored point{'s' * (count > 1)} with another {difference}"
             for difference, count in self.unused.items()
         ]
         if count := self.store.damaged:
             notes.append(f"Not used: {count} damaged line{'s' * (count > 1)}")
-        return [f"{note}, in {self.store.path}." for note in notes]
+        return stale + [f"{note}, in {self.store.path}." for note in notes]
 
 
 def _named_template(source: Source, overrides: Overrides) -> tuple[str, Template]:

@@ -84,9 +84,9 @@ class Sweep(Sequence[Point]):
     def __repr__(self) -> str:
         lines = [f"{self.name}: {self.measure}" + " (interrupted)" * (self.status != "finished")]
         for point in self:
-            figure = f"{point.status}: {point.message}" if point.message else point.policy_value
-            short = f" ({point.status.replace('_', ' ')})" * point.status.endswith("limit")
-            lines.append(f"  {values_text(point.values)}: {figure}{short}")
+            figure = f"{point.policy_value or point.status}{point.shortfall}"
+            remark = f": {point.message}" * bool(point.message)
+            lines.append(f"  {values_text(point.values)}: {figure}{remark}")
         return "\n".join([*lines, *self.notes])
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pydantic
@@ -28,6 +28,10 @@ class Record:
     settings: Settings
     model: str
     """The digest of the model at this point."""
+    behaviour: tuple[int, str] | None = None
+    """For a model of the user's own code, its `behaviour_digest`."""
+    files: dict[str, str | None] = field(default_factory=dict)
+    """Those that its functions read, as `files_read_by` gives them."""
 
 
 _RECORD = pydantic.TypeAdapter(Record)

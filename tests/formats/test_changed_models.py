@@ -107,3 +107,50 @@ def test_a_sweep_sees_a_late_import_and_an_attribute(tmp_path):
     (tmp_path / "conf").mkdir()
     printed = subprocess.check_output([sys.executable, "-c", SWEEPS, SHOP], cwd=tmp_path, text=True)
     assert printed.split() == ["0", "4", "2", "4", "0", "28", "0", "84"]
+
+
+def conveyor(length, change=lambda place, t: (0.0, 0.0), **criterion):
+    """`change` adds to the price of a reset, and to the chance of moving on."""
+
+    def outcomes(state, action, t=0):
+        (place,), (dearer, faster) = state, change(state[0], t)
+        if action:
+            return [(1.0, (0,), 1e12 if action == 2 else 70 + dearer)]
+        ahead = (min(place + 1, length - 1),)
+        return [(0.4 + faster, ahead, place / 50), (0.6 - faster, state, place / 50)]
+
+    rule = outcomes if "horizon" in criterion else lambda state, action: outcomes(state, action)
+    return lpadp.MDP(lambda state: [0, 1, 2], rule, (0,), **criterion or {"discount": 0.9})
+
+
+@pytest.mark.parametrize("method", ["exact", "alp"])
+def test_a_change_in_any_one_state_is_caught(tmp_path, method):
+    path, rng = tmp_path / "plan.npz", np.random.default_rng(0)
+    lpadp.solve(conveyor(4000), method).save(path)
+    lpadp.load_solution(path, conveyor(4000, lambda place, t: (1e-14, 1e-16)))
+    for odd, step in zip(
+        [3, *rng.integers(1300, 4000, 3)], 2 * [(1e-3, 0), (0, 1e-4)], strict=True
+    ):
+        changed = conveyor(4000, lambda place, t, x=odd, by=step: by if place == x else (0, 0))
+        with pytest.raises(lpadp.InputError, match=rf"state \({odd},\)"):
+            lpadp.load_solution(path, changed)
+
+
+def test_a_change_in_one_state_at_one_time_is_caught(tmp_path):
+    path = tmp_path / "plan.npz"
+    lpadp.solve_exact(conveyor(99, horizon=90)).save(path)
+    lpadp.load_solution(path, conveyor(99, horizon=90))
+    with pytest.raises(lpadp.InputError, match=r"state \(37,\) at t = 81"):
+        lpadp.load_solution(path, conveyor(99, lambda *at: (at == (37, 81), 0), horizon=90))
+    for terminal in lambda state: state == (41,), lambda state: state == (2,):
+        with pytest.raises(lpadp.InputError, match="terminal value"):
+            lpadp.load_solution(path, conveyor(99, horizon=90, terminal=terminal))
+
+
+def test_a_change_far_out_in_a_model_too_large_to_list_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr("lpadp.mdp.coverage._PYTHON_OUTCOMES", 20_000)
+    path, basis = tmp_path / "plan.npz", lpadp.basis.Polynomial(1)
+    lpadp.solve_alp(conveyor(900_000), basis, states=range(50)).save(path)
+    lpadp.load_solution(path, conveyor(900_000))
+    with pytest.raises(lpadp.InputError, match="not the model"):
+        lpadp.load_solution(path, conveyor(900_000, lambda place, t: (place > 450_000, 0)))

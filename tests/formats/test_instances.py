@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lpadp
-from lpadp.study.sweep_digest import model_digest
+from lpadp.mdp.digest import model_digest
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 FILES = {

@@ -22,9 +22,9 @@ from typer.testing import CliRunner
 
 import lpadp
 from lpadp.cli import app
+from lpadp.mdp.digest import model_digest
 from lpadp.mdp.policy import heuristics_of
 from lpadp.report.sweeps import plot_sweep
-from lpadp.study.sweep_digest import model_digest
 from lpadp.study.sweep_grid import grid
 from lpadp.study.sweep_store import Store
 
@@ -106,6 +106,33 @@ def test_a_failed_point_is_tried_again(monkeypatch):
         result = run("steady.py", "--vary", "cost=1")
     assert (result.exit_code, "no luck" in result.stdout) == (1, True)
     assert run("steady.py", "--vary", "cost=1").exit_code == 0
+
+
+@pytest.mark.parametrize("error", ["MemoryError", "OSError(24, 'Too many open files')"])
+@pytest.mark.parametrize("place", ["    def outcomes", "        return [("])
+def test_one_point_that_lacks_resources_fails_the_command(monkeypatch, error, place):
+    indent = place[: -len(place.lstrip())]
+    fails = f"{indent}if cost == 2 and os.getenv('SHORT'): raise {error}\n{place}"
+    Path("steady.py").write_text("import os\n" + STEADY.replace(place, fails))
+    for short, code, status, reused in ("yes", 1, "failed", 0), ("", 0, "solved", 1):
+        monkeypatch.setenv("SHORT", short)
+        result = run("steady.py", "--vary", "cost=1,2", "--json")
+        data = json.loads(result.stdout)
+        assert (result.exit_code, data["reused"]) == (code, reused)
+        assert [point["status"] for point in data["points"]] == ["solved", status]
+
+
+def test_a_refuted_bound_is_withheld_and_a_truncated_point_is_shown_and_kept(monkeypatch):
+    def solve(*arguments, **options):
+        solution = lpadp.solve(*arguments, **options)
+        return dataclasses.replace(solution, status="truncated", bound=9.0)
+
+    monkeypatch.setattr("lpadp.study.sweep_points.solve", solve)
+    result = run("steady.py", "--vary", "cost=1")
+    assert (result.exit_code, "(truncated)" in result.stdout) == (0, True)
+    again = lpadp.sweep("steady.py", {"cost": [1]}, store="steady.sweep.jsonl")
+    assert (again.reused, again[0].bound, "(truncated)" in repr(again)) == (1, None, True)
+    assert means(again) == pytest.approx([2])
 
 
 @pytest.mark.parametrize(
