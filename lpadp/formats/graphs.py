@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lpadp.formats.assembly import OwnActionsMDP, TransitionList, assemble
+from lpadp.formats.free_cycles import costs_without_free_cycles
 from lpadp.mdp.errors import InputError, suggestion
 
 if TYPE_CHECKING:
@@ -86,6 +87,8 @@ def from_graph(
     and gets across with the edge's `probability`; both are 1 where absent. A failed try stays
     put, or goes where the edge's `otherwise` says: a node, a list of equally likely nodes, or a
     dict of nodes' shares. The start is by default the first node.
+
+    Where edges of weight 0 form cycles, only those on the best way out of them are available.
     """
     if not hasattr(graph, "adj"):
         raise InputError(f"graph must be a networkx graph, not {type(graph).__name__}")
@@ -111,6 +114,10 @@ def from_graph(
         states, actions, next_states, columns[3], columns[4], "cost", walk.names, list(labels)
     )
     first = 0 if start is None else walk.number(start, "the start")
-    return assemble(
+    model = assemble(
         listed, OwnActionsMDP, criterion="total", start=first, name=graph.name or "graph"
     )
+    if np.count_nonzero(model.costs == 0) > len(targets):
+        model.costs = costs_without_free_cycles(model, list(targets))
+        del model.transition_matrix  # It is worked out again, without the unavailable actions.
+    return model

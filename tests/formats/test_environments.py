@@ -65,3 +65,12 @@ def test_a_state_may_be_both_entered_and_ended_in():
 def test_an_environment_that_cannot_be_read_says_why(env, message):
     with pytest.raises(lpadp.InputError, match=message):
         lpadp.from_gymnasium(env, discount=0.9)
+
+
+def test_walking_in_circles_for_nothing_does_not_pass_for_reaching_the_goal():
+    lake = gymnasium.make("FrozenLake-v1", map_name="8x8", is_slippery=False)
+    solution = lpadp.solve_exact(lpadp.from_gymnasium(lake, criterion="total"))
+    state, is_over, is_cut = lake.reset(seed=0)[0], False, False
+    while not (is_over or is_cut):
+        state, reward, is_over, is_cut, _ = lake.step(solution.policy([state]).item())
+    assert (reward, solution.values[0]) == (1, pytest.approx(1))

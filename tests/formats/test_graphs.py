@@ -35,6 +35,43 @@ def test_retried_edges_cost_what_dijkstra_says(kind, edges, targets):
     np.testing.assert_allclose(values, [distances.get(node, np.inf) for node in graph], 1e-6, 1e-6)
 
 
+@settings(derandomize=True, deadline=None, max_examples=120)
+@given(
+    kind=st.sampled_from([networkx.Graph, networkx.DiGraph, networkx.MultiDiGraph]),
+    edges=st.lists(
+        st.tuples(
+            *[st.integers(0, 7)] * 2, st.sampled_from([0, 0, 0, 1, 2, 7]), st.sampled_from([1, 0.5])
+        ),
+        min_size=5,
+        max_size=20,
+    ),
+    targets=st.sets(st.integers(0, 7), min_size=1, max_size=2),
+)
+def test_free_edges_are_no_way_to_finish(kind, edges, targets):
+    graph = networkx.empty_graph(8, kind)
+    for here, there, weight, chance in edges:
+        graph.add_edge(here, there, weight=weight, probability=chance, mean=weight / chance)
+    backward = graph.reverse() if graph.is_directed() else graph
+    distances = networkx.multi_source_dijkstra_path_length(backward, targets, weight="mean")
+    found = solved(graph, targets)
+    values = [value for _, value in found.values()]
+    np.testing.assert_allclose(values, [distances.get(node, np.inf) for node in graph], 1e-6, 1e-6)
+    for node in distances:
+        for _ in graph:
+            node = node if node in targets else int(found[str(node)][0].split()[0])
+        assert node in targets
+
+
+def test_a_free_cycle_through_failed_tries_is_left_by_its_best_edge():
+    graph = networkx.DiGraph()
+    graph.add_edge("a", "b", weight=0, probability=0.5, otherwise="c")
+    graph.add_weighted_edges_from(
+        [("b", "a", 0), ("c", "a", 0), ("b", "town", 9), ("c", "town", 4)]
+    )
+    found = solved(graph, "town")
+    assert [found[node] for node in "abc"] == [(n, pytest.approx(4)) for n in ("b", "a", "town")]
+
+
 @pytest.mark.parametrize(
     ("otherwise", "best"),
     [
