@@ -122,8 +122,12 @@ class Sheet:
             file.readline(_LONGEST_HEADER)
         return _rows(file, self.separator)
 
-    def batches(self) -> Iterator[list[list[str]]]:
-        """The cells of the wanted columns, for some rows at a time."""
+    def batches(self, with_notes: bool = False) -> Iterator[list[list[str]]]:
+        """The cells of the wanted columns, for some rows at a time.
+
+        `with_notes` adds a last column, of each row's other cells joined by tabs.
+        """
+        others = [place for place in range(self._width) if place not in self._places]
         with self._open() as file:
             rows, first = filter(any, self._reader(file)), 0
             while True:
@@ -139,7 +143,11 @@ class Sheet:
                 if set(map(len, batch)) != {self._width}:
                     batch = [self._fitted(row, at) for at, row in enumerate(batch, first)]
                 cells = list(chain.from_iterable(batch))
-                yield [cells[place :: self._width] for place in self._places]
+                columns = [cells[place :: self._width] for place in self._places]
+                if with_notes:
+                    spare = [cells[place :: self._width] for place in others] or [[""] * len(batch)]
+                    columns.append(list(map("\t".join, zip(*spare, strict=True))))
+                yield columns
                 first += len(batch)
 
     def _fitted(self, cells: list[str], row: int) -> list[str]:

@@ -1,11 +1,14 @@
 """States as a user writes them: on a command line, or in the rows of a CSV file."""
 
+import contextlib
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from lpadp.formats.numerals import NumberColumn
+from lpadp.formats.numerals import NumberColumn, read_number
 from lpadp.formats.sheet import RepeatedColumn, Sheet, read_name
 from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
 from lpadp.mdp.decisions import state_named
@@ -14,6 +17,7 @@ from lpadp.mdp.files import PathLike, check_size, reading
 from lpadp.mdp.model import Model
 from lpadp.mdp.sampled import States
 from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.totals import check_last_row, labelled_totals
 
 MAX_BYTES = 64 << 20
 
@@ -71,7 +75,9 @@ def _sheet(path: Path, model: Model) -> Sheet:
     return sheet
 
 
-def _numbers(sheet: Sheet, columns: dict[str, list[str]]) -> list[FloatArray]:
+def _numbers(
+    sheet: Sheet, columns: dict[str, list[str]], line: Callable[[int], int]
+) -> list[FloatArray]:
     marks: set[str] = set()
     read = {name: NumberColumn(marks) for name in columns}
     for name, column in read.items():
@@ -79,31 +85,78 @@ def _numbers(sheet: Sheet, columns: dict[str, list[str]]) -> list[FloatArray]:
     for name, column in read.items():
         if column.first_unreadable is not None:
             row, cell = column.first_unreadable
-            raise InputError(f"line {sheet.line(row)}: {name} is {cell[:40]!r}, not a number")
+            raise InputError(f"line {line(row)}: {name} is {cell[:40]!r}, not a number")
         if (doubt := column.settle_thousands(sheet.separator)) is not None:
             cell = columns[name][doubt]
-            raise InputError(f"line {sheet.line(doubt)}: {name} is {cell!r}, which reads two ways")
+            raise InputError(f"line {line(doubt)}: {name} is {cell!r}, which reads two ways")
     return [column.numbers() for column in read.values()]
 
 
+def _figures(model: Model, cells: list[str], notes: list[str]) -> FloatArray:
+    """A column as `labelled_totals` takes it. Text that is no state goes into the notes."""
+    with contextlib.suppress(ValueError):
+        return np.array(list(map(float, cells)))
+
+    def figure(cell: str) -> float:
+        if not math.isnan(number := read_number(cell)):
+            return number
+        if isinstance(model, TabularMDP):
+            return math.inf if read_name(cell) in model.numbers_by_name else math.nan
+        return math.inf if re.search(r"\d", cell) else math.nan
+
+    figures = np.array(list(map({cell: figure(cell) for cell in set(cells)}.__getitem__, cells)))
+    for row in np.flatnonzero(np.isnan(figures)).tolist():
+        notes[row] += f"\t{cells[row]}"
+    return figures
+
+
+def _state_rows(sheet: Sheet, model: Model, columns: list[list[str]], notes: list[str]) -> IntArray:
+    """The rows other than totals."""
+    numbers = np.column_stack([_figures(model, cells, notes) for cells in columns])
+    totals = labelled_totals(numbers, notes, lambda row: f"line {sheet.line(row)}")
+    rows = np.delete(np.arange(len(notes)), totals)
+
+    def stands_apart() -> bool:
+        """Below an empty row, or alone in lacking a cell such as a date."""
+        *rest, last = (notes[row].split("\t") for row in rows.tolist())
+        gaps = [place for place, cell in enumerate(last) if not cell.strip()]
+        lacks_a_cell = any(all(cells[place].strip() for cells in rest) for place in gaps)
+        return (
+            lacks_a_cell
+            or sheet.line(rows[-1]) > sheet.line(rows[-2]) + 1 == sheet.line(rows[-3]) + 2
+        )
+
+    if len(notes) - 1 not in totals:
+        check_last_row(numbers, stands_apart, lambda: f"line {sheet.line(rows[-1])}")
+    return rows
+
+
 def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
-    sheet = _sheet(path, model)
+    sheet, notes = _sheet(path, model), list[str]()
     columns: dict[str, list[str]] = {name: [] for name in sheet.names}
-    for batch in sheet.batches():
-        for cells, more in zip(columns.values(), batch, strict=True):
+    for batch in sheet.batches(with_notes=True):
+        for cells, more in zip([*columns.values(), notes], batch, strict=True):
             cells += more
-    if not columns[sheet.names[0]]:
+    if not notes:
         raise InputError("there is no state below the header")
+    has_times = len(columns) > 1 and sheet.names[-1] == "t" and "t" not in model.coordinate_names
+    kept = _state_rows(sheet, model, list(columns.values())[: len(columns) - has_times], notes)
+    if len(kept) < len(notes):
+        columns = {name: [cells[row] for row in kept.tolist()] for name, cells in columns.items()}
+
+    def line(row: int) -> int:
+        return sheet.line(int(kept[row]))
+
     times = None
-    if len(columns) > 1 and sheet.names[-1] == "t" and "t" not in model.coordinate_names:
-        times = as_integers(_numbers(sheet, {"t": columns.pop("t")})[0], "t")
+    if has_times:
+        times = as_integers(_numbers(sheet, {"t": columns.pop("t")}, line)[0], "t")
         if (stray := (times < 0) | (times >= (model.horizon or 1))).any():
-            line, last = sheet.line(int(stray.argmax())), (model.horizon or 1) - 1
-            raise InputError(f"line {line}: t must be from 0 to {last}")
+            last = (model.horizon or 1) - 1
+            raise InputError(f"line {line(int(stray.argmax()))}: t must be from 0 to {last}")
     if isinstance(model, TabularMDP):
         given: States = np.array(list(map(read_name, columns["state"])), object)
     elif list(columns) == list(model.coordinate_names):
-        given = np.column_stack(_numbers(sheet, columns))
+        given = np.column_stack(_numbers(sheet, columns, line))
     else:
         given = np.array(columns["state"], object)
 
@@ -128,7 +181,7 @@ def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
             converted(given[first:end])
         except InputError as own:
             reason = own
-        raise InputError(f"line {sheet.line(first)}: {reason}") from None
+        raise InputError(f"line {line(first)}: {reason}") from None
 
 
 def read_states(path: PathLike, model: Model) -> tuple[States, IntArray | None]:

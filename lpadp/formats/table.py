@@ -101,7 +101,9 @@ def _check_no_empty_name(listed: TransitionList) -> None:
         ("next_state", listed.next_states, listed.state_names),
     ):
         if "" in names and (empty := numbers == names.index("")).any():
-            raise listed.fault(int(np.argmax(empty)), f"the {column} is empty")
+            row = int(np.argmax(empty))
+            hint = "; if this row is a total, delete it" * (row == len(empty) - 1)
+            raise listed.fault(row, f"the {column} is empty{hint}")
 
 
 def _check_every_state_has_rows(listed: TransitionList) -> None:
