@@ -9,12 +9,14 @@ from lpadp.cli import options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_interruption, show_json, working
+from lpadp.mdp.calls import one_call
 from lpadp.mdp.errors import InputError, positive_number
 from lpadp.mdp.interrupts import watching
 
 _POLICY_SECONDS = 0.4
 
 
+@one_call()
 def solve(
     instance: options.Instance,
     method: options.Method = "auto",

@@ -11,6 +11,7 @@ from lpadp.alp.sampling import require_sample
 from lpadp.improvement.bases import zero_value
 from lpadp.improvement.samples import distinct
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.calls import one_call
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, TooLargeError, whole_number
 from lpadp.mdp.lookahead import look_ahead
@@ -44,6 +45,7 @@ class BackedUpValue:
     later: ValueFunction
     discount: float
 
+    @one_call()
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         model, factor = self.model, self.discount
         batch, places = distinct(model.as_states(states))
@@ -135,6 +137,7 @@ class SimulatedValue:
         later = model.discount ** (end - t) * self.final(paths.states, end)
         return np.asarray((model.sign * paths.costs + later).reshape(-1, runs).mean(axis=1))
 
+    @one_call()
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         batch, places = distinct(self.model.as_states(states))
         pieces = np.array_split(batch, min(1 + len(batch) * self.runs // _RUNS_AT_ONCE, len(batch)))

@@ -10,6 +10,8 @@ from typing import Any
 import numba
 import numpy as np
 
+from lpadp.mdp.interrupts import aside
+
 _COPIED_BYTES = 10**6
 """Numba copies arrays up to this size into the code, and refers to larger ones."""
 
@@ -46,6 +48,6 @@ def refreshed(value: Any, callers: tuple[Any, ...] = ()) -> Hashable:
         return None
     held = refreshed(tuple(_outside_values(value.py_func)), (*callers, value))
     if _last_seen.setdefault(value, held) != held:
-        value.recompile()
+        aside(value.recompile)
         _last_seen[value] = held
     return id(value), held

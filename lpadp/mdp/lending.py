@@ -41,15 +41,12 @@ _idle: list[Loan] = []
 @functools.lru_cache(maxsize=64)
 def _compiled(functions: Functions, frozen_values: Hashable) -> Any:
     """Kept, so that a worker that is sent a model again does not compile it again."""
-    return functions.compile()
+    return aside(functions.compile)
 
 
 def machine_code(functions: Functions) -> Any:
-    def work() -> Any:
-        with _compiling:
-            return _compiled(functions, refreshed((functions.actions, functions.outcomes)))
-
-    return aside(work)
+    with _compiling:
+        return _compiled(functions, refreshed((functions.actions, functions.outcomes)))
 
 
 def _python_lister(loan: Loan) -> Any:
