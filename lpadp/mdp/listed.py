@@ -68,6 +68,8 @@ class Listed(NamedTuple):
     next_states: IntArray
     limits: IntArray
     """(2, d): the least and the largest level of each coordinate."""
+    used_slots: IntArray
+    """Each known state's slot, so that a store with few is quickly emptied."""
 
     @staticmethod
     def empty(dimension: int, action_size: int, most_bytes: float) -> "Listed":
@@ -87,10 +89,9 @@ class Listed(NamedTuple):
         ]
         known = StateIndex.empty(dimension + 1, _STATE_ROOM)
         option_start = np.zeros(_STATE_ROOM + 1, np.int64)
-        limits = np.empty((2, dimension), np.int64)
-        return Listed(
-            0, header.ctypes.data, False, header, key, known, option_start, *shared, limits
-        )
+        limits, used = np.empty((2, dimension), np.int64), np.empty(_STATE_ROOM, np.int64)
+        own = header, key, known, option_start, *shared, limits, used
+        return Listed(0, header.ctypes.data, False, *own)
 
     def open(self, state: IntArray, t: int) -> None:
         copy_state(state, self.key)
@@ -119,6 +120,7 @@ class Listed(NamedTuple):
         if self.header[FAULT]:
             raise Fault
         number = self.known.add(self.key)
+        self.used_slots[number] = self.known.slot(self.key)
         self.option_start[number + 1] = self.header[STORED] = first + count
         return number
 
@@ -176,8 +178,8 @@ class Listed(NamedTuple):
 
 def reset(store: Listed, lister: int, timed: bool, limits: Limits) -> Listed:
     """The same memory, emptied for another model."""
-    if store.known.filled[0]:
-        store.known.slots[:] = store.known.filled[0] = store.header[STORED] = 0
+    store.known.slots[store.used_slots[: store.known.filled[0]]] = 0
+    store.known.filled[0] = store.header[STORED] = 0
     store.limits[:] = limits
     return store._replace(lister=lister, timed=timed)
 

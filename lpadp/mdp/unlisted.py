@@ -70,5 +70,6 @@ class UnlistedModel(Model):
             probabilities=found.probabilities[kept].ravel(),
             next_states=kernel_ready(found.next_states[kept].reshape(-1, size), np.int64),
             limits=np.zeros((2, size), np.int64),
+            used_slots=np.zeros(0, np.int64),
         )
         return nullcontext(store)
