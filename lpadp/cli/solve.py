@@ -45,8 +45,10 @@ def solve(
         positive_number("precision", precision, below=1)
         if out is not None and out.casefold().endswith((".csv", ".tsv", ".txt")):
             raise InputError(f"--out saves an .npz file; for a table, give --policy-out {out}")
-        check_files({"--out": out, "--policy-out": policy_out, "--report": report}, instance, start)
+        paths = {"--out": out, "--policy-out": policy_out, "--report": report}
+        outputs = check_files(paths, instance, start)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
+        outputs.check(model)
         from lpadp.mdp.listing import table_states
         from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
@@ -67,10 +69,11 @@ def solve(
         if solution is None:
             raise KeyboardInterrupt
         if out is not None:
-            solution.save(out)
+            solution.save(outputs.spared(out))
         if policy_out is not None:
+            path = outputs.spared(policy_out)
             stopping.write_if_quick(
-                watch, policy_out, lambda: lpadp.write_policy(solution, policy_out), _POLICY_SECONDS
+                watch, path, lambda: lpadp.write_policy(solution, path), _POLICY_SECONDS
             )
         comparison = stopping.measured(
             watch,
@@ -85,6 +88,7 @@ def solve(
         )
         solution = checked_against(solution, comparison.values())
         if report is not None:
+            report = outputs.spared(report)
             stopping.write_report(watch, report, solution, comparison, seed=seed, progress=progress)
     if as_json:
         show_json(
@@ -102,3 +106,4 @@ def solve(
         show(summary.model_text(model), summary.solution_text(solution), "", table)
         show(*summary.gap_text(solution, comparison[solution.method]))
         show_interruption(watch.is_interrupted)
+    outputs.exit_if_moved()

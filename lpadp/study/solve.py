@@ -17,7 +17,7 @@ from lpadp.mdp.noise import generator
 from lpadp.mdp.solution import Solution
 from lpadp.study.proofs import checked_against, with_tightest
 
-_GUARD_SECONDS = 0.1
+_GUARD_SECONDS, _GUARD_STEPS = 0.5, 1 << 20
 
 # Each method is imported when it is used, which keeps the others out of a command's start-up.
 
@@ -131,7 +131,8 @@ def _guarded(solution: Solution, seed: int) -> Solution:
 
     seed = int(generator(seed, "check of the bound").integers(2**62))
     try:
-        figure = evaluate(solution.model, solution.policy, 0.05, seed, time_limit=_GUARD_SECONDS)
+        limits: dict[str, Any] = {"time_limit": _GUARD_SECONDS, "max_steps": _GUARD_STEPS}
+        figure = evaluate(solution.model, solution.policy, 0.05, seed, **limits)
     except KeyboardInterrupt:
         return replace(solution, status="interrupted")
     except SolveError:
