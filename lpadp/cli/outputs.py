@@ -24,9 +24,8 @@ class Outputs:
 
     def check(self, model: "Model | None" = None) -> None:
         """Refuse any that a model has read. This one is tried first, since it may read lazily."""
-        if model is not None and any(
-            path and os.path.exists(path) for path in self.by_option.values()
-        ):
+        paths = filter(None, self.by_option.values())
+        if model is not None and any(map(os.path.exists, paths)):
             from lpadp.study.sweep_behaviour import behaviour_digest, users_code
 
             if users_code(model):

@@ -51,6 +51,10 @@ def validate(
             )
 
         result = None if watch.is_interrupted else watch.attempt(validated)
+        if result is not None and result.smaller_copy is None:
+            from lpadp.study.proofs import checked_against
+
+            solution = checked_against(solution, [lpadp.Estimate(result.optimum, 0.0)])
         if report is not None:
             stopping.write_report(
                 watch, outputs.spared(report), solution, validation=result, **shared

@@ -10,6 +10,7 @@ from lpadp.exact.graph import Graph
 from lpadp.exact.solve import solve_exact
 from lpadp.exact.table import Table
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.errors import SolveError
 from lpadp.mdp.tabular import TabularMDP
 
 
@@ -40,6 +41,8 @@ def _best_exits(model: TabularMDP, cycles: IntArray, inside: BoolArray) -> BoolA
     solution = solve_exact(lined_up, tol=1e-9)
     if solution.status == "interrupted":
         raise KeyboardInterrupt
+    if solution.status != "solved":
+        raise SolveError("the best way out of a cycle of weight 0 was not found; merge its nodes")
     leaving = (solution.policy(members) != passing % width) & np.isfinite(solution.value(members))
     exits = np.zeros(count, np.bool_)
     exits[members[leaving][np.unique(lines[leaving], return_index=True)[1]]] = True

@@ -9,17 +9,26 @@ import numpy as np
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.errors import InputError
 
-_SUM = (
-    r"(sub-?|grand )?total[eis]?|sum|summe|gesamt\w*|ergebnis|somme|suma|soma|totaal|all|合[计計]"
+_SUMS = (
+    *("total", "totals", "subtotal", "sub-total", "grand total", "sum", "all"),
+    *("summe", "gesamt", "gesamtsumme", "ergebnis", "gesamtergebnis", "total général", "somme"),
+    *("total general", "suma", "soma", "totale", "somma", "totaal", "summa", "合计", "合計"),
 )
-_STATISTIC = (
-    r"average|avg|mean|median|min(imum)?|max(imum)?|count|"
-    r"mittelwert|durchschnitt|moyenne|promedio|m[eé]dia"
+_STATISTICS = (
+    *("average", "avg", "mean", "median", "min", "minimum", "max", "maximum", "count"),
+    *("mittelwert", "durchschnitt", "moyenne", "promedio", "media", "média"),
 )
-_LABEL = re.compile(rf"\b({_SUM}|{_STATISTIC})\b", re.IGNORECASE)
+_SUM = "|".join(_SUMS)
 _SUM_LABEL = re.compile(rf"\b({_SUM})\b", re.IGNORECASE)
 _BARE_SUM = re.compile(rf"(^|\t)[^\w\t]*(?!all)({_SUM})[^\w\t]*(\t|$)", re.IGNORECASE)
 _MOST_STATISTICS = 8
+
+
+def _labelled_rows(notes: Sequence[str]) -> list[int]:
+    text = "\n".join(notes).lower()
+    words = [word for word in (*_SUMS, *_STATISTICS) if word in text]  # Far quicker than a pattern.
+    label = re.compile(rf"\b({'|'.join(words)})\b", re.IGNORECASE)
+    return [row for row, note in enumerate(notes) if label.search(note)] if words else []
 
 
 def _adds_up(row: FloatArray, sums: FloatArray) -> bool:
@@ -49,8 +58,7 @@ def labelled_totals(
     `numbers` (n, d) is NaN in a cell that holds no part of a state, and infinite in one that holds
     a state's name. `notes` has each row's other cells, joined by tabs.
     """
-    labels = set(filter(_LABEL.search, set(notes)))
-    if not (rows := [row for row, note in enumerate(notes) if note in labels]):
+    if not (rows := _labelled_rows(notes)):
         return []
     finite = np.where(np.isfinite(numbers), numbers, 0.0)
     above, totals, totalled = finite.cumsum(axis=0) - finite, list[int](), 0.0 * finite[0]

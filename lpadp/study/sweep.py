@@ -55,6 +55,7 @@ class _Run:
         self.digests: dict[int, str] = {}
         self.behaviours: dict[int, tuple[int, str]] = {}
         self.outdated: set[str] = set()
+        self.clock_rates: set[float] = set()
         self.measures: set[tuple[str, Criterion]] = set()
         self.reused, self.unused = 0, Counter[str]()
 
@@ -73,6 +74,8 @@ class _Run:
             return None
         method_named(model, self.settings.method)
         self.measures.add((model.payoff, model.criterion))
+        if model.discount < 1 or model.horizon is not None:
+            self.clock_rates.add(round(getattr(model, "clock_rate", 1.0), 9))
         return model
 
     def reuse(self, store: Store) -> None:
@@ -175,20 +178,25 @@ class _Run:
         return f"{payoffs} {criteria.pop()}" if is_fixed else payoffs
 
     def notes(self) -> list[str]:
-        stale = [
+        doubts = [
             f"{name} has changed since the model read it, so the figures may be for its old "
             "contents. Clear the model's cache, and sweep again."
             for name in sorted(self.outdated)
         ]
+        if len(self.clock_rates) > 1 and "clock_rate" not in self.grid[0]:
+            doubts.append(
+                "The points' steps differ in length, so the figures do not compare. "
+                f"State clock_rate = {max(self.clock_rates):.10g} or more in the file."
+            )
         if self.store is None:
-            return stale
+            return doubts
         notes = [
             f"Not used: {count} stored point{'s' * (count > 1)} with another {difference}"
             for difference, count in self.unused.items()
         ]
         if count := self.store.damaged:
             notes.append(f"Not used: {count} damaged line{'s' * (count > 1)}")
-        return stale + [f"{note}, in {self.store.path}." for note in notes]
+        return doubts + [f"{note}, in {self.store.path}." for note in notes]
 
 
 def _named_template(source: Source, overrides: Overrides) -> tuple[str, Template]:

@@ -38,7 +38,7 @@ class Sweep(Sequence[Point]):
     reused: int = 0
     """How many points came from the store."""
     notes: tuple[str, ...] = ()
-    """About stored points that were not used."""
+    """About stored points that were not used, and any doubt about the figures."""
 
     @overload
     def __getitem__(self, index: int) -> Point: ...

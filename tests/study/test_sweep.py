@@ -79,6 +79,12 @@ def test_tables_and_finished_models_vary_their_criterion():
     assert means(lpadp.sweep(table, {"horizon": "1:3"})) == pytest.approx([3, 6, 9])
 
 
+def test_discounted_points_with_steps_of_different_lengths_say_so():
+    vary = {"queues.q1.service_rate": [1, 2], "queues.q1.capacity": [3]}
+    assert "clock_rate = 2.5" in lpadp.sweep("queue.toml", vary, discount=0.9).notes[0]
+    assert not lpadp.sweep("queue.toml", vary | {"clock_rate": [2.5]}, discount=0.9).notes
+
+
 def test_a_bad_point_is_a_row():
     result = lpadp.sweep("queue.toml", {"queues.q1.arrival_rate": [-1, 2, 0.5]})
     assert [point.status for point in result] == ["invalid", "unstable", "solved"]
