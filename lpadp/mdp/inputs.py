@@ -69,7 +69,7 @@ def _called_code(frame: FrameType | None) -> list[CodeType]:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open" and event != "sqlite3.connect":
         return
-    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
         return
     # An error here would fail the open itself. A descriptor, for one, has no path.
     with contextlib.suppress(TypeError, ValueError, OSError):

@@ -10,7 +10,7 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.errors import InputError
 
 _SUMS = (
-    *("total", "totals", "subtotal", "sub-total", "grand total", "sum", "all"),
+    *("total", "totals", "subtotal", "sub-total", "grand total", "sum", "σ", "all"),
     *("summe", "gesamt", "gesamtsumme", "ergebnis", "gesamtergebnis", "total général", "somme"),
     *("total general", "suma", "soma", "totale", "somma", "totaal", "summa", "合计", "合計"),
 )
