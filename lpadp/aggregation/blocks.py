@@ -9,12 +9,14 @@ from functools import cached_property
 
 import numpy as np
 
-from lpadp.aggregation.membership import Matrix
+from lpadp.aggregation.membership import Matrix, indicator
 from lpadp.aggregation.options import runs
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.noise import generator
 
 _ROUNDING = 1e-12
+_NO_CHANCE, _RARE = 4e-16, 1e-6
+"""The first is what 1 − p − q may leave where it is 0."""
 _QUIET_ROUNDS = 2
 """Signatures can agree by chance, so the partition must stand up to fresh ones this often."""
 _FEW = 32
@@ -25,14 +27,15 @@ def coarsest_blocks(matrix: Matrix, traits: FloatArray) -> IntArray:
     """Each state's block, given transitions (S·A, S) and the traits (S, k) that must agree."""
     partition, everyone = _Partition(matrix), np.arange(len(traits))
     for column in traits.T:
-        finite = np.abs(column[np.isfinite(column)])
-        scale = float(np.median(finite)) if finite.any() else 1.0
-        # Differences of this are relative for large entries, and absolute for small ones.
-        level = np.arcsinh(column / (scale or finite.mean()))
-        partition.split(everyone, np.minimum(level, 1e3))
-    quiet = 0
+        # An entry is compared relative to its own size, so that a huge one hides no others.
+        if column.min() <= 0:
+            partition.split(everyone, np.sign(column))
+        partition.split(everyone, np.log(np.abs(column) + (column == 0)).clip(max=1e3))
+    quiet, has_rare_moves = 0, bool(((matrix.data > _NO_CHANCE) & (matrix.data < _RARE)).any())
     while quiet < _QUIET_ROUNDS:
         moved = partition.split(everyone, partition.signatures())
+        if has_rare_moves and not len(moved):
+            moved = partition.split(everyone, partition.signatures_of_rare_moves())
         quiet = 0 if len(moved) else quiet + 1
         while 0 < len(moved) < len(everyone) / _FEW:
             moved = partition.split(*partition.signatures_near(moved))
@@ -56,6 +59,14 @@ class _Partition:
 
     def signatures(self) -> FloatArray:
         expected = self._matrix @ self._numbers(self._count)[self.blocks]
+        weights = self._numbers(self._actions) / self._actions
+        return np.asarray(expected.reshape(-1, self._actions) @ weights)
+
+    def signatures_of_rare_moves(self) -> FloatArray:
+        """From roots of the probabilities into blocks. A tiny one may lead to a huge cost."""
+        into = self._matrix @ indicator(self.blocks, self._count)
+        into.data = np.maximum(into.data - _NO_CHANCE, 0.0) ** 0.25
+        expected = into @ self._numbers(self._count) / np.diff(into.indptr).max()
         weights = self._numbers(self._actions) / self._actions
         return np.asarray(expected.reshape(-1, self._actions) @ weights)
 

@@ -8,6 +8,7 @@ import numpy as np
 from lpadp.aggregation.members import listed_states
 from lpadp.aggregation.options import Options
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import TooLargeError, whole_number
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
@@ -42,6 +43,7 @@ def residuals(
     return ahead.cost + model.discount * ahead.drift + (model.discount * ahead.value - now)
 
 
+@stoppable
 def error_bound(solution: Solution, limit: int = 20_000_000) -> ErrorBound:
     """The bound for any solution of a model with at most `limit` states."""
     states = listed_states(solution.model, whole_number("limit", limit))
@@ -64,7 +66,8 @@ def bound_over(solution: Solution, states: IntArray) -> ErrorBound:
         else:
             actions = as_actions(model, states, solution.policy(states, t), t)
             best, taken = (residuals(model, value, states, a, t) for a in (None, actions))
-        slack = _ROUNDING * (np.abs(levels).max() + np.abs(best).max())
+        size = np.abs(value(states, t) if t else levels).max()
+        slack = _ROUNDING * (size + np.abs(best).max())
         return np.array([best.min() - slack, best.max() + slack, taken.max() + slack])
 
     start = model.sign * float(value(model.start[None])[0])

@@ -13,6 +13,7 @@ from lpadp.aggregation.members import listed_states
 from lpadp.aggregation.membership import Matrix, indicator
 from lpadp.aggregation.options import Options, Pairs
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import InputError, TooLargeError
 from lpadp.mdp.model import Model
 from lpadp.mdp.state_index import StateIndex, state_numbers
@@ -29,7 +30,13 @@ class BlockNumbers:
         self._states, self._index, self._blocks = states, StateIndex.of(states), blocks
 
     def __call__(self, states: IntArray) -> IntArray:
-        return self._blocks[state_numbers(self._index, states)]
+        numbers = state_numbers(self._index, states)
+        if (numbers < 0).any():
+            raise InputError(
+                f"state {tuple(states[numbers.argmin()].tolist())} is in no block, since the "
+                "bisimulation covers only the states that its model's start leads to"
+            )
+        return self._blocks[numbers]
 
     def stored(self) -> dict[str, Any]:
         return {"states": self._states, "blocks": self._blocks}
@@ -57,6 +64,7 @@ class Bisimulation(Hard):
         return f"<{len(self.states):,} states in {self.size:,} blocks, error {self.error:.3g}>"
 
 
+@stoppable
 def bisimulation(model: Model, tolerance: float = 0.0) -> Bisimulation:
     """The fewest blocks whose states have the same actions and, for each action, the same cost
     and the same probability of moving into every block. Rounding errors do not count.
