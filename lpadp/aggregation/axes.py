@@ -17,13 +17,15 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.transitions import transitions
 
+STATE_FAULTS = ArithmeticError, AssertionError, LookupError, ValueError
+"""What a model may raise at a node that is no state. A `ModelError` is a `ValueError`."""
 _MULTILINEAR_AXES = 6
-_PROBES = 4096
+PROBES = 4096
 _MOST_STRETCH = 3
 _TAIL, _FAR_TAIL = 0.02, 0.002
 
 
-def _grid(axes: list[IntArray]) -> Grid:
+def grid_on(axes: list[IntArray]) -> Grid:
     spanned = sum(len(axis) > 1 for axis in axes)
     return Grid(axes, "multilinear" if spanned <= _MULTILINEAR_AXES else "simplex")
 
@@ -49,7 +51,7 @@ def first_grid(model: Model, trial: Trial, size: int) -> Grid:
             knots = np.unique(wanted[axis][:count])
             if math.prod(map(len, axes)) // len(axes[axis]) * len(knots) <= size:
                 axes[axis] = knots
-    return _grid(axes)
+    return grid_on(axes)
 
 
 def finer_grid(
@@ -59,13 +61,14 @@ def finer_grid(
     trial: Trial,
     size: int,
     most: int,
+    probes: int,
     rng: np.random.Generator,
 ) -> Grid | None:
     """Add knots until there are `size` nodes, and never more than `most`. None if none helps."""
-    states, weights = _with_rivals(model, value, *_thinned(trial.states, trial.visits, rng))
+    states, weights = _with_rivals(model, value, *_thinned(trial.states, trial.visits, probes, rng))
     tail = min(_FAR_TAIL, 0.5 / size)
     axes = [_trimmed(*pair, weights, tail) for pair in zip(grid.axes, states.T, strict=True)]
-    states, weights = _thinned(states, weights, rng)
+    states, weights = _thinned(states, weights, probes, rng)
     here = residuals(model, value, states)
     blames = [
         weights * _blame(model, value, states, here, axis, knots) for axis, knots in enumerate(axes)
@@ -86,17 +89,17 @@ def finer_grid(
         knot = _new_knot(axes[axis], states[inside, axis], blames[axis][inside])
         axes[axis], is_finer = np.union1d(axes[axis], [knot]), True
         blames[axis][inside] *= (states[inside, axis] != knot) / 2
-    return _grid(axes) if is_finer else None
+    return grid_on(axes) if is_finer else None
 
 
 def _thinned(
-    states: IntArray, weights: FloatArray, rng: np.random.Generator
+    states: IntArray, weights: FloatArray, probes: int, rng: np.random.Generator
 ) -> tuple[IntArray, FloatArray]:
     """An unbiased sample that favours the rarer states, where residuals tend to be large."""
     shares = np.sqrt(weights) / np.sqrt(weights).sum()
-    counts = rng.multinomial(_PROBES, shares)
+    counts = rng.multinomial(probes, shares)
     drawn = counts > 0
-    return states[drawn], (counts * weights)[drawn] / (shares[drawn] * _PROBES)
+    return states[drawn], (counts * weights)[drawn] / (shares[drawn] * probes)
 
 
 def _with_rivals(
@@ -108,9 +111,9 @@ def _with_rivals(
     """
     options = Options.of(model, states)
     scores = options.costs(lambda batch, t=0: value(batch, 0 if model.horizon is None else 1))
-    errors = residuals(model, value, states)
+    errors, excess = residuals(model, value, states), options.excess(scores)
     doubt = weights @ np.abs(errors - weights @ errors / weights.sum()) / weights.sum()
-    closeness = np.exp(-options.excess(scores) / max(doubt, 1e-12))
+    closeness = np.exp(-excess / doubt) if doubt else 1.0 * (excess == 0)
     closeness[options.first[:, 0]] = 0.0
     reach = (closeness * np.repeat(weights, options.counts.sum(axis=1))) @ options.moves
     total = reach / max(reach.sum(), 1e-300) + np.bincount(options.own, weights, len(reach))
@@ -156,21 +159,22 @@ def _new_knot(knots: IntArray, levels: IntArray, blame: FloatArray) -> int:
     return int(np.clip(_quantile(levels, blame, share), knots[0] - reach, knots[-1] + reach))
 
 
-def on_valid_states(aggregation: Aggregation, visited: IntArray) -> Aggregation:
+def on_valid_states(aggregation: Aggregation, visited: IntArray, t: int = 0) -> Aggregation:
     """A node at which the model's functions fail is represented by the nearest visited state."""
     model, states = aggregation.model, aggregation.states.copy()
-    if model.box is not None or (valid := _are_valid(model, states)).all():
+    if model.box is not None or (valid := _are_valid(model, states, t)).all():
         return aggregation
-    states[~valid] = visited[ByDistance(visited, 1)(states[~valid]).indices]
+    spreads = np.where(np.ptp(states, axis=0) > 0, states.std(axis=0), 1.0)
+    states[~valid] = visited[ByDistance(visited / spreads, 1)(states[~valid] / spreads).indices]
     return replace(aggregation, states=states)
 
 
-def _are_valid(model: Model, states: IntArray) -> BoolArray:
+def _are_valid(model: Model, states: IntArray, t: int) -> BoolArray:
     try:
-        transitions(model, states)
-    except ModelError:
+        transitions(model, states, t=t)
+    except STATE_FAULTS:
         if len(states) == 1:
             return np.array([False])
         pieces = np.array_split(states, min(len(states), 16))
-        return np.concatenate([_are_valid(model, piece) for piece in pieces])
+        return np.concatenate([_are_valid(model, piece, t) for piece in pieces])
     return np.ones(len(states), np.bool_)

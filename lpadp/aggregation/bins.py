@@ -176,11 +176,6 @@ class Quantiles(Scheme):
         return _binned(model, members, features, edges)
 
 
-def even_bins(model: Model, states: int | None = None) -> Quantiles:
-    """As many bins on each coordinate, for about `states` aggregate states, by default 200."""
-    return Quantiles(max(int((states or 200) ** (1 / model.dimension)), 2))
-
-
 def _quantile_edges(column: FloatArray, weights: FloatArray, bins: int) -> FloatArray:
     """Midway between neighbouring values, so that rounding moves no member across an edge."""
     levels, numbers = np.unique(column, return_inverse=True)

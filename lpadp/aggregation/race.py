@@ -16,6 +16,8 @@ _LEAST_WORK, _WORK_PER_STATE, _MOST_WORK = 1 << 23, 1 << 16, 1 << 28
 """Limits on a trial, as steps × the outcomes that a decision weighs."""
 _PYTHON_SLOWDOWN = 8
 _CLOSE_ENOUGH = 0.002
+_FEWEST_STEPS, _TRIAL_SHARE = 32, 0.03
+"""Where functions may be slow, trials grow from these steps while within this share of the time."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Round:
 class Race:
     def __init__(self, model: Model, seed: int, budget: Budget) -> None:
         self._model, self._seed, self._budget = model, seed, budget
+        self._is_paced = not (model.parallel or budget.is_unlimited)
         self.leader: Solved | None = None
         self.rounds: list[Round] = []
         self._leading: Trial | None = None
@@ -39,8 +42,15 @@ class Race:
 
     @cached_property
     def _random(self) -> Trial:
-        model = self._model
-        return run_trial(model, RandomPolicy(model), None, _FIRST_STEPS, self._seed, Budget(None))
+        model, steps = self._model, _FEWEST_STEPS if self._is_paced else _FIRST_STEPS
+        while True:
+            trial = run_trial(model, RandomPolicy(model), None, steps, self._seed, Budget(None))
+            if steps >= _FIRST_STEPS or not self._can_double(trial):
+                return trial
+            steps *= 2
+
+    def _can_double(self, trial: Trial) -> bool:
+        return not self._is_paced or 2 * trial.seconds < _TRIAL_SHARE * self._budget.limit
 
     @cached_property
     def _effort(self) -> int:
@@ -66,7 +76,9 @@ class Race:
         self.leader, self._control = leader, self._control or control
         if solved.status in ("time_limit", "interrupted"):
             raise Stopped(solved.status)
-        steps = _LEAST_WORK // self._effort if leading is None else leading.steps
+        least = _LEAST_WORK // self._effort
+        steps = min(least, self._random.steps) if self._is_paced else least
+        steps = steps if leading is None else leading.steps
         while True:
             trial = self._simulate(solved, control, steps)
             if leading is None or leading.steps != steps:
@@ -76,7 +88,8 @@ class Race:
             gap, noise = excess.mean(), half_width(excess)
             decided = gap > noise or noise <= _CLOSE_ENOUGH * abs(leading.costs.mean())
             decided |= -gap > 2 * noise
-            if decided or 2 * steps * self._effort > min(size * _WORK_PER_STATE, _MOST_WORK):
+            decided |= 2 * steps * self._effort > min(size * _WORK_PER_STATE, _MOST_WORK)
+            if (decided and 2 * steps > least) or not self._can_double(trial):
                 break
             steps *= 2
         if gap <= noise / 4:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from lpadp.aggregation.forms import Form, form_for
+from lpadp.aggregation.grid import Grid
 from lpadp.aggregation.lifted import LiftedValue, lift
 from lpadp.aggregation.scheme import Aggregation
 from lpadp.exact.solve import solve_exact
@@ -13,7 +14,10 @@ from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import ModelError, SolveError
 from lpadp.mdp.memory import require_memory
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution, Status
 from lpadp.mdp.tabular import TabularMDP
 
@@ -33,6 +37,13 @@ class Solved:
     iterations: int
     gain: float | None
     """The reduced problem's own."""
+
+
+def unsolved(model: Model, baseline: ValueFunction | None) -> Solved:
+    """The baseline with no correction, for when there is no time to find one."""
+    grid = Grid(model.start[:, None]).aggregate(model, generator(0, "aggregation"))
+    value = lift(model, grid.membership, np.zeros(((model.horizon or 0) + 1, 1)), baseline)
+    return Solved(grid, value, "time_limit", 0, None)
 
 
 class Reduction:
@@ -73,7 +84,9 @@ class Reduction:
         require_memory(40 * aggregation.size * horizon, what, "use fewer of either")
         table = np.empty((horizon + 1, aggregation.size))
         table[horizon] = aggregation.average(model.terminal(aggregation.states), baseline)
-        periods, nodes = 1 if model.varies_with_time else horizon, np.arange(aggregation.size)
+        varies = isinstance(model, SampledModel) and model.distinct_periods > 1
+        periods = 1 if varies or model.varies_with_time else horizon
+        nodes = np.arange(aggregation.size)
         for first in range(horizon - periods, -1, -periods):
             form = form_for(aggregation, self._shared_action, first) if first else self.form
             reduced = TabularMDP(**form.arguments(baseline, table[first + periods], periods))

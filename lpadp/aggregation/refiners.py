@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lpadp.aggregation.axes import finer_grid, first_grid, on_valid_states
+from lpadp.aggregation.axes import PROBES, finer_grid, first_grid, on_valid_states
 from lpadp.aggregation.bound import residuals
 from lpadp.aggregation.extension import extension
 from lpadp.aggregation.grid import Grid
@@ -20,11 +20,12 @@ from lpadp.aggregation.trial import Trial
 from lpadp.alp.solve import solve_alp
 from lpadp.basis import Polynomial
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
+from lpadp.mdp.budget import Budget, working_seconds
 from lpadp.mdp.errors import SolveError
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
+from lpadp.mdp.phases import seconds_since
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.tabular import TabularMDP
 
@@ -32,6 +33,8 @@ _UNVISITED = 0.02
 """The weight that is spread evenly, so that no state goes without."""
 _FIRST_GROUPS, _FIRST_NODES = 16, 3**8
 _ALP_STATES = 4_000
+_FIRST_GRID_SHARE, _PROBE_SHARE, _FEWEST_PROBES = 0.3, 0.04, 8
+"""The shares of a time limit, where the model's functions may be slow."""
 
 
 class Refiner(ABC):
@@ -54,12 +57,13 @@ class GridRefiner(Refiner):
     """Adds knots to a grid, under a quadratic trend unless there is a baseline."""
 
     _grid: Grid
+    _probes: float = PROBES
 
     def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
         model = self.model
         if last is None:
-            self._grid = first_grid(model, trial, min(self.most, _FIRST_NODES))
-        elif finer := finer_grid(self._grid, model, last.value, trial, size, self.most, self.rng):
+            self._grid = self._first_grid(trial)
+        elif finer := self._finer_grid(last, trial, size):
             self._grid = finer
         else:
             return None
@@ -72,6 +76,25 @@ class GridRefiner(Refiner):
         reduction = Reduction(aggregation, False, FIT_TOLERANCE)
         baseline = self.baseline or extension(aggregation, self.budget)
         return reduction.solve(baseline, self.budget, guess)
+
+    def _first_grid(self, trial: Trial) -> Grid:
+        size: float = min(self.most, _FIRST_NODES)
+        if not self.model.parallel:
+            affordable = self.budget.remaining * len(trial.states) / trial.seconds
+            size = min(size, max(_FIRST_GRID_SHARE * affordable, 2))
+            self._probes = _PROBE_SHARE * affordable / self.model.dimension
+        return first_grid(self.model, trial, int(size))
+
+    def _finer_grid(self, last: Solved, trial: Trial, size: int) -> Grid | None:
+        model, began = self.model, working_seconds()
+        probes = int(min(max(self._probes, _FEWEST_PROBES), PROBES))
+        finer = finer_grid(self._grid, model, last.value, trial, size, self.most, probes, self.rng)
+        if not model.parallel:
+            self._probes = probes * _PROBE_SHARE * self.budget.limit / seconds_since(began)
+            if finer is None and probes < PROBES:  # A few probes may miss what there is to gain.
+                self._probes = 4 * probes
+                return self._finer_grid(last, trial, size)
+        return finer
 
     def hedged(self, last: Solved, trial: Trial) -> Solved | None:
         """Under average cost, a policy can chase small errors far ahead. Discounting at the

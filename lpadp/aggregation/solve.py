@@ -1,5 +1,6 @@
 """Aggregation (Bertsekas, Dynamic Programming and Optimal Control, volume II, chapter 6)."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,7 +8,6 @@ from typing import Literal
 import numpy as np
 
 from lpadp.aggregation.automatic import Automatic, refine
-from lpadp.aggregation.bins import even_bins
 from lpadp.aggregation.bound import ErrorBound, bound_over
 from lpadp.aggregation.extension import extension, leaks
 from lpadp.aggregation.forms import SharedAction
@@ -16,14 +16,16 @@ from lpadp.aggregation.members import listed_states
 from lpadp.aggregation.race import Round
 from lpadp.aggregation.reduction import Reduction, Solved
 from lpadp.aggregation.scheme import Aggregation, Scheme
+from lpadp.aggregation.simulated import refine_by_simulation
 from lpadp.aggregation.trend import fit_trend, relative_weights
 from lpadp.basis.value import LinearValue
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import InputError
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
+from lpadp.mdp.phases import too_short, within
 from lpadp.mdp.policy import CompiledValue, ValueFunction
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution
@@ -35,7 +37,7 @@ _MOST_RESIDUALS = 20_000_000
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AggregateSolution(Solution):
-    """A reduced problem's values, lifted to the model's states, and their greedy policy."""
+    """A reduced problem's values, lifted to the model's states, and the policy that they give."""
 
     value: LiftedValue
     aggregation: Aggregation
@@ -52,7 +54,7 @@ class AggregateSolution(Solution):
         """The reduced problem's optimal values at time 0: with a baseline, the corrections."""
         return np.asarray(self.value.table[0])
 
-    def describe(self) -> list[str]:
+    def details(self) -> list[str]:
         aggregation, baseline = self.aggregation, self.value.baseline
         lines = [f"{aggregation.description}, {aggregation.size:,} aggregate states"]
         if self.rounds:
@@ -75,6 +77,7 @@ class ReducedMDP(TabularMDP):
     """The original model's action behind each action number."""
 
 
+@stoppable
 def reduce(model: Model, scheme: Scheme, *, seed: int = 0) -> ReducedMDP:
     """The model q(m, u, n) = Σ d(m, i) Σ p(i, u, j) a(j, n), with costs Σ d(m, i) c(i, u).
 
@@ -95,7 +98,7 @@ def reduce(model: Model, scheme: Scheme, *, seed: int = 0) -> ReducedMDP:
     return reduced
 
 
-@watching()
+@stoppable
 def solve_aggregate(
     model: Model,
     scheme: Scheme | Automatic | None = None,
@@ -119,13 +122,15 @@ def solve_aggregate(
     fits = isinstance(baseline, str) and baseline == "quadratic"
     base = None if fits else _as_baseline(model, baseline)
     rounds: list[Round] = []
-    if isinstance(model, SampledModel) and (scheme is None or isinstance(scheme, Automatic)):
-        # Refinement needs exact residuals, which a simulator cannot give.
-        scheme = even_bins(model, scheme.states if scheme else None)
-    if scheme is None or isinstance(scheme, Automatic):
+    policy, scheme = None, Automatic() if scheme is None else scheme
+    if isinstance(scheme, Automatic) and isinstance(working, SampledModel):
+        # Refinement by residuals needs exact ones, which a simulator cannot give.
+        most = scheme.most(budget)
+        solved, policy, rounds = refine_by_simulation(working, most, base, seed, budget)
+    elif isinstance(scheme, Automatic):
         if shared_action:
             raise InputError("an automatic scheme gives each state its own action")
-        solved, rounds = refine(working, scheme or Automatic(), base, seed, budget)
+        solved, rounds = refine(working, scheme, base, seed, budget)
     else:
         aggregation = _aggregate(working, scheme, seed)
         budget.report("Aggregating", f"solving for {aggregation.size:,} aggregate states")
@@ -139,17 +144,19 @@ def solve_aggregate(
         method="aggregation",
         status=solved.status,
         value=solved.value,
-        policy=greedy(model, solved.value, solved.value.model.discount),
+        policy=policy or greedy(model, solved.value, solved.value.model.discount),
         iterations=len(rounds) or solved.iterations,
         aggregation=solved.aggregation,
         reduced_gain=solved.gain,
         rounds=tuple(rounds),
+        notes=(too_short(budget),) * (solved.status == "time_limit" and not solved.iterations),
         history=budget.trace("rough figure of each refinement"),
         seconds=0.0,
     )
     if solved.status != "interrupted" and not budget.spent:
         try:
-            solution = _with_bound(solution, solved)
+            with contextlib.suppress(OutOfTime), within(budget):
+                solution = _with_bound(solution, solved)
         except KeyboardInterrupt:
             solution = replace(solution, status="interrupted")
     return replace(solution, seconds=budget.elapsed)

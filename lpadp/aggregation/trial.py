@@ -8,15 +8,18 @@ import numpy as np
 from lpadp.aggregation.bound import residuals
 from lpadp.aggregation.options import distinct
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
+from lpadp.mdp.budget import Budget, working_seconds
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
+from lpadp.mdp.phases import seconds_since
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Status
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.replications import Replications
 
 _LEAST_RUNS, _MOST_RUNS = 64, 4096
+_FEWEST_RUNS, _SHORT_RUN = 4, 32
+"""For the few steps that slow functions allow."""
 _STEPS_PER_LOOK = 16
 _MOST_LOOKS = 1 << 17
 _WARM_UP_SHARE = 8
@@ -37,6 +40,7 @@ class Trial:
     """Their shares of the looks."""
     costs: FloatArray
     """One figure for each run, to be minimised."""
+    seconds: float
 
     def spread(self, figures: FloatArray) -> float:
         """The mean absolute deviation, over the visits, of a figure for each state."""
@@ -58,7 +62,7 @@ def run_trial(
     budget: Budget,
 ) -> Trial:
     """Simulate about `steps` steps. Under average cost, `value` serves as a control variate."""
-    count, times = _plan(model, steps)
+    (count, times), began = _plan(model, steps), working_seconds()
     runs = Replications(model, policy, generator(seed, "aggregation trials"), count, model.discount)
     seen, costs = [], []
     for t in times.tolist():
@@ -81,17 +85,19 @@ def run_trial(
             smooth = residuals(model, value, states, actions)[numbers].reshape(-1, count).mean(0)
             if (figures - smooth).mean() < 2 * half_width(figures - smooth):
                 figures = smooth
-    return Trial(steps, states, np.bincount(numbers) / len(numbers), figures)
+    visits = np.bincount(numbers) / len(numbers)
+    return Trial(steps, states, visits, figures, seconds_since(began))
 
 
 def _plan(model: Model, steps: int) -> tuple[int, IntArray]:
     """How many runs, and the times at which to look at them, by how much each time matters."""
-    length = max(steps // _LEAST_RUNS, 2 * _WARM_UP_SHARE)
+    length = max(steps // _LEAST_RUNS, min(steps // _FEWEST_RUNS, _SHORT_RUN), _WARM_UP_SHARE)
     if model.horizon is not None:
         length = model.horizon
     elif model.discount < 1:
         length = min(length, math.ceil(_TIME_CONSTANTS / (1 - model.discount)))
-    count = min(max(steps // length, _LEAST_RUNS), _MOST_RUNS)
+    least = _LEAST_RUNS if steps >= _LEAST_RUNS * _SHORT_RUN else _FEWEST_RUNS
+    count = min(max(steps // length, least), _MOST_RUNS)
     looks = max(min(steps // _STEPS_PER_LOOK, _MOST_LOOKS) // count, _WARM_UP_SHARE)
     # Uneven gaps, so that a periodic chain shows all its phases.
     shares = (np.arange(looks) + np.arange(looks) ** 2 * 0.618034 % 1) / looks

@@ -19,6 +19,7 @@ from lpadp.learning.task import Task
 from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.sampled import States
@@ -47,6 +48,7 @@ class Gradient(NamedTuple):
     """Of each entry's 95% interval."""
 
 
+@stoppable
 def gradient(policy: SoftPolicy, runs: int = 1000, seed: int = 0) -> Gradient:
     """The gradient of the value from the start state by `policy.weights`, from likelihood ratios.
 
@@ -86,6 +88,7 @@ def _natural_step(slopes: list[Matrix], advantages: FloatArray) -> FloatArray:
     return step / scale if scale > 0 else 0 * step
 
 
+@stoppable
 def actor_critic(
     model: Model,
     basis: BasisLike | None = None,
@@ -105,7 +108,7 @@ def actor_critic(
         checked_evaluator(evaluator),
     )
     task = task_for(model, not isinstance(first, Table), settings)
-    critic, actor = Approximation(task, first), SoftPolicy(model, basis)
+    critic, actor = Approximation(task, first), SoftPolicy(task.model, basis)
     trace, steps = fraction("trace", trace), checked_step(step, constant(1))
 
     def iterate() -> None:

@@ -1,17 +1,22 @@
 """An aggregate model that is simulated, never built."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lpadp.aggregation.bins import even_bins
+from lpadp.aggregation.axes import on_valid_states
+from lpadp.aggregation.knots import grid_over
 from lpadp.aggregation.lifted import lift
-from lpadp.aggregation.options import Options, Pairs
-from lpadp.aggregation.scheme import Scheme
+from lpadp.aggregation.options import Options, Pairs, runs, sorted_distinct
+from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.learning.algebra import Matrix
+from lpadp.learning.task import Task
 from lpadp.learning.training import Snapshot
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.arrays import FloatArray, IntArray, kernel_ready
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
@@ -19,6 +24,10 @@ from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.sampled import SampledModel, States
 from lpadp.simulation.policies import greedy
 from lpadp.simulation.replications import Replications
+from lpadp.simulation.wandering import wander
+
+_NODES, _WANDERED_STEPS = 200, 8_192
+_CALLS_PER_NODE, _WANDERING_SHARE = 400, 0.04
 
 
 class _Lottery:
@@ -33,22 +42,51 @@ class _Lottery:
         return np.asarray(self._matrix.indices[entries.clip(first, end - 1)], np.int64)
 
 
+def _default_grid(task: Task, rng: np.random.Generator) -> Aggregation:
+    """Over the states that can be reached, with no more nodes than can be learned in the time."""
+    model, pacing = task.pacing.original, task.pacing
+    assert isinstance(model, SampledModel)
+    calls = task.budget.limit / pacing.call_seconds if pacing.is_active else np.inf
+    steps = min(_WANDERING_SHARE * calls, _WANDERED_STEPS)
+    visited = wander(model, steps, rng, Budget(None)).visited
+    size = min(max(calls / _CALLS_PER_NODE, 2), _NODES)
+    grid = grid_over(visited, visited, size, np.ones(model.dimension)).aggregate(model, rng)
+    one_draw = copy.copy(model)
+    one_draw.weighted_draws = [(model.noise(rng, 1, 0), np.ones(1))]
+    return replace(on_valid_states(replace(grid, model=one_draw), visited), model=model)
+
+
+def _offered(model: Model, states: States) -> tuple[IntArray, FloatArray]:
+    """The distinct actions, and a table by state and action that is infinite where one lacks."""
+    if not isinstance(model, SampledModel):
+        pairs = Pairs.of(Options.of(model, states))
+        return pairs.actions, pairs.costs(None)
+    counts, offered = model.menu(states, 0)
+    actions, columns = sorted_distinct(kernel_ready(offered, np.int64))
+    table = np.full((len(states), len(actions)), np.inf)
+    table[runs(counts)[0], columns] = 0.0
+    return actions, table
+
+
 class AggregateSimulator(SampledModel):
     """A step draws a member of the aggregate state, then its transition, then an aggregate state.
 
     An aggregate state has the actions that all its members have.
     """
 
-    def __init__(self, model: Model, scheme: Scheme | None, seed: int) -> None:
-        scheme = even_bins(model) if scheme is None else scheme
-        if not isinstance(scheme, Scheme):
+    samples = 1  # It takes no expectation.
+
+    def __init__(self, task: Task, scheme: Scheme | None) -> None:
+        model, rng = task.model, generator(task.seed, "aggregation")
+        if scheme is not None and not isinstance(scheme, Scheme):
             raise InputError(f"scheme must be one such as Hard(labels), not {scheme!r}")
         if model.varies_with_time:
             raise InputError(
                 f"{model.name} varies with time, so no one aggregate model fits it; try avi"
             )
         self.model, self.name = model, f"the aggregate of {model.name}"
-        self.aggregation = aggregation = scheme.aggregate(model, generator(seed, "aggregation"))
+        aggregation = _default_grid(task, rng) if scheme is None else scheme.aggregate(model, rng)
+        self.aggregation = aggregation
         self.criterion, self.sense, self.action_shape = (
             model.criterion,
             model.sense,
@@ -56,9 +94,8 @@ class AggregateSimulator(SampledModel):
         )
         self.start, self.states = np.array([aggregation.start]), np.arange(aggregation.size)
         self._members = _Lottery(aggregation.disaggregation)
-        pairs = Pairs.of(Options.of(model, aggregation.states))
-        self._actions = pairs.actions
-        self._shared = np.isfinite(aggregation.disaggregation @ pairs.costs(None))
+        self._actions, costs = _offered(model, aggregation.states)
+        self._shared = np.isfinite(aggregation.disaggregation @ costs)
         if not (usable := self._shared.any(axis=1)).all():
             raise InputError(
                 f"the members of {aggregation.name(usable.argmin().item())} share no action"
@@ -76,10 +113,16 @@ class AggregateSimulator(SampledModel):
     ) -> tuple[States, FloatArray]:
         members = self.aggregation.states[self._members.draw(states[:, 0], noise[:, 0])]
         rng = np.random.default_rng(int(noise[0, 1] * 2**53))
-        runs = Replications(self.model, lambda _: actions, rng, len(members), starts=members, t=t)
-        runs.advance(t + 1)
-        shares = _Lottery(self.aggregation.membership(runs.states))
-        return shares.draw(np.arange(len(members)), noise[:, 2]), self.sign * runs.costs
+        paths = Replications(self.model, lambda _: actions, rng, len(members), starts=members, t=t)
+        paths.advance(t + 1)
+        shares = _Lottery(self.aggregation.membership(paths.states))
+        return shares.draw(np.arange(len(members)), noise[:, 2]), self.sign * paths.costs
+
+    def advance(
+        self, states: States, actions: IntArray, noise: NDArray[Any], t: int
+    ) -> tuple[States, FloatArray]:
+        """In one piece, as a step's random numbers belong to its whole batch."""
+        return self._checked_step(states, actions, noise, t)
 
     def terminal(self, states: States) -> FloatArray:
         return self.aggregation.average(self.model.terminal(self.aggregation.states))[states[:, 0]]

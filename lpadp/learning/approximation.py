@@ -1,7 +1,8 @@
 """A value function in training, around the states before or after the decision."""
 
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
@@ -27,6 +28,8 @@ from lpadp.mdp.storing import Given, Stored
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.transitions import transitions
 from lpadp.simulation.policies import discount_in, greedy, stand_in_discount
+
+_USUAL = epsilon_greedy()
 
 
 def as_store(given: Any) -> Store:
@@ -54,7 +57,7 @@ def exploration_for(
 ) -> Exploration | AnyPolicy:
     """The given rule or policy, the model's own, or the usual one, which is ε-greedy."""
     own = getattr(model, "suggest_exploration", None)
-    return given or (own and own()) or usual or epsilon_greedy()
+    return given or (own and own()) or usual or _USUAL
 
 
 class Move(NamedTuple):
@@ -71,6 +74,8 @@ class Move(NamedTuple):
     best: FloatArray
     """The least estimated cost of any action, which stands in where the path `explored`."""
     explored: BoolArray
+    revised: Callable[[], tuple[FloatArray, BoolArray]] | None = None
+    """`best` and `explored` by the stores as they are when it is called."""
 
 
 class Approximation:
@@ -118,11 +123,11 @@ class Approximation:
         rows = options.decided
         return self._left(options.states[options.owners[rows]], options.labels[rows], options.t)
 
-    def scores(self, options: Options) -> FloatArray:
-        """Each option's share in cost + discount × E value."""
+    def scores(self, options: Options, left: States | None = None) -> FloatArray:
+        """Each option's share in cost + discount × E value. `left` is what each one leaves."""
         later, t = np.zeros(len(options.costs)), options.t + 1
         if self.post_decision:
-            later[options.decided] = self.at(self._offered(options), t)
+            later[options.decided] = self.at(self._offered(options) if left is None else left, t)
         else:
             here, later = options.drift(lambda states: self.at(states, t))
             later[~options.decided] += here
@@ -137,13 +142,20 @@ class Approximation:
         return spreads
 
     def moves(self, exploration: Exploration | AnyPolicy) -> Iterator[Move]:
-        """A batch of paths. Each decision uses the stores as they are at that moment."""
+        """A batch of paths. Each decision uses the stores as they are at that moment.
+
+        A fit to the states of one policy says nothing of the others, and its slopes there mislead.
+        So where a task `looks_around`, the first paths are random, and ε falls from there.
+        """
         task, walk = self.task, Walk(self.task)
+        if looks_around := task.looks_around and exploration is _USUAL:
+            exploration = epsilon_greedy(max(task.iteration**-0.5, _USUAL.epsilon))
         points = None if self.post_decision else walk.states
         while not walk.over:
             t, states = walk.t, walk.states
             options = Options(self.model, states, t)
-            scores = self.scores(options)
+            left = self._offered(options) if self.post_decision else None
+            scores = self.scores(options, left)
             if not task.steps:
                 task.allow(scores)
             best = options.choose(scores)
@@ -156,8 +168,16 @@ class Approximation:
             costs, carry = walk.step(actions)
             after = self._left(states, actions, t) if self.post_decision else walk.states
             explored = (actions != preferred).any(axis=1)
-            yield Move(t, points, costs, carry, after, walk.states, scores[best].sum(1), explored)
+            move = Move(t, points, costs, carry, after, walk.states, scores[best].sum(1), explored)
+            revised = functools.partial(self._revised, options, left, actions)
+            yield move._replace(revised=revised) if looks_around else move
             points = after
+
+    def _revised(
+        self, options: Options, left: States | None, taken: IntArray
+    ) -> tuple[FloatArray, BoolArray]:
+        best = options.choose(scores := self.scores(options, left))
+        return scores[best].sum(axis=1), (taken != options.actions(best)).any(axis=1)
 
     def learn_the_end(self, last: Move) -> None:
         """The last post-decision states are worth the terminal values that follow them."""
@@ -174,7 +194,8 @@ class Approximation:
         for move in reversed(moves):
             if trace < 1:
                 later = trace * later + (1 - trace) * self.at(move.next_points, move.t + 1)
-            later = np.where(move.explored, move.best, move.costs + move.carry * later)
+            best, explored = move.revised() if move.revised else (move.best, move.explored)
+            later = np.where(explored, best, move.costs + move.carry * later)
             yield move, later
 
     def backward_pass(self, moves: list[Move], trace: float) -> None:
@@ -189,19 +210,27 @@ class Approximation:
             self.update(points, 0, returns)
 
     def snapshot(self) -> Snapshot:
-        model, kept = self.model, copy.copy(self)
-        kept.stores = copy.deepcopy(self.stores)
+        """Its values are for the model as given, and its policy for the one that is learned on."""
+        model, deciding = self.model, copy.copy(self)
+        deciding.stores = copy.deepcopy(self.stores)
+        kept = deciding if model is self.task.pacing.original else copy.copy(deciding)
+        kept.model = self.task.pacing.original
         weights = None
         used = self.stores[-(model.horizon or 1) :]
         rows = [store.weights for store in used if isinstance(store, Linear)]
         if rows and all(map(len, rows)):
             weights = np.array(rows) if model.horizon else rows[0]
         if self.post_decision:
-            return Snapshot(kept._best_value, kept._best_action, weights, kept._post_value)
+            return Snapshot(kept._best_value, deciding._best_action, weights, kept._post_value)
         value: ValueFunction = kept._value
         if model.horizon is None and weights is not None:
             value = linear_value(cast(Linear, used[0]).basis, weights, model.dimension)
         return Snapshot(value, greedy(model, value, self.task.discount), weights)
+
+    def start(self) -> Snapshot | None:
+        """Before any learning: what the weights that were given amount to, if there are any."""
+        first = self.stores[0]
+        return self.snapshot() if isinstance(first, Linear) and first.weights.any() else None
 
     def _value(self, states: ArrayLike, t: int = 0) -> FloatArray:
         model = self.model

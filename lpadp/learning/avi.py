@@ -7,10 +7,12 @@ from lpadp.learning.exploration import Exploration
 from lpadp.learning.steps import constant
 from lpadp.learning.stores import Table
 from lpadp.learning.training import LearnedSolution, Settings, task_for, train
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
 
 
+@stoppable
 def value_iteration(
     model: Model,
     store: Any = None,
@@ -43,6 +45,5 @@ def value_iteration(
     def forward_and_back() -> None:
         values.backward_pass(list(values.moves(behaviour)), trace=1.0)
 
-    return train(
-        task, "avi", forward_and_back if double_pass else forward, values.snapshot, settings
-    )
+    iterate = forward_and_back if double_pass else forward
+    return train(task, "avi", iterate, values.snapshot, settings, start=values.start())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Unpack, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from lpadp.learning.stores import Table
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
 from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
@@ -23,6 +25,7 @@ from lpadp.mdp.sampled import States
 
 _OPTIMISTIC_SHARE = 8
 _ROLLOUT_RUNS, _ROLLOUT_STEPS = 4, 1000
+_ROLLOUT_SHARE = 0.15
 
 
 def checked_evaluator(evaluator: Evaluator | None) -> Evaluator:
@@ -33,7 +36,7 @@ def checked_evaluator(evaluator: Evaluator | None) -> Evaluator:
 
 def moves_of(task: Task, decide: Callable[[States, int], IntArray]) -> list[Move]:
     """A batch of paths under `decide(states, t)`, which is taken as the policy to evaluate."""
-    walk, moves, never = Walk(task), [], np.zeros(task.runs, np.bool_)
+    walk, moves, never = Walk(task), [], np.zeros(task.paths, np.bool_)
     while not walk.over:
         t, states = walk.t, walk.states
         costs, carry = walk.step(decide(states, t))
@@ -41,6 +44,7 @@ def moves_of(task: Task, decide: Callable[[States, int], IntArray]) -> list[Move
     return moves
 
 
+@stoppable
 def fit_policy(
     model: Model,
     policy: AnyPolicy,
@@ -63,9 +67,12 @@ def fit_policy(
     def snapshot() -> Snapshot:
         return values.snapshot()._replace(policy=cast(Policy, policy))
 
-    return train(task, method.name, iterate, snapshot, {"iterations": 1, **settings})
+    settings, start = {"iterations": 1, **settings}, Snapshot(no_value, cast(Policy, policy))
+    fitted = train(task, method.name, iterate, snapshot, settings, start=start)
+    return replace(fitted, policy=start.policy)
 
 
+@stoppable
 def policy_iteration(
     model: Model,
     store: Any = None,
@@ -95,9 +102,11 @@ def policy_iteration(
     def iterate() -> None:
         method.fit(values, list(values.moves(behaviour)), steps.at(task.iteration))
 
-    return train(task, f"api-{method.name}", iterate, values.snapshot, settings)
+    name = f"api-{method.name}"
+    return train(task, name, iterate, values.snapshot, settings, start=values.start())
 
 
+@stoppable
 def rollout_iteration(
     model: Model, policy: AnyPolicy | None = None, store: Any = None, **settings: Unpack[Settings]
 ) -> LearnedSolution:
@@ -108,7 +117,10 @@ def rollout_iteration(
     """
     first = store_for(model, store, False, harmonic(3))
     task = task_for(model, not isinstance(first, Table), settings)
-    values, steps = Approximation(task, first), min(math.ceil(3 * task.reach), _ROLLOUT_STEPS)
+    values, model = Approximation(task, first), task.model
+    affordable = task.pacing.steps_in(_ROLLOUT_SHARE) / _ROLLOUT_RUNS**2 / (model.horizon or 2)
+    steps = math.ceil(min(3 * task.reach, _ROLLOUT_STEPS, affordable))
+    task.took(steps * task.budget.limit)  # Rollouts dwarf the paths, so begin with the fewest.
     stand_in = model if task.discount == model.discount else model.with_criterion(task.discount)
     bases = [entrant.policy for entrant in starting_policies(model)] if policy is None else [policy]
     leader, behaviour = [bases[0]], exploration_for(model, None)
@@ -117,7 +129,7 @@ def rollout_iteration(
         # Valuing the states that the stored values lead to corrects them where they flatter.
         places = [(move.t, np.asarray(move.points)) for move in values.moves(behaviour)]
         if model.horizon is None:
-            visited = task.rng.choice(np.concatenate([states for _, states in places]), task.runs)
+            visited = task.rng.choice(np.concatenate([states for _, states in places]), task.paths)
             places = [(0, np.unique(np.concatenate([places[0][1], visited]), axis=0))]
         seed, later = int(task.rng.integers(2**62)), values.snapshot().value
         simulated = simulated_values(stand_in, leader[0], later, steps, _ROLLOUT_RUNS, seed)

@@ -12,6 +12,7 @@ from lpadp.learning.steps import StepSize, checked_step, polynomial
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
 from lpadp.mdp.arrays import IntArray, as_floats
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
@@ -139,6 +140,7 @@ class _Learner:
         return Snapshot(learned, learned.policy)
 
 
+@stoppable
 def q_learning(
     model: Model,
     scheme: "Scheme | None" = None,
@@ -153,23 +155,25 @@ def q_learning(
     """Move Q(state, action) toward cost + discount × min Q(next state, ·), one step at a time.
 
     scheme: learn on the aggregate model of this scheme, and lift the values. Real-valued states
-        need one, and get quantile bins by default.
+        need one, and get an interpolated grid by default.
     double: keep two tables, each of which values the other's choice.
     on_policy: use the next action in place of the best, which is Sarsa.
     initial: every factor's first value. By default they start at the level of the others.
     """
     if exploration is not None and not isinstance(exploration, Exploration):
         raise InputError(f"exploration is one such as epsilon_greedy(0.1), not {exploration!r}")
-    learned_on = model
     is_aggregate = scheme is not None or (
         isinstance(model, Model) and model.start.dtype.kind == "f"
+    )
+    task = whole = task_for(
+        model, False, {**settings, "starts": "start"} if is_aggregate else settings
     )
     if is_aggregate:
         from lpadp.learning.aggregate import AggregateSimulator
 
-        learned_on = aggregate = AggregateSimulator(model, scheme, settings.get("seed", 0))
-        settings = {"starts": aggregate.states, **settings}
-    task = task_for(learned_on, False, settings)
+        aggregate = AggregateSimulator(whole, scheme)
+        task = task_for(aggregate, False, {"starts": aggregate.states, **settings}, whole.budget)
+    learned_on = task.model
     is_centred = initial is None and model.horizon is None and task.discount < 1
     update = Update(
         checked_step(step, polynomial()),
@@ -189,7 +193,7 @@ def q_learning(
         return aggregate.lifted(learned.value, task.discount) if is_aggregate else learned
 
     name = "sarsa" if on_policy else "q-learning"
-    return train(task, name, learner.iterate, snapshot, settings, judged_on=model)
+    return train(task, name, learner.iterate, snapshot, settings, judged_by=whole.pacing)
 
 
 def sarsa(model: Model, scheme: "Scheme | None" = None, **options: Any) -> LearnedSolution:

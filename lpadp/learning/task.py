@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.alp.sampling import Sampler, sampled_periods
 from lpadp.alp.suggestion import suggestion_for
+from lpadp.learning.pacing import Pacing
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
@@ -26,7 +27,9 @@ Starts = ArrayLike | Sampler | Literal["start"]
 SLOW_RUNS = 32
 _STAND_IN_DISCOUNT = 0.99
 _SPREAD_LENGTH, _LONGEST, _LONGEST_EPISODE = 32, 512, 10_000
-_POOL, _PYTHON_POOL = 50_000, 2_048
+_ITERATION_SHARE, _FIRST_FIT_SHARE = 0.08, 0.4
+"""Of a time limit, where the model's functions may be slow."""
+_FEWEST_PATHS, _FIRST_PATHS, _SHORTEST = 4, 16, 4
 _DIVERGED = 100
 """Times the most that any policy could collect from the costs seen."""
 
@@ -53,7 +56,8 @@ class Task:
         runs: int | None = None,
         length: int | None = None,
     ) -> None:
-        self.model, self.budget, self.seed = model, budget, seed
+        self.pacing = pacing = Pacing(model, budget, seed)
+        self.model, self.budget, self.seed = pacing.model, budget, seed
         self.rng, self.discount = generator(seed, "learning"), _discount(model, discount)
         self.starts = self._starts(starts, generalises)
         self.runs = self._usual_runs() if runs is None else whole_number("runs", runs)
@@ -62,6 +66,15 @@ class Task:
         if length is not None and model.horizon is not None:
             raise InputError("paths last until the horizon, so there is no length= to set")
         self.length = self._usual_length() if length is None else whole_number("length", length)
+        is_open = generalises and starts is None and isinstance(model, SampledModel)
+        self.looks_around = is_open and model.horizon is not None
+        """Whether a fit would rest on the few states that one start and one policy lead to."""
+        # Each period is fitted to one state of each path, so there the first fit needs many.
+        share = _FIRST_FIT_SHARE if self.looks_around else _ITERATION_SHARE
+        self._affordable = pacing.steps_in(share) / self.length if runs is None else None
+        if pacing.is_active and model.lists_actions and self._affordable is not None:
+            # Only the states that are new take time, and a pilot meets few of them.
+            self._affordable = min(self._affordable, _FIRST_PATHS)
         self.iteration, self.steps, self.spent = 1, 0, 0.0
         self._largest_cost = self._largest_given = 0.0
 
@@ -72,7 +85,7 @@ class Task:
         if given is None and generalises and model.criterion.kind in ("average", "discounted"):
             given = suggestion_for(model).sampler
         if isinstance(given, Sampler):
-            given = given.draw(model, _POOL if model.parallel else _PYTHON_POOL, self.rng)
+            given = self.pacing.starts(given, self.rng)
         if given is None or (isinstance(given, str) and given == "start"):
             return model.start[None].copy()
         if not len(states := model.as_states(given)):
@@ -89,9 +102,23 @@ class Task:
     def _usual_length(self) -> int:
         if self.model.horizon is not None:
             return self.model.horizon
-        if len(self.starts) > 1:
-            return _SPREAD_LENGTH
-        return min(math.ceil(3 * self.reach), _LONGEST)
+        usual = _SPREAD_LENGTH if len(self.starts) > 1 else min(math.ceil(3 * self.reach), _LONGEST)
+        return int(
+            min(usual, max(self.pacing.steps_in(_ITERATION_SHARE) / _FEWEST_PATHS, _SHORTEST))
+        )
+
+    @property
+    def paths(self) -> int:
+        """In the next iteration: `runs`, or as many as leave time for a dozen iterations."""
+        if self._affordable is None:
+            return self.runs
+        return int(min(self.runs, max(self._affordable, _FEWEST_PATHS)))
+
+    def took(self, seconds: float) -> None:
+        """Note how long an iteration took."""
+        if self.pacing.is_active and self._affordable is not None:
+            growth = _ITERATION_SHARE * self.budget.limit / seconds
+            self._affordable = self.paths * min(growth * (2 if self.looks_around else 1), 8)
 
     @property
     def reach(self) -> float:
@@ -102,8 +129,8 @@ class Task:
     def first_states(self) -> States:
         """Each of the starts about equally often."""
         count = len(self.starts)
-        order = self.rng.choice(count, min(count, self.runs), replace=False)
-        return self.starts[np.resize(order, self.runs)]
+        order = self.rng.choice(count, min(count, self.paths), replace=False)
+        return self.starts[np.resize(order, self.paths)]
 
     def follow(self, policy: AnyPolicy, states: States, t: int) -> IntArray:
         """A policy's checked actions, (n, k)."""
@@ -143,9 +170,9 @@ class Walk:
         self._task, self._actions = task, np.zeros(0, np.int64)
         self.states, self.t = task.first_states(), 0
         self._runs = Replications(
-            task.model, lambda _: self._actions, task.rng, task.runs, starts=self.states
+            task.model, lambda _: self._actions, task.rng, task.paths, starts=self.states
         )
-        self._ended = np.zeros(task.runs, np.bool_)
+        self._ended = np.zeros(task.paths, np.bool_)
 
     @property
     def over(self) -> bool:
@@ -154,7 +181,7 @@ class Walk:
     def step(self, actions: IntArray) -> tuple[FloatArray, FloatArray]:
         """The costs of actions (n, k), and each next value's weight: the discount, or 0."""
         task, runs, before = self._task, self._runs, self.states
-        if task.iteration > 1:  # So that there is a result, however short the time limit.
+        if task.iteration > 1:  # The first is finished, unless the model's functions are slow.
             task.budget.check()
         self._actions, runs.costs[:] = actions, 0.0
         runs.advance(self.t + 1)
@@ -163,6 +190,6 @@ class Walk:
         if task.model.criterion.kind == "total":
             self._ended = (costs == 0) & (self.states == before).all(axis=1)
             if len(still := np.flatnonzero(self._ended)):
-                listed = transitions(task.model, before[still], actions[still])
+                listed = transitions(task.pacing.original, before[still], actions[still])
                 self._ended[still] = free_stays(listed, before[still]).some
         return costs, np.where(self._ended, 0.0, task.discount)

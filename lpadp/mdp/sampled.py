@@ -1,6 +1,8 @@
 """Models that can only be simulated. Their states may be real-valued."""
 
+import weakref
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
@@ -8,13 +10,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_floats, as_rows
+from lpadp.mdp.budget import working_seconds
+from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
+from lpadp.mdp.phases import seconds_since
 
 States = NDArray[Any]
 """(n, d): int64, or float64 where the model's start state is."""
+
+_CALL_SECONDS, _FIRST_ROWS = 0.25, 16
+_rows_at_once = weakref.WeakKeyDictionary[type, int]()
+"""How many rows each class's `step` last got through in that time."""
 
 
 class SampledModel(Model):
@@ -31,6 +40,8 @@ class SampledModel(Model):
     """The number of draws behind an expectation."""
     is_slow: bool = False
     """True where each state of a batch takes a call of its own, so that batches should be small."""
+    weighted_draws: Sequence[tuple[NDArray[Any], FloatArray]] = ()
+    """In a method's own copy: each period's draws and probabilities, in place of `scenarios`."""
 
     @abstractmethod
     def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
@@ -50,6 +61,20 @@ class SampledModel(Model):
         """The `samples` equally likely draws behind an expectation. Even quantiles do better."""
         return self.noise(generator(t, "sampled expectations"), self.samples, t)
 
+    @property
+    def distinct_periods(self) -> int:
+        """How many periods may differ. Every function is given the time, so all may."""
+        return self.horizon or 1
+
+    def _draws(self, t: int) -> tuple[NDArray[Any], FloatArray]:
+        if self.weighted_draws:
+            return self.weighted_draws[min(t, len(self.weighted_draws) - 1)]
+        return self.scenarios(t), self.chances(t)
+
+    def chances(self, t: int) -> FloatArray:
+        """The probabilities of the draws behind an expectation."""
+        return self._draws(t)[1] if self.weighted_draws else np.full(self.samples, 1 / self.samples)
+
     def allows(self, states: States, actions: IntArray, t: int) -> BoolArray:
         """Whether each state's action (n, k) is available."""
         counts, offered = self.menu(states, t)
@@ -64,7 +89,24 @@ class SampledModel(Model):
     def advance(
         self, states: States, actions: IntArray, noise: NDArray[Any], t: int
     ) -> tuple[States, FloatArray]:
-        """A checked `step`, with costs to be minimised."""
+        """A checked `step`, with costs to be minimised.
+
+        A batch that would take long goes in pieces, so that a time limit can end it.
+        """
+        pieces, first = [], 0
+        while first < len(states) or not pieces:
+            check_deadlines()
+            rows = slice(first, first + _rows_at_once.get(type(self), _FIRST_ROWS))
+            first, began = rows.stop, working_seconds()
+            pieces.append(self._checked_step(states[rows], actions[rows], noise[rows], t))
+            speed = len(pieces[-1][1]) / seconds_since(began)
+            _rows_at_once[type(self)] = max(int(speed * _CALL_SECONDS), _FIRST_ROWS)
+        after, costs = zip(*pieces, strict=True)
+        return np.concatenate(after), np.concatenate(costs)
+
+    def _checked_step(
+        self, states: States, actions: IntArray, noise: NDArray[Any], t: int
+    ) -> tuple[States, FloatArray]:
         after, payoffs = self.step(states, actions, noise, t)
         try:
             after, payoffs = self.as_states(after), as_floats(payoffs, f"{self.payoff}s")
@@ -77,12 +119,13 @@ class SampledModel(Model):
     def sampled_outcomes(
         self, states: States, actions: IntArray, t: int
     ) -> tuple[States, FloatArray]:
-        """The next states (n · samples, d) that stand for an expectation, and the mean costs."""
+        """The next states (n · draws, d) that stand for an expectation, and the mean costs."""
         t *= self.horizon is not None
-        noise = self.scenarios(t)
-        pairs, draws = np.divmod(np.arange(len(states) * self.samples), self.samples)
+        noise, chances = self._draws(t)
+        pairs, draws = np.divmod(np.arange(len(states) * len(chances)), len(chances))
         after, costs = self.advance(states[pairs], actions[pairs], noise[draws], t)
-        return after, costs.reshape(-1, self.samples).mean(axis=1)
+        costs = costs.reshape(-1, len(chances))
+        return after, costs @ chances if self.weighted_draws else costs.mean(axis=1)
 
     def as_states(self, states: ArrayLike) -> States:
         return as_rows(states, "states", self.dimension, real=self.start.dtype.kind == "f")

@@ -94,7 +94,7 @@ def _list(
 def _sampled(
     model: SampledModel, states: IntArray, actions: IntArray | None, t: int
 ) -> Transitions:
-    """Equally likely draws stand for each action's outcomes. There is no background."""
+    """Draws stand for each action's outcomes. There is no background."""
     counts = np.ones(len(states), np.int64)
     if actions is None:
         counts, actions = model.menu(states, t)
@@ -104,8 +104,9 @@ def _sampled(
     is_action[option_start[:-1:2]] = False
     labels, costs = np.zeros((len(is_action), model.action_size), np.int64), 0.0 * is_action
     labels[is_action], costs[is_action] = actions, own_costs
-    outcome_start = np.append(0, np.cumsum(is_action * model.samples))
-    chances = np.full(len(after), 1 / model.samples)
+    chances = model.chances(t)
+    outcome_start = np.append(0, np.cumsum(is_action * len(chances)))
+    chances = np.tile(chances, len(actions))
     return Transitions(2, option_start, labels, costs, outcome_start, chances, after)
 
 

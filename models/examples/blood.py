@@ -13,6 +13,7 @@ from lpadp.learning.task import Walk
 from lpadp.learning.training import Settings, Snapshot, task_for, train
 from lpadp.lp.highs import LinearProgram, Outcome
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.methods import Method
@@ -142,6 +143,7 @@ def _assignments(outcomes: list[Outcome]) -> IntArray:
     return np.rint([outcome.values[: len(LINKS)] for outcome in outcomes]).astype(np.int64)
 
 
+@stoppable
 def learn_slopes(model: BloodManagement, **settings: Unpack[Settings]) -> LearnedSolution:
     """Value iteration on a concave function of each stock kept, whose slopes learn from duals."""
     task = task_for(model, False, {"runs": 4, **settings})
@@ -165,4 +167,4 @@ def learn_slopes(model: BloodManagement, **settings: Unpack[Settings]) -> Learne
         policy = Assignment(model, current.slopes.copy())
         return Snapshot(policy.value, policy)
 
-    return train(task, "separable", iterate, snapshot, settings)
+    return train(task, "separable", iterate, snapshot, settings, start=snapshot())
