@@ -33,8 +33,9 @@ _PERIODS = 4
 _LAYER_STATES = 64
 """The overhead of one more step from the start, as a number of states."""
 _THIN_LAYERS = 128
-_MOST_OPEN_SHARE, _MOST_LEAK = 1 / 12, 1e-12
-_CUT_ROUNDING = 1e-6
+_MOST_OPEN_SHARE, _OUTLIER = 1 / 12, 1000
+"""A part of the states is worth solving if few are on its edge, or if one costs far more."""
+_MOST_LEAK, _CUT_ROUNDING = 1e-10, 1e-6
 
 
 class Figure(NamedTuple):
@@ -120,7 +121,8 @@ class _Follower:
             if self._outcomes > self._room:
                 raise TooLargeError(f"{model.name} has too many outcomes to list")
             if self._outcomes > MOST_STATES:
-                require_memory(self._outcomes * 80.0, "listing a policy's moves", "simulate it")
+                needed = self._outcomes * (80.0 + 24 * model.dimension)
+                require_memory(needed, "listing a policy's moves", "simulate it")
         return Moves._make(map(np.concatenate, zip(*pieces, strict=True)))
 
     def is_repeatable(self, budget: Budget) -> bool:
@@ -178,13 +180,15 @@ def _chain(follower: _Follower) -> _Chain:
 def _without_horizon(follower: _Follower, budget: Budget, may_cut: bool) -> Figure | None:
     chain, model = _chain(follower), follower.model
     size, is_cut = chain.closed, chain.closed < chain.count
-    if is_cut and not (may_cut and chain.count - size < _MOST_OPEN_SHARE * size):
-        return None
-    if not follower.is_repeatable(budget):
+    costs, rows, chances, columns = map(np.concatenate, zip(*chain.pieces, strict=True))
+    is_deep = chain.count - size < _MOST_OPEN_SHARE * size
+    has_outlier = np.abs(costs).max() > _OUTLIER * np.abs(costs[:_LAYER_STATES]).mean()
+    if (is_cut and not (may_cut and (is_deep or has_outlier))) or not follower.is_repeatable(
+        budget
+    ):
         return None
     from lpadp.exact.evaluate import start_figures  # It brings much of SciPy.
 
-    costs, rows, chances, columns = map(np.concatenate, zip(*chain.pieces, strict=True))
     mean, leak = start_figures(model.criterion, costs, (chances, (rows, columns)), budget)
     if not is_cut:
         return Figure(mean)

@@ -1,4 +1,4 @@
-"""A simulated figure with its confidence interval."""
+"""A policy's figure with its confidence interval."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,23 @@ from dataclasses import dataclass
 from lpadp.mdp.arrays import FloatArray
 
 _NORMAL_QUANTILE = 1.959963984540054
+LEAST_SAMPLES = 32
+"""An interval from fewer is too rough to be called converged."""
+NO_LIMIT = (
+    "the policy never ends, and its total swings with no limit; "
+    "use a discount, a horizon or the average criterion"
+)
 
 
 def half_width(samples: FloatArray) -> float:
-    """Of the 95% Student interval for the mean of independent samples, 30 or more of them."""
+    """Of the 95% Student interval for the mean of independent samples, 2 or more of them."""
     z, freedom = _NORMAL_QUANTILE, len(samples) - 1
-    # Fisher's expansion, good to 1e-4 here, spares a slow import of SciPy's special functions.
+    # Fisher's expansion, good to 1e-4 from 30 on, mostly spares a slow import.
     quantile = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    if freedom < 29:
+        from scipy.special import stdtrit
+
+        quantile = float(stdtrit(freedom, 0.975))
     return quantile * float(samples.std(ddof=1)) / math.sqrt(len(samples))
 
 
@@ -23,7 +33,7 @@ class Estimate:
     mean: float
     """Infinite for an unstable policy, and NaN when a run was cut short with no usable figure."""
     half_width: float
-    """Of the 95% confidence interval."""
+    """Of the 95% confidence interval, and 0 for an exact figure."""
     stable: bool | None = True
     """None when a run was cut short before it could tell."""
     converged: bool = True
@@ -32,8 +42,15 @@ class Estimate:
     """How many were simulated, over all replications."""
     interrupted: bool = False
     """Whether Ctrl-C ended the run."""
+    reason: str = ""
+    """Why there is no figure, or only a doubtful one, and what to try."""
 
     def __str__(self) -> str:
+        return f"{self.brief}: {self.reason}" if self.reason else self.brief
+
+    @property
+    def brief(self) -> str:
+        """The text without the reason, for a table or a plot."""
         if not self.stable:
             return "unknown (cut short)" if self.stable is None else "unstable"
         if self.half_width > 0:
@@ -48,5 +65,5 @@ def unstable(sign: float, steps: int) -> Estimate:
     return Estimate(math.copysign(math.inf, sign), math.inf, False, True, steps)
 
 
-def undecided(steps: int) -> Estimate:
-    return Estimate(math.nan, math.inf, None, False, steps)
+def undecided(steps: int, reason: str = "") -> Estimate:
+    return Estimate(math.nan, math.inf, None, False, steps, reason=reason)

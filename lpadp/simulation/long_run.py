@@ -5,17 +5,21 @@ the autocorrelation. The runs are cut into 16 to 32 equal blocks, which only ser
 whether they are long enough to have forgotten the start, and whether the cost keeps growing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from functools import cached_property
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.simulation.estimate import Estimate, half_width, undecided, unstable
+from lpadp.simulation.estimate import half_width, undecided, unstable
+from lpadp.simulation.measurement import Measurement, is_falling
+from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared import Simulation
 
 _BLOCKS = 16
 _FIRST_BLOCK = 256
+_LEAST_RUN = _BLOCKS * _FIRST_BLOCK
 _WARM_UP_SHARE = 8
 _MOST_CORRELATION = 0.25
 """Between neighbouring blocks. A block is then over 2.5 relaxation times, and the warm-up 5."""
@@ -26,64 +30,103 @@ _LEAST_CONSTANT_RUN = 1 << 16
 _LINEAR_GROWTH_STEPS = 1 << 22
 _ANY_GROWTH_STEPS = 1 << 24
 _FAR_WHEN_UNBOUNDED, _FAR_WHEN_UNKNOWN = 5_000, 50_000
+_GROWN_PER_DRAINED = 4
+"""A backlog that only moves from one coordinate to another is not growth."""
 
 
-class LongRun:
+class LongRun(Measurement):
     def __init__(
-        self, simulation: Simulation, rng: np.random.Generator, count: int, precision: float
+        self,
+        simulation: Simulation,
+        rng: np.random.Generator,
+        precision: float,
+        careful: bool,
+        count: int,
     ) -> None:
-        self._model, self.precision = simulation.model, precision
-        self._sign = self._model.sign if simulation.cost is None else 1.0
-        self._runs = simulation.start(rng, count)
-        self._block = _FIRST_BLOCK
-        self._totals = [np.zeros(count)]
-        self.samples = np.zeros(0)
-        """Each replication's figure, in the user's sense."""
-        self.estimate = undecided(0)
+        super().__init__(simulation, rng, precision, careful)
+        self._count, self._t = count, 0
+        # Slow runs may be cut short before the first full blocks, and still give a rough figure.
+        self._block = 1 if simulation.calls_python else _FIRST_BLOCK
+        self._totals: list[FloatArray] = []
 
-    @property
-    def steps(self) -> int:
-        return self._runs.t * len(self._runs.states)
+    @cached_property
+    def _runs(self) -> Replications:
+        count = min(self._count, self.simulation.fit_batch(_LEAST_RUN // 2))
+        self._totals.append(np.zeros(count))
+        return self.simulation.start(self._rng, count)
 
     @property
     def length(self) -> int:
-        """Runs of equal length have used the same random numbers."""
-        return self._runs.t
+        return self._t
+
+    @property
+    def exposure(self) -> float:
+        return self.steps * (1 - 1 / _WARM_UP_SHARE)
 
     def extend(self) -> Iterator[None]:
-        """Lengthen the runs by up to a quarter and update the estimate, yielding often."""
+        """Lengthen the runs by up to a quarter."""
+        runs = self._runs
+        while True:
+            before = runs.states.copy()
+            blocks = yield from self._lengthen(runs)
+            is_settled = self._update(blocks, before)
+            if runs.t >= _LEAST_RUN:
+                break
+        if is_settled and self._rare is None:
+            starts = runs.states[: max(self.simulation.batch // 4, 1)]
+            yield from self._try_rare_outcomes(starts, min(runs.t // 8, _LEAST_RUN), self.steps)
+            self._update(blocks, before)
+
+    def _lengthen(self, runs: Replications) -> Generator[None, None, FloatArray]:
+        """Return each run's mean in each block."""
         count = max(len(self._totals) + 3, _BLOCKS)
         for block in range(len(self._totals), count + 1):
-            while self._runs.t < block * self._block:
-                self._runs.advance(block * self._block)
+            while runs.t < block * self._block:
+                runs.advance(block * self._block)
+                self._t, self.steps = runs.t, runs.t * len(runs.states)
                 yield
-            self._totals.append(self._runs.costs.copy())
+            self._totals.append(runs.costs.copy())
         if count == 2 * _BLOCKS:
             self._totals, self._block = self._totals[::2], 2 * self._block
-        self._update(self._sign * np.diff(self._totals, axis=0) / self._block)
+        return self._sign * np.diff(self._totals, axis=0) / self._block
 
-    def _update(self, blocks: FloatArray) -> None:
-        kept = blocks[len(blocks) // _WARM_UP_SHARE :]
+    def _update(self, blocks: FloatArray, before: IntArray) -> bool:
+        """Return whether the runs have forgotten the start."""
+        kept, t = blocks[len(blocks) // _WARM_UP_SHARE :], self._t
         self.samples = kept.mean(axis=0)
         mean, width = float(self.samples.mean()), half_width(self.samples)
         alike = np.ptp(self.samples) == 0
         if alike:  # With no chance at work, a part of a cycle is the error.
             width = float(np.ptp(kept)) / 2
-        allowed = self.precision * abs(mean)
-        rises = None if self._model.is_finite else _rises(blocks)
-        if rises is None:
-            settled = alike or _is_settled(kept)
-            tried = np.ptp(blocks) > 0 or self._runs.t >= _LEAST_CONSTANT_RUN
-            done = bool(settled and tried and width <= allowed)
-            self.estimate = Estimate(mean, width, True, done, self.steps)
-        elif self._has_run_away(rises[-1] / rises[0]):
-            self.estimate = unstable(rises[-1], self.steps)
+        last = float(blocks[-1].mean())
+        if (rises := None if self._model.is_finite else _rises(blocks)) is None:
+            is_settled = bool(t >= _LEAST_RUN and (alike or _is_settled(kept)))
+            tried = np.ptp(blocks) > 0 or t >= _LEAST_CONSTANT_RUN
+            doubt = (
+                f"runs of {t:,} steps had not forgotten the start; raise time_limit or max_steps"
+            )
+            self._conclude(mean, width, is_settled and tried, "" if is_settled else doubt)
+            return is_settled
+        if rises[-1] * last > 0 and self._has_run_away(rises[-1] / rises[0], before):
+            self.estimate = unstable(last, self.steps)
         else:
-            self.estimate = undecided(self.steps)
+            trend = "rising" if rises[-1] > 0 else "falling"
+            payoff = self._model.payoff if self.simulation.cost is None else "cost"
+            self.estimate = undecided(
+                self.steps,
+                f"the {payoff} per step was {last:.4g} and still {trend} after {t:,} steps; "
+                "raise time_limit or max_steps, or start from a more typical state",
+            )
+        return False
 
-    def _has_run_away(self, acceleration: float) -> bool:
+    def _has_run_away(self, acceleration: float, before: IntArray) -> bool:
         """`acceleration` is 4 for a cost that grows like t, and 2 for one that grows like √t."""
-        model, t = self._model, self._runs.t
+        model, t, sizes = self._model, self._t, np.abs(self._runs.states)
+        changes = sizes.mean(axis=0) - np.abs(model.start)
+        if (is_falling(np.abs(before), sizes) & (changes < 0)).any():
+            return False
+        if changes[changes > 0].sum() < -_GROWN_PER_DRAINED * changes[changes < 0].sum():
+            return False
         distance = np.abs(self._runs.states - model.start)
         if model.box is None:
             far = distance.max(axis=1).mean() >= _FAR_WHEN_UNKNOWN

@@ -10,6 +10,7 @@ import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray, private_copy
 from lpadp.mdp.budget import Budget
+from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.compiled import Record, kernel
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
@@ -111,6 +112,7 @@ class _PythonPolicy:
         self._takes_time = model.horizon is not None and "t" in inspect.signature(policy).parameters
 
     def act(self, states: IntArray, t: int) -> IntArray:
+        check_deadlines()
         if self._remembers:
             self._before = states.copy()
             actions = self._policy(states.copy(), self._memory)
@@ -174,6 +176,7 @@ class Replications:
         cost: SecondCost | None = None,
     ) -> None:
         self._cost, self._spent = cost, np.zeros(count)
+        self._can_shrink = not isinstance(policy, PolicyWithMemory)
         self.model, self.t, self._discount = model, t, discount
         keys = np.resize(stream_keys(rng, streams or count), count)
         states = np.tile(model.start, (count, 1)) if starts is None else starts.copy()
@@ -200,6 +203,11 @@ class Replications:
     def restore(self, snapshot: Snapshot) -> None:
         self._runs, self._spent, self._draws, self.t, self._noise_key, self._streams = snapshot
 
+    def keep(self, count: int) -> None:
+        """Drop all but the first runs, unless the policy holds a memory of its own for each."""
+        if self._can_shrink and count < len(self.states):
+            self.restore(self.snapshot(slice(count)))
+
     @property
     def states(self) -> IntArray:
         return self._runs.states
@@ -211,7 +219,7 @@ class Replications:
 
     def step(self) -> IntArray:
         """Take one step, and return its actions, (n, k)."""
-        states, t = self.states.copy(), self.t
+        states, t, weights = self.states.copy(), self.t, self._runs.weights.copy()
         if isinstance(self._policy, _PythonPolicy):
             self._advance(t + 1)
             actions = self._runs.memory
@@ -219,7 +227,7 @@ class Replications:
             actions = self.actions()
             self._advance(t + 1)
         if self._cost is not None:
-            self._spent += self._discount**t * self._cost(states, actions, t)
+            self._spent += weights * self._cost(states, actions, t)
         return actions
 
     def advance(self, until: int) -> None:

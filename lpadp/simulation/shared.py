@@ -6,7 +6,6 @@ of a round, both of which follow the clock, has any effect on a result.
 
 import contextlib
 import functools
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,7 +15,7 @@ import numpy as np
 
 from lpadp.basis.value import StagedValue
 from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.budget import Budget, CompileClock
+from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, PolicyWithMemory
 from lpadp.mdp.spending import SecondCost
@@ -30,6 +29,9 @@ _MOST_SECONDS = 0.5
 """A running task cannot be cancelled, so none gets more."""
 _PYTHON_GRAIN = 16
 """BLAS rounds the last rows of a batch differently, unless their number is a multiple of this."""
+FULL_BATCH = 512
+"""A call to Python costs as much as a thousand steps, so each serves this many runs."""
+_TRIAL_STEPS, _QUICK_STEP_SECONDS = 5, 0.002
 
 Looks = tuple[IntArray, IntArray]
 
@@ -59,8 +61,10 @@ class Simulation:
         policy: AnyPolicy,
         cost: SecondCost | None = None,
         workers: Workers | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self.model, self.policy, self.cost = model, policy, cost
+        self.budget, self.batch = budget or Budget(None), FULL_BATCH
         self.workers = workers if workers is not None and can_be_split(model, policy) else None
         self._seconds, self._steps = 0.0, 0
 
@@ -68,6 +72,44 @@ class Simulation:
         if self.workers is None:
             return Replications(self.model, self.policy, rng, count, discount, cost=self.cost)
         return _Shared(self, self.workers, rng, count, discount)
+
+    @property
+    def calls_python(self) -> bool:
+        is_compiled = self.model.parallel and runs_compiled(self.model, self.policy)
+        return not is_compiled or self.cost is not None
+
+    def fit_batch(self, steps: int) -> int:
+        """Lower `batch` if that many runs could not take so many steps in a part of the time."""
+        if self.budget.is_unlimited or not self.calls_python:
+            return self.batch
+        slots = 1 if self.workers is None else self.workers.slots
+        allowed = max(slots * self.budget.remaining / (3 * steps), _QUICK_STEP_SECONDS)
+        try:
+            fewer, count, before = 1, 2, self._step_seconds(1)
+            allowed = max(allowed, 2 * before)  # The time for a call is spent in any case.
+            while count < self.batch:
+                seconds = self._step_seconds(count)
+                if seconds + 3 * count * (seconds - before) / (count - fewer) > allowed:
+                    break
+                fewer, count, before = count, 4 * count, seconds
+        except OutOfTime:
+            raise
+        except Exception:  # The simulation itself names a real fault.
+            return self.batch
+        self.batch = count
+        return count
+
+    def _step_seconds(self, count: int) -> float:
+        rng, budget, seconds = np.random.default_rng(0), self.budget, list[float]()
+        runs = Replications(self.model, self.policy, rng, count, cost=self.cost)
+        while runs.t < min(self.model.horizon or _TRIAL_STEPS, _TRIAL_STEPS):
+            budget.check()
+            began = working_seconds()
+            runs.advance(runs.t + 1)
+            seconds.append(working_seconds() - began)
+            if len(seconds) > 1 and sum(seconds) > budget.remaining / 50:
+                break
+        return sorted(seconds)[(len(seconds) - 1) // 2]
 
     def sent_ahead(self) -> "Simulation":
         """So that a policy that cannot be sent is refused before any long work."""
@@ -92,22 +134,18 @@ class Simulation:
         self._seconds, self._steps = self._seconds + seconds, self._steps + steps
 
 
-def _working_clock() -> float:
-    return time.perf_counter() - CompileClock.seconds
-
-
 def _carry_on(
     subject: _Subject, snapshot: Snapshot, discount: float, until: int, times: IntArray
 ) -> tuple[Snapshot, Looks | None, float]:
     """The task: advance some runs, looking at `times`. It also tells the seconds that it took."""
-    began, unused = _working_clock(), np.random.default_rng(0)
+    began, unused = working_seconds(), np.random.default_rng(0)
     count = len(snapshot.spent)
     runs = Replications(subject.model, subject.policy, unused, count, discount, cost=subject.cost)
     runs.restore(snapshot)
     looks = runs.look_at(times, Budget(None)) if len(times) else None
     while runs.t < until:
         runs.advance(until)
-    return runs.snapshot(), looks, max(_working_clock() - began, 0.0)
+    return runs.snapshot(), looks, max(working_seconds() - began, 0.0)
 
 
 class _Shared(Replications):
@@ -171,6 +209,6 @@ class _Shared(Replications):
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
-        began, t = _working_clock(), self.t
+        began, t = working_seconds(), self.t
         yield
-        self._simulation.record(max(_working_clock() - began, 0), len(self.states) * (self.t - t))
+        self._simulation.record(max(working_seconds() - began, 0), len(self.states) * (self.t - t))

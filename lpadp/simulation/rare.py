@@ -1,0 +1,245 @@
+"""What outcomes that a simulation seldom or never draws could add to its mean.
+
+The unlikely outcomes of a sample of visited states are taken on purpose. Each is run on beside
+the likeliest outcome of its state, on common random numbers, and the difference is its effect.
+"""
+
+from collections.abc import Generator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from lpadp.exact.following import moves_of
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.budget import OutOfTime
+from lpadp.mdp.events import EventModel
+from lpadp.mdp.parallel import batches
+from lpadp.mdp.sampled import SampledModel
+from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.simulation.estimate import half_width
+from lpadp.simulation.replications import Replications
+from lpadp.simulation.shared import Simulation
+
+_UNLIKELY, _COMMON_DRAWS = 0.01, 2000
+"""An outcome is tried unless it is likelier than this, or could have been drawn this often."""
+_ENOUGH_DRAWS = 30
+_SMALL_SHIFT = 1 / 16
+"""One draw that moves the mean by less than this share of the half-width is ordinary noise."""
+_EARLY_LOOKS, _LATER_LOOKS, _MOST_LISTED = 64, 192, 1 << 20
+_SCREENED_BATCHES, _SCREENED_STEPS = 32, 2
+_BLOCKS, _FOLLOWED, _LASTING_STEPS = 8, 16, 1 << 14
+
+Work = Generator[None, None, "RareOutcomes"]
+
+
+class RareOutcomes(NamedTuple):
+    """Rates are for one episode or, under average cost, for one step."""
+
+    rates: FloatArray = np.zeros(0)
+    effects: FloatArray = np.zeros(0)
+    """The size of the change in cost from one draw, largest first."""
+    lasting_rate: float = 0.0
+    lasting_effect: float = 0.0
+    """The change in the mean from outcomes that a run does not come back from."""
+
+    def allowance(self, exposure: float, width: float) -> float:
+        """To add to the half-width of a mean over so many episodes or steps.
+
+        Outcomes with λ expected draws can fall short by all of them, or by 2√λ if that is less.
+        """
+        shifts = self.effects / exposure
+        draws = np.minimum(np.cumsum(self.rates) * exposure, _ENOUGH_DRAWS)
+        shortfalls = np.diff(np.minimum(draws, 2 * np.sqrt(draws)), prepend=0)
+        lasting = self.lasting_effect if self.lasting_rate * exposure < _ENOUGH_DRAWS else 0.0
+        return lasting + float(shortfalls @ np.where(shifts > _SMALL_SHIFT * width, shifts, 0))
+
+
+class _Pairs(NamedTuple):
+    states: IntArray
+    """(n, 2, d): after the unlikely outcome, and after the likeliest."""
+    times: IntArray
+    """When they are reached, or 0 with no horizon."""
+    rates: FloatArray
+    weights: FloatArray
+    """The discount up to then."""
+    kinds: IntArray
+
+    def at(self, rows: IntArray | slice) -> "_Pairs":
+        return _Pairs._make(array[rows] for array in self)
+
+    def even_shares(self) -> FloatArray:
+        """The same for each kind, so that the many outcomes of one do not crowd out another."""
+        shares: FloatArray = 1 / np.bincount(self.kinds)[self.kinds]
+        return shares / shares.sum()
+
+    def sample(self, shares: FloatArray, count: int, rng: np.random.Generator) -> "_Pairs":
+        """A systematic sample, whose rates stand for those of all."""
+        ends = np.cumsum(shares)
+        rows = np.searchsorted(ends, (np.arange(count) + rng.random()) * ends[-1] / count)
+        return self.at(rows)._replace(rates=self.rates[rows] * ends[-1] / (count * shares[rows]))
+
+
+class _Trial:
+    def __init__(self, simulation: Simulation, rng: np.random.Generator) -> None:
+        self._simulation, self._model, self._rng = simulation, simulation.model, rng
+
+    def pairs(
+        self, starts: IntArray, length: int, unlikely: float
+    ) -> Generator[None, None, _Pairs]:
+        """The unlikely outcomes along fresh runs. Their rates are for one whole run."""
+        model, policy, rng = self._model, self._simulation.policy, self._rng
+        marks = np.linspace(min(_EARLY_LOOKS, length), length, _LATER_LOOKS + 1).astype(np.int64)
+        edges = np.union1d(np.arange(marks[0]), marks)
+        times = rng.integers(edges[:-1], edges[1:])
+        runs, found, seen = Replications(model, policy, rng, len(starts), starts=starts), [], []
+        for t, span in zip(times.tolist(), np.diff(edges), strict=True):
+            while runs.t < t:
+                runs.advance(t)
+                yield
+            count = len(runs.states)
+            moves = moves_of(model, runs.states, runs.actions(), t)
+            order = np.lexsort((-moves.chances, moves.owners))
+            likeliest = order[np.searchsorted(moves.owners[order], moves.owners)]
+            rare = np.flatnonzero(moves.chances < unlikely)
+            both = moves.next_states[np.column_stack([rare, likeliest[rare]])]
+            found.append(
+                (both, np.full(len(rare), t + 1), moves.chances[rare], [span / count] * len(rare))
+            )
+            seen.append(moves.next_states[likeliest[:: len(likeliest) // 512 + 1]])
+            runs.keep(max(count * _MOST_LISTED // (len(times) * len(likeliest)), 2))
+            yield
+        states, reached, chances, visits = map(np.concatenate, zip(*found, strict=True))
+        return self._merged(states, reached, chances, visits, np.concatenate(seen))
+
+    def _merged(
+        self,
+        states: IntArray,
+        times: IntArray,
+        chances: FloatArray,
+        visits: FloatArray,
+        seen: IntArray,
+    ) -> _Pairs:
+        """One pair for each state that an unlikely outcome leads to, at its earliest."""
+        model = self._model
+        weights, times = model.discount ** times.astype(float), times * bool(model.horizon)
+        keys = np.column_stack([states[:, 0], times])
+        numbers = state_numbers(StateIndex.of(keys), keys)
+        first = np.unique(numbers, return_index=True)[1]
+        rates = np.bincount(numbers, chances * visits * weights) / (weights[first] + 1e-300)
+        # A kind is an order of magnitude, and a coordinate that leaves its usual range.
+        after = states[first, 0]
+        is_new = (after < seen.min(axis=0)) | (after > seen.max(axis=0))
+        coordinates = (is_new * np.arange(1, model.dimension + 1)).max(axis=1)
+        kinds = 20 * coordinates + np.minimum(-np.log10(chances[first]), 19).astype(np.int64)
+        return _Pairs(states[first], times[first], rates, weights[first], kinds)
+
+    def _run(self, states: IntArray, t: int, until: int) -> Generator[None, None, FloatArray]:
+        """Move pairs of states on in place, and return the differences in cost."""
+        model, simulation, count = self._model, self._simulation, len(states)
+        starts = np.concatenate([states[:, 0], states[:, 1]])
+        runs = Replications(
+            model,
+            simulation.policy,
+            self._rng,
+            2 * count,
+            model.discount,
+            starts=starts,
+            t=t,
+            streams=count,
+            cost=simulation.cost,
+        )
+        while runs.t < until:
+            runs.advance(until)
+            yield
+        states[:] = np.stack(np.split(runs.states, 2), axis=1)
+        costs = runs.costs
+        if until == model.horizon and simulation.cost is None:
+            costs = costs + model.sign * model.discount ** (until - t) * model.terminal(runs.states)
+        return costs[:count] - costs[count:]
+
+    def screen(self, pairs: _Pairs, size: int) -> Generator[None, None, FloatArray]:
+        """The effects within the first few steps."""
+        effects = np.zeros(len(pairs.times))
+        for t in np.unique(pairs.times).tolist():
+            rows = np.flatnonzero(pairs.times == t)
+            until = min(t + _SCREENED_STEPS, self._model.horizon or _SCREENED_STEPS)
+            for few in batches(len(rows), size):
+                effects[rows[few]] = yield from self._run(pairs.states[rows[few]], t, until)
+        return effects * pairs.weights
+
+    def follow(self, pairs: _Pairs, end: int) -> Generator[None, None, FloatArray]:
+        """The effects up to a time. Each pair joins the run at its own."""
+        effects = np.zeros(len(pairs.times))
+        for t, until in pairwise([*np.unique(pairs.times).tolist(), end]):
+            # Those that ran up to the horizon have had their final values.
+            rows = np.flatnonzero(pairs.times <= t if t < until else pairs.times == t)
+            added = yield from self._run(states := pairs.states[rows], t, until)
+            effects[rows] += self._model.discount ** (t - pairs.times[rows]) * added
+            pairs.states[rows] = states
+        return effects * pairs.weights
+
+    def persist(self, pairs: _Pairs, effects: FloatArray, length: int) -> Work:
+        """With no discount, go on with the pairs that stay apart and still differ in cost."""
+        rates, live = pairs.rates, np.arange(len(effects))
+        counted, drifts = np.ones(len(effects)), np.zeros(len(effects))
+        while len(live) and length <= _LASTING_STEPS:
+            states, blocks = pairs.states[live], np.zeros((_BLOCKS, len(live)))
+            for block in blocks:
+                block[:] = yield from self._run(states, 0, length // _BLOCKS)
+            pairs.states[live], totals = states, blocks.sum(axis=0)
+            effects[live] += counted[live] * totals
+            drifts[live], is_apart = totals / length, (states[:, 0] != states[:, 1]).any(axis=1)
+            is_clear = np.abs(blocks.mean(axis=0)) > 2 * np.array([*map(half_width, blocks.T)])
+            live, length = live[is_apart & is_clear], 2 * length
+            if len(live) > _FOLLOWED:  # The most telling go on, and count for the others too.
+                stakes = (counted * rates * np.abs(drifts))[live]
+                kept = np.argsort(-np.abs(drifts[live]), kind="stable")[:_FOLLOWED]
+                counted[live := live[kept]] *= stakes.sum() / (stakes[kept].sum() + 1e-300)
+        lasting = float(np.abs(drifts[live]).max(initial=0))
+        if lasting and self._model.criterion.kind == "total":
+            lasting = np.inf
+        return _ranked(rates, effects)._replace(
+            lasting_rate=float(rates[live].sum()), lasting_effect=lasting
+        )
+
+    def outcomes(self, starts: IntArray, length: int, unlikely: float) -> Work:
+        model, rng, size = self._model, self._rng, max(self._simulation.batch // 2, 1)
+        pairs = yield from self.pairs(starts, length, unlikely)
+        if not len(pairs.rates):
+            return RareOutcomes()
+        if model.criterion.kind == "average":
+            pairs = pairs._replace(rates=pairs.rates / length)
+        if len(pairs.rates) > _SCREENED_BATCHES * size:
+            pairs = pairs.sample(pairs.even_shares(), _SCREENED_BATCHES * size, rng)
+        variances = pairs.rates * (yield from self.screen(pairs, size)) ** 2
+        pairs = pairs.sample(pairs.even_shares() + variances / (variances.sum() or 1), size, rng)
+        if model.horizon is not None or model.discount < 1:
+            effects = yield from self.follow(pairs, model.horizon or 2 * length)
+            return _ranked(pairs.rates, effects)
+        length = min(max(length, 64), 256)
+        return (yield from self.persist(pairs, (yield from self.follow(pairs, length)), length))
+
+
+def _ranked(rates: FloatArray, effects: FloatArray) -> RareOutcomes:
+    order = np.argsort(-np.abs(effects))
+    return RareOutcomes(rates[order], np.abs(effects[order]))
+
+
+def rare_outcomes(
+    simulation: Simulation, rng: np.random.Generator, starts: IntArray, length: int, steps: float
+) -> Work:
+    """Those of runs of this length from `starts`, in a simulation that has taken `steps` steps."""
+    model, unlikely = simulation.model, min(_UNLIKELY, _COMMON_DRAWS / steps)
+    if isinstance(model, SampledModel):
+        return RareOutcomes()
+    if isinstance(model, EventModel):
+        chances = model.table.probabilities
+        if chances[chances > 0].min(initial=1) >= unlikely:
+            return RareOutcomes()
+    try:
+        return (yield from _Trial(simulation, rng).outcomes(starts, length, unlikely))
+    except OutOfTime:
+        raise
+    except Exception:  # The outcomes are too many to list, or lead where the policy is not defined.
+        return RareOutcomes()
