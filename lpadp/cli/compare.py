@@ -102,6 +102,10 @@ def compare(
         comparison = stopping.measured(
             watch, model, policies, precision, seed, executor=executor, progress=progress
         )
+        from lpadp.study.proofs import checked_against
+
+        figures = comparison.values()
+        solutions = {name: checked_against(each, figures) for name, each in solutions.items()}
         if report is not None:
             bound = None
             if not watch.is_interrupted and all(each.bound is None for each in solutions.values()):

@@ -34,22 +34,22 @@ def measured(
     **options: Any,
 ) -> "Comparison":
     """The full comparison, or what it had at Ctrl-C, or else a short one with no `rivals`."""
-    from lpadp.simulation.estimate import undecided
+    from lpadp.simulation.estimate import CTRL_C, undecided
     from lpadp.study.compare import Comparison
 
     def in_full() -> Comparison:
         everyone = {**policies, **rivals()}
-        return lpadp.compare(model, everyone, precision, seed, exact=True, **options)
+        return lpadp.compare(model, everyone, precision, seed, **options)
 
     def briefly() -> Comparison:
         share = _MEASURE_SECONDS / len(policies)
-        return lpadp.compare(model, policies, precision, seed, time_limit=share)
+        return lpadp.compare(model, policies, precision, seed, exact=False, time_limit=share)
 
     if not watch.is_interrupted and (found := watch.attempt(in_full)):
         watch.is_interrupted |= found.interrupted
         if not found.interrupted or any(found[name].stable is not None for name in policies):
             return found
-    unknown = dict.fromkeys(policies, replace(undecided(0), interrupted=True))
+    unknown = dict.fromkeys(policies, replace(undecided(0, CTRL_C), interrupted=True))
     return watch.attempt(briefly, 1.25 * _MEASURE_SECONDS) or Comparison(unknown, {})
 
 

@@ -183,9 +183,9 @@ def _without_horizon(follower: _Follower, budget: Budget, may_cut: bool) -> Figu
     costs, rows, chances, columns = map(np.concatenate, zip(*chain.pieces, strict=True))
     is_deep = chain.count - size < _MOST_OPEN_SHARE * size
     has_outlier = np.abs(costs).max() > _OUTLIER * np.abs(costs[:_LAYER_STATES]).mean()
-    if (is_cut and not (may_cut and (is_deep or has_outlier))) or not follower.is_repeatable(
-        budget
-    ):
+    if is_cut and not (may_cut and (is_deep or has_outlier)):
+        return None
+    if not follower.is_repeatable(budget):
         return None
     from lpadp.exact.evaluate import start_figures  # It brings much of SciPy.
 

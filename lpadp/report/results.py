@@ -10,6 +10,7 @@ from lpadp.mdp.errors import InputError
 from lpadp.mdp.solution import Solution
 from lpadp.report.axes import BLUE, GREEN, GREY, RED, SIZE, axes, label, legend
 from lpadp.study.compare import Comparison
+from lpadp.study.proofs import is_refuted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,15 +54,18 @@ def plot_policies(
         raise InputError(
             f"this plot needs the result of compare, not a {type(comparison).__name__}"
         )
+    is_budgeted = isinstance(bound, Solution) and bound.prices is not None
     if isinstance(bound, Solution):
         payoff = payoff or f"{bound.model.payoff} {bound.model.criterion}"
         bound = bound.bound
     limit = bound.value if isinstance(bound, Bound) else bound
+    if comparison.model is not None and not is_budgeted:
+        limit = None if is_refuted(comparison.model, limit, comparison.values()) else limit
     ax, shown = axes(ax, policies_size(comparison)), []
     for row, (name, estimate) in enumerate(comparison.items()):
         if not estimate.stable or not np.isfinite(estimate.mean):
             place = ax.get_yaxis_transform()
-            ax.text(0.98, row, str(estimate), color=RED, ha="right", va="center", transform=place)
+            ax.text(0.98, row, estimate.brief, color=RED, ha="right", va="center", transform=place)
             continue
         colour = BLUE if name == comparison.best else GREY
         reach = estimate.half_width if 0 < estimate.half_width < np.inf else None
@@ -75,7 +79,7 @@ def plot_policies(
         shown.append(limit)
     _scale(ax, shown)
     names = [
-        label(name, 22) + f"\n{estimate}".replace(" (", "\n(") * bool(estimate.stable)
+        label(name, 22) + f"\n{estimate.brief}".replace(" (", "\n(") * bool(estimate.stable)
         for name, estimate in comparison.items()
     ]
     ax.set_yticks(range(len(names)), names, fontsize="small")

@@ -35,7 +35,7 @@ def solves(solutions: Mapping[str, Solution]) -> Parts:
 def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bool = True) -> Parts:
     best = comparison.best
     if best is not None:
-        yield f"The best policy here is {best}, with a {model.payoff} of {comparison[best]}."
+        yield f"The best policy here is {best}, with a {model.payoff} of {comparison[best].brief}."
     if bound is None:
         yield "No bound on the optimum was proved."
     else:
@@ -44,7 +44,7 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bo
         if best and (share := summary.gap_share(model, bound.value, comparison[best])) is not None:
             claim += f" The gap is at most {summary.share_text(share, comparison[best])}."
         yield claim
-    is_simulated = any(estimate.steps for estimate in comparison.values())
+    is_simulated = any(estimate.steps or estimate.half_width for estimate in comparison.values())
     caption = "Bars and ± are 95% intervals, from simulation on fresh random numbers."
     if not all(estimate.converged for estimate in comparison.values()):
         caption += " A hollow dot did not reach the precision asked for."
@@ -57,8 +57,9 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bo
     elif is_simulated:
         yield summary.INTERVAL_NOTE
     headings = ["policy", model.payoff, *["worse than the best by"] * bool(comparison.gaps)]
-    rows = ([name, estimate, comparison.gaps.get(name)] for name, estimate in comparison.items())
+    rows = ([name, each.brief, comparison.gaps.get(name)] for name, each in comparison.items())
     yield table(headings, (row[: len(headings)] for row in rows))
+    yield from (f"{name}: {each.reason}." for name, each in comparison.items() if each.reason)
 
 
 def network(subject: Model | Solution) -> Parts:

@@ -10,7 +10,7 @@ from lpadp.mdp.budget import working_seconds
 from lpadp.mdp.events import EventModel
 from lpadp.mdp.transitions import free_stays, transitions
 from lpadp.simulation.estimate import NO_LIMIT, half_width, undecided, unstable
-from lpadp.simulation.measurement import Measurement, is_falling
+from lpadp.simulation.measurement import TOO_SLOW, Measurement, is_falling
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared import Simulation
 
@@ -41,7 +41,8 @@ class Episodes(Measurement):
         """An allowance for the discounted cost after the episodes' end."""
         self._seconds_each = 0.0
         is_linear = isinstance(self._model, EventModel) and not self._model.table.any_priced
-        self._may_cost_late = careful and not (is_linear and simulation.cost is None)
+        self._may_cost_late = careful and self._model.criterion.kind == "discounted"
+        self._may_cost_late &= not is_linear or simulation.cost is not None
 
     @property
     def length(self) -> int:
@@ -79,12 +80,10 @@ class Episodes(Measurement):
         self.samples = np.concatenate([self.samples, self._sign * runs.costs + final])
         self._seconds_each, length = (working_seconds() - began + 1e-9) / count, runs.t
         self._update()
-        if self._may_cost_late and model.criterion.kind == "discounted":
-            if (yield from self._finds_late_cost(runs)):
-                self._update()
-                self._rng.bit_generator.state, self.samples = first_draw, np.zeros(0)
-                self._tail = 0.0
-                return
+        if self._may_cost_late and (yield from self._finds_late_cost(runs)):
+            self._update()
+            self._rng.bit_generator.state, self.samples, self._tail = first_draw, np.zeros(0), 0.0
+            return
         if self._rare is None:
             starts = np.tile(model.start, (max(count // 4, 1), 1))
             steps = min(length, 1 / (1 - model.discount)) if model.discount < 1 else length
@@ -114,11 +113,10 @@ class Episodes(Measurement):
             yield
 
     def _unfinished(self, runs: Replications) -> str:
-        advice = "raise time_limit or max_steps, or make the policy and the model faster"
         if self._model.criterion.kind == "total":
-            return f"not every episode had ended after {runs.t:,} steps; {advice}"
+            return f"not every episode had ended after {runs.t:,} steps; {TOO_SLOW}"
         needed = self._model.horizon or f"{self._least_steps + self._stage:,} or more"
-        return f"the first episodes had taken {runs.t:,} of {needed} steps; {advice}"
+        return f"the first episodes had taken {runs.t:,} of {needed} steps; {TOO_SLOW}"
 
     def _run_stage(self, runs: Replications) -> Generator[None, None, float]:
         """Return the size of the mean cost that it adds."""

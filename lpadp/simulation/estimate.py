@@ -8,6 +8,7 @@ from lpadp.mdp.arrays import FloatArray
 _NORMAL_QUANTILE = 1.959963984540054
 LEAST_SAMPLES = 32
 """An interval from fewer is too rough to be called converged."""
+CTRL_C = "Ctrl-C came before any figure"
 NO_LIMIT = (
     "the policy never ends, and its total swings with no limit; "
     "use a discount, a horizon or the average criterion"

@@ -15,7 +15,7 @@ from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.spending import CostLike, SecondCost
 from lpadp.mdp.workers import Workers, workers_for
 from lpadp.simulation.episodes import Episodes
-from lpadp.simulation.estimate import NO_LIMIT, Estimate, undecided, unstable
+from lpadp.simulation.estimate import CTRL_C, NO_LIMIT, Estimate, undecided, unstable
 from lpadp.simulation.long_run import LongRun
 from lpadp.simulation.measurement import Measurement as Measurement
 from lpadp.simulation.replications import runs_compiled
@@ -78,7 +78,7 @@ class Evaluation:
     def estimate(self) -> Estimate:
         estimate = self.listed or self.measurement.estimate
         if self.interrupted:
-            reason = "Ctrl-C came before any figure" if estimate.stable is None else ""
+            reason = CTRL_C if estimate.stable is None else ""
             return replace(estimate, interrupted=True, reason=reason)
         return estimate
 
@@ -137,9 +137,9 @@ class Evaluation:
                     return
             budget.report(f"Simulating {self._name}", f"{run.steps:,} steps")
             is_over = run.estimate.stable is False or run.is_hopeless(self._max_steps)
-            if (
-                (is_over or run.awaits_rare_outcomes) and self._is_listed_after_all(budget)
-            ) or is_over:
+            if is_over or run.awaits_rare_outcomes:
+                is_over |= self._is_listed_after_all(budget)
+            if is_over:
                 return
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.simulation.estimate import half_width, undecided, unstable
-from lpadp.simulation.measurement import Measurement, is_falling
+from lpadp.simulation.measurement import TOO_SLOW, Measurement, is_falling
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared import Simulation
 
@@ -102,9 +102,7 @@ class LongRun(Measurement):
         if (rises := None if self._model.is_finite else _rises(blocks)) is None:
             is_settled = bool(t >= _LEAST_RUN and (alike or _is_settled(kept)))
             tried = np.ptp(blocks) > 0 or t >= _LEAST_CONSTANT_RUN
-            doubt = (
-                f"runs of {t:,} steps had not forgotten the start; raise time_limit or max_steps"
-            )
+            doubt = f"runs of {t:,} steps had not forgotten the start; {TOO_SLOW}"
             self._conclude(mean, width, is_settled and tried, "" if is_settled else doubt)
             return is_settled
         if rises[-1] * last > 0 and self._has_run_away(rises[-1] / rises[0], before):

@@ -10,7 +10,7 @@ from lpadp.simulation.estimate import LEAST_SAMPLES, Estimate, half_width, undec
 from lpadp.simulation.rare import RareOutcomes, rare_outcomes
 from lpadp.simulation.shared import Simulation
 
-_TOO_SLOW = "raise time_limit or max_steps, or make the policy and the model faster"
+TOO_SLOW = "raise time_limit or max_steps, or make the policy and the model faster"
 _RARE = (
     "outcomes too rare to be drawn often could move the mean by {:.3g}; raise time_limit, or "
     "evaluate a finite copy exactly, such as lpadp.truncated(model, box)"
@@ -39,7 +39,7 @@ class Measurement(ABC):
         """The figure of each episode or replication, in the user's sense."""
         self.allowance = 0.0
         """The part of the half-width that is for rare outcomes."""
-        self.estimate = undecided(0, f"a limit came within the first steps; {_TOO_SLOW}")
+        self.estimate = undecided(0, f"a limit came within the first steps; {TOO_SLOW}")
 
     @property
     @abstractmethod
@@ -74,9 +74,9 @@ class Measurement(ABC):
         self.allowance = 0.0 if self._rare is None else self._rare.allowance(self.exposure, width)
         is_precise = width + self.allowance <= self.precision * abs(mean)
         if len(self.samples) < LEAST_SAMPLES:
-            doubt = doubt or f"there was time for only {len(self.samples)} runs; {_TOO_SLOW}"
+            doubt = doubt or f"there was time for only {len(self.samples)} runs; {TOO_SLOW}"
         elif self._rare is None and is_precise:
-            doubt = doubt or f"a limit came before the search for rare and late costs; {_TOO_SLOW}"
+            doubt = doubt or f"a limit came before the search for rare and late costs; {TOO_SLOW}"
         elif self.allowance > width and not is_precise:
             doubt = _RARE.format(self.allowance)
         is_done = bool(is_settled and is_precise and not doubt)

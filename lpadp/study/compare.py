@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from lpadp.exact.result import ExactSolution
@@ -37,6 +37,8 @@ class Comparison(Mapping[str, Estimate]):
     """By name, best first."""
     gaps: dict[str, Estimate]
     """How much worse than the best each other stable policy is, from paired replications."""
+    model: Model | None = field(default=None, compare=False)
+    """The one that the policies were measured on."""
 
     @property
     def best(self) -> str | None:
@@ -151,6 +153,7 @@ def _compared(
     return Comparison(
         {name: runs[name].estimate for name in [*order, *runs]},
         {name: _gap(model, runs[name], runs[order[0]]) for name in order[1:]},
+        model,
     )
 
 

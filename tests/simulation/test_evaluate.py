@@ -24,6 +24,10 @@ from lpadp.simulation.estimate import half_width
 from lpadp.simulation.replications import Replications
 
 
+def simulated(*arguments, **options):
+    return lpadp.evaluate(*arguments, exact=False, **options)
+
+
 def assert_agrees(estimate, exact):
     assert estimate.stable and estimate.converged
     assert abs(estimate.mean - exact) <= 2 * estimate.half_width
@@ -52,7 +56,7 @@ def test_intervals_cover_the_mm1_mean_95_percent_of_the_time(load, precision):
 def test_intervals_cover_a_discounted_cost_95_percent_of_the_time():
     P, costs = random_arrays(0, actions=1)
     model, exact = lpadp.TabularMDP(P, costs=costs, discount=0.8), optimal_values(P, costs, 0.8)[0]
-    estimates = [lpadp.evaluate(model, lpadp.RandomPolicy(model), seed=seed) for seed in range(200)]
+    estimates = [simulated(model, lpadp.RandomPolicy(model), seed=seed) for seed in range(200)]
     assert 182 <= sum(abs(each.mean - exact) <= each.half_width for each in estimates) <= 198
 
 
@@ -61,7 +65,7 @@ def test_a_distant_start_is_forgotten():
         return [(0.3, (state[0] + 1,), state[0]), (0.7, (max(state[0] - 1, 0),), state[0])]
 
     model = lpadp.MDP(lambda state: [0], outcomes, start=(3000,), criterion="average")
-    assert_agrees(lpadp.evaluate(model, lpadp.RandomPolicy(model)), 0.75)
+    assert_agrees(simulated(model, lpadp.RandomPolicy(model)), 0.75)
 
 
 def test_a_plain_function_follows_the_same_paths_as_a_compiled_policy():
@@ -100,16 +104,16 @@ def test_a_finite_network_matches_its_stationary_distribution():
         policy = model.heuristics()[name]
         taken = [actions.tolist().index(action) for action in policy(states).tolist()]
         exact = stationary(P[rows, taken]) @ costs[rows, taken]
-        assert_agrees(lpadp.evaluate(model, policy, 0.003), exact)
-        table = lpadp.compare(model, exact=True)
+        assert_agrees(simulated(model, policy, 0.003), exact)
+        table = lpadp.compare(model)
         assert (table[name].mean, table[name].half_width) == (pytest.approx(exact), 0)
         assert table["fifo"].half_width > 0
 
 
 def test_an_option_is_paid_for_in_every_step():
     model = ControlledQueue(0.2, [0.3, 0.6], [1.0, 5.0])
-    assert_agrees(lpadp.evaluate(model, constant(1)), 5.5)
-    assert_agrees(lpadp.evaluate(model, lpadp.RandomPolicy(model)), 3 + 0.2 / (0.45 - 0.2))
+    assert_agrees(simulated(model, constant(1)), 5.5)
+    assert_agrees(simulated(model, lpadp.RandomPolicy(model)), 3 + 0.2 / (0.45 - 0.2))
 
 
 def test_a_horizon_passes_the_time_and_adds_the_terminal_reward():
@@ -121,15 +125,16 @@ def test_a_horizon_passes_the_time_and_adds_the_terminal_reward():
         return (costs + 0.9 * P @ values[t + 1]).argmin(axis=1)[states[:, 0]]
 
     for policy in (best, lpadp.greedy(model, lambda states, t: -values[t, states[:, 0]])):
-        assert_agrees(lpadp.evaluate(model, policy), -values[0, 0])
+        assert_agrees(simulated(model, policy), -values[0, 0])
 
 
 def test_total_cost_runs_until_absorption_and_a_loop_is_unstable():
     P, costs = ending_arrays(0)
     model, exact = lpadp.TabularMDP(P, costs=costs, criterion="total"), optimal_values(P, costs, 1)
-    assert_agrees(lpadp.evaluate(model, lpadp.greedy(model, lambda s: exact[s[:, 0]])), exact[0])
+    assert_agrees(simulated(model, lpadp.greedy(model, lambda s: exact[s[:, 0]])), exact[0])
     loop = lpadp.TabularMDP(np.eye(2)[:, None], costs=[[1], [0]], criterion="total")
-    assert lpadp.evaluate(loop, lpadp.RandomPolicy(loop)).mean == math.inf
+    for measure in simulated, lpadp.evaluate:
+        assert measure(loop, lpadp.RandomPolicy(loop)).mean == math.inf
 
 
 def test_a_cost_that_comes_late_is_counted():
@@ -137,7 +142,7 @@ def test_a_cost_that_comes_late_is_counted():
         return [(1.0, (min(state[0] + 1, 131),), 1e6 * (state[0] == 130))]
 
     model = lpadp.MDP(lambda state: [0], outcomes, (0,), discount=0.9)
-    assert lpadp.evaluate(model, lpadp.RandomPolicy(model)).mean == pytest.approx(1e6 * 0.9**130)
+    assert simulated(model, lpadp.RandomPolicy(model)).mean == pytest.approx(1e6 * 0.9**130)
 
 
 def test_a_python_policy_can_keep_a_memory():
@@ -159,7 +164,7 @@ def test_a_python_policy_can_keep_a_memory():
         chain[x, mode, y, 1 if y >= 4 else mode * (y > 0)] = P[x, mode, y]
     exact = stationary(chain.reshape(26, 26)) @ costs.ravel()
     model = lpadp.MDP(service_actions, service_outcomes, (0,), criterion="average")
-    assert_agrees(lpadp.evaluate(model, Hysteresis()), exact)
+    assert_agrees(simulated(model, Hysteresis()), exact)
 
 
 def test_an_unstable_priority_is_reported_as_unstable():
@@ -179,7 +184,7 @@ def test_an_unstable_priority_is_reported_as_unstable():
 
 def test_a_long_climb_to_a_finite_buffer_is_not_instability():
     model = ControlledQueue(0.6, [0.2], [0.0], capacity=20_000)
-    assert_agrees(lpadp.evaluate(model, lpadp.RandomPolicy(model)), 20_000 - 0.5)
+    assert_agrees(simulated(model, lpadp.RandomPolicy(model)), 20_000 - 0.5)
 
 
 def test_a_run_that_is_cut_short_says_so():
