@@ -20,6 +20,7 @@ from lpadp.report.values import Slices, by_spread
 from lpadp.report.visits import is_fixed
 from lpadp.report.window import Window
 from lpadp.study.compare import Comparison
+from lpadp.study.proofs import is_refuted
 from lpadp.study.validate import Validation, own_criterion
 
 Parts = Iterator[str | Markup]
@@ -38,6 +39,9 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bo
         yield f"The best policy here is {best}, with a {model.payoff} of {comparison[best].brief}."
     if bound is None:
         yield "No bound on the optimum was proved."
+    elif is_refuted(model, bound.value, comparison.values()):
+        bound = None
+        yield "The bound is withheld, because a policy measured better; please report this model."
     else:
         proof = f" ({bound.proof})" * bool(bound.proof)
         claim = f"No policy does better than the proved bound{proof} of {bound.value:.7g}."

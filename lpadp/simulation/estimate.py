@@ -54,7 +54,9 @@ class Estimate:
         """The text without the reason, for a table or a plot."""
         if not self.stable:
             return "unknown (cut short)" if self.stable is None else "unstable"
-        if self.half_width > 0:
+        if self.half_width == math.inf:
+            text = f"{self.mean:z.4g} ± inf"
+        elif self.half_width > 0:
             digits = min(max(1 - math.floor(math.log10(self.half_width)), 0), 12)
             text = f"{self.mean:.{digits}f} ± {self.half_width:.{digits}f}"
         else:

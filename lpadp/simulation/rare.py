@@ -46,11 +46,12 @@ class RareOutcomes(NamedTuple):
     def allowance(self, exposure: float, width: float) -> float:
         """To add to the half-width of a mean over so many episodes or steps.
 
-        Outcomes with λ expected draws can fall short by all of them, or by 2√λ if that is less.
+        Outcomes with λ expected draws can fall short by 2√λ, or by all of them if λ is small.
+        They then count twice, since their rates and effects are themselves estimates.
         """
         shifts = self.effects / exposure
         draws = np.minimum(np.cumsum(self.rates) * exposure, _ENOUGH_DRAWS)
-        shortfalls = np.diff(np.minimum(draws, 2 * np.sqrt(draws)), prepend=0)
+        shortfalls = np.diff(2 * np.minimum(draws, np.sqrt(draws)), prepend=0)
         lasting = self.lasting_effect if self.lasting_rate * exposure < _ENOUGH_DRAWS else 0.0
         return lasting + float(shortfalls @ np.where(shifts > _SMALL_SHIFT * width, shifts, 0))
 

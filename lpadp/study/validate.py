@@ -1,5 +1,6 @@
 """An approximation beside the exact answer."""
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,14 +8,19 @@ from typing import Any
 import numpy as np
 
 from lpadp.alp.solution import AlpSolution
+from lpadp.exact.asking import Batches
 from lpadp.formats.policies import action_texts, state_texts
+from lpadp.improvement.cautious import CautiousPolicy
+from lpadp.improvement.hints import hints_for
 from lpadp.mdp.arrays import BoolArray, FloatArray
-from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, whole_number
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue, StagedValueFunction
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.truncation import truncated
 from lpadp.simulation.policies import GreedyPolicy, greedy
 from lpadp.study import theory
 from lpadp.study.audit import TOLERANCE, Audit, audit
@@ -162,19 +168,52 @@ def own_criterion(model: Model, solution: Solution) -> Criterion:
     """What the values approximate: the solution's `criterion`, or what its policy is greedy for."""
     if isinstance(stated := getattr(solution, "criterion", None), Criterion):
         return stated
-    policy = solution.policy
-    if isinstance(policy, GreedyPolicy) and (policy.discount < 1 or model.horizon is not None):
-        return Criterion.of(policy.discount, model.horizon)
+    discount = getattr(solution.policy, "discount", None)
+    if discount is not None and (discount < 1 or model.horizon is not None):
+        return Criterion.of(discount, model.horizon)
+    if discount == 1 and solution.model.criterion.kind == "discounted":
+        return Criterion("average")
     return solution.model.criterion
+
+
+def _paced(function: Any, budget: Budget) -> Any:
+    """A policy or a value function that is asked about a few states at a time."""
+    is_quick = isinstance(function, CompiledPolicy | CompiledValue | StagedValueFunction)
+    if budget.is_unlimited or is_quick or hasattr(function, "action_probabilities"):
+        return function
+    batches = Batches(budget)
+
+    @functools.wraps(function, updated=())
+    def in_batches(states: Any, *time: int, **timing: int) -> Any:
+        answers = [function(states[few], *time, **timing) for few in batches.over(len(states))]
+        return np.concatenate(answers) if answers else function(states, *time, **timing)
+
+    return in_batches
+
+
+def _audit(model: Model, solution: Solution, budget: Budget) -> Audit:
+    policy, value = _paced(solution.policy, budget), _paced(solution.value, budget)
+    try:
+        return audit(model, replace(solution, policy=policy, value=value), budget)
+    except OutOfTime:
+        raise SolveError(
+            "time ran out while asking the solution for its actions and values; "
+            "give more time, or a lower max_states"
+        ) from None
 
 
 def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solution:
     """The solution's counterpart on a smaller copy."""
     if copy.is_truncated:
         policy = solution.policy
+        # A policy that looks ahead could otherwise wait for ever on a move that the edge forbids.
         if isinstance(policy, GreedyPolicy):
-            # Otherwise it could wait for ever on a move that the edge forbids.
             policy = greedy(copy.model, policy.value, policy.discount)
+        elif isinstance(policy, CautiousPolicy):
+            restricted, box = hints_for(policy.model).restricted, copy.model.box
+            if restricted is not None and box is not None:
+                figures = policy.value, policy.discount, truncated(restricted, box), policy.ceiling
+                policy = CautiousPolicy(copy.model, *figures)
         return replace(solution, policy=policy, bound=None)
     method = solution.method
     if method == "start":
@@ -226,7 +265,7 @@ def _notes(copy: Copy, found: Audit, criterion: Criterion) -> tuple[str, ...]:
     return tuple(notes)
 
 
-@watching()
+@stoppable
 def validate(
     model: Model,
     solution: Solution,
@@ -255,14 +294,16 @@ def validate(
     if criterion.horizon != model.horizon:
         raise InputError(f"the solution is {criterion}, but the model is {model.criterion}")
 
-    found = own = audit(copy.model, solution, budget)
+    found = own = _audit(copy.model, solution, budget)
     if criterion != copy.model.criterion:
-        own = audit(copy.model.with_criterion(**criterion.keywords()), solution, budget)
+        own = _audit(copy.model.with_criterion(**criterion.keywords()), solution, budget)
     # What a solution proves is about the model that it was found for.
     is_own_model = not copy.is_truncated and copy.model.same_dynamics(solution.model)
     bounds = [*theory.residual_bounds(own), theory.policy_bound(own)]
     bounds += theory.method_bounds(own, solution, is_own_model)
-    if solution.bound is not None and is_own_model and model.criterion == solution.model.criterion:
+    # Under a budget, the bound does not speak of policies that overspend.
+    is_same_problem = model.criterion == solution.model.criterion and solution.prices is None
+    if solution.bound is not None and is_own_model and is_same_problem:
         bounds.insert(0, theory.reported_bound(found, solution.bound))
 
     # A stand-in's errors are weighed by the visits that the model's own criterion counts.
