@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from lpadp.mdp.budget import Budget
+from lpadp.mdp.calls import one_call
 from lpadp.mdp.engines import AnyExecutor, Engine, engine_for
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.forking import lock_for_this_process
@@ -194,5 +195,6 @@ def lpadp_piece(call: bytes, are_kept: bool, *parcels: Parcel) -> bytes | _Failu
         function, arguments = unpacked(call)
     except Exception as error:
         return _Failure(_text(error), on_arrival=True)
-    result = _run(shared[0], function, *values, *arguments)
+    with one_call(first.token):
+        result = _run(shared[0], function, *values, *arguments)
     return result if isinstance(result, _Failure) else packed(result, "a result")
