@@ -7,7 +7,7 @@ from reference import ending_arrays, random_arrays
 import lpadp
 
 KINDS = ["discounted", "average", "total", "finite"]
-_OPTIONS = {
+OPTIONS = {
     "discounted": {"discount": 0.9},
     "average": {"criterion": "average"},
     "total": {"criterion": "total"},
@@ -51,7 +51,7 @@ class Case:
         self.budgets = list(map(lpadp.CostBudget, self.spends, self.limits))
         payoff = {"costs": self.costs} if sign > 0 else {"rewards": -self.costs}
         self.model = lpadp.TabularMDP(
-            self.P, **payoff, **_OPTIONS[kind], terminal=sign * self.terminal
+            self.P, **payoff, **OPTIONS[kind], terminal=sign * self.terminal
         )
 
     def optimum(self, extra=0.0):

@@ -70,6 +70,7 @@ class _Violations:
 
         self._common = self._matrix(common).tocsr()
         self._sizes = abs(self._common).max(axis=0).toarray().ravel()
+        self._sizes[-1] = 0.0
         changes = [self._touched_rows(self._matrix(group)) for group in own]
         self._start = offsets([len(entries) for entries, _ in changes])
         self._entries = np.concatenate([entries for entries, _ in changes]).astype(np.uint32)
@@ -83,7 +84,10 @@ class _Violations:
         return _Summand(self._count + column, factors)
 
     def _payoffs(self, payoffs: Iterable[Local]) -> list[_Summand]:
-        return [_Summand(2 * self._count, [payoff]) for payoff in payoffs]
+        """Each entry holds its own allowance for rounding, so a large one loosens no other."""
+        share = self._model.sign * _ROUNDING
+        eased = (Local(each.scope, each.table - share * np.abs(each.table)) for each in payoffs)
+        return [_Summand(2 * self._count, [payoff]) for payoff in eased]
 
     def _difference(self, action: Action) -> list[_Summand]:
         """What the action adds to the sum under the usual transitions."""

@@ -95,7 +95,7 @@ class Generation:
             last = self._add_rows(variables)
             if last is not None and not last.complete:  # Only time cuts a last search short.
                 return "time_limit"
-            if last is not None:
+            if last is not None and not master.scale_down():
                 stuck = last.rows if last.relative_violation > ACCEPTED_VIOLATION else None
                 if stuck is None and master.is_optimal():
                     return "solved"

@@ -1,9 +1,11 @@
 """The small LP that row generation keeps: the rows found so far, inside a temporary box."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.alp.scaling import Scaling, dense, divided, norms
+from lpadp.alp.scaling import Scaling, dense, divided, norms, typical_size
 from lpadp.alp.unlike import pick_unlike
 from lpadp.lp import LinearProgram, Outcome
 from lpadp.lp.highs import SMALLEST_ENTRY, Matrix
@@ -17,6 +19,7 @@ _LP_TOLERANCE = 1e-9
 _KEPT_PER_VARIABLE = 2
 """The tightest rows always stay."""
 _MOST_COSINE = 0.75
+_FAR_CHEAPER = 1e-3
 _OPTIONS: dict[str, str | float] = {
     "solver": "simplex",
     "presolve": "off",
@@ -51,8 +54,7 @@ class Master:
         self._pilot = Rows.joined([pilot, problem.side_rows(like_a_row, np.zeros(1))])
         self._box, self._refits = _FIRST_BOX, 0
         self._variables = np.zeros(problem.count)
-        sizes = np.abs(pilot.costs)
-        self.typical_cost = float(np.quantile(sizes[sizes > 0], 0.1)) if sizes.any() else 1.0
+        self.typical_cost = typical_size(pilot.costs)
         self._build(first_rows or pilot, self._pilot)
 
     def _sizes(self, rows: Rows) -> FloatArray:
@@ -156,6 +158,21 @@ class Master:
         reach = norms(divided(pilot.matrix, self._sizes(pilot)), axis=0)
         noise = SMALLEST_ENTRY * (duals @ self._sizes(self.rows)) * reach
         return bool((residuals <= _DUAL_TOLERANCE * (duals @ entries) + noise).all())
+
+    def scale_down(self) -> bool:
+        """Scale for the rows that bind, if their costs are far below the pilot's. False if not.
+
+        The pilot's actions were drawn at random, and may all have had a large penalty.
+        """
+        binding = self.rows[self._outcome.row_duals > _DUAL_TOLERANCE]
+        most = np.abs(binding.costs).max(initial=0)
+        if not 0 < most < _FAR_CHEAPER * self.typical_cost:
+            return False
+        self.typical_cost, self._variables = typical_size(binding.costs), 0 * self._variables
+        eased = replace(self._pilot, costs=np.clip(self._pilot.costs, -most, most))
+        self._pilot = Rows.joined([eased, binding])
+        self._build(self.rows, self._pilot)
+        return True
 
     def refit(self, stuck: Rows | None) -> bool:
         """Scale the variables for the present solution, and widen the box if it binds.

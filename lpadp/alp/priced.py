@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 from lpadp.alp.constraints import SideRows, WeightConstraint
 from lpadp.alp.rows import BellmanRows, Rows, runs_of
 from lpadp.alp.sample import Sample
+from lpadp.alp.scaling import typical_size
 from lpadp.alp.scan import Scan
 from lpadp.alp.shards import Excesses
 from lpadp.basis import Basis
@@ -70,8 +71,10 @@ class PricedRows(BellmanRows):
                 for t, rows in pieces
             ]
         )
-        sizes = np.abs(self.spending).mean(axis=0)
-        self.units = np.where(sizes > 0, sizes, 1.0)
+        sizes = np.abs(self.spending)
+        least = sizes.min(axis=0, where=sizes > 0, initial=np.inf)
+        # Most actions may spend far more than the whole budget.
+        self.units = np.minimum(list(map(typical_size, sizes.T)), np.maximum(least, self.limits))
 
     def prices(self, variables: FloatArray) -> FloatArray:
         return np.asarray(np.maximum(variables[self.price_columns], 0) / self.units)

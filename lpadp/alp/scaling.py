@@ -32,6 +32,12 @@ def norms(matrix: Any, axis: int) -> FloatArray:
     return np.sqrt(np.where(squares > 0, squares, 1.0))
 
 
+def typical_size(figures: FloatArray) -> float:
+    """A size at the low end of those that are not 0, which a large penalty does not change."""
+    sizes = np.abs(figures[figures != 0])
+    return float(np.quantile(sizes, 0.1, method="lower")) if len(sizes) else 1.0
+
+
 def divided(matrix: Matrix, divisors: FloatArray) -> Matrix:
     """Each row over its divisor."""
     if isinstance(matrix, np.ndarray):

@@ -58,7 +58,8 @@ class BatchStep:
         if not np.isfinite(domains).all():
             raise ModelError("a step's state and action need finite bounds on their variables")
         self.lower, self.upper = np.array(domains, np.int64).T
-        self._rows, columns, _ = read_block(block)
+        description, columns, _ = read_block(block)
+        self._rows = description.well_scaled()
         self._places = np.array([places.get(id(variable), -1) for variable in columns], np.int64)
         self.has_helpers = bool((self._places < 0).any())
         """Whether the constraints have other variables, so that only a MIP can check them."""

@@ -1,13 +1,17 @@
 """A linear or mixed-integer program as plain arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from lpadp.lp.highs import LinearProgram
 from lpadp.mdp.arrays import BoolArray, FloatArray
+
+ROUNDING = 2 * float(np.finfo(np.float64).eps)
+_BIG = 100.0
 
 Key = int | str | tuple[int | str, ...] | None
 Names = dict[str, Sequence[Key]]
@@ -32,6 +36,49 @@ class Description:
     integer: BoolArray | None = None
     columns: Names | None = None
     rows: Names | None = None
+
+    def well_scaled(self) -> "Description":
+        """The same feasible points, by rows with entries of about 1, as tolerances assume."""
+        return self._without_big_m()._in_plain_units()
+
+    def _without_big_m(self) -> "Description":
+        """An integer column's entry need only be able to lift its row (Savelsbergh 1994)."""
+        entries, count = self.matrix.tocoo(), len(self.row_lower)
+        rows, columns = entries.coords
+        sides = np.isinf(self.row_lower).astype(float) - np.isinf(self.row_upper)
+        pushes = sides[rows] * entries.data
+        ends = np.where(pushes > 0, self.upper[columns], self.lower[columns])
+        ends[pushes == 0] = 0.0
+        limits = np.where(sides > 0, self.row_upper, -self.row_lower)
+        surpluses = (np.bincount(rows, pushes * ends, count) - limits)[rows]
+        is_big = (surpluses > 0) & (np.abs(pushes) > _BIG * surpluses)
+        is_big &= self.integer is not None and self.integer[columns]
+        data = np.where(is_big, np.copysign(surpluses, entries.data), entries.data)
+        moved = (data - entries.data)[is_big] * ends[is_big]
+        shifts = np.bincount(
+            rows[is_big], moved + sides[rows[is_big]] * ROUNDING * abs(moved), count
+        )
+        return replace(
+            self,
+            matrix=scipy.sparse.csr_array((data, entries.coords), entries.shape),
+            row_lower=self.row_lower + shifts,
+            row_upper=self.row_upper + shifts,
+        )
+
+    def _in_plain_units(self) -> "Description":
+        sizes = abs(self.matrix)
+        sizes.eliminate_zeros()
+        used, units = np.diff(sizes.indptr) > 0, np.ones(len(self.row_lower))
+        least, most = (
+            each.reduceat(sizes.data, sizes.indptr[:-1][used]) for each in (np.minimum, np.maximum)
+        )
+        units[used] = np.exp2(np.floor(np.log2(np.clip(1.0, least, most))))
+        return replace(
+            self,
+            matrix=scipy.sparse.csr_array(scipy.sparse.diags_array(1 / units) @ self.matrix),
+            row_lower=self.row_lower / units,
+            row_upper=self.row_upper / units,
+        )
 
     def relaxation(self, **options: Any) -> LinearProgram:
         """The LP without the offset and the integer restrictions. `options` are HiGHS's own."""

@@ -21,6 +21,8 @@ _FEW_LEVELS = 100
 MAX_COLUMNS = 50_000
 MAX_REACH = 1e6
 """Past this size, HiGHS's tolerance on a binary column would change a term's value."""
+_PLAIN_SPREAD = 1e3
+"""Coefficients within this factor of 1, or of each other, can share a row as they are."""
 
 
 def combined(pairs: Iterable[tuple[float, Form]]) -> Form:
@@ -38,6 +40,23 @@ def is_constant(form: Form) -> bool:
 
 def _varying(form: Form) -> Form:
     return {column: coefficient for column, coefficient in form.items() if column != ONE}
+
+
+def _unit(form: Form) -> float:
+    """What to divide a form by before it goes into a row. A power of 2 adds no rounding."""
+    sizes = [abs(coefficient) for coefficient in _varying(form).values()]
+    unit = min(max(1.0, min(sizes)), max(sizes))
+    return 1.0 if 1 / _PLAIN_SPREAD < unit < _PLAIN_SPREAD else 2.0 ** math.floor(math.log2(unit))
+
+
+def _by_size(form: Form) -> list[Form]:
+    """The form as a sum of forms, each with coefficients of a like size."""
+    parts = []
+    while form:
+        least = max(map(abs, form.values())) / _PLAIN_SPREAD
+        parts.append({column: each for column, each in form.items() if abs(each) >= least})
+        form = {column: each for column, each in form.items() if abs(each) < least}
+    return parts
 
 
 class Encoder:
@@ -139,10 +158,16 @@ class Encoder:
         if self._group_of(form) or (self.is_whole(_varying(form)) and high - low < _FEW_LEVELS):
             levels, constant = self.levels(_varying(form)), form.get(ONE, 0.0)
             return combined((max(constant + level, 0), flag) for level, flag in levels)
-        if form[max(form)] < 0:  # A form and its negative then share one binary.
-            return combined([(1, form), (1, self.positive_part(combined([(-1, form)])))])
+        if (unit := _unit(form)) != 1:
+            return combined([(unit, self.positive_part(combined([(1 / unit, form)])))])
         key = "positive", frozenset(form.items())
-        if key not in self._known:
+        if key not in self._known and form[max(form)] < 0:
+            # A form and its negative share one binary. A large cost needs a column of its own.
+            below = self.positive_part(combined([(-1, form)]))
+            self._known[key] = part = {self.column(0, high, self.is_whole(form)): 1.0}
+            self._require(0, 0, (1, part), (-1, form), (-1, below))
+            self._define(1, form, lambda value, point: max(value, 0))
+        elif key not in self._known:
             self._finite_reach(form)
             part, is_above = {self.column(0, high, self.is_whole(form)): 1.0}, self._binary()
             self._require(0, math.inf, (1, part), (-1, form))
@@ -234,17 +259,22 @@ class Encoder:
             return form
         on, rest = {switch: 1.0}, _varying(form)
         plain = form.get(ONE, 0.0) + rest.pop(switch, 0.0)
-        key = "switched", switch, frozenset(rest.items())
-        if rest and key not in self._known:
-            low, high = self._finite_reach(rest)
-            product = {self.column(min(low, 0), max(high, 0), self.is_whole(rest)): 1.0}
+        parts = [(_unit(part), part) for part in _by_size(rest)]
+        products = [(u, self._mccormick(switch, combined([(1 / u, part)]))) for u, part in parts]
+        return combined([(plain, on), *products])
+
+    def _mccormick(self, switch: int, form: Form) -> Form:
+        on, key = {switch: 1.0}, ("switched", switch, frozenset(form.items()))
+        if key not in self._known:
+            low, high = self._finite_reach(form)
+            product = {self.column(min(low, 0), max(high, 0), self.is_whole(form)): 1.0}
             self._require(0, math.inf, (1, product), (-low, on))
             self._require(-math.inf, 0, (1, product), (-high, on))
-            self._require(-high, math.inf, (1, product), (-1, rest), (-high, on))
-            self._require(-math.inf, -low, (1, product), (-1, rest), (-low, on))
-            self._define(1, rest, lambda value, point: value * point[switch])
+            self._require(-high, math.inf, (1, product), (-1, form), (-high, on))
+            self._require(-math.inf, -low, (1, product), (-1, form), (-low, on))
+            self._define(1, form, lambda value, point: value * point[switch])
             self._known[key] = product
-        return combined([(plain, on), (1, self._known[key] if rest else {})])
+        return self._known[key]
 
     def matrix(self, forms: Sequence[Form]) -> scipy.sparse.csr_array:
         """A row for each form. The last column holds the constants."""

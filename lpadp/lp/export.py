@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from lpadp.lp.description import Description, Key, Names
+from lpadp.lp.highs import LARGEST_ENTRY
 from lpadp.lp.mip import MixedProgram
 from lpadp.lp.writing import as_pyomo, members, write_file
 from lpadp.mdp.arrays import FloatArray, IntArray
@@ -22,7 +23,8 @@ from lpadp.mdp.tabular import TabularMDP
 
 MAX_ENTRIES = 10_000_000
 """The most coefficients in an exported LP. Pyomo takes about 200 bytes for each."""
-_TOLERANCES = {"primal_feasibility_tolerance": 1e-9, "dual_feasibility_tolerance": 1e-9}
+_TOLERANCE, _WIDEST_SPREAD = 1e-9, 100.0
+_TOLERANCES = {"primal_feasibility_tolerance": _TOLERANCE, "dual_feasibility_tolerance": _TOLERANCE}
 
 
 def check_size(entries: float) -> None:
@@ -144,7 +146,7 @@ def _solve(own: Description, budget: Budget) -> Solved:
     if not len(own.objective):
         raise InputError("the Pyomo model has no variable that is free to change")
     if own.integer is not None and own.integer.any():
-        found = MixedProgram(own).solve(seconds=budget.remaining)
+        found = MixedProgram(own.well_scaled()).solve(seconds=budget.remaining)
         if found.values is None:
             raise _failure(found.status)
         status: Status = "solved" if found.status == "optimal" else "time_limit"
@@ -155,6 +157,7 @@ def _solve(own: Description, budget: Budget) -> Solved:
     narrowed = own.matrix @ scipy.sparse.diags_array(1 / widths)
     heights = _largest(narrowed, axis=1)
     unit = float(np.abs(own.objective / widths).max()) or 1.0
+    least_unit = unit / LARGEST_ENTRY
     scaled = replace(
         own,
         objective=own.objective / widths / unit,
@@ -164,8 +167,14 @@ def _solve(own: Description, budget: Budget) -> Solved:
         lower=own.lower * widths,
         upper=own.upper * widths,
     )
-    outcome = scaled.relaxation(**_TOLERANCES).solve(budget.remaining)
-    if outcome.status != "optimal":
+    program = scaled.relaxation(**_TOLERANCES)
+    while (outcome := program.solve(budget.remaining)).status == "optimal":
+        # Beside a large cost that is not paid, HiGHS cannot tell apart those that are.
+        paid = np.abs(own.objective / widths)[np.abs(outcome.values) > _TOLERANCE].max(initial=0)
+        if unit <= _WIDEST_SPREAD * (paid := max(paid, least_unit)):
+            break
+        program.set_objective(own.objective / widths / (unit := float(paid)))
+    else:
         raise _failure(outcome.status)
     duals = unit * outcome.row_duals / heights, unit * outcome.column_duals * widths
     return Solved("solved", unit * outcome.objective + own.offset, outcome.values / widths, *duals)

@@ -8,15 +8,21 @@ from dataclasses import dataclass, replace
 import highspy
 import numpy as np
 
-from lpadp.lp.description import Description
-from lpadp.lp.highs import _STATUSES, LinearProgram, Outcome, Status, _check
+from lpadp.lp.description import ROUNDING, Description
+from lpadp.lp.duality import Region
+from lpadp.lp.highs import _STATUSES, LinearProgram, Status, _check
 from lpadp.mdp.arrays import BoolArray, FloatArray
 from lpadp.mdp.errors import SolveError
 
+_LARGEST_COST = 1e4
+"""HiGHS sees each objective scaled to this, and its tolerances are in those units."""
 _TOLERANCE = 1e-9
-"""For an objective whose largest coefficient is 1."""
 _INTEGER_TOLERANCE = 1e-7
+"""HiGHS also prunes a branch that could gain no more than this."""
 _RESIDUAL_TOLERANCE = 1e-5
+_PRECISION = 1e-10
+_CAP, _WIDEST_SPREAD, _MOST_PASSES = 1e2, 1e4, 6
+"""Costs over `_WIDEST_SPREAD` times what is at stake are cut to `_CAP` times it, for a new pass."""
 _DEAF_SECONDS = 0.5
 """A search that takes longer starts again in a thread that Ctrl-C can stop."""
 _LEAST_RELAXATION_SECONDS = 1.0
@@ -46,6 +52,15 @@ class Found:
     status: Status
     values: FloatArray | None
     bound: float
+
+    @staticmethod
+    def best_of(parts: "list[Found]", costs: FloatArray) -> "Found":
+        """From the searches of parts that make up a region."""
+        points = [part.values for part in parts if part.values is not None]
+        open_ended = (part.status for part in parts if part.status not in ("optimal", "infeasible"))
+        status = next(open_ended, "optimal" if points else "infeasible")
+        best = min(points, key=costs.__matmul__, default=None)
+        return Found(status, best, min(part.bound for part in parts))
 
 
 class _Branching(LinearProgram):
@@ -103,57 +118,107 @@ class MixedProgram:
         self.description, self._complete = description, complete
         none = np.zeros(len(description.objective), np.bool_)
         self._integer = none if description.integer is None else description.integer
-        self._bounds = description.lower, description.upper
+        self._region = Region.of(description)
         self._relaxation = replace(description, maximise=False).relaxation(**_RELAXATION_OPTIONS)
         self._branching: _Branching | None = None
 
     def set_bounds(self, lower: FloatArray, upper: FloatArray) -> None:
-        self._bounds = lower, upper
+        self._region = self._region.within(lower, upper)
         self._relaxation.set_bounds(lower, upper)
 
-    def solve(self, objective: FloatArray | None = None, seconds: float = math.inf) -> Found:
+    def solve(
+        self, objective: FloatArray | None = None, seconds: float = math.inf, constant: float = 0.0
+    ) -> Found:
         """With the description's sense and offset. With no time, the relaxation gives the bound."""
         own = self.description
-        objective = own.objective if objective is None else objective
-        scale = (float(np.abs(objective).max(initial=0)) or 1.0) * (-1 if own.maximise else 1)
-        found = self._minimise(objective / scale, seconds)
-        values = found.values
-        if values is not None:
-            values = np.where(self._integer, np.rint(values), values)
-        return Found(found.status, values, scale * (found.bound - _TOLERANCE) + own.offset)
+        sign = -1.0 if own.maximise else 1.0
+        costs = sign * (own.objective if objective is None else objective)
+        found = self._minimise(costs, sign * (own.offset + constant), time.perf_counter() + seconds)
+        return replace(found, bound=sign * found.bound)
 
-    def _mended(self, relaxed: Outcome, costs: FloatArray) -> FloatArray | None:
-        """An integer point that is as good as the relaxation's, if one is at hand."""
-        own, values = self.description, relaxed.values
-        if np.abs(values - np.rint(values))[self._integer].max(initial=0) <= _TOLERANCE:
-            return values
-        if self._complete is None:
-            return None
-        values = self._complete(np.where(self._integer, np.rint(values), values))
-        sums, (lower, upper) = own.matrix @ values, self._bounds
-        excesses = sums - own.row_upper, own.row_lower - sums, values - upper, lower - values
-        fits = np.concatenate(excesses).max() <= _INTEGER_TOLERANCE
-        return values if fits and costs @ values <= relaxed.objective + _TOLERANCE else None
+    def _minimise(self, costs: FloatArray, constant: float, deadline: float) -> Found:
+        """HiGHS cannot see small costs beside a large one, such as a penalty that is not paid.
 
-    def _minimise(self, costs: FloatArray, seconds: float) -> Found:
-        began = time.perf_counter()
+        The best point so far shows how much is at stake. Costs far above that are cut down, which
+        can only lower the objective, and the search is repeated on what is left.
+        """
+        region, best, bound = self._region, None, -math.inf
+        capped, shift = costs, constant
+        for _ in range(_MOST_PASSES):
+            found, duals = self._search(capped, deadline)
+            bound = max(bound, found.bound + shift - ROUNDING * abs(shift))
+            if found.values is not None and (best is None or costs @ (found.values - best) < 0):
+                best = found.values
+            if best is None or found.status != "optimal":
+                break
+            value = float(costs @ best) + constant
+            if value - bound <= _PRECISION * abs(value):
+                break
+            # Duals of 0 come first, since they add no rounding.
+            for terms in (region.terms(capped, each, best) for each in (0 * duals, duals)):
+                if np.abs(capped).max() > _WIDEST_SPREAD * terms.gap:
+                    break
+            else:
+                break
+            if terms.gap <= terms.rounding(0.0):
+                bound = max(bound, terms.floor + shift - ROUNDING * abs(shift))
+                break
+            capped, lowered = terms.capped(_CAP * terms.gap)
+            shift += lowered - ROUNDING * abs(shift)
+        return Found(found.status, best, bound)
+
+    def _search(self, costs: FloatArray, deadline: float) -> tuple[Found, FloatArray]:
+        """One pass, and the duals of its relaxation."""
+        scale = (float(np.abs(costs).max(initial=0)) or 1.0) / _LARGEST_COST
+        costs, seconds = costs / scale, deadline - time.perf_counter()
         self._relaxation.set_objective(costs)
         relaxed = self._relaxation.solve(max(seconds, _LEAST_RELAXATION_SECONDS))
+        duals = scale * relaxed.row_duals
         if relaxed.status != "optimal":
             bound = math.inf if relaxed.status == "infeasible" else -math.inf
-            return Found(relaxed.status, None, bound)
-        if (values := self._mended(relaxed, costs)) is not None:
-            return Found("optimal", values, relaxed.objective)
-        seconds -= time.perf_counter() - began
-        if seconds <= 0:
-            return Found("time_limit", None, relaxed.objective)
+            return Found(relaxed.status, None, bound), duals
+        floor = self._region.terms(costs, relaxed.row_duals, relaxed.values).floor
+        point = self._rounded(relaxed.values)
+        if costs @ point <= relaxed.objective + _INTEGER_TOLERANCE and self._region.holds(point):
+            return Found("optimal", point, scale * floor), duals
+        if not self._integer.any():
+            return Found("optimal", relaxed.values, scale * floor), duals
+        if time.perf_counter() >= deadline:
+            return Found("time_limit", None, scale * floor), duals
+        found = self._branch(costs, self._region, deadline)
+        # HiGHS may overlook a cost as small as its tolerance, over each column's whole range.
+        unseen = _INTEGER_TOLERANCE + _TOLERANCE * self._region.widths(point).sum()
+        return replace(found, bound=scale * max(found.bound - unseen, floor)), duals
+
+    def _rounded(self, values: FloatArray) -> FloatArray:
+        values = np.clip(values, self._region.lower, self._region.upper)
+        values = np.where(self._integer, np.rint(values), values)
+        return values if self._complete is None else self._complete(values)
+
+    def _branch(self, costs: FloatArray, region: Region, deadline: float) -> Found:
+        """Beside a large coefficient, what HiGHS takes for an integer may break a row if rounded.
+
+        The search then goes on below that integer, at it, and above it.
+        """
         if self._branching is None:
             own = self.description
             self._branching = _Branching(costs, maximise=False, **_BRANCHING_OPTIONS)
             self._branching.add_rows(own.matrix, own.row_lower, own.row_upper)
             self._branching.set_integer(self._integer)
         self._branching.set_objective(costs)
-        self._branching.set_bounds(*self._bounds)
-        found = self._branching.search(seconds)
-        bound = math.inf if found.status == "infeasible" else max(found.bound, relaxed.objective)
-        return Found(found.status, found.values, bound)
+        self._branching.set_bounds(region.lower, region.upper)
+        found = self._branching.search(deadline - time.perf_counter())
+        if found.values is None:
+            return replace(found, bound=math.inf) if found.status == "infeasible" else found
+        point, is_free = self._rounded(found.values), self._integer & (region.lower < region.upper)
+        errors = is_free * np.abs(found.values - np.rint(found.values))
+        if region.holds(point) or not errors.any():
+            return replace(found, values=point)
+        column = np.argmax(errors * region.sizes.sum(axis=1))
+        level, parts = np.rint(found.values[column]), []
+        for low, high in (-math.inf, level - 1), (level, level), (level + 1, math.inf):
+            lower, upper = region.lower.copy(), region.upper.copy()
+            lower[column], upper[column] = max(low, lower[column]), min(high, upper[column])
+            if lower[column] <= upper[column]:
+                parts.append(self._branch(costs, region.within(lower, upper), deadline))
+        return Found.best_of(parts, costs)

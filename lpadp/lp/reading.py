@@ -68,7 +68,7 @@ class Reader:
 
     def __init__(self, block: Any) -> None:
         description, variables, _ = read_block(block)
-        self.encoder = Encoder(description)
+        self.encoder = Encoder(description.well_scaled())
         self._forms = {id(v): (v, {column: 1.0}) for column, v in enumerate(variables)}
         """Each entry keeps its expression alive, so that its id is never used again."""
 

@@ -188,12 +188,12 @@ class StepProgram:
                 return None
             lower[columns] = upper[columns] = fixed
         self._program.set_bounds(lower, upper)
-        found = self._program.solve(objective, seconds)
+        found = self._program.solve(objective, seconds, constant)
         if found.status == "infeasible":
             return None
         if found.status == "unbounded":
             raise ModelError("a step's cost is unbounded; give its variables bounds")
-        bound, finished = found.bound + constant, found.status == "optimal"
+        bound, finished = found.bound, found.status == "optimal"
         if found.values is None:
             return Worst(None, -np.inf, bound, finished)
         point = found.values[self._place].astype(np.int64)

@@ -139,6 +139,7 @@ class NetworkRevenue(Model):
         self.uses = np.nonzero(self.incidence.T)
         """The itinerary and the leg of each entry of the incidence, sorted by itinerary."""
         requests = table.sum(axis=0)
+        requests *= (self.capacities[:, None] >= self.incidence).all(axis=0)  # Or it never sells.
         self.typical_fare = float(requests @ self.fares / max(requests.sum(), 1e-300)) or 1.0
         """The unit of money inside the solvers."""
 
