@@ -75,8 +75,9 @@ def compare(
     """Measure methods, heuristics and saved solutions on common random numbers."""
     with watching() as watch, working("a policy") as progress, connected(scheduler) as executor:
         positive_number("precision", precision, below=1)
-        check_files({"--report": report}, instance, *(names or ()))
+        outputs = check_files({"--report": report}, instance, *(names or ()))
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
+        outputs.check(model)
         from lpadp.report import summary
 
         methods, saved, rules = _read_policies(model, names)
@@ -112,7 +113,7 @@ def compare(
                 bound = watch.attempt(lambda: lpadp.bound(model, progress=progress))
             stopping.write_report(
                 watch,
-                report,
+                outputs.spared(report),
                 solutions,
                 comparison,
                 model=model,
@@ -137,3 +138,4 @@ def compare(
         texts = (summary.solution_text(solution, name) for name, solution in solutions.items())
         show(summary.model_text(model), *texts, "", table)
         show_interruption(watch.is_interrupted)
+    outputs.exit_if_moved()

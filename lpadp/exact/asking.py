@@ -10,11 +10,11 @@ import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.budget import Budget, working_seconds
+from lpadp.mdp.digest import model_digest
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy, PolicyWithMemory
-from lpadp.study.sweep_digest import model_digest
 
 _BATCH_SECONDS, _LARGEST_BATCH = 0.05, 1 << 16
 _REPEATS = 1024

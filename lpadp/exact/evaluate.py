@@ -106,7 +106,7 @@ def _totals(chain: markov.Chain, costs: FloatArray) -> FloatArray:
     busy, totals = chain.recurrent & (costs != 0), np.zeros(len(costs))
     totals[~chain.recurrent] = chain.transient.solve(costs[~chain.recurrent])
     if busy.any():
-        gains, tiny = chain.gains(costs), 1e-12 * np.abs(costs[busy]).max()
+        gains, tiny = chain.gains(costs), 1e-12 * chain.gains(np.abs(costs))
         mixed = costs[busy].min() < 0 < costs[busy].max()
         rising, falling = (gains > tiny, gains < -tiny) if mixed else (costs > 0, costs < 0)
         for limit, sources in (np.inf, rising), (-np.inf, falling), (np.nan, ~(rising | falling)):

@@ -235,3 +235,14 @@ def test_wrong_arguments_are_refused():
         lpadp.validate(model, solution.policy)
     with pytest.raises(lpadp.InputError, match="the solution is for"):
         lpadp.validate(lpadp.load("four-queue"), solution)
+
+
+def test_a_cautious_policy_names_the_discount_of_its_values():
+    model = lpadp.load("criss-cross-bm")
+    solution = lpadp.solve(model, "alp", discount=0.99, prove=False)
+    own, carried = (
+        lpadp.validate(model, each, max_states=500)
+        for each in (solution, solution.for_model(model))
+    )
+    assert carried.error_criterion.discount == 0.99
+    assert carried.max_error == pytest.approx(own.max_error)

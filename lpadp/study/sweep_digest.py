@@ -1,1 +1,0 @@
-from lpadp.mdp.digest import model_digest as model_digest
