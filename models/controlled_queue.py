@@ -16,13 +16,15 @@ from lpadp.mdp.errors import InputError, Overloaded
 from lpadp.mdp.events import Event, EventModel, Option
 from lpadp.mdp.storing import Stored
 
+_MAX_CAPACITY = 10**12
+
 
 class _Parameters(Fields):
     arrival_probability: Probability
     service_probabilities: Annotated[list[Probability], pydantic.Field(min_length=1)]
     service_costs: list[float]
     holding_cost: NonNegative = 1.0
-    capacity: Annotated[int, pydantic.Field(ge=1, le=10**12)] | None = None
+    capacity: Annotated[int, pydantic.Field(ge=1, le=_MAX_CAPACITY)] | None = None
 
 
 class ControlledQueue(EventModel):
@@ -71,11 +73,18 @@ class ControlledQueue(EventModel):
 
     def check_criterion(self) -> None:
         arrival, fastest = self._given.arrival_probability, max(self._given.service_probabilities)
-        if self.criterion.kind == "average" and not self.is_finite and 0 < arrival >= fastest:
+        can_run_away = not self.is_finite and self._given.holding_cost > 0
+        if self.criterion.kind == "average" and can_run_away and 0 < arrival >= fastest:
             raise Overloaded(
                 f"arrivals ({arrival}) match or outpace the fastest service ({fastest}), "
                 "so no policy keeps the queue stable and its average cost is infinite"
             )
+
+    def within(self, box: Box) -> Self:
+        smaller = super().within(box)
+        if (most := int(box.upper[0])) <= _MAX_CAPACITY:
+            smaller._given = self._given.model_copy(update={"capacity": max(most, 1)})
+        return smaller
 
     def stored(self) -> dict[str, Any]:
         return self._given.model_dump()

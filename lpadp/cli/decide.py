@@ -8,25 +8,28 @@ import lpadp
 from lpadp.cli import options
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_long_json, working
+from lpadp.mdp.calls import one_call
 from lpadp.mdp.errors import InputError
 
 if TYPE_CHECKING:
+    from lpadp.mdp.arrays import IntArray
+    from lpadp.mdp.model import Model
+    from lpadp.mdp.sampled import States
     from lpadp.mdp.solution import Solution
     from lpadp.report.decisions import Found
 
 _STATES_AT_ONCE = 8192
 
 
-def _decisions(
-    solution: "Solution", texts: list[str], file: str | None, t: int | None, brief: bool
-) -> list["Found"]:
-    """In batches, since text takes many times the memory of the arrays that it is made from."""
+def _questions(
+    model: "Model", texts: list[str], file: str | None, t: int | None
+) -> tuple["States", "IntArray"]:
+    """The states, and the time of each."""
     import numpy as np
 
     from lpadp.formats.states import parse_state, read_states
-    from lpadp.mdp.decisions import action_values, decisions
 
-    model, times = solution.model, None
+    times = None
     if file is None:
         states = np.concatenate([parse_state(model, text) for text in texts])
     else:
@@ -36,7 +39,20 @@ def _decisions(
     if times is not None and t is not None:
         raise InputError(f"{file} has a column t, so leave out --t")
     times = np.full(len(states), model.as_time(t or 0)) if times is None else times
-    decide_at = decisions if brief else action_values
+    if not len(states):
+        raise InputError("there are no states to decide in")
+    return model.as_states(states), times
+
+
+def _decisions(
+    solution: "Solution", states: "States", times: "IntArray", brief: bool
+) -> list["Found"]:
+    """In batches, since text takes many times the memory of the arrays that it is made from."""
+    import numpy as np
+
+    from lpadp.mdp.decisions import take_actions, weigh_actions
+
+    decide_at = take_actions if brief else weigh_actions
 
     def batch(first: int) -> "Found":
         some, when = (each[first : first + _STATES_AT_ONCE] for each in (states, times))
@@ -65,24 +81,34 @@ def decide(
     out: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the answers as CSV.")
     ] = None,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="For extending a truncated solve to these states."),
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Give a saved solution's action in a state, with each action's value."""
     overrides: dict[str, Any] = {"discount": discount, "horizon": horizon, "criterion": criterion}
-    with working("an answer"):
+    with working("an answer") as progress, one_call():
         if bool(state) == (states is not None):
             raise InputError("give either --state or --states")
         if model is None and any(each is not None for each in overrides.values()):
             raise InputError("--discount, --horizon and --criterion go with --model")
-        check_files({"--out": out}, model, plan, states)
+        outputs = check_files({"--out": out}, model, plan, states)
         from lpadp.formats.policies import write_columns
+        from lpadp.mdp.decisions import covering
         from lpadp.report import decisions as report
 
         solution = lpadp.load_solution(plan, lpadp.load(model, **overrides) if model else None)
-        found = _decisions(solution, state or [], states, t, brief)
+        outputs.check(solution.model)
+        batch, times = _questions(solution.model, state or [], states, t)
+        asked = {time: batch[times == time] for time in set(times.tolist())}
+        solution = covering(solution, asked, time_limit, progress)
+        found = _decisions(solution, batch, times, brief)
         if out is not None:
-            write_columns(map(report.columns, found), out)
+            write_columns(map(report.columns, found), outputs.spared(out))
     if as_json:
         show_long_json(report.about(solution), "decisions", report.data(found))
     elif out is None:
         show(*report.text(solution, found))
+    outputs.exit_if_moved()

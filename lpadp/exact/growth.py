@@ -5,10 +5,13 @@ grow are therefore those that the box's own optimal policy visits.
 """
 
 import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from lpadp.exact import markov
+from lpadp.exact.faces import GROWTH, Faces, distances, hull
 from lpadp.exact.finite import Algorithm, Initial, solve_finite
 from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import Limits
@@ -20,40 +23,40 @@ from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.errors import NeverEnds, SolveError, TooLargeError
+from lpadp.mdp.events import EventModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Status
-from lpadp.mdp.truncation import ClampedModel, Truncation, as_box, truncated
+from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.truncation import ClampedModel, Truncation, cut_faces
 
-_GROWTH = 1.4
-_FIRST_STATES, _FIRST_REACH = 2000, 16
-_ENOUGH_STATES, _ENOUGH_REACH = 20_000, 1000
-"""Of a model with no box nothing is known, so a smaller box may have missed what matters."""
-_LAST_REACH, _LAST_SECONDS = 2, 1.0
+TOLERANCE = 5e-4
+_LAST_LEVELS, _LAST_SECONDS = 2, 0.5
 """Where time runs out before any box is listed, one this small gets this much more."""
-_TRUSTED = 0.6
+TRUSTED = 0.6
 """The policy is used within this share of the way to a face. Beyond it, the face lures it."""
+_DECIDING = 1e-3
+"""A decision turns on small differences between values, so these are solved that much finer."""
 
 
-def _box(model: Model, reach: IntArray) -> Box:
-    """`reach` (2, d) is how far the lower and the upper faces lie from the start."""
-    return as_box(model, Box(model.start - reach[0], model.start + reach[1]))
+def _cut_off(model: Model, box: Box, asked: Mapping[int, IntArray]) -> Model:
+    """As `truncated`, except that a coordinate that costs nothing overflows at its face.
+
+    If it were full there instead, it would hold up the events that feed it, on a box of any size.
+    """
+    if isinstance(model, EventModel):
+        if not (free := model.free_axes).any():
+            return model.within(box)
+        model = model.within(Box(box.lower, np.where(free, UNBOUNDED, box.upper)))
+    return ClampedModel(model, box, asked)
 
 
-def _cut_faces(model: Model, smaller: Model, box: Box) -> BoolArray:
-    if isinstance(smaller, ClampedModel):
-        return smaller.crossed
-    assert model.box is not None
-    return np.array([box.lower > model.box.lower, box.upper < model.box.upper])
+def _region(core: Box, box: Box, cut: BoolArray, share: float, spacing: IntArray) -> Box:
+    reach = np.ceil(share * (distances(core, box) // spacing)).astype(np.int64) * spacing
+    lower = np.where(cut[0], core.lower - reach[0], -UNBOUNDED)
+    return Box(lower, np.where(cut[1], core.upper + reach[1], UNBOUNDED))
 
 
-def _region(model: Model, box: Box, cut: BoolArray, share: float) -> Box:
-    offsets = np.array([model.start - box.lower, box.upper - model.start])
-    reach = np.ceil(share * offsets).astype(np.int64)
-    lower = np.where(cut[0], model.start - reach[0], -UNBOUNDED)
-    return Box(lower, np.where(cut[1], model.start + reach[1], UNBOUNDED))
-
-
-def _answer(solution: ExactSolution) -> float:
+def answer_of(solution: Solution) -> float:
+    """The gain, or the start's value."""
     model = solution.model
     if model.criterion.kind != "average":
         return float(solution.value(model.start[None])[0])
@@ -61,65 +64,100 @@ def _answer(solution: ExactSolution) -> float:
     return np.nan if gain is None else gain
 
 
-def _largest(solution: ExactSolution) -> float:
-    table = solution.value.table
-    return float(np.abs(table[np.isfinite(table)]).max(initial=0))
-
-
-def _size(solution: ExactSolution) -> float:
-    """What a change in the answer is measured against, in any units, also if the answer is 0."""
-    assert solution.truncation is not None
-    return max(abs(solution.truncation.answer), 1e-6 * min(_largest(solution), 1)) or 1.0
-
-
-def _answer_share(last: ExactSolution | None) -> float:
-    """A finite solve's tolerance is relative to 1 or to its largest value, not to the answer."""
-    if last is None:
-        return 1.0
-    scale = min(_largest(last), 1) if last.model.criterion.kind == "average" else _largest(last)
-    return min(_size(last) / (scale or 1.0), 1.0)
-
-
-def _face_shares(solution: ExactSolution, box: Box, budget: Budget) -> FloatArray:
-    """(2, d): the share of the policy's steps on each face, or 1 if any face may matter."""
-    model, space = solution.model, solution.value.schedule.spaces[0]
-    if model.criterion.kind in ("finite", "total"):
-        return np.ones((2, model.dimension))
-    moves = tabulate(model, space, budget, actions=solution.policy.table).matrix
-    start = space.number(model.start)
-    if model.criterion.kind == "average":
-        shares = markov.Chain(moves, budget).stationary(start, accuracy=1e-10)
-    else:
-        first = (1 - model.discount) * (np.arange(space.count) == start)
-        shares = markov.discounted(moves, model.discount, budget).solve(first, True, accuracy=1e-10)
-    states = space.states()
-    return np.array(
-        [[shares[on].sum() for on in (states == end).T] for end in (box.lower, box.upper)]
-    )
-
-
 def solve_on_box(
-    model: Model, box: Box, algorithm: Algorithm, initial: Initial | None, limits: Limits
-) -> tuple[ExactSolution, ExactSolution, BoolArray]:
-    """The truncated copy's solution, the same for use on the model, and the faces that cut."""
-    smaller, budget = truncated(model, box), limits.budget
+    smaller: Model, algorithm: Algorithm, initial: Initial | None, limits: Limits
+) -> ExactSolution:
+    """Solve a truncated copy."""
     if smaller.box is not None:
-        require_listed(model, box.size)
-    if (spaces := schedule_of(smaller, budget)) is None:
-        raise TooLargeError(f"a box of shape {box.shape} holds too many states of {model.name}")
-    inner = solve_finite(smaller, spaces, algorithm, initial, limits)
-    cut, schedule = _cut_faces(model, smaller, box), inner.value.schedule
-    regions = [_region(model, box, cut, share) if cut.any() else None for share in (1, _TRUSTED)]
+        require_listed(smaller, smaller.box.size)
+    if (spaces := schedule_of(smaller, limits.budget)) is None:
+        shape = (smaller.box or smaller.limits).shape  # type: ignore[union-attr]
+        raise TooLargeError(f"a box of shape {shape} holds too many states of {smaller.name}")
+    return solve_finite(smaller, spaces, algorithm, initial, limits)
+
+
+def for_uncut(
+    model: Model, inner: ExactSolution, box: Box, core: Box | None = None
+) -> ExactSolution:
+    """A truncated copy's solution, for use on the model. Nothing is proved if the box cuts."""
+    cut, schedule = cut_faces(model, inner.model), inner.value.schedule
+    regions = [
+        _region(core or hull(model, {}), box, cut, share, schedule.spacing) if cut.any() else None
+        for share in (1, TRUSTED)
+    ]
     outer = dataclasses.replace(
         inner,
         model=model,
         value=TableValue(model, schedule, inner.value.table, regions[0]),
         policy=TablePolicy(model, schedule, inner.policy.table, regions[1]),
     )
-    if cut.any():
-        truncation = Truncation(box, None, _answer(inner))
-        outer = dataclasses.replace(outer, bound=None, error_bound=None, truncation=truncation)
-    return inner, outer, cut
+    if not cut.any():
+        return outer
+    return dataclasses.replace(
+        outer,
+        status="truncated" if inner.status == "solved" else inner.status,
+        bound=None,
+        error_bound=None,
+        truncation=Truncation(box, None, answer_of(inner)),
+    )
+
+
+class _Figures(NamedTuple):
+    """What must stop moving: the answer, and the values and actions in the states asked about."""
+
+    answer: float
+    error: float
+    """The solver's own, in the answer."""
+    values: FloatArray
+    actions: IntArray
+
+    @staticmethod
+    def of(inner: ExactSolution, asked: Mapping[int, IntArray]) -> "_Figures":
+        answer, size = answer_of(inner), inner.model.action_size
+        error = abs(answer - inner.bound) if inner.bound is not None and np.isfinite(answer) else 0
+        values = [inner.value(states, t) for t, states in asked.items()]
+        actions = [inner.policy(states, t).reshape(-1, size) for t, states in asked.items()]
+        return _Figures(
+            answer,
+            error,
+            np.concatenate([[answer], *values]),
+            np.concatenate([np.zeros((1, size), np.int64), *actions]),
+        )
+
+    def change(self, before: "_Figures", tol: float) -> float:
+        """The largest relative change. One that comes with a new action weighs much more."""
+        least = max(abs(self.answer), (self.error + before.error) / tol)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shares = np.abs(self.values - before.values) / np.maximum(np.abs(self.values), least)
+        shares = np.where(self.values == before.values, 0, np.nan_to_num(shares, nan=np.inf))
+        shares[(self.actions != before.actions).any(axis=1)] /= 10 * _DECIDING
+        return float(shares.max())
+
+
+def _face_shares(inner: ExactSolution, faces: Faces, budget: Budget) -> FloatArray:
+    """(2, d): the share of the policy's steps at each face, or 1 if any face may matter."""
+    model, space, box = inner.model, inner.value.schedule.spaces[0], faces.box()
+    if model.criterion.kind in ("finite", "total") or faces.core.size > 1:
+        return np.ones((2, model.dimension))
+    moves = tabulate(model, space, budget, actions=inner.policy.table).matrix
+    start = space.number(model.start)
+    if model.criterion.kind == "average":
+        shares = markov.Chain(moves, budget).stationary(start, accuracy=1e-10)
+    else:
+        first = (1 - model.discount) * (np.arange(space.count) == start)
+        shares = markov.discounted(moves, model.discount, budget).solve(first, True, accuracy=1e-10)
+    # A clamped move ends on the face, but an event that would pass it does not happen.
+    states, depth = space.states(), np.maximum(faces.longest * (model.box is not None), 1)
+    ends = box.lower, box.upper
+    return np.array([[shares[at].sum() for at in (abs(states - end) < depth).T] for end in ends])
+
+
+def _stopped(model: Model, smaller: Model, faces: Faces) -> IntArray:
+    """(2, d): the longest move that each face has stopped."""
+    if model.box is None and isinstance(smaller, ClampedModel):
+        return smaller.stopped
+    stopped: IntArray = cut_faces(model, smaller) * np.maximum(faces.longest, 1)
+    return stopped
 
 
 def _unsettled(best: ExactSolution, status: Status, budget: Budget) -> ExactSolution:
@@ -127,72 +165,76 @@ def _unsettled(best: ExactSolution, status: Status, budget: Budget) -> ExactSolu
 
 
 def _last_resort(
-    model: Model, algorithm: Algorithm, limits: Limits, timeout: ListingTimeout
+    model: Model, faces: Faces, algorithm: Algorithm, limits: Limits, timeout: ListingTimeout
 ) -> ExactSolution:
-    box = _box(model, np.full((2, model.dimension), _LAST_REACH))
+    box = faces.box(_LAST_LEVELS * faces.spacing)
     extra = dataclasses.replace(limits, budget=Budget(_LAST_SECONDS))
     try:
-        solution = solve_on_box(model, box, algorithm, None, extra)[1]
+        inner = solve_on_box(_cut_off(model, box, {}), algorithm, None, extra)
     except (NeverEnds, TooLargeError):
         raise timeout from None
-    if solution.truncation is None:
+    if (solution := for_uncut(model, inner, box)).truncation is None:
         return dataclasses.replace(solution, seconds=limits.budget.elapsed)
     return _unsettled(solution, "time_limit", limits.budget)
 
 
 def solve_growing(
-    model: Model, algorithm: Algorithm, initial: Initial | None, limits: Limits
+    model: Model,
+    algorithm: Algorithm,
+    initial: Initial | None,
+    limits: Limits,
+    asked: Mapping[int, IntArray] | None = None,
+    last_box: Box | None = None,
 ) -> ExactSolution:
-    budget, tol = limits.budget, limits.tol
-    side = int(np.clip(_FIRST_STATES ** (1 / model.dimension) - 1, 2, _FIRST_REACH))
-    reach = np.full((2, model.dimension), side)
-    if model.box is not None:
-        own = np.array([model.start - model.box.lower, model.box.upper - model.start])
-        reach = np.where(own < UNBOUNDED // 2, own, reach)
+    """`asked` holds further states to settle, by time. They begin with as much room as the start
+    had just before `last_box`."""
+    budget, tol, asked = limits.budget, limits.tol, asked or {}
+    finer = dataclasses.replace(limits, tol=max(tol * (_DECIDING if asked else 0.1), 1e-12))
+    faces = Faces(model, hull(model, asked))
+    if last_box is not None:
+        faces.widen_to(distances(hull(model, {}), last_box) / GROWTH)
     best: ExactSolution | None = None
-    grown = np.zeros_like(reach, np.bool_)
+    before: _Figures | None = None
+    grown = np.zeros_like(faces.reach, np.bool_)
     try:
         while True:
-            box = _box(model, reach)
-            finer = dataclasses.replace(limits, tol=max(tol / 10 * _answer_share(best), 1e-12))
+            smaller = _cut_off(model, box := faces.box(), asked)
             try:
-                inner, outer, cut = solve_on_box(model, box, algorithm, initial, finer)
+                inner = solve_on_box(smaller, algorithm, initial, finer)
             except NeverEnds:  # The end may lie outside the box.
-                if box.size > _ENOUGH_STATES * 10:
+                faces.note(stopped := _stopped(model, smaller, faces), grown)
+                if not stopped.any() or faces.points > 10 * faces.enough_states:
                     raise
-                reach = 2 * reach
+                faces.grow(grown := stopped > 0, 2)
                 continue
+            outer = for_uncut(model, inner, box, faces.core)
             if outer.truncation is None:
                 return outer
             if inner.status != "solved":
                 return _unsettled(best or outer, inner.status, budget)
-            answer, change = outer.truncation.answer, None
-            if best is not None and best.truncation is not None:
-                before = best.truncation.answer
-                change = 0.0 if answer == before else abs(answer - before) / _size(outer)
-            best = dataclasses.replace(outer, truncation=Truncation(box, change, answer))
-            budget.report("Growing the box", f"{answer:.7g} on a box of shape {box.shape}")
-            settled = change is not None and change <= tol
-            seen = inner.value.schedule.spaces[0].count
-            short = cut & (reach < _ENOUGH_REACH)
-            if settled and model.box is None and seen < _ENOUGH_STATES and short.any():
-                more = np.ceil(reach * 3 / model.dimension**2).astype(np.int64)
-                grown, reach, initial = short, reach + short * more, None
+            now = _Figures.of(inner, asked)
+            change, before = None if before is None else now.change(before, tol), now
+            best = dataclasses.replace(outer, truncation=Truncation(box, change, now.answer))
+            budget.report("Growing the box", f"{now.answer:.7g} on a box of shape {box.shape}")
+            faces.note(stopped := _stopped(model, smaller, faces), grown)
+            settled, cut = change is not None and change <= tol, stopped > 0
+            seen = max(space.count for space in inner.value.schedule.spaces)
+            if settled and (near := faces.look_further(seen)).any():
+                grown, initial = near, None
                 continue
             if settled and (grown | ~cut).all():
                 return best
             # A face's effect on the answer is about its share of the steps times its distance.
-            effects = np.where(cut, _face_shares(inner, box, budget) * reach, -1)
+            effects = np.where(cut, _face_shares(inner, faces, budget) * faces.strides, -1)
             if settled and (grown | (effects <= tol / 10)).all():
                 return dataclasses.replace(best, seconds=budget.elapsed)
-            grown = effects >= min(tol / 10, effects.max())
-            reach = np.where(grown, np.ceil(_GROWTH * reach), reach).astype(np.int64)
-            initial = _continued(best) if model.criterion.kind != "total" else None
+            faces.grow(grown := effects >= min(tol / 10, effects.max()))
+            initial = continued(best)
             if budget.spent:
                 return _unsettled(best, "time_limit", budget)
     except (KeyboardInterrupt, SolveError, TooLargeError) as error:
-        if best is None and isinstance(error, ListingTimeout):
-            return _last_resort(model, algorithm, limits, error)
+        if best is None and isinstance(error, ListingTimeout) and not asked:
+            return _last_resort(model, faces, algorithm, limits, error)
         if best is None:
             raise
         if isinstance(error, KeyboardInterrupt):
@@ -200,8 +242,10 @@ def solve_growing(
         return _unsettled(best, "time_limit" if budget.spent else "iteration_limit", budget)
 
 
-def _continued(solution: ExactSolution) -> Initial:
+def continued(solution: Solution) -> Initial | None:
+    """A truncated solution's values, carried on to a larger box."""
+
     def values(space: Space) -> FloatArray:
         return np.nan_to_num(solution.model.sign * solution.value(space.states()))
 
-    return values
+    return None if solution.model.criterion.kind == "total" else values

@@ -7,7 +7,14 @@ import numpy as np
 from lpadp.exact.iteration import ROUNDING, Answer, overflow, require_finite
 from lpadp.exact.numbering import Space
 from lpadp.exact.problem import Problem
-from lpadp.exact.tabulate import finite_space, most_listed, out_of_time, patience, seems_endless
+from lpadp.exact.tabulate import (
+    asked_of,
+    finite_space,
+    most_listed,
+    out_of_time,
+    patience,
+    seems_endless,
+)
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.enumeration import Search, next_states
@@ -20,26 +27,33 @@ from lpadp.mdp.state_index import StateIndex
 
 def _layers(model: Model, horizon: int, budget: Budget) -> list[Space] | None:
     """The states that the start can lead to at each time."""
-    layers, room = [Space(StateIndex.of(model.start[None]))], most_listed() // 4
+    asked = asked_of(model)
+
+    def layer(index: StateIndex, t: int) -> Space:
+        if t in asked:
+            index = StateIndex.of(np.concatenate([Space(index).states(), asked[t]]))
+        return Space(index)
+
+    layers, room = [layer(StateIndex.of(model.start[None]), 0)], most_listed() // 4
     for t in range(horizon):
-        if budget.spent:
-            raise out_of_time(model)
-        if (index := next_states(model, layers[-1].states(), t, room)) is None:
+        if (index := next_states(model, layers[-1].states(), t, room, budget)) is None:
+            if budget.spent:
+                raise out_of_time(model)
             return None
-        layers.append(Space(index))
+        layers.append(layer(index, t + 1))
         room -= layers[-1].count
         if layers[-1].count * (horizon - 1 - t) > room:
             return None
     return layers
 
 
-def _closure(model: Model, layers: list[Space]) -> Space | None:
+def _closure(model: Model, layers: list[Space], budget: Budget) -> Space | None:
     """All the layers' states, if no time leads out of them. Then each has a value at every time."""
     union = Space(StateIndex.of(np.concatenate([layer.states() for layer in layers])))
     if union.count * len(layers) > 20 * sum(layer.count for layer in layers) + 100_000:
         return None
     for t in range(len(layers) - 1):
-        index = next_states(model, union.states(), t, union.count)
+        index = next_states(model, union.states(), t, union.count, budget)
         if index is None or (union.find(Space(index).states()) < 0).any():
             return None
     model.terminal(union.states())
@@ -63,7 +77,7 @@ def schedule_of(model: Model, budget: Budget) -> list[Space] | None:
             pass
     layers = _layers(model, horizon, budget)
     try:
-        union = _closure(model, layers) if layers and model.varies_with_time else None
+        union = _closure(model, layers, budget) if layers and model.varies_with_time else None
     except ModelError:
         union = None
     return layers if union is None else [union] * (horizon + 1)

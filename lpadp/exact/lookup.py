@@ -1,21 +1,25 @@
 """Values and policies that are looked up in the arrays of an exact solve."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.exact.numbering import Schedule
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
+from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray, scratch
 from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy, CompiledValue, as_actions
 from lpadp.mdp.records import NONE, Dynamics, Rule, Values, copy_state, find_option
+from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Stored, box_data
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.transitions import transitions
+from lpadp.mdp.truncation import free_axes
 
 _TRIES = 100
 
@@ -33,27 +37,35 @@ class _Finder(NamedTuple):
     lower: IntArray
     upper: IntArray
     """±UNBOUNDED on a side where the model was not cut off."""
+    spacing: IntArray
+    free: BoolArray
+    """Coordinates that cost nothing. They stop at their face, and draw in no other."""
     near: IntArray
 
     def stretch(self, state: IntArray) -> float:
         most = 1.0
         for axis in range(len(state)):
-            if not self.lower[axis] <= state[axis] <= self.upper[axis]:
+            if not self.lower[axis] <= state[axis] <= self.upper[axis] and not self.free[axis]:
                 face = self.lower[axis] if state[axis] < self.lower[axis] else self.upper[axis]
-                room = max(abs(face - self.start[axis]), 0.5)
+                room = max(abs(face - self.start[axis]), self.spacing[axis] / 2)
                 most = max(most, abs(state[axis] - self.start[axis]) / room)
         return most
 
     def place(self, state: IntArray, t: int) -> int:
+        inside = True
+        for axis in range(len(state)):
+            inside &= self.lower[axis] <= state[axis] <= self.upper[axis]
+        own: int = self.schedule.number(state, t) if inside else NONE
+        if own != NONE:
+            return own
         stretch = self.stretch(state)
-        if stretch == 1:
-            return int(self.schedule.number(state, t))
         for _ in range(_TRIES):  # Not every point of a box need be a state.
             for axis in range(len(state)):
-                offset = state[axis] - self.start[axis]
+                offset, spacing = state[axis] - self.start[axis], self.spacing[axis]
                 face = self.lower[axis] if offset < 0 else self.upper[axis]
                 if abs(face) < UNBOUNDED:
-                    offset = np.sign(offset) * int(np.ceil(abs(offset) / stretch - 1e-9))
+                    levels = int(np.ceil(abs(offset) / spacing / stretch - 1e-9))
+                    offset = np.sign(offset) * levels * spacing
                 level = self.start[axis] + offset
                 self.near[axis] = min(max(level, self.lower[axis]), self.upper[axis])
             number: int = self.schedule.number(self.near, t)
@@ -143,7 +155,9 @@ class _Lookup:
         endless = np.full(model.dimension, UNBOUNDED)
         box = self.trusted or Box(-endless, endless)
         near = scratch(model.dimension, np.int64)
-        return _Finder(self.schedule.compiled(), model.start, box.lower, box.upper, near)
+        spacing = np.ones_like(endless) if self.trusted is None else self.schedule.spacing
+        numbers, free = self.schedule.compiled(), free_axes(model)
+        return _Finder(numbers, model.start, box.lower, box.upper, spacing, free, near)
 
     def _places(self, states: IntArray, t: int) -> IntArray:
         """For a model that was not cut off."""
@@ -219,6 +233,14 @@ class TablePolicy(_Lookup, CompiledPolicy):
             return super().__call__(states, t)
         batch, t = model.as_states(states), model.as_time(t)
         return model.for_user(self.table[self._places(batch, t if model.horizon else 0)])
+
+    def extended(
+        self, solution: Solution, asked: Mapping[int, IntArray], budget: Budget
+    ) -> Solution:
+        """A truncated solution with this policy, solved further if these states need that."""
+        from lpadp.exact.extension import extended
+
+        return extended(solution, self, asked, budget) if self.trusted else solution
 
     def compiled(self) -> Record:
         return _Actions(self._finder(), self.table, (self.model.horizon or 1) - 1)

@@ -1,6 +1,7 @@
 """Number a model's states, so that their values fit in one array."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -124,6 +125,16 @@ class Schedule:
             return _Layered(self._layers, scratch(self._layers.states.shape[1], np.int64))
         space = self.spaces[0]
         return _Repeated(space.numbers, space.count if len(self.spaces) > 1 else 0)
+
+    @cached_property
+    def spacing(self) -> IntArray:
+        """The levels of each coordinate differ by multiples of this."""
+        first = self.spaces[0]
+        if first.box is not None:
+            return np.ones_like(first.box.lower)
+        states = first.states() if self._layers is None else self._layers.states[:, :-1]
+        spacing: IntArray = np.maximum(np.gcd.reduce(states - states[0]), 1)
+        return spacing
 
     def places(self, periods: int) -> int:
         """How many places the first so many times have."""

@@ -47,7 +47,7 @@ class ExactSolution(Solution):
         space = self.value.schedule.spaces[0]
         return space.states(np.flatnonzero(np.isinf(self.value.table[: space.count])))
 
-    def describe(self) -> list[str]:
+    def details(self) -> list[str]:
         counts = {space.count for space in self.value.schedule.spaces}
         size = f"{max(counts):,} states" + " in the largest period" * (len(counts) > 1)
         lines = [f"{size}, {self.iterations:,} rounds of {self.algorithm}"]
@@ -61,6 +61,8 @@ class ExactSolution(Solution):
             lines.append(f"the total {self.model.payoff} is infinite from {where}")
         if self.truncation is not None:
             lines.append(repr(self.truncation).strip("<>"))
-            if self.status != "solved":
+            if self.status == "truncated":
+                lines.append(f"{self.truncation.answer:.6g} on that box is not proved optimal")
+            else:
                 lines.append(f"{self.truncation.answer:.6g} on that box is not the optimum")
         return lines

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
@@ -16,14 +17,14 @@ from lpadp.exact.tabulate import ListingTimeout
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import InputError, positive_number, suggestion, whole_number
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.spending import CostBudget, as_list
-from lpadp.mdp.truncation import as_box, truncated
+from lpadp.mdp.truncation import Truncation, as_box, cut_faces, truncated
 
-FINITE_TOLERANCE, TRUNCATED_TOLERANCE = 1e-6, 5e-4
+FINITE_TOLERANCE = 1e-6
 _SHORT_NAMES = {
     "vi": "value-iteration",
     "pi": "policy-iteration",
@@ -56,17 +57,26 @@ def _initial(model: Model, given: Any) -> Initial:
 
 
 def _solve_within(
-    model: Model, budgets: list[Any], algorithm: Algorithm, limits: Limits
+    model: Model, box: Box | None, budgets: list[Any], algorithm: Algorithm, limits: Limits
 ) -> Solution:
     from lpadp.exact.constrained import solve_constrained
 
     if not all(isinstance(each, CostBudget) for each in budgets):
         raise InputError("the constraints of an exact solve must each be an lpadp.CostBudget")
-    if (spaces := schedule_of(model, limits.budget)) is None:
+    finite = model if box is None else truncated(model, box)
+    if (spaces := schedule_of(finite, limits.budget)) is None:
         raise InputError(
             f"a budget needs a finite model; cut {model.name} off with box=, or use solve_alp"
         )
-    return solve_constrained(model, spaces, budgets, algorithm, limits)
+    found = solve_constrained(finite, spaces, budgets, algorithm, limits)
+    if box is None or not cut_faces(model, finite).any():
+        return found
+    return replace(
+        found,
+        status="truncated" if found.status == "solved" else found.status,
+        bound=None,
+        truncation=Truncation(box, None, np.nan if found.objective is None else found.objective),
+    )
 
 
 @overload
@@ -81,7 +91,7 @@ def solve_exact(
     constraints: CostBudget | Sequence[CostBudget],
     **options: Any,
 ) -> Solution: ...
-@watching()  # type: ignore[misc]
+@stoppable  # type: ignore[misc]
 def solve_exact(
     model: Model,
     tol: float | None = None,
@@ -94,10 +104,11 @@ def solve_exact(
     max_iterations: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> Solution:
-    """The optimal values and policy, to within `tol` × max(1, max|optimal value|).
+    """The optimal values and policy, to within `tol` × each state's own value, or × a typical
+    step's cost where that is larger. Under average cost that guarantee is for the gain.
 
-    Under average cost that guarantee is for the gain. An unbounded model is solved on growing
-    boxes until its answer changes by at most `tol`, with no guarantee, or on `box` alone.
+    An unbounded model is solved on growing boxes until its answer changes by at most `tol`, or on
+    `box` alone. Where a box cuts the model off, nothing is proved and the status is "truncated".
     `initial` is a solution, a value function or an array of values to start from.
     `constraints` are budgets on second costs. The best policy may then be randomised.
     """
@@ -108,10 +119,9 @@ def solve_exact(
         FINITE_TOLERANCE if tol is None else positive_number("tol", tol, below=1),
         math.inf if max_iterations is None else whole_number("max_iterations", max_iterations),
     )
+    box = None if box is None else as_box(model, box)
     if budgets := as_list(constraints):
-        return _solve_within(
-            model if box is None else truncated(model, box), budgets, algorithm, limits
-        )
+        return _solve_within(model, box, budgets, algorithm, limits)
     start = None if initial is None else _initial(model, initial)
     try:
         if box is None and (spaces := schedule_of(model, budget)) is not None:
@@ -119,10 +129,10 @@ def solve_exact(
     except ListingTimeout:
         if model.is_finite:  # Any other may be unbounded, and gets the policy of a box.
             raise
-    from lpadp.exact.growth import solve_growing, solve_on_box
+    from lpadp.exact.growth import TOLERANCE, for_uncut, solve_growing, solve_on_box
 
     if box is not None:
-        return solve_on_box(model, as_box(model, box), algorithm, start, limits)[1]
+        return for_uncut(model, solve_on_box(truncated(model, box), algorithm, start, limits), box)
     if tol is None:
-        limits.tol = TRUNCATED_TOLERANCE
+        limits.tol = TOLERANCE
     return solve_growing(model, algorithm, start, limits)

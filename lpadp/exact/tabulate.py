@@ -1,5 +1,6 @@
 """From a model to a finite problem: list its states and, where that pays, its transitions."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from lpadp.exact.numbering import Space
 from lpadp.exact.problem import MAX_ENTRIES, Problem
 from lpadp.exact.table import Table
 from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
-from lpadp.mdp.budget import Budget
+from lpadp.mdp.budget import Budget, Pace
 from lpadp.mdp.compiled import Record, inlined, kernel
 from lpadp.mdp.enumeration import LEFT_OVER, Search, forecast_count, seems_unbounded
 from lpadp.mdp.errors import SolveError, TooLargeError
@@ -20,8 +21,10 @@ from lpadp.mdp.rows import SparseRows
 from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.truncation import ClampedModel
 
-_FIRST_BATCH, _ENTRIES_PER_BATCH = 64, 1 << 22
+_FIRST_BATCH, _ENTRIES_PER_BATCH = 16, 1 << 22
 _COMPILED_PATIENCE, _PYTHON_PATIENCE = 2_000_000, 100_000
+_OUTCOMES_PER_STATE = 10
+"""Where states have more than this, patience is counted in outcomes."""
 _LISTED_BYTES = 400
 """A low estimate of a listed state's share of the memory."""
 
@@ -54,13 +57,20 @@ def _third(budget: Budget) -> Budget:
 
 
 def seems_endless(model: Model, search: Search, limit: int, budget: Budget) -> bool:
-    """Whether the search passes `limit` states and moves then lead outward for as long again.
+    """Whether the search passes `limit` states, or as much work, and moves then lead outward
+    for as long again.
 
     It leaves time to solve on a box.
     """
-    if search.run(limit, _third(budget)):
+    if search.run(limit, _third(budget), _OUTCOMES_PER_STATE * limit):
         return False
-    return seems_unbounded(model, search.states[-1], len(search.states), _third(budget))
+    outcomes = max(search.outcomes, 4 * len(search.states))
+    return seems_unbounded(model, search.states, outcomes, _third(budget))
+
+
+def asked_of(model: Model) -> Mapping[int, IntArray]:
+    """By time, the states to list besides those that the start leads to."""
+    return model.asked if isinstance(model, ClampedModel) else {}
 
 
 def finite_space(model: Model, budget: Budget) -> Space | None:
@@ -72,7 +82,7 @@ def finite_space(model: Model, budget: Budget) -> Space | None:
         require_memory(needed, f"the {count_text(size)} states of {model.name}", APPROXIMATE)
         return Space(model.box)
     require_listed(model, getattr(model, "state_count", 0))
-    search = Search(model)
+    search = Search(model, *asked_of(model).values())
     if not model.is_finite and seems_endless(model, search, patience(model), budget):
         return None
     limits = model.limits if isinstance(model, ClampedModel) else None
@@ -231,12 +241,14 @@ def tabulate(
     given = np.zeros((0, model.action_size), np.int64) if actions is None else actions
     pieces: list[_Piece] = []
     done = entries = size = 0
-    batch, room = _FIRST_BATCH, 1 << 12
+    pace, room = Pace(max(patience(model) // 16, 1), _FIRST_BATCH), 1 << 12
     while done < space.count:
         if budget.spent:
             raise out_of_time(model)
-        rows = slice(done, done + batch)
-        pieces.append(piece := _listed(model, space.states(rows), t, given[rows], targets, room))
+        with pace as batch:
+            rows = slice(done, done + batch)
+            piece = _listed(model, space.states(rows), t, given[rows], targets, room)
+        pieces.append(piece)
         done, entries = done + len(piece.option_ends), entries + len(piece.columns)
         size += sum(array.nbytes for array in piece)
         # Early states may be unlike the rest, so the forecast is cautious.
@@ -246,7 +258,7 @@ def tabulate(
             raise TooLargeError(
                 f"{model.name} has more than {MAX_ENTRIES:,} transitions; {APPROXIMATE}"
             )
-        batch, room = min(4 * batch, patience(model) // 16), min(4 * room, _ENTRIES_PER_BATCH)
+        room = min(4 * room, _ENTRIES_PER_BATCH)
     option_ends, labels, costs, entry_ends, columns, chances = map(list, zip(*pieces, strict=True))
     matrix = SparseRows(_offsets(entry_ends), np.concatenate(columns), np.concatenate(chances))
     return Table(

@@ -9,6 +9,8 @@ import numpy as np
 
 from lpadp.formats.sheet import written_name
 from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.calls import stoppable
+from lpadp.mdp.decisions import covering
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.files import PathLike, replacing
 from lpadp.mdp.listing import table_states
@@ -28,6 +30,7 @@ def action_texts(model: Model, states: IntArray, actions: IntArray) -> list[str]
     return model.option_texts(states, rows) if isinstance(model, TabularMDP) else row_texts(rows)
 
 
+@stoppable
 def policy_table(solution: Solution) -> dict[str, list[Any]]:
     """The columns `state`, `action` and `value`, by name, as a data frame would take them.
 
@@ -40,6 +43,7 @@ def policy_table(solution: Solution) -> dict[str, list[Any]]:
             "use solution.action_probabilities(states)"
         )
     states = table_states(model)
+    solution = covering(solution, dict.fromkeys(range(model.horizon or 1), states))
     columns: dict[str, list[Any]] = {
         "state": state_texts(model, states),
         "action": action_texts(model, states, solution.policy(states)),
@@ -47,6 +51,8 @@ def policy_table(solution: Solution) -> dict[str, list[Any]]:
     }
     for t in range(1, model.horizon or 1):
         columns[f"action_at_{t}"] = action_texts(model, states, solution.policy(states, t=t))
+    if solution.truncation is not None:
+        columns["status"] = [solution.status] * len(states)
     return columns
 
 

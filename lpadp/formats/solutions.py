@@ -17,6 +17,8 @@ from lpadp.formats.saved_models import Unmatched, model_for, restored_model
 from lpadp.mdp import saving, stand_ins
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Trace
+from lpadp.mdp.calls import stoppable
+from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, TooLargeError
 from lpadp.mdp.files import PathLike, check_ordinary, reading
 from lpadp.mdp.fingerprint import criterion_in
@@ -35,8 +37,8 @@ class SavedSolution(Solution):
     """A solution from a file. A figure that its method does not give is None."""
 
     lines: tuple[str, ...] = ()
-    winner: str | None = None
-    repeat: str | None = None
+    criterion: Criterion | None = None
+    """What the values approximate, where the method says."""
     algorithm: str | None = None
     error_bound: float | None = None
     violation: float | None = None
@@ -47,7 +49,7 @@ class SavedSolution(Solution):
     post_decision_value: ValueFunction | None = None
 
     def describe(self) -> list[str]:
-        return list(self.lines)
+        return [*(note for note in self.notes if note not in self.lines), *self.lines]
 
 
 def _key(member: str) -> str:
@@ -217,20 +219,26 @@ def _solution(stored: Stored) -> SavedSolution:
         **dict.fromkeys(saving.FIGURES, stored.number),
         **dict.fromkeys(saving.TEXTS, lambda key: stored.get(key, str)),
         **dict.fromkeys(saving.ARRAYS, stored.array),
+        "criterion": lambda key: criterion_in(stored),
+        "notes": lambda key: tuple(stored.texts(key)),
         "post_decision_value": lambda key: stored.function(key, "value"),
         "occupancy": lambda key: _occupancy(stored.section(key)),
         "truncation": lambda key: _truncation(stored.section(key)),
     }
     if (status := stored.get("status", str)) not in typing.get_args(Status):
         raise InputError(f"{status!r} is no status")
+    method, policy = stored.get("method", str), stored.function("policy", "policy")
+    # Release 0.2.0 wrote "solved" for a box that cut the model off.
+    if (method, status) == ("exact", "solved") and getattr(policy, "trusted", None) is not None:
+        status = "truncated"
     return SavedSolution(
         model=stored.solved,
-        method=stored.get("method", str),
+        method=method,
         status=typing.cast(Status, status),
         seconds=stored.number("seconds"),
         iterations=stored.whole("iterations"),
         value=stored.function("value", "value"),
-        policy=stored.function("policy", "policy"),
+        policy=policy,
         lines=tuple(stored.texts("lines")),
         history=tuple(_trace(each.section("history")) for each in stored.each("history")),
         **{key: read(key) for key, read in readers.items() if stored.has(key)},
@@ -248,6 +256,7 @@ def load_solution(
     return read_solution(path, model, functions, changed=False)
 
 
+@stoppable
 def read_solution(
     path: PathLike, model: Model | None, functions: Iterable[Any] | Any, changed: bool
 ) -> SavedSolution:

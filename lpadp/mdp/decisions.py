@@ -1,7 +1,7 @@
 """A solution's decisions in given states, with the value of each action, and names for both."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import deadline, stoppable
 from lpadp.mdp.choices import Choices, expectations
 from lpadp.mdp.errors import InputError, SolveError, suggestion, whole_number
 from lpadp.mdp.extras import frame_of
@@ -18,6 +20,7 @@ from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import as_actions
 from lpadp.mdp.sampled import States
 from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.totals import check_frame
 from lpadp.mdp.transitions import Transitions, transitions
 
 if TYPE_CHECKING:
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 
 Columns = dict[str, list[Any]]
 _STATES_AT_ONCE = 512
+_LEAST_SECONDS, _TIMES_THE_SOLVE = 60.0, 10
+"""By default, how long a truncated solve may be carried on."""
 
 
 def state_named(model: TabularMDP, names: Iterable[str]) -> IntArray:
@@ -43,6 +48,8 @@ def _as_states(model: Model, states: Any) -> States:
     if hasattr(states, "keys") and (np.ndim(states) != 1 or model.coordinate_names[0] in states):
         if missing := [name for name in model.coordinate_names if name not in states]:
             raise InputError(f"the states have no column {missing[0]!r}")
+        if hasattr(states, "itertuples"):
+            check_frame(states, model.coordinate_names)
         states = np.column_stack([states[name] for name in model.coordinate_names])
         if isinstance(model, TabularMDP) and model.state_names:  # pandas reads 1, 2, 3 as numbers.
             states = states.astype(str)
@@ -85,6 +92,11 @@ class Decisions:
     actions: IntArray
     """(n, k)."""
     state_values: FloatArray
+    status: str | None
+    """The solution's, where its figures come from a box that cuts the model off."""
+
+    def status_column(self, count: int) -> list[tuple[str, list[Any]]]:
+        return [] if self.status is None else [("status", [self.status] * count)]
 
     def state_columns(self, rows: IntArray | slice = slice(None)) -> list[tuple[str, list[Any]]]:
         model, states = self.model, self.states[rows]
@@ -106,6 +118,7 @@ class Decisions:
             [("t", [self.t] * len(self.states))] * bool(model.horizon),
             zip(names, self.action_names(), strict=True),
             [("value", self.state_values.tolist())],
+            self.status_column(len(self.states)),
         )
 
 
@@ -139,7 +152,8 @@ class ActionValues(Decisions):
 
     def by_option(self) -> Columns:
         times = [("t", [self.t] * len(self.rows))] * bool(self.model.horizon)
-        return _joined(self.state_columns(self.rows), times, self.option_columns())
+        status = self.status_column(len(self.rows))
+        return _joined(self.state_columns(self.rows), times, self.option_columns(), status)
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each option."""
@@ -160,16 +174,41 @@ def _values(solution: "Solution", states: States, t: int) -> FloatArray:
     return np.ravel(values) + 0.0
 
 
-def decisions(solution: "Solution", states: ArrayLike, t: int) -> Decisions:
+def covering(
+    solution: "Solution",
+    asked: Mapping[int, States],
+    time_limit: float | None = None,
+    progress: ProgressCallback | None = None,
+) -> "Solution":
+    """The solution or, if it was cut off too near the states `asked` at each time, a wider one."""
+    if solution.truncation is None or not hasattr(solution.policy, "extended"):
+        return solution
+    default = max(_LEAST_SECONDS, _TIMES_THE_SOLVE * solution.seconds)
+    with deadline(budget := Budget(default if time_limit is None else time_limit, progress)):
+        wider: Solution = solution.policy.extended(solution, asked, budget)
+    return wider
+
+
+def _question(solution: "Solution", states: ArrayLike, t: int) -> tuple["Solution", States, int]:
     model = solution.model
     batch, t = _as_states(model, states), model.as_time(_time_of(model, states, t))
     t *= model.horizon is not None
     if not len(batch):
         raise InputError("there are no states to decide in")
-    actions = solution.policy(batch, t=t) if t else solution.policy(batch)
-    return Decisions(
-        model, batch, t, as_actions(model, batch, actions, t), _values(solution, batch, t)
-    )
+    return covering(solution, {t: batch}), batch, t
+
+
+@stoppable
+def decisions(solution: "Solution", states: ArrayLike, t: int) -> Decisions:
+    return take_actions(*_question(solution, states, t))
+
+
+def take_actions(solution: "Solution", states: States, t: int) -> Decisions:
+    """In checked states that the solution covers."""
+    model, status = solution.model, None if solution.truncation is None else solution.status
+    chosen = solution.policy(states, t=t) if t else solution.policy(states)
+    actions = as_actions(model, states, chosen, t)
+    return Decisions(model, states, t, actions, _values(solution, states, t), status)
 
 
 def _listed(model: Model, states: States, actions: IntArray, t: int) -> Transitions:
@@ -235,8 +274,14 @@ def _chances(policy: Any, taken: Decisions, choices: Choices) -> FloatArray | No
     return np.asarray((chances[choices.owners] * holds.T).sum(axis=1))
 
 
+@stoppable
 def action_values(solution: "Solution", states: ArrayLike, t: int) -> ActionValues:
-    taken, pieces = decisions(solution, states, t), []
+    return weigh_actions(*_question(solution, states, t))
+
+
+def weigh_actions(solution: "Solution", states: States, t: int) -> ActionValues:
+    """`take_actions`, with the value of every option."""
+    taken, pieces = take_actions(solution, states, t), []
     for first in range(0, len(taken.states), _STATES_AT_ONCE):
         rows = slice(first, first + _STATES_AT_ONCE)
         some, values = _options(solution, taken.states[rows], taken.actions[rows], taken.t)

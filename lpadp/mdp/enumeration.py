@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.box import Box
-from lpadp.mdp.budget import Budget
+from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.budget import Budget, Pace
 from lpadp.mdp.compiled import Record, inlined, kernel, record
 from lpadp.mdp.errors import TooLargeError
 from lpadp.mdp.memory import APPROXIMATE, require_memory
@@ -17,14 +17,18 @@ from lpadp.mdp.state_index import StateIndex, add_states
 
 _STATES_PER_CALL = 1 << 14
 """Kernels cannot be interrupted, so each call is short."""
-_OUTCOMES_PER_WALK_STEP = 4
+_FIRST_CALL = 8
+_NEWEST_STATES, _MOST_WALKS = 256, 5
+_FARTHEST = 2**48
+"""A walk ends this far out, before a user's integers overflow."""
 LEFT_OVER = 1e-13
 """Less probability than this left over by a list of outcomes is rounding."""
 
 
 @inlined
-def _successors(dynamics: Dynamics, state: IntArray, scratch: IntArray, visitor: Record) -> bool:
-    """Show the visitor every next state, until it returns False."""
+def _successors(dynamics: Dynamics, state: IntArray, scratch: IntArray, visitor: Record) -> int:
+    """Add every next state to the visitor. Return how many, or NONE once it has no room."""
+    count = 0
     for part in range(-1, dynamics.parts()):
         options = (0, 1) if part < 0 else dynamics.options(state, part)
         for option in range(options[0], options[1]):
@@ -36,8 +40,9 @@ def _successors(dynamics: Dynamics, state: IntArray, scratch: IntArray, visitor:
                     copy_state(state, scratch)
                     dynamics.move(scratch, outcome)
                     if visitor.add(scratch) == NONE:
-                        return False
-    return True
+                        return NONE
+                    count += 1
+    return count
 
 
 @inlined
@@ -69,7 +74,7 @@ def _expand(
     """Add the successors of the states to the index. Return how many states had room."""
     for number in range(len(states)):
         dynamics.open(states[number], t)
-        if not _successors(dynamics, states[number], scratch, index):
+        if _successors(dynamics, states[number], scratch, index) == NONE:
             return number
         if _may_stay(dynamics, states[number]) and index.add(states[number]) == NONE:
             return number
@@ -78,16 +83,20 @@ def _expand(
 
 @kernel
 def _search(
-    dynamics: Dynamics, index: StateIndex, first: int, scratch: IntArray
-) -> tuple[int, bool]:
-    """Add the successors of states from `first` on. Return where it stopped, and if it is full."""
-    number = first
-    while number < min(index.filled[0], first + _STATES_PER_CALL):
+    dynamics: Dynamics, index: StateIndex, first: int, end: int, room: int, scratch: IntArray
+) -> tuple[int, int, bool]:
+    """Add the successors of the states from `first` to `end`, or about `room` of them.
+
+    Return where it stopped, how many it listed, and whether the index is full.
+    """
+    number, listed = first, 0
+    while number < min(index.filled[0], end) and listed < room:
         dynamics.open(index.states[number], 0)
-        if not _successors(dynamics, index.states[number], scratch, index):
-            return number, True
-        number += 1
-    return number, False
+        count = _successors(dynamics, index.states[number], scratch, index)
+        if count == NONE:
+            return number, listed, True
+        number, listed = number + 1, listed + count
+    return number, listed, False
 
 
 def _grown(index: StateIndex, capacity: int) -> StateIndex:
@@ -102,22 +111,29 @@ def _grown(index: StateIndex, capacity: int) -> StateIndex:
 class Search:
     """A breadth-first search of the states that the start leads to, which can be resumed."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *others: IntArray) -> None:
+        """It also sets out from any `others`."""
         self._model, self._searched = model, 0
-        self.index = StateIndex.of(model.start[None])
+        self._pace = Pace(_STATES_PER_CALL, _FIRST_CALL)
+        self.index = StateIndex.of(np.concatenate([model.start[None], *others]))
+        self.outcomes = 0
+        """How many have been listed, which measures the work."""
 
     @property
     def states(self) -> IntArray:
         return self.index.states[: self.index.filled[0]]
 
-    def run(self, limit: int, budget: Budget | None = None) -> bool:
-        """Go on until there are `limit` states or time is up. True if there are no more."""
+    def run(self, limit: int, budget: Budget | None = None, outcomes: int = UNBOUNDED) -> bool:
+        """Go on to `limit` states, so many `outcomes` or the end of time. True if that is all."""
         scratch = np.empty(self._model.dimension, np.int64)
-        while self._searched < self.index.filled[0]:
-            if budget is not None and budget.spent:
+        while (first := self._searched) < self.index.filled[0]:
+            if self.outcomes >= outcomes or (budget is not None and budget.spent):
                 return False
-            with self._model.dynamics() as dynamics:
-                self._searched, full = _search(dynamics, self.index, self._searched, scratch)
+            with self._pace as size, self._model.dynamics() as dynamics:
+                self._searched, listed, full = _search(
+                    dynamics, self.index, first, first + size, outcomes - self.outcomes, scratch
+                )
+            self.outcomes += listed
             if full:
                 if (room := len(self.index.states)) >= limit:
                     return False
@@ -132,13 +148,21 @@ def reachable_states(model: Model, limit: int) -> tuple[IntArray, bool]:
     return search.states.copy(), complete
 
 
-def next_states(model: Model, states: IntArray, t: int, limit: int) -> StateIndex | None:
-    """Where these states can be after the decision at time `t`, or None if past `limit` states."""
+def next_states(
+    model: Model, states: IntArray, t: int, limit: int, budget: Budget | None = None
+) -> StateIndex | None:
+    """Where these states can be after the decision at time `t`.
+
+    None if that is more than `limit` states, or time runs out.
+    """
+    pace = Pace(_STATES_PER_CALL, _STATES_PER_CALL if model.parallel else _FIRST_CALL)
     index = StateIndex.empty(model.dimension, 2 * len(states))
     scratch, done = np.empty(model.dimension, np.int64), 0
     while done < len(states):
-        batch = states[done : done + _STATES_PER_CALL]
-        with model.dynamics() as dynamics:
+        if budget is not None and budget.spent:
+            return None
+        with pace as size, model.dynamics() as dynamics:
+            batch = states[done : done + size]
             fitted = _expand(dynamics, batch, t, index, scratch)
         done += fitted
         if fitted < len(batch):
@@ -151,49 +175,81 @@ def next_states(model: Model, states: IntArray, t: int, limit: int) -> StateInde
 @record()
 class _Farthest(NamedTuple):
     start: IntArray
+    weights: FloatArray
     state: IntArray
-    tally: IntArray
-    """The state's distance from the start, and how many states were compared."""
+    distances: FloatArray
+    """That of `state` from the start, and the greatest of the walk so far."""
 
     def add(self, state: IntArray) -> int:
-        distance = 0
+        distance = 0.0
         for axis in range(len(state)):
-            distance += abs(state[axis] - self.start[axis])
-        if distance > self.tally[0]:
-            self.tally[0] = distance
+            distance += self.weights[axis] * abs(state[axis] - self.start[axis])
+        if distance > self.distances[0]:
+            self.distances[0] = distance
             copy_state(state, self.state)
-        self.tally[1] += 1
         return 0
 
 
 @kernel
 def _walk_outward(
-    dynamics: Dynamics, farthest: _Farthest, state: IntArray, scratch: IntArray
-) -> bool:
-    """False once no move leads farther from the start."""
-    end = farthest.tally[1] + _STATES_PER_CALL
-    while farthest.tally[1] < end:
-        distance = farthest.tally[0]
+    dynamics: Dynamics,
+    farthest: _Farthest,
+    steps: int,
+    most: int,
+    tally: IntArray,
+    state: IntArray,
+    scratch: IntArray,
+) -> int:
+    """Move to the farthest next state, again and again. Return 1 for a walk without end, 0 for
+    one that is stuck, or NONE. `tally` counts all outcomes, and those up to the last advance."""
+    for _ in range(steps):
         copy_state(farthest.state, state)
         dynamics.open(state, 0)
-        _successors(dynamics, state, scratch, farthest)
-        if farthest.tally[0] == distance:
-            return False
-    return True
+        farthest.distances[0] = -1.0
+        tally[0] += max(_successors(dynamics, state, scratch, farthest), 1)
+        if farthest.distances[0] > farthest.distances[1]:
+            farthest.distances[1], tally[1] = farthest.distances[0], tally[0]
+        # A coordinate that goes round, such as the season, may hold the walk up for a while.
+        if tally[0] - tally[1] > most // 20:
+            return 0
+        for axis in range(len(state)):
+            if abs(farthest.state[axis] - farthest.start[axis]) > _FARTHEST:
+                return 1
+        if tally[0] >= most:
+            return 1
+    return NONE
 
 
-def seems_unbounded(model: Model, state: IntArray, steps: int, budget: Budget) -> bool:
-    """Whether moves from this state lead ever farther from the start, for about `steps` steps
-    or until time is up."""
-    farthest = _Farthest(model.start, state.copy(), np.array([-1, 0]))
-    scratch = np.empty((2, model.dimension), np.int64)
-    while farthest.tally[1] < _OUTCOMES_PER_WALK_STEP * steps and farthest.tally[0] < 2**40:
-        with model.dynamics() as dynamics:
-            if not _walk_outward(dynamics, farthest, *scratch):
-                return False
+def _leads_outward(
+    model: Model, weights: FloatArray, state: IntArray, outcomes: int, budget: Budget
+) -> bool:
+    farthest = _Farthest(model.start, weights, state.copy(), np.full(2, -1.0))
+    tally, scratch = np.zeros(2, np.int64), np.empty((2, model.dimension), np.int64)
+    pace = Pace(_STATES_PER_CALL, _FIRST_CALL)
+    while True:
+        with pace as steps, model.dynamics() as dynamics:
+            ending = _walk_outward(dynamics, farthest, steps, outcomes, tally, *scratch)
+        if ending != NONE:
+            return bool(ending)
         if budget.spent:
-            break
-    return True
+            return bool(2 * tally[1] > tally[0])
+
+
+def seems_unbounded(model: Model, states: IntArray, outcomes: int, budget: Budget) -> bool:
+    """Whether moves lead ever farther from the start, for so many outcomes or until time is up.
+
+    `states` are those of a search, nearest first. Each coordinate is measured against its range
+    among them, and one whose range has stopped growing only breaks ties.
+    """
+    early, late = (np.ptp(part, axis=0) for part in (states[: len(states) // 4 + 1], states))
+    weights = np.where(late > early, 1.0, 1e-9) / np.maximum(late, 1)
+    # Some of the newest states may be on their way back, so it tries each end of them.
+    newest = states[-_NEWEST_STATES:]
+    ends = np.ravel([newest.argmax(axis=0), newest.argmin(axis=0)], "F")[np.repeat(late > early, 2)]
+    return any(
+        _leads_outward(model, weights, newest[row], outcomes, budget)
+        for row in list(dict.fromkeys([len(newest) - 1, *ends.tolist()]))[:_MOST_WALKS]
+    )
 
 
 def forecast_count(states: IntArray, limits: Box) -> float:

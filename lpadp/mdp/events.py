@@ -1,9 +1,10 @@
 """Models in which at most one event happens in a step, and moves the state by a fixed vector."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -299,6 +300,19 @@ class EventModel(Model):
 
     def dynamics(self) -> AbstractContextManager[Record]:
         return nullcontext(self.table)
+
+    def within(self, box: Box) -> Self:
+        """A copy in a smaller box. A subclass must bring all that it derives from the box along."""
+        smaller = copy.copy(self)
+        smaller.box = box
+        smaller.table = self.table._replace(lower=box.lower, upper=box.upper, can_block=True)
+        return smaller
+
+    @property
+    def free_axes(self) -> BoolArray:
+        """The coordinates that cost nothing and have no end, which a good policy may let grow."""
+        free: BoolArray = (self.table.unit_costs == 0) & (self.box.upper >= UNBOUNDED)
+        return free
 
     def same_dynamics(self, other: Model) -> bool:
         if not isinstance(other, EventModel):

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpadp.mdp import stand_ins
+from lpadp.mdp.calls import stoppable
+from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.files import PathLike, check_writable, replacing
 from lpadp.mdp.fingerprint import fingerprint, outline
@@ -129,11 +131,13 @@ class _Writer:
 
 def _solution_data(solution: "Solution") -> dict[str, Any]:
     occupancy, cut = solution.occupancy, solution.truncation
-    after = getattr(solution, "post_decision_value", None)
+    after, criterion = (getattr(solution, k, None) for k in ("post_decision_value", "criterion"))
     return {
         **{key: getattr(solution, key) for key in ("method", "status", "seconds", "iterations")},
         **{key: getattr(solution, key, None) for key in (*FIGURES, *TEXTS, *ARRAYS)},
         "lines": solution.describe(),
+        "notes": solution.notes,
+        "criterion": criterion.keywords() if isinstance(criterion, Criterion) else None,
         "value": Given(solution.value, "value"),
         "policy": Given(solution.policy, "policy"),
         "post_decision_value": None if after is None else Given(after, "value"),
@@ -143,10 +147,12 @@ def _solution_data(solution: "Solution") -> dict[str, Any]:
     }
 
 
+@stoppable
 def write_solution(solution: "Solution", path: PathLike) -> None:
     check_writable(path)
     model, writer = solution.model, _Writer(solution)
-    data = model_data(model) or {**outline(model), "fingerprint": fingerprint(model, writer.probes)}
+    if (data := model_data(model)) is None:
+        data = {**outline(model), "fingerprint": fingerprint(model, writer.probes, solution.policy)}
     header = {
         "version": VERSION,
         "model": writer.plain(data),

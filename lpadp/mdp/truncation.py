@@ -1,8 +1,7 @@
 """A finite copy of a model, cut off at a box."""
 
 import contextlib
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from lpadp.mdp.records import Dynamics, Rule, Values, copy_state
 
 @dataclass(frozen=True, eq=False)
 class Truncation:
-    """The box on which an unbounded model was solved."""
+    """The box on which a model was cut off and solved."""
 
     box: Box
     change: float | None
@@ -34,13 +33,25 @@ class Truncation:
         return f"<truncated to the box from {ends[0]} to {ends[1]}{change}>"
 
 
+@record(Rule)
+class _Chosen(NamedTuple):
+    options: IntArray
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        return int(self.options[part])
+
+
 @record(Dynamics)
 class _Clamped(NamedTuple):
     inner: Record
     lower: IntArray
     upper: IntArray
-    crossed: BoolArray
+    stopped: IntArray
+    source: IntArray
     target: IntArray
+    chosen: _Chosen
 
     def parts(self) -> int:
         return int(self.inner.parts())
@@ -74,10 +85,12 @@ class _Clamped(NamedTuple):
 
     def move(self, state: IntArray, outcome: int) -> float:
         before = self.state_cost(state)
+        copy_state(state, self.source)
         self.inner.move(state, outcome)
         for axis in range(len(state)):
             if not self.lower[axis] <= state[axis] <= self.upper[axis]:
-                self.crossed[int(state[axis] > self.upper[axis]), axis] = True
+                side, length = int(state[axis] > self.upper[axis]), state[axis] - self.source[axis]
+                self.stopped[side, axis] = max(self.stopped[side, axis], abs(length))
                 state[axis] = min(max(state[axis], self.lower[axis]), self.upper[axis])
         return self.state_cost(state) - before
 
@@ -86,18 +99,32 @@ class _Clamped(NamedTuple):
         self.move(self.target, outcome)
         return values.at(self.target, t) - values.at(state, t)
 
-    def draw(self, rule: Rule, state: IntArray, t: int, memory: IntArray, uniform: float) -> Record:
-        return self.inner.draw(rule, state, t, memory, uniform)
+    def draw(
+        self: Record, rule: Rule, state: IntArray, t: int, memory: IntArray, uniform: float
+    ) -> Record:
+        """The rule looks ahead on the clamped moves, and the model draws in its own way."""
+        for part in range(self.parts()):
+            self.chosen.options[part] = rule.choose(self, state, t, memory, part)
+        return self.inner.draw(self.chosen, state, t, memory, uniform)
 
 
 class ClampedModel(Model):
-    """A model whose moves stop at the faces of a box."""
+    """A model whose moves stop at the faces of a box.
 
-    def __init__(self, model: Model, limits: Box) -> None:
+    It has none of the model's bounds, heuristics or methods, which need not hold for it.
+    """
+
+    limits: Box
+
+    def __init__(
+        self, model: Model, limits: Box, asked: Mapping[int, IntArray] | None = None
+    ) -> None:
         self.model, self.limits = model, limits
+        self.asked = asked or {}
+        """By time, states that an exact solve lists even if the start does not lead to them."""
         self.box = None if model.box is None else limits
-        self.crossed = np.zeros((2, model.dimension), np.bool_)
-        """The lower and the upper faces that have stopped a move so far."""
+        self.stopped = np.zeros((2, model.dimension), np.int64)
+        """The longest move that each lower and each upper face has stopped so far."""
         self.name, self.criterion, self.sense = model.name, model.criterion, model.sense
         self.start, self.parts, self.parallel = model.start, model.parts, model.parallel
         self.action_shape, self.action_type = model.action_shape, model.action_type
@@ -110,8 +137,18 @@ class ClampedModel(Model):
     @contextlib.contextmanager
     def dynamics(self) -> Iterator[Record]:
         with self.model.dynamics() as inner:
-            target = scratch(self.dimension, np.int64)
-            yield _Clamped(inner, self.limits.lower, self.limits.upper, self.crossed, target)
+            source, target = (scratch(self.dimension, np.int64) for _ in range(2))
+            box, chosen = self.limits, _Chosen(scratch(self.parts, np.int64))
+            yield _Clamped(inner, box.lower, box.upper, self.stopped, source, target, chosen)
+
+    def seconds_per_state(self) -> float:
+        return self.model.seconds_per_state()
+
+    def check_criterion(self) -> None:
+        self.model.with_criterion(**self.criterion.keywords())
+
+    def as_states(self, states: ArrayLike) -> IntArray:
+        return super().as_states(self.model.as_states(states))
 
     def terminal(self, states: IntArray) -> FloatArray:
         return self.model.terminal(states)
@@ -121,6 +158,30 @@ class ClampedModel(Model):
 
     def action_name(self, action: IntArray) -> str:
         return self.model.action_name(action)
+
+    @property
+    def coordinate_names(self) -> Sequence[str]:
+        return self.model.coordinate_names
+
+    @property
+    def part_names(self) -> Sequence[str]:
+        return self.model.part_names
+
+    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
+        return self.model.option_texts(states, labels)
+
+
+def free_axes(model: Model) -> BoolArray:
+    """The coordinates that are known to cost nothing and have no end."""
+    return model.free_axes if isinstance(model, EventModel) else np.zeros(model.dimension, np.bool_)
+
+
+def cut_faces(model: Model, smaller: Model) -> BoolArray:
+    """(2, d): the faces at which a truncated copy differs, once its states have been listed."""
+    if model.box is None or smaller.box is None:
+        assert isinstance(smaller, ClampedModel)
+        return smaller.stopped > 0
+    return np.array([smaller.box.lower > model.box.lower, smaller.box.upper < model.box.upper])
 
 
 def as_box(model: Model, box: Box | ArrayLike) -> Box:
@@ -135,8 +196,8 @@ def as_box(model: Model, box: Box | ArrayLike) -> Box:
     lower, upper = as_integers(box.lower, "box"), as_integers(box.upper, "box")
     if lower.shape != model.start.shape or upper.shape != model.start.shape:
         raise InputError(f"box must have {model.dimension} axes")
-    if model.box is not None:
-        lower, upper = np.maximum(lower, model.box.lower), np.minimum(upper, model.box.upper)
+    if (own := model.box or model.limits) is not None:
+        lower, upper = np.maximum(lower, own.lower), np.minimum(upper, own.upper)
     box = Box(lower, upper)
     if (upper >= UNBOUNDED).any() or not box.holds(model.start[None]).all():
         raise InputError(f"box must be finite and hold the start, {model.state_name(model.start)}")
@@ -150,9 +211,4 @@ def truncated(model: Model, box: Box | ArrayLike) -> Model:
     In any other, each coordinate of the next state stops at the box's face.
     """
     limits = as_box(model, box)
-    if not isinstance(model, EventModel):
-        return ClampedModel(model, limits)
-    smaller = copy.copy(model)
-    smaller.box = limits
-    smaller.table = model.table._replace(lower=limits.lower, upper=limits.upper, can_block=True)
-    return smaller
+    return model.within(limits) if isinstance(model, EventModel) else ClampedModel(model, limits)

@@ -66,7 +66,7 @@ def _in_order(found: Found) -> list[dict[str, Any]]:
 
 
 def _are_exact(solution: Solution) -> bool:
-    return (solution.method, solution.status, solution.truncation) == ("exact", "solved", None)
+    return (solution.method, solution.status) == ("exact", "solved")
 
 
 def about(solution: Solution) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def text(solution: Solution, batches: Sequence[Found]) -> list[RenderableType]:
             parts += ["", table]
     if solution.truncation is not None:
         box = f"the solve was cut off at {tuple(solution.truncation.box.upper.tolist())}"
-        parts += ["", Text(f"These values are rough, most of all far from the start: {box}.")]
+        parts += ["", Text(f"No proof supports these figures: {box}.")]
     elif not _are_exact(solution):
         parts += ["", Text("These values are approximate, and need not agree with one another.")]
     count = sum(len(rows) for found in batches for rows, _ in found)

@@ -114,7 +114,7 @@ def _quick_comparison(model: Model, solutions: Mapping[str, Solution], seed: int
 
 
 def _is_exact(solution: Solution) -> bool:
-    return solution.method == "exact" and solution.status == "solved"
+    return solution.method == "exact" and solution.status in ("solved", "truncated")
 
 
 def _quick_validation(solution: Solution, seed: int) -> Validation:

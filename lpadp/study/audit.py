@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.exact.evaluate import evaluate_exact
+from lpadp.exact.evaluate import policy_value
 from lpadp.exact.result import ExactSolution
 from lpadp.exact.solve import solve_exact
 from lpadp.exact.tabulate import tabulate
@@ -127,6 +127,7 @@ def _stages_over_time(exact: ExactSolution, solution: Solution, budget: Budget) 
     model, spaces = exact.model, exact.value.schedule.spaces
     visits = (np.arange(spaces[0].count) == spaces[0].number(model.start)).astype(np.float64)
     for t, (space, ahead) in enumerate(pairwise(spaces)):
+        budget.check()
         budget.report("Comparing", f"time {t}")
         stage = _stage(exact, solution, t, space.states(), visits)
         step = tabulate(model, space, budget, t=t, targets=ahead, actions=stage.actions)
@@ -149,7 +150,7 @@ def audit(model: Model, solution: Solution, budget: Budget) -> Audit:
     if not np.isfinite(optimum):
         raise InputError(f"the optimal {model.payoff} from the start state is infinite")
     budget.report("Evaluating the policy exactly", str(model.criterion))
-    followed = evaluate_exact(model, solution.policy)
+    followed = policy_value(model, solution.policy, budget)
     if model.horizon is None:
         stages = [_stage(exact, solution, 0, followed.states, followed.visits)]
     else:

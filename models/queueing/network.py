@@ -15,7 +15,7 @@ from lpadp.mdp.bound import Bound
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, positive_number, suggestion
+from lpadp.mdp.errors import InputError, ModelError, Overloaded, positive_number, suggestion
 from lpadp.mdp.events import Event, EventModel, Option
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import CompiledPolicy
@@ -118,10 +118,16 @@ class QueueingNetwork(EventModel):
         return cls(queues, **options)
 
     def check_criterion(self) -> None:
-        if self.criterion.kind == "average":
-            self.topology.check_stable()
-        elif self.criterion.kind == "total" and self.topology.arrival_rates.any():
+        topology, kind = self.topology, self.criterion.kind
+        if kind == "average":
+            topology.check_stable(self.idling)
+        elif kind == "total" and (topology.arrival_rates * topology.holding_costs).any():
             raise ModelError("arrivals never stop, so the total cost is infinite")
+
+    def within(self, box: Box) -> Self:
+        smaller = super().within(box)
+        smaller.topology = self.topology.with_capacities(box.upper)
+        return smaller
 
     def same_dynamics(self, other: Model) -> bool:
         return super().same_dynamics(other) and getattr(other, "routes", None) == self.routes
@@ -197,9 +203,6 @@ class QueueingNetwork(EventModel):
         from lpadp.models.queueing.features import network_bases
 
         topology, count = self.topology, self.dimension
-        busy = QueueingNetwork(
-            topology.queues, idling=False, clock_rate=self.clock_rate, **self.criterion.keywords()
-        )
         pressure = topology.service_rates[:, None] * (np.eye(count) - topology.routing)
         tunable = Tunable(
             "shifted-max-pressure",
@@ -207,7 +210,18 @@ class QueueingNetwork(EventModel):
             np.zeros(count),
             np.full(count, 4.0),
         )
-        return Hints(network_bases(topology), busy if self.idling else None, tunable)
+        return Hints(network_bases(topology), self._without_idling(), tunable)
+
+    def _without_idling(self) -> "QueueingNetwork | None":
+        """None also where only idling keeps the cost finite."""
+        if not self.idling:
+            return None
+        options: dict[str, Any] = {"clock_rate": self.clock_rate, **self.criterion.keywords()}
+        try:
+            busy = QueueingNetwork(self.topology.queues, idling=False, **options)
+        except Overloaded:
+            return None
+        return busy if np.array_equal(busy.box.upper, self.box.upper) else busy.within(self.box)
 
 
 _DRAWING_ATTRIBUTES = ("pos", "label", "color", "colour", "size", "shape", "subset", "layer")

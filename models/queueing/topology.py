@@ -1,20 +1,21 @@
 """A network's queues, servers and routes, and the traffic that they imply."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
 
 from lpadp.formats.schema import Fields, NonNegative, Positive, Probability
-from lpadp.mdp.arrays import BoolArray, FloatArray
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.errors import InputError, Overloaded, TooLargeError, suggestion
 
-MAX_QUEUES = 2_000
-_ROUNDING = 1e-9
+MAX_QUEUES, MAX_CAPACITY = 2_000, 10**12
+_ROUNDING, _FULL_LOAD = 1e-9, 1 - 1e-12
 
 
 class Queue(Fields):
@@ -26,7 +27,7 @@ class Queue(Fields):
     arrival_rate: NonNegative = 0.0
     next: dict[str, Probability] = pydantic.Field(default_factory=dict)
     holding_cost: NonNegative = 1.0
-    capacity: Annotated[int, pydantic.Field(ge=1, le=10**12)] | None = None
+    capacity: Annotated[int, pydantic.Field(ge=1, le=MAX_CAPACITY)] | None = None
 
     @pydantic.field_validator("next", mode="before")
     @classmethod
@@ -69,6 +70,16 @@ class Topology:
         self.routing = self._routing()
         rest = 1 - self.routing.sum(axis=1)
         self.leaving = np.where(rest > _ROUNDING, rest, 0.0)
+
+    def with_capacities(self, capacities: IntArray) -> Self:
+        """Where a `Queue` cannot state its new capacity, such as 0, it states a larger one."""
+        changed = copy.copy(self)
+        changed.capacities = capacities
+        changed.queues = tuple(
+            queue.model_copy(update={"capacity": max(most, 1)}) if most <= MAX_CAPACITY else queue
+            for queue, most in zip(self.queues, capacities.tolist(), strict=True)
+        )
+        return changed
 
     def _refuse_near_twins(self) -> None:
         """A slip in a server's name would otherwise add a server in silence."""
@@ -124,20 +135,40 @@ class Topology:
         """The expected number of services that a job in each queue has before it."""
         return np.linalg.solve(self._passing, np.ones(len(self.queues))).astype(np.float64)
 
-    def loads(self, arrival_rates: FloatArray | None = None) -> dict[str, float]:
-        """The share of its time that each server must work if no arrival is lost."""
-        rates = self.arrival_rates if arrival_rates is None else arrival_rates
-        work = np.linalg.solve(self._passing.T, rates) / self.service_rates
+    def loads(self, flows: FloatArray | None = None) -> dict[str, float]:
+        """The share of its time that each server must work to pass these flows through the queues.
+
+        By default they are those where no arrival is lost.
+        """
+        flows = np.linalg.solve(self._passing.T, self.arrival_rates) if flows is None else flows
+        work = flows / self.service_rates
         return {server: float(work[queues].sum()) for server, queues in self.servers.items()}
 
-    def check_stable(self) -> None:
-        """Refuse a network that no policy keeps stable. Arrivals that can be lost do not count."""
-        certain = self.arrival_rates * (self.capacities == UNBOUNDED)
+    def _free_waits(self, idling: bool) -> BoolArray:
+        """The queues where jobs may be able to wait for ever at no cost."""
+        is_unbounded = self.capacities == UNBOUNDED
+        # A server that may not idle leaves jobs waiting only if it is overloaded or blocked.
+        may_wait = idling | self.routing[:, ~is_unbounded].any(axis=1)
+        for queues, load in zip(self.servers.values(), self.loads().values(), strict=True):
+            may_wait[queues] |= load >= _FULL_LOAD or not self.can_leave[queues].all()
+        free: BoolArray = may_wait & is_unbounded & (self.holding_costs == 0)
+        return free
+
+    def check_stable(self, idling: bool) -> None:
+        """Refuse a network whose average cost is infinite under every policy.
+
+        Arrivals that can be lost do not count, and nor do jobs once they can wait at no cost.
+        """
+        must_serve = ~self._free_waits(idling)
+        certain = self.arrival_rates * (self.capacities == UNBOUNDED) * must_serve
+        routing = self.routing * np.outer(must_serve, must_serve)
+        can_end = self._reached(routing.sum(axis=1) < 1 - _ROUNDING, routing.T)
         advice = "so no policy keeps the network stable and its average cost is infinite"
-        if (trapped := self._reached(certain > 0, self.routing) & ~self.can_leave).any():
+        if (trapped := self._reached(certain > 0, routing) & ~can_end).any():
             raise Overloaded(
                 f"jobs in queue {self.names[np.argmax(trapped)]!r} never leave, {advice}"
             )
-        server, load = max(self.loads(certain).items(), key=lambda item: item[1])
-        if load >= 1 - 1e-12:
+        flows = np.linalg.solve(np.eye(len(routing)) - routing.T * can_end, certain)
+        server, load = max(self.loads(flows.astype(np.float64)).items(), key=lambda item: item[1])
+        if load >= _FULL_LOAD:
             raise Overloaded(f"server {server!r} has a load of {load:.4g}, {advice}")

@@ -29,7 +29,7 @@ def short_search(monkeypatch):
 @pytest.mark.parametrize("case", CRISS_CROSS)
 def test_published_criss_cross_optima(case):
     solution = lpadp.solve_exact(lpadp.load(f"criss-cross-{case}"))
-    assert (solution.status, solution.bound) == ("solved", None)
+    assert (solution.status, solution.bound) == ("truncated", None)
     assert solution.gain == pytest.approx(CRISS_CROSS[case], rel=1e-3)
     assert solution.truncation.change <= 5e-4
 

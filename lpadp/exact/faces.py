@@ -1,0 +1,144 @@
+"""Where the faces of a growing box stand, in terms of the model's own moves.
+
+No distance here is a plain number of levels, so the units of a coordinate make no difference.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.model import Model
+from lpadp.mdp.state_index import StateIndex
+from lpadp.mdp.transitions import transitions
+from lpadp.mdp.truncation import as_box
+
+GROWTH = 1.4
+_FIRST_STATES, _FIRST_LEVELS = 2000, 16
+_ENOUGH_STATES, _ENOUGH_LEVELS, _ENOUGH_STRIDES = 20_000, 1000, 50
+"""Of a model with no box nothing is known, so a smaller box may have missed what matters."""
+_FARTHEST = UNBOUNDED // 64
+_SAMPLED_STEPS, _SAMPLED_STATES = 4, 8
+
+
+def _early_moves(model: Model) -> tuple[IntArray, FloatArray]:
+    """The lengths (n, d) and the chances of the moves from the start and its likely successors."""
+    states, lengths, chances = model.start[None], [], []
+    for t in range(min(model.horizon or _SAMPLED_STEPS, _SAMPLED_STEPS)):
+        listed = transitions(model, states, t=t if model.horizon else 0)
+        sources = np.repeat(states, np.diff(listed.first_outcomes()), axis=0)
+        lengths.append(np.abs(listed.next_states - sources))
+        chances.append(listed.probabilities)
+        likeliest = np.lexsort([-listed.probabilities, ~lengths[-1].any(axis=1)])
+        index = StateIndex.of(listed.next_states[likeliest])
+        states = index.states[: min(index.filled[0], _SAMPLED_STATES)]
+    return np.concatenate(lengths), np.concatenate(chances)
+
+
+def _median(lengths: IntArray, chances: FloatArray) -> int:
+    """Of the lengths that are not 0, if there are any."""
+    order = np.argsort(lengths)
+    passed = np.cumsum((chances * (lengths > 0))[order])
+    return int(lengths[order][np.searchsorted(passed, passed[-1] / 2)]) if lengths.any() else 0
+
+
+def hull(model: Model, asked: Mapping[int, IntArray]) -> Box:
+    """The least box that holds the start and the states that are asked about."""
+    states = np.concatenate([model.start[None], *asked.values()])
+    return Box(states.min(axis=0), states.max(axis=0))
+
+
+def distances(core: Box, box: Box) -> IntArray:
+    """(2, d): how far the lower and the upper faces of a box lie outside its core."""
+    return np.array([core.lower - box.lower, box.upper - core.upper])
+
+
+class Faces:
+    """The lower and the upper faces, which lie `reach` (2, d) outside a core.
+
+    A coordinate's levels lie `spacing` apart, and its typical move is `stride`. Both are 0 until
+    it has been seen to move.
+    """
+
+    def __init__(self, model: Model, core: Box) -> None:
+        self._model, self.core = model, core
+        lengths, chances = _early_moves(model)
+        self.stride = np.array([_median(along, chances) for along in lengths.T])
+        self.longest = lengths.max(axis=0, initial=0)
+        self.spacing = np.gcd.reduce(lengths)
+        if model.box is not None:  # Every point of it is a state.
+            self.spacing = np.ones_like(self.stride)
+        side = _FIRST_STATES ** (1 / model.dimension) - 1
+        self._first_levels = int(np.clip(side, 2, _FIRST_LEVELS))
+        self.reach = np.zeros((2, model.dimension), np.int64)
+        self.widen_to(np.maximum(self._first_levels * self.spacing, self.stride))
+        if model.box is not None:
+            own = distances(core, model.box)
+            self.reach = np.where(own < UNBOUNDED // 2, own, self.reach)
+        self._stopped = np.zeros_like(self.reach)
+        self._ratios = np.zeros(self.reach.shape)
+        self._is_proportional = np.zeros(self.reach.shape, np.bool_)
+
+    def box(self, reach: IntArray | None = None) -> Box:
+        lower, upper = np.broadcast_to(self.reach if reach is None else reach, self.reach.shape)
+        return as_box(self._model, Box(self.core.lower - lower, self.core.upper + upper))
+
+    def widen_to(self, reach: IntArray | FloatArray) -> None:
+        """No face moves in, and each stays on a level of its coordinate."""
+        spacing = np.maximum(self.spacing, 1)
+        levels = np.ceil(np.minimum(reach, _FARTHEST) / spacing - 1e-9).astype(np.int64)
+        self.reach = np.maximum(self.reach, levels * self.spacing)
+
+    def grow(self, faces: BoolArray, factor: float = GROWTH) -> None:
+        self.widen_to(faces * self._grown(factor))
+
+    def _grown(self, factor: float) -> FloatArray:
+        least = np.maximum(self.reach + self.stride, self._first_levels * self.spacing)
+        grown: FloatArray = np.maximum(factor * self.reach, least)
+        return grown
+
+    def note(self, stopped: IntArray, grown: BoolArray) -> None:
+        """Take in the longest move that each face stopped, after some had `grown`."""
+        longest = stopped.max(axis=0)
+        self.spacing = np.where(self.spacing > 0, self.spacing, np.gcd(*stopped))
+        self.stride = np.where(self.stride > 0, self.stride, longest)
+        # No box holds a move that grows with the state, such as a doubling.
+        ratios = stopped / np.maximum(self.reach, np.maximum(self.spacing, 1) / 2)
+        self._is_proportional |= grown & (stopped > 0) & np.isclose(ratios, self._ratios, 0.15, 0)
+        self._stopped, self._ratios = stopped, ratios
+
+    @property
+    def strides(self) -> FloatArray:
+        """How many typical moves each face lies out, and at least one."""
+        return np.maximum(self.reach / np.maximum(self.stride, 1), 1)
+
+    @property
+    def points(self) -> int:
+        """How many states the box would hold if every combination of levels were one."""
+        sides = distances(Box(self.core.lower, self.core.lower), self.box()).sum(axis=0)
+        return math.prod((sides // np.maximum(self.spacing, 1) + 1).tolist())
+
+    @property
+    def enough_states(self) -> float:
+        """More where one typical move passes many states."""
+        passed = np.prod(np.maximum(self.stride / np.maximum(self.spacing, 1), 1))
+        return max(_ENOUGH_STATES, _ENOUGH_STRIDES * float(passed))
+
+    def look_further(self, states: int) -> BoolArray:
+        """Move out, and return, the faces that are too near for a steady answer to mean much.
+
+        A face hides a jump that is longer than its reach, however often it grows a little.
+        """
+        movable = (self._stopped > 0) & (self.reach < _FARTHEST)
+        jumped = movable & (self._stopped > self.reach) & ~self._is_proportional
+        if jumped.any():
+            self.widen_to(jumped * (self.reach + self._stopped))
+            return jumped
+        enough = np.maximum(_ENOUGH_LEVELS * self.spacing, 2 * _ENOUGH_STRIDES * self.stride)
+        near: BoolArray = movable & (self.reach < enough)
+        near &= self._model.box is None and states < self.enough_states
+        if axes := near.any(axis=0).sum():
+            self.widen_to(near * np.minimum(self._grown(1 + 3 / axes**2), enough))
+        return near
