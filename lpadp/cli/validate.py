@@ -46,6 +46,7 @@ def validate(
             raise KeyboardInterrupt
 
         def validated() -> "lpadp.Validation":
+            assert solution is not None
             return lpadp.validate(
                 model, solution, max_states=max_states, mistakes=mistakes, **shared
             )

@@ -47,9 +47,9 @@ def _by_state(given: Any, states: int, actions: int, first_axis: str | None, nam
     """An array (S, A, S), or a CSR matrix with row s·A + a."""
     wanted = {"state": (states, actions, states), "action": (actions, states, states)}
     if hasattr(given, "tocsr"):
-        if given.shape != (shape := (states * actions, states)):
+        if given.shape != (flat := (states * actions, states)):
             raise InputError(
-                f"as a sparse matrix, {name} must have shape {shape}, not {given.shape}"
+                f"as a sparse matrix, {name} must have shape {flat}, not {given.shape}"
             )
         stacked, first_axis = given.tocsr(), first_axis or "state"
     else:
@@ -93,12 +93,13 @@ def _expected(rows: Record, paid: Any, barred: float) -> FloatArray:
     chances = as_csr(rows, paid.shape[-1]).tocoo()
     owners, after, weights = (each[chances.data > 0] for each in (*chances.coords, chances.data))
     count = chances.shape[0]
-    table = scipy.sparse.csr_array(paid) if hasattr(paid, "tocsr") else paid.reshape(count, -1)
+    table: Any = scipy.sparse.csr_array(paid) if hasattr(paid, "tocsr") else paid.reshape(count, -1)
     figures = np.asarray(table[owners, after], np.float64) if len(owners) else 0.0
     totals, sums = (np.bincount(owners, weights * each, count) * 1.0 for each in (1, figures))
     if len(empty := np.flatnonzero(totals == 0)):
-        sums[empty[(table[empty] == barred).sum(axis=1) > 0]] = barred
-    return np.divide(sums, totals, out=sums, where=totals > 0)
+        is_barred: Any = table[empty] == barred
+        sums[empty[is_barred.sum(axis=1) > 0]] = barred
+    return np.asarray(sums / np.where(totals > 0, totals, 1))
 
 
 def read_layout(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lpadp.mdp.arrays import IntArray
+from lpadp.mdp.budget import Budget
+from lpadp.mdp.calls import one_call
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.model import Model
@@ -18,6 +20,8 @@ from lpadp.mdp.unlisted import UnlistedModel
 _NEAR, _FAR, _STEPS, _PATIENCE, _DIRECTIONS, _FARTHEST = 1000, 500, 1200, 40, 24, 10**6
 _OUTCOMES, _PYTHON_OUTCOMES, _SLOW_OUTCOMES = 2_000_000, 400_000, 40_000
 _MOST_OPTIONS = 100_000
+_SECONDS = 3.0
+"""For each kind of probe, which only slow functions need."""
 _TRIED_WALKS, _TRIED_STEPS, _NUDGED_ENTRIES = 3, 12, 16
 
 
@@ -51,10 +55,11 @@ class _Explorer:
 
     def near(self, seen: list[States]) -> None:
         model, known = self.model, set[tuple[float, ...]]()
-        layer = model.start[None]
+        layer, budget = model.start[None], Budget(_SECONDS)
         for t in range(min(model.horizon or _NEAR, _NEAR)):
             affordable = (self.limit / 3 - self.outcomes) * (self.listed + 1) / (self.outcomes + 1)
-            room, time = max(int(min(_NEAR - len(known), affordable)), 0), _timed(model, t)
+            in_time = self.listed * (_SECONDS / (budget.elapsed + 1e-9) - 1) if t else 1
+            room, time = max(int(min(_NEAR - len(known), affordable, in_time)), 0), _timed(model, t)
             keys = dict.fromkeys((time, *state) for state in layer.tolist())
             if not (fresh := [key for key in keys if key not in known][:room]):
                 return
@@ -69,7 +74,7 @@ class _Explorer:
         upward = np.vstack([axes, np.ones(size)])
         directions = np.vstack([upward, -upward, np.zeros(size)])
         walkers = np.tile(model.start, (len(directions), 1))
-        records, last_record = np.full(len(walkers), -np.inf), 0
+        records, last_record, budget = np.full(len(walkers), -np.inf), 0, Budget(_SECONDS)
         for t in range(min(model.horizon or _STEPS, _STEPS)):
             owners, after = self.step(walkers, t, seen)
             gains = ((after - walkers[owners]) * directions[owners]).sum(axis=1)
@@ -79,7 +84,7 @@ class _Explorer:
                 records, last_record = np.maximum(records, reached), t
             is_stuck = t > last_record + _PATIENCE and not model.varies_with_time
             is_lost = np.abs(walkers - model.start).max() > _FARTHEST
-            if is_stuck or is_lost or self.outcomes > self.limit:
+            if is_stuck or is_lost or self.outcomes > self.limit or budget.spent:
                 return
 
 
@@ -134,6 +139,7 @@ def _tried(model: Model, policy: Policy) -> Probes:
     return Probes(*map(np.concatenate, zip(*steps, strict=True)))
 
 
+@one_call()
 def probes_of(model: Model, policy: Policy) -> Probes:
     """Sorted by time. `policy` gives the actions of a model that has no other way to find one."""
     if isinstance(model, FactoredModel):

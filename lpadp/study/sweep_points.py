@@ -114,15 +114,15 @@ def _point(
     found = compare(model, policies, precision, seed, exact=True, progress=progress)
     if found.interrupted:
         return None
-    solution = checked_against(solution, [found[name] for name in policies])
+    checked = checked_against(solution, [found[name] for name in policies])
     is_unstable = found["the policy"].stable is False
-    remarks = [*["the policy that was found is unstable"] * is_unstable, *solution.notes]
+    remarks = [*["the policy that was found is unstable"] * is_unstable, *checked.notes]
     return Point(
         values,
         "unstable" if is_unstable else solution.status,
         solution.method,
         found["the policy"],
-        _plain(solution.bound),
+        _plain(checked.bound),
         _plain(solution.objective),
         solution.seconds,
         {name: found[name] for name in rivals},
