@@ -93,7 +93,7 @@ def _leaps(model: Model, states: States) -> Iterator[States]:
             while 0 < (distance := abs(state[0, axis] - model.start[axis])) < _FARTHEST:
                 moves = side * (transitions(model, state).next_states[:, axis] - state[0, axis])
                 step = moves.max(initial=0)
-                if step <= 0 or len(moves) > _LEAP_OUTCOMES or budget.spent:
+                if step <= 0 or len(moves) > _LEAP_OUTCOMES or budget.has_used(1):
                     break
                 yield state.copy()
                 state[0, axis] += side * step * math.ceil((_LEAP - 1) * distance / step)
@@ -125,7 +125,7 @@ def _by_period(model: Model, most: int) -> Iterator[Period]:
         for t in range(horizon):
             after = transitions(model, states, t=t).next_states
             yield t, states
-            if budget.spent or not len(after):
+            if budget.has_used(1) or not len(after):
                 return
             states = rng.permutation(np.unique(after, axis=0))[: most // 4 // horizon + 1]
         if horizon == model.horizon:

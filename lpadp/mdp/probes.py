@@ -58,7 +58,8 @@ class _Explorer:
         layer, budget = model.start[None], Budget(_SECONDS)
         for t in range(min(model.horizon or _NEAR, _NEAR)):
             affordable = (self.limit / 3 - self.outcomes) * (self.listed + 1) / (self.outcomes + 1)
-            in_time = self.listed * (_SECONDS / (budget.elapsed + 1e-9) - 1) if t else 1
+            seconds = max(budget.elapsed - budget.compile_seconds, 1e-9)
+            in_time = self.listed * (_SECONDS / seconds - 1) if t else 1
             room, time = max(int(min(_NEAR - len(known), affordable, in_time)), 0), _timed(model, t)
             keys = dict.fromkeys((time, *state) for state in layer.tolist())
             if not (fresh := [key for key in keys if key not in known][:room]):
@@ -84,7 +85,7 @@ class _Explorer:
                 records, last_record = np.maximum(records, reached), t
             is_stuck = t > last_record + _PATIENCE and not model.varies_with_time
             is_lost = np.abs(walkers - model.start).max() > _FARTHEST
-            if is_stuck or is_lost or self.outcomes > self.limit or budget.spent:
+            if is_stuck or is_lost or self.outcomes > self.limit or budget.has_used(1):
                 return
 
 

@@ -119,7 +119,7 @@ def _signed(
     """In batches, until time is up. A model may break where no good policy goes."""
     sign = functools.partial(_signatures_at, model, t=t, typical=typical)
     pace, done = Pace(_STATES_AT_ONCE, 8), 0
-    while done < len(states) and not (done and budget.spent):
+    while done < len(states) and not (done and budget.has_used(1)):
         with pace as size:
             found = where_defined(sign, states[done : (done := done + size)])
         if len(found[0]):

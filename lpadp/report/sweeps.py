@@ -60,11 +60,11 @@ def _cells(sweep: Sweep) -> dict[str, list[str]]:
     """The table's columns by heading, without the empty ones."""
     # The space keeps a key named "bound" apart from the bound.
     columns = {f"{key} ": [f"{p.values[key]:.12g}" for p in sweep] for key in sweep.keys}
-    columns[sweep.measure.split()[0]] = [str(p.policy_value or p.status) for p in sweep]
+    columns[sweep.measure.split()[0]] = [p.figure for p in sweep]
     columns["bound"] = ["" if p.bound is None else f"{p.bound:.7g}" for p in sweep]
     columns["method"] = [(p.method or "") + p.shortfall for p in sweep]
     for name in sweep.heuristic_names:
-        columns[name] = [str(point.heuristics.get(name, "")) for point in sweep]
+        columns[name] = [p.heuristics[name].brief if name in p.heuristics else "" for p in sweep]
     return {heading: cells for heading, cells in columns.items() if any(cells)}
 
 

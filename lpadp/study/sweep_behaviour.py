@@ -40,6 +40,6 @@ def behaviour_digest(model: Model, count: int | None = None) -> tuple[int, str]:
         found, is_all = digest(count or 1)
         if count is None:
             count, budget = 1, Budget(_TRIAL_SECONDS)
-            while not (is_all or budget.spent or count >= _MOST_TRIED):
+            while not (is_all or budget.has_used(1) or count >= _MOST_TRIED):
                 found, is_all = digest(count := 4 * count)
     return count, found

@@ -53,6 +53,10 @@ class Point:
     message: str = ""
 
     @property
+    def figure(self) -> str:
+        return self.status if self.policy_value is None else self.policy_value.brief
+
+    @property
     def shortfall(self) -> str:
         """Such as " (time limit)", where the solve gave a policy without proving its figure."""
         is_short = self.status in ("truncated", "time_limit", "iteration_limit")
@@ -116,7 +120,11 @@ def _point(
         return None
     checked = checked_against(solution, [found[name] for name in policies])
     is_unstable = found["the policy"].stable is False
-    remarks = [*["the policy that was found is unstable"] * is_unstable, *checked.notes]
+    remarks = [
+        "the policy that was found is unstable" * is_unstable,
+        found["the policy"].reason,
+        *checked.notes,
+    ]
     return Point(
         values,
         "unstable" if is_unstable else solution.status,
@@ -126,5 +134,5 @@ def _point(
         _plain(solution.objective),
         solution.seconds,
         {name: found[name] for name in rivals},
-        "; ".join(remarks),
+        "; ".join(filter(None, remarks)),
     )

@@ -84,9 +84,8 @@ class Sweep(Sequence[Point]):
     def __repr__(self) -> str:
         lines = [f"{self.name}: {self.measure}" + " (interrupted)" * (self.status != "finished")]
         for point in self:
-            figure = f"{point.policy_value or point.status}{point.shortfall}"
             remark = f": {point.message}" * bool(point.message)
-            lines.append(f"  {values_text(point.values)}: {figure}{remark}")
+            lines.append(f"  {values_text(point.values)}: {point.figure}{point.shortfall}{remark}")
         return "\n".join([*lines, *self.notes])
 
 
