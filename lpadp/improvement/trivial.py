@@ -10,7 +10,7 @@ from lpadp.improvement.bases import zero_value
 from lpadp.improvement.race import Entrant
 from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.compiled import Record, record
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledPolicy
@@ -97,11 +97,16 @@ def _usual_actions(model: Model) -> IntArray:
 def trivial_rules(model: Model, route: str) -> list[Entrant]:
     """Fixed actions, and the random and the myopic policy, with the quickest to simulate first."""
     rules = []
-    if model.lists_actions or hasattr(model, "menu"):
-        for action in _usual_actions(model):
-            call = f"lpadp.FixedPolicy(model, {action.tolist()})"
-            name = f"always {model.action_name(action)}"
-            rules.append(Entrant(name, route, FixedPolicy(model, action), None, call))
+    try:
+        actions = _usual_actions(model) if model.lists_actions or hasattr(model, "menu") else ()
+    except ModelError:
+        raise
+    except InputError:  # The menu is too long, and every one of these rules needs it.
+        return []
+    for action in actions:
+        call = f"lpadp.FixedPolicy(model, {action.tolist()})"
+        name = f"always {model.action_name(action)}"
+        rules.append(Entrant(name, route, FixedPolicy(model, action), None, call))
     return rules + plain_rules(model, route)
 
 

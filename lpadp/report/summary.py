@@ -41,6 +41,7 @@ def estimate_data(estimate: Estimate) -> dict[str, Any]:
         "half_width": number(estimate.half_width),
         "stable": estimate.stable,
         "converged": estimate.converged,
+        "reason": estimate.reason or None,
     }
 
 
@@ -105,7 +106,7 @@ def share_text(share: float, estimate: Estimate) -> str:
 def gap_text(solution: Solution, estimate: Estimate) -> list[Text]:
     if (share := gap(solution, estimate)) is None:
         return []
-    figures = f"{solution.model.payoff} {estimate}, bound {solution.bound:z.7g}"
+    figures = f"{solution.model.payoff} {estimate.brief}, bound {solution.bound:z.7g}"
     return [Text(f"{figures}, gap at most {share_text(share, estimate)}")]
 
 
@@ -116,9 +117,9 @@ def comparison_table(model: Model, comparison: Comparison) -> Group:
     if comparison.gaps:
         table.add_column("worse than the best by", justify="right")
     for name, estimate in comparison.items():
-        cells = [name, estimate, *[comparison.gaps.get(name, "")] * bool(comparison.gaps)]
-        table.add_row(
-            *(Text(str(cell)) for cell in cells), style="bold" * (name == comparison.best)
-        )
+        gap = comparison.gaps.get(name)
+        cells = [name, estimate.brief, *[gap.brief if gap else ""] * bool(comparison.gaps)]
+        table.add_row(*map(Text, cells), style="bold" * (name == comparison.best))
+    reasons = [Text(f"{name}: {each.reason}") for name, each in comparison.items() if each.reason]
     simulated = any(estimate.steps for estimate in comparison.values())
-    return Group(table, *[Text(INTERVAL_NOTE, "dim")] * simulated)
+    return Group(table, *reasons, *[Text(INTERVAL_NOTE, "dim")] * simulated)

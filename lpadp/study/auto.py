@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import deadline, stoppable
+from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.enumeration import Search
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model
+from lpadp.mdp.phases import share_of, within
 from lpadp.mdp.sampled import HasPostDecision, SampledModel
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
@@ -163,15 +164,17 @@ def _state_count(model: Model, most: float, budget: Budget) -> float:
         return model.limits.size
     if model.horizon is not None:  # States beyond the horizon may break the model.
         return math.inf
-    search, own = Search(model), Budget(budget.remaining / 5 + 1e-9)
-    with contextlib.suppress(SolveError), deadline(own, grace=0):
-        if search.run(int(most) + 1, own):
+    search, own = Search(model), share_of(budget, 1 / 5)
+    with contextlib.suppress(OutOfTime), within(own):
+        # Where the exact solve is tried either way, it can finish the count.
+        outcomes = 10 * int(most) if _may_settle(model) and not model.is_finite else UNBOUNDED
+        if search.run(int(most) + 1, own, outcomes):
             return len(search.states)
     return math.inf
 
 
 def _seconds_per_state(model: Model, budget: Budget) -> float:
-    with contextlib.suppress(SolveError), deadline(Budget(budget.remaining / 5 + 1e-9)):
+    with contextlib.suppress(OutOfTime), within(share_of(budget, 1 / 5)):
         return model.seconds_per_state()
     return math.inf
 

@@ -1,6 +1,5 @@
 """Race the rules, the approximate LP, aggregation and the search for improvements."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,13 +12,13 @@ from lpadp.improvement.solve import heuristic_entrants, short_of_time, solution_
 from lpadp.improvement.trivial import myopic, trivial_rules
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import deadline
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, ModelError, SolveError
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
+from lpadp.mdp.phases import within
 from lpadp.mdp.sampled import HasPostDecision
 from lpadp.mdp.solution import Attempt, Solution, Status
 from lpadp.mdp.workers import workers_for
@@ -69,7 +68,7 @@ class Racing:
         contest = Knockout(model, self.seed, own, _CHALLENGE_STEPS)
 
         def work() -> None:
-            with contextlib.suppress(SolveError), deadline(own, grace=0):
+            with within(own):
                 contest.enter([incumbent, *self._rules()])
                 contest.run(incumbent)
 
@@ -177,11 +176,12 @@ class Racing:
         def work() -> None:
             rules = self._rules()
             # On a model that can only be simulated, the last rule takes the longest by far.
-            contest.enter([*self._unproved(), *rules[:-1]])
+            quick, slow = rules[: max(len(rules) - 1, 1)], rules[1:][-1:]
+            contest.enter([*self._unproved(), *quick])
             contest.enter(self._rivals(_EPISODIC_SHARE))
             if "improvement" in self.routes and self._can_improve:
                 contest.enter(self._improved_stand_in())
-            contest.enter(rules[-1:])
+            contest.enter(slow)
             contest.run()
 
         status = until_stopped(work)
@@ -241,6 +241,8 @@ class Racing:
             except (InputError, SolveError) as error:
                 self.failures.append(f"{method}: {error}")
                 continue
+            if not solution.iterations and solution.status == "time_limit":
+                continue  # It has only the myopic policy.
             given = "".join(f", {key}={option!r}" for key, option in options.items())
             given += f", time_limit={seconds:.3g}" * (solution.status == "time_limit")
             repeat = f"lpadp.solve(model, {method!r}, seed={self.seed}{given})"
@@ -263,7 +265,7 @@ class Racing:
         )
 
         def work() -> None:
-            with contextlib.suppress(SolveError), deadline(budget):
+            with within(budget):
                 search.begin()
                 for _ in search.candidates():
                     if search.has_done_enough:
