@@ -34,8 +34,7 @@ _DIGITS = 0, 40, 120, 360, 1080, 3240
 _CORRECTION = 1e-5
 """An error that is worth proving is below this share of a value, and so is its rounding."""
 _TIED_ROUNDS = 60
-_WORK, _SPARE_WORK = 8 * MOST_WORK, MOST_WORK // 2
-"""For a whole solve, and for one that lacks only the proof of its lower bound."""
+_WORK = 8 * MOST_WORK
 
 Solver = Callable[[Numbers], Numbers]
 
@@ -66,6 +65,8 @@ class Effort:
     """A typical step's cost."""
     rounds: int
     work: float = _WORK
+    spare_work: float = _WORK
+    """What is worth spending once only the lower bound is missing."""
 
     def check(self) -> None:
         markov.check_time(self.limits.budget)
@@ -116,7 +117,7 @@ class Equations:
         self._moves = discount * matrix.data[moving]
 
     def use(self, digits: int) -> None:
-        self._digits, self._last = digits, None
+        self.digits, self._last = digits, None
         self.rounding = self.numbers(10.0) ** (3 - digits) if digits else ROUNDING
         self.effort.work -= 4 * len(self._moves) * bool(digits)
         self._chances, self._stopping = self.numbers(self._moves), self.numbers(1 - self._discount)
@@ -124,7 +125,7 @@ class Equations:
         self.costs = self.numbers(np.where(self.available, self.table.costs, 0.0))
 
     def numbers(self, figures: Any) -> Any:
-        return decimals(figures) if self._digits else figures
+        return decimals(figures) if self.digits else figures
 
     def _sums(self, terms: Numbers) -> Numbers:
         sums: Numbers = np.zeros(len(self.available), terms.dtype)
@@ -147,7 +148,7 @@ class Equations:
 
     @property
     def _pace(self) -> float:
-        return self._digits and 1 + (self._digits / 150) ** 2
+        return self.digits and 1 + (self.digits / 150) ** 2
 
     def _solver(self, options: IntArray, inside: BoolArray) -> Solver:
         """For the policy's total until it leaves these states. Elsewhere that is 0."""
@@ -155,7 +156,7 @@ class Equations:
         rows = self._discount * self.table.matrix[options[inside]]
         leaving = 1 - self._discount + rows @ (~inside).astype(float)
         system = markov.System(rows[:, inside], leaving, effort.limits.budget)
-        if self._digits:
+        if self.digits:
             most = min(MOST_WORK, effort.work / self._pace)
             if (order := cheap_order(system.moves, most, effort.check)) is None:
                 raise _Exhausted
@@ -166,10 +167,10 @@ class Equations:
 
         def solve(given: Numbers) -> Numbers:
             x = self.numbers(np.zeros(len(given)))
-            if self._digits:
+            if self.digits:
                 x[inside] = factors.solve(given[inside])
             else:
-                floor = min(_CORRECTION * effort.unit, np.abs(given).max())
+                floor = min(_CORRECTION * effort.unit / 1000, np.abs(given).max())
                 x[inside] = system.refined(given[inside], floor=floor)
             return np.asarray(x)
 
@@ -249,12 +250,21 @@ def _improved(equations: Equations, options: IntArray, excess: Numbers, tie: Num
     return np.where((excess + tie)[best] < (excess - tie)[options], best, options)
 
 
+def _evaluated(equations: Equations, options: IntArray) -> _Evaluated:
+    """To the last digit, since errors of the solve would pass for improvements."""
+    first = equations.evaluate(equations.costs, options)
+    if equations.digits:
+        return first
+    error = equations.evaluate(equations.excess(equations.costs, first)[0], first.options)
+    return _Evaluated(first.options, first.values + error.values, first.gains + error.gains)
+
+
 def _settle(equations: Equations, options: IntArray) -> _Evaluated:
-    """Policy iteration. It keeps its latest policy in `options`."""
-    seen = set()
+    """Policy iteration. It keeps in `options` the last policy that it could evaluate."""
+    seen, better = set(), options.copy()
     while True:
         equations.effort.start_round()
-        now = equations.evaluate(equations.costs, options.copy())
+        now = _evaluated(equations, better)
         options[:] = now.options
         if (key := hash(options.tobytes())) in seen:
             raise _Unproved
@@ -263,7 +273,6 @@ def _settle(equations: Equations, options: IntArray) -> _Evaluated:
         better = _improved(equations, options, excess, noise + 4 * equations.blur(now))
         if np.array_equal(better, options):
             return now
-        options[:] = better
 
 
 def _above(equations: Equations, options: IntArray, excess: Numbers, noise: Numbers) -> Numbers:
@@ -345,7 +354,7 @@ def enclose(
                 for found in _enclosures(equations, options, floor, doubts):
                     if found.errors is not None:
                         return found
-                    effort.work = min(effort.work, _SPARE_WORK)
+                    effort.work = min(effort.work, effort.spare_work)
         except _Exhausted:
             break
         except (_Unproved, markov.TooSlow):
@@ -358,6 +367,8 @@ def polish(
 ) -> Answer:
     """Finish a solve of discounted or total cost that has stalled."""
     effort = Effort(limits, typical_cost(table.costs), answer.rounds)
+    if discount == 1:
+        effort.spare_work = MOST_WORK / 2
     with effort.on(answer):
         floor = 0.0 if table.costs.min() >= 0 else -np.inf
         if (found := enclose(Equations(table, discount, effort), options, floor)) is not None:

@@ -38,6 +38,49 @@ def typical_step(problem: Problem, table: Lister) -> float:
     return typical_cost(costs)
 
 
+def _keep_sign(figures: FloatArray, error: float, problem: Problem) -> None:
+    """A figure of 0 comes out a little off, but never on a side where no cost lies."""
+    if isinstance(problem, Table) and -error <= figures.min() < 0 <= problem.costs.min():
+        np.maximum(figures, 0, out=figures)
+
+
+class _Proportional:
+    """A proof for costs that are not negative, in which dear states may keep large residuals.
+
+    If each residual is within ε × the state's least cost + a, then the optimal values and the
+    greedy policy's lie within ε v + a / (1 − discount) of v, as a backup of (1 ± ε) v shows.
+    """
+
+    def __init__(self, table: Table, tol: float) -> None:
+        self._table, self._share = table, tol / 10
+        self.found: tuple[float, float] | None = None
+        """What to take from every residual, and then a."""
+
+    @functools.cached_property
+    def _margins(self) -> tuple[FloatArray, int]:
+        costs = np.minimum.reduceat(self._table.costs, self._table.starts[:-1])
+        return self._share / (1 + self._share) * costs, int(costs.argmin())
+
+    def __call__(self, now: Iterate) -> bool:
+        largest = now.sweep.most + now.sweep.high / (1 - now.goal.discount)
+        if now.spread > self._share * largest or now.noise > now.allowed / 3:
+            return False
+        margins, cheapest = self._margins
+        if margins[cheapest] < 0 or now.spread > 2 * margins.max():
+            return False
+        centre = float(now.residual[cheapest])
+        beyond = np.abs(now.residual - centre)
+        beyond -= margins
+        left = (1 + self._share) * (max(beyond.max(), 0) + now.noise)
+        if left <= now.allowed / 3:
+            self.found = centre, left
+        return self.found is not None
+
+    def errors(self, values: FloatArray, horizon: float) -> FloatArray:
+        assert self.found is not None
+        return self._share * np.abs(values) + horizon * self.found[1]
+
+
 def solve_discounted(
     problem: Problem, discount: float, values: FloatArray, step: Step, limits: Limits, table: Lister
 ) -> Answer:
@@ -56,15 +99,21 @@ def solve_discounted(
             size = max(size, unit())
         return limits.tol / (1 + limits.tol) * size / horizon
 
-    now = Iterate(problem, Goal(discount, allowed), values, limits.budget)
+    goal, proof = Goal(discount, allowed), None
+    if isinstance(problem, Table):
+        goal.is_met = proof = _Proportional(problem, limits.tol)
+    now = Iterate(problem, goal, values, limits.budget)
     ending = converge(now, step, limits, _DISCOUNTED_PATIENCE)
     del step  # Its memory goes before the answer's comes.
-    now.residual += (horizon - 1) * now.centre
-    values += now.residual
-    error = horizon * (discount * now.spread + now.noise) / 2
-    if -error <= values.min() < 0 and isinstance(problem, Table) and problem.costs.min() >= 0:
-        np.maximum(values, 0, out=values)
-    answer = Answer(values, now.actions(), status_of(ending), now.rounds, error)
+    answer = Answer(values, now.actions(), status_of(ending), now.rounds, None)
+    if proof and proof.found:
+        values += horizon * proof.found[0]
+        answer.prove(proof.errors(values, horizon))
+    else:
+        now.residual += (horizon - 1) * now.centre
+        values += now.residual
+        answer.error = horizon * (discount * now.spread + now.noise) / 2
+    _keep_sign(values, answer.error or 0.0, problem)
     if ending != "stalled" or (listed := _listed(table)) is None:
         return answer
     from lpadp.exact.enclosure import polish
@@ -98,6 +147,7 @@ def solve_average(
     del step
     error = (now.spread + now.noise) / 2
     gains = np.array([now.centre])
+    _keep_sign(gains, error, problem)
     answer = Answer(values, now.actions(), status_of(ending), now.rounds, error, gains)
     if ending != "stalled" or (listed := _listed(table)) is None:
         return answer

@@ -17,6 +17,7 @@ ROUNDING = 8 * float(np.finfo(np.float64).eps)
 """The relative error that is allowed for in one backup."""
 _REPORT_SECONDS = 0.25
 _DOUBTFUL = 20, 60, 180
+_LOST = 12
 _CRAWL = 3000
 """Rounds in which a spread should halve, and one more for every ten states."""
 
@@ -48,6 +49,8 @@ class Goal:
     allowed: Callable[[Sweep], float]
     relative: bool = True
     """Whether a constant added to the values makes no difference."""
+    is_met: Callable[["Iterate"], bool] = lambda _: False
+    """Another proof, for a spread that is still too wide."""
 
     def centre(self, low: float, high: float) -> float:
         return (low + high) / 2 if self.relative else 0.0
@@ -68,6 +71,12 @@ class Iterate:
 
     def actions(self) -> IntArray:
         return self.problem.actions(self.choices)
+
+    def is_blurred(self) -> bool:
+        """Whether rounding hides all progress, or will keep the goal out of reach."""
+        if self.noise > self.allowed and (self.spread <= 100 * self.noise or self.idle >= _LOST):
+            return True
+        return self.spread <= self.noise * min(self.idle, 1000) / 4
 
     def back_up(self) -> None:
         values, goal = self.values, self.goal
@@ -141,7 +150,7 @@ def converge(
         while True:
             now.back_up()
             budget.note("Bellman residual", now.spread)
-            if now.spread + now.noise <= now.allowed:
+            if now.spread + now.noise <= now.allowed or now.goal.is_met(now):
                 return "solved"
             if now.spread < lowest * (1 - 1e-9):
                 lowest, waited, now.idle = now.spread, 0.0, 0
@@ -149,15 +158,8 @@ def converge(
                 waited, now.idle = waited + (0.05 if now.sweep.changed else 1), now.idle + 1
             if now.spread < to_halve / 2:
                 to_halve, halve_by = now.spread, now.rounds + _CRAWL + now.problem.count // 10
-            blurred = now.spread <= now.noise * max(
-                min(now.idle, 1000) / 4, now.noise > now.allowed
-            )
-            if (
-                blurred
-                or now.rounds > halve_by
-                or waited > patience
-                or (now.idle in _DOUBTFUL and is_hopeless())
-            ):
+            is_stuck = waited > patience or now.rounds > halve_by
+            if is_stuck or now.is_blurred() or (now.idle in _DOUBTFUL and is_hopeless()):
                 return "stalled"
             if now.rounds >= limits.rounds:
                 return "iteration_limit"

@@ -26,11 +26,12 @@ _FACTORED_STATES = 600
 _EXACT, _ACCEPTED = 2e-15, 1e-11
 """Residuals, relative to the terms of their own equations."""
 _ACCEPTED_IF_SINGULAR = 1e-9
+_LEFT = 1e-5
 _RANGE = 1e4
 """Up to this many typical costs, a solution is as accurate as its largest figure."""
 _SLOW, _HOPELESS = 1e7, 1e12
 """Moves until a chain leaves. Rounding grows by this much, unless nothing is subtracted."""
-_DIGITS = 38
+_DIGITS, _CORRECTIONS = 38, 3
 _RARE_ANCHOR = 100
 
 Inverse = Callable[[FloatArray], FloatArray | None]
@@ -98,7 +99,8 @@ class System:
     def _by_krylov(self, transposed: bool) -> Inverse:
         rounded = self.moves.astype(np.float32)
         count = len(self._diagonal)
-        diagonal = self._leaving + rounded @ np.ones(count) + self._padding(1e-9)
+        padding = self._padding(1e-14 if self._leaving.any() else 1e-9)
+        diagonal = self._leaving + rounded @ np.ones(count) + padding
         chain = _Explicit(sparse_rows(csr_array(rounded.T) if transposed else rounded), diagonal)
         solver = ChainSolver(count, relative=False)
         solver.load(lambda: chain, 1.0)
@@ -106,25 +108,32 @@ class System:
         return lambda residual: solver.solve(residual, 1e-5, 500, budget)
 
     @cached_property
-    def _elimination(self) -> Elimination | None:
-        """For a chain so slow that a small residual proves little."""
+    def _slowness(self) -> float:
+        """About the most moves that the chain makes before it leaves. Few count as none."""
         if (self._diagonal <= _SLOW * self._leaving).all():
-            return None
+            return 0.0
         try:
             moves = np.abs(self.refined(self._diagonal, accuracy=0.01 / _SLOW)).max()
-            if moves > _SLOW:
-                moves = np.abs(self.refined(self._diagonal)).max()
+            return float(moves if moves <= _SLOW else np.abs(self.refined(self._diagonal)).max())
         except TooSlow:
-            moves = np.inf
-        if moves <= _SLOW:
-            return None
+            return np.inf
+
+    @cached_property
+    def _elimination(self) -> Elimination | None:
         check = partial(check_time, self._budget)
-        if (order := cheap_order(self.moves, MOST_WORK, check)) is not None:
-            with with_digits(_DIGITS):
-                return Elimination(self.moves, decimals(self._leaving), order, check)
-        if moves > _HOPELESS:
-            raise TooSlow
-        return None
+        if (order := cheap_order(self.moves, MOST_WORK, check)) is None:
+            return None
+        with with_digits(_DIGITS):
+            return Elimination(self.moves, decimals(self._leaving), order, check)
+
+    @quiet_overflow
+    def _corrected(self, given: FloatArray, x: FloatArray, floor: float) -> FloatArray:
+        """Residuals summed over differences keep the digits that a slow chain magnifies."""
+        rows, columns = (moves := self.moves.tocoo()).coords
+        for _ in range(_CORRECTIONS):
+            rises = np.bincount(rows, moves.data * (x[columns] - x[rows]), len(x))
+            x = x + self.refined(given + rises - self._leaving * x, floor=_EXACT * floor)
+        return x
 
     def solve(
         self,
@@ -151,10 +160,16 @@ class System:
         """A solution that may have overflowed."""
         if not require_finite(given).any():
             return np.zeros(len(given))
-        if accuracy > _EXACT or self._elimination is None:
+        if accuracy > _EXACT or self._slowness <= _SLOW:
             return self.refined(given, transposed, guess, accuracy, floor)
-        with with_digits(_DIGITS):
-            return self._elimination.solve(decimals(given), transposed).astype(np.float64)
+        if self._slowness <= _HOPELESS and not transposed:
+            return self._corrected(given, self.refined(given, False, guess, floor=floor), floor)
+        if self._elimination is not None:
+            with with_digits(_DIGITS):
+                return self._elimination.solve(decimals(given), transposed).astype(np.float64)
+        if self._slowness > _HOPELESS:
+            raise TooSlow
+        return self.refined(given, transposed, guess, accuracy, floor)
 
     @quiet_overflow
     def refined(
@@ -212,9 +227,13 @@ class System:
                     break
                 x, before = x + correction, size
                 residual, errors = misfit(x)
-            if errors.max(initial=0) <= accepted:
+            # On a slow chain, a residual that is small beside the solution may still be most of b.
+            left = np.abs(residual[errors > accuracy]).max(initial=0)
+            if errors.max(initial=0) <= accepted and (is_singular or left <= _LEFT):
                 return x
-        raise TooSlow
+        if errors.max(initial=0) > accepted:
+            raise TooSlow
+        return x
 
 
 def reaching(moves: csr_array, targets: BoolArray) -> BoolArray:

@@ -51,8 +51,11 @@ def component_gains(
     inside = components >= 0
     places = np.maximum(np.cumsum(inside) - 1, 0)
     loops, origins = merged(table, np.flatnonzero(staying), places, np.zeros(0, np.int64))
-    equations = GainEquations(loops, np.unique(components[inside], return_inverse=True)[1], effort)
-    if (found := enclose(equations, loops.least(scores[origins]))) is None:
+    labels = np.unique(components[inside], return_inverse=True)[1]
+    cheapest = np.full(labels.max() + 1, np.inf)
+    np.minimum.at(cheapest, labels[loops.owners], loops.costs)
+    equations = GainEquations(loops, labels, effort)
+    if (found := enclose(equations, loops.least(scores[origins]), cheapest[labels])) is None:
         return None
     errors = None if found.errors is None else found.errors[places] * inside
     return Enclosure(origins[found.options][places], found.figures[places] * inside, errors)
