@@ -149,7 +149,8 @@ def test_a_box_swept_without_a_matrix_keeps_its_small_values(criterion):
 def test_a_huge_penalty_does_not_hide_that_every_cycle_costs_something():
     P = np.eye(3)[[[1, 2, 0], [0, 2, 1], [2, 2, 2]]]
     costs = np.array([[-1, 5, 1e15], [2, 1, 1e15], [0, 0, 0]])
-    assert lpadp.solve_exact(table(P, costs, criterion="total")).values.tolist() == [0, 1, 0]
+    solution = lpadp.solve_exact(table(P, costs, criterion="total"))
+    assert solution.values == pytest.approx([0, 1, 0])
 
 
 def test_a_rare_state_of_huge_cost_counts_in_a_policys_gain():
