@@ -1,5 +1,6 @@
 """Models, policies and arrays as bytes, for another process of the same user's to open."""
 
+import functools
 import io
 import pickle
 import uuid
@@ -7,10 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lpadp.mdp.blame import is_users_module
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.forking import lock_for_this_process
 
 _opening = lock_for_this_process()
+_CACHED: Any = type(functools.cache(len))
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
 
 def packed(value: object, what: str, shared: Sequence[object] = ()) -> bytes:
@@ -22,6 +29,12 @@ def packed(value: object, what: str, shared: Sequence[object] = ()) -> bytes:
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, each: object) -> int | None:
             return places.get(id(each))
+
+        def reducer_override(self, each: Any) -> Any:
+            """A model file's function under `functools.cache` has no name to be found by."""
+            if isinstance(each, _CACHED) and is_users_module(each.__module__):
+                return _cached, (each.__wrapped__, each.cache_parameters())
+            return super().reducer_override(each)
 
     file = io.BytesIO()
     try:
