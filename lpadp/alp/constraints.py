@@ -3,14 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
-from lpadp.alp.generation import TOLERANCE, Finding, RowFinder
 from lpadp.alp.rows import BellmanRows, Rows, runs_of
 from lpadp.alp.sample import Sample
 from lpadp.lp.description import Key
@@ -181,23 +180,3 @@ def side_rows(
         matrix = csr_array((own.data, own.indices, own.indptr), (len(limits), problem.count))
         groups.setdefault(name, []).append(problem.side_rows(matrix, limits))
     return {name: Rows.joined(blocks) for name, blocks in groups.items()}
-
-
-class Constrained:
-    """Adds the most violated side rows to what another search finds."""
-
-    def __init__(self, finder: RowFinder, side: Rows) -> None:
-        self._finder, self._side, self.smoothing = finder, side, finder.smoothing
-
-    def search(
-        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
-    ) -> Finding:
-        finding = self._finder.search(variables, typical_cost, most, complete)
-        broken = self._side[self._side.matrix @ variables > self._side.costs]
-        shares = broken.violations(variables, typical_cost)[1]
-        worst = np.argsort(-shares)[: min(most, np.count_nonzero(shares > TOLERANCE))]
-        if not len(worst):
-            return finding
-        rows = broken[worst] if finding.rows is None else Rows.joined([finding.rows, broken[worst]])
-        relative = max(finding.relative_violation, float(shares.max()))
-        return replace(finding, rows=rows, relative_violation=relative)

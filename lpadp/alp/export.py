@@ -20,6 +20,7 @@ from lpadp.mdp.budget import Budget
 from lpadp.mdp.solution import Solution
 
 _TRIAL_ROWS = 200
+_UNMEASURED = "the policy may not keep the budget: what it spends was not measured"
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,5 +127,8 @@ class AlpExport(Export):
             bound=None,
             occupancy=None,
             violation=None,
+            spending=None,
+            spending_half_width=None,
+            notes=(_UNMEASURED,) * isinstance(self.problem, PricedRows),
             seconds=budget.elapsed,
         )

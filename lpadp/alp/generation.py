@@ -3,8 +3,10 @@
 In the dual this is column generation, where a violated row is a column with a good price.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
+
+import numpy as np
 
 from lpadp.alp.master import Master
 from lpadp.alp.rows import Rows
@@ -46,6 +48,26 @@ class RowFinder(Protocol):
         """Up to `most` violated rows. Unless `complete` is set, it may skip some of the rows."""
 
 
+class Constrained:
+    """Adds the most violated side rows to what another search finds."""
+
+    def __init__(self, finder: RowFinder, side: Rows) -> None:
+        self._finder, self._side, self.smoothing = finder, side, finder.smoothing
+
+    def search(
+        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
+    ) -> Finding:
+        finding = self._finder.search(variables, typical_cost, most, complete)
+        broken = self._side[self._side.matrix @ variables > self._side.costs]
+        shares = broken.violations(variables, typical_cost)[1]
+        worst = np.argsort(-shares)[: min(most, np.count_nonzero(shares > TOLERANCE))]
+        if not len(worst):
+            return finding
+        rows = broken[worst] if finding.rows is None else Rows.joined([finding.rows, broken[worst]])
+        relative = max(finding.relative_violation, float(shares.max()))
+        return replace(finding, rows=rows, relative_violation=relative)
+
+
 class Generation:
     """The loop, and the best that it has found. `bound` is as a cost."""
 
@@ -80,6 +102,12 @@ class Generation:
             reason = self.status.replace("_", " ")
             raise SolveError(f"the solve stopped ({reason}) before it had any weights")
         return self.variables
+
+    def with_rows(self, rows: Rows, budget: Budget) -> "Generation":
+        """Another loop, which begins with this one's rows and is held to these too."""
+        own = self.master
+        master = Master(own.problem, own.objective, own.pilot, Rows.joined([own.rows, rows]))
+        return Generation(master, Constrained(self._finder, rows), budget)
 
     def _iterate(self) -> Status:
         master, budget = self.master, self._budget

@@ -51,11 +51,11 @@ class Master:
         self.problem, self.objective, self.rows_per_round = problem, objective, problem.count + 5
         # The objective sums over all states, so it has columns that the pilot may have missed.
         like_a_row = objective[None] * ((1 - problem.discount) or 1.0)
-        self._pilot = Rows.joined([pilot, problem.side_rows(like_a_row, np.zeros(1))])
+        self.pilot = Rows.joined([pilot, problem.side_rows(like_a_row, np.zeros(1))])
         self._box, self._refits = _FIRST_BOX, 0
         self._variables = np.zeros(problem.count)
         self.typical_cost = typical_size(pilot.costs)
-        self._build(first_rows or pilot, self._pilot)
+        self._build(first_rows or pilot, self.pilot)
 
     def _sizes(self, rows: Rows) -> FloatArray:
         """How large a change in each row would matter here. A very slack row hardly matters."""
@@ -97,8 +97,8 @@ class Master:
         """Add the rows that cut deepest and are unlike each other, and return how many."""
         matrix, lengths = self.scaling.rows(rows.matrix)
         if len(strays := np.flatnonzero(lengths > self.scaling.longest * self._sizes(rows))):
-            self._pilot = Rows.joined([self._pilot, rows[strays]])
-            self._build(Rows.joined([self.rows, rows[strays]]), self._pilot)
+            self.pilot = Rows.joined([self.pilot, rows[strays]])
+            self._build(Rows.joined([self.rows, rows[strays]]), self.pilot)
             return len(strays)
         depths = matrix @ self._outcome.values - rows.costs / lengths
         # A row no deeper than what HiGHS left violated would be added again and again.
@@ -154,7 +154,7 @@ class Master:
         """
         duals, entries = np.maximum(self.duals(), 0.0), abs(self.rows.matrix)
         residuals = np.abs(duals @ self.rows.matrix - self.objective)
-        pilot = Rows.joined([self._pilot, self.rows])
+        pilot = Rows.joined([self.pilot, self.rows])
         reach = norms(divided(pilot.matrix, self._sizes(pilot)), axis=0)
         noise = SMALLEST_ENTRY * (duals @ self._sizes(self.rows)) * reach
         return bool((residuals <= _DUAL_TOLERANCE * (duals @ entries) + noise).all())
@@ -169,9 +169,9 @@ class Master:
         if not 0 < most < _FAR_CHEAPER * self.typical_cost:
             return False
         self.typical_cost, self._variables = typical_size(binding.costs), 0 * self._variables
-        eased = replace(self._pilot, costs=np.clip(self._pilot.costs, -most, most))
-        self._pilot = Rows.joined([eased, binding])
-        self._build(self.rows, self._pilot)
+        eased = replace(self.pilot, costs=np.clip(self.pilot.costs, -most, most))
+        self.pilot = Rows.joined([eased, binding])
+        self._build(self.rows, self.pilot)
         return True
 
     def refit(self, stuck: Rows | None) -> bool:
@@ -185,8 +185,8 @@ class Master:
             raise Unbounded("the LP is unbounded")
         self._refits += 1
         if stuck is not None:
-            self._pilot = Rows.joined([self._pilot, stuck])
-        self._build(self.rows, Rows.joined([self._pilot, self.rows]))
+            self.pilot = Rows.joined([self.pilot, stuck])
+        self._build(self.rows, Rows.joined([self.pilot, self.rows]))
         return self._refits <= _MOST_REFITS
 
     def _widen_box(self) -> bool:

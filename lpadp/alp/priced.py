@@ -79,6 +79,15 @@ class PricedRows(BellmanRows):
     def prices(self, variables: FloatArray) -> FloatArray:
         return np.asarray(np.maximum(variables[self.price_columns], 0) / self.units)
 
+    def policy(self, variables: FloatArray) -> "PricedPolicy":
+        value, prices = self.value(variables), self.prices(variables)
+        return PricedPolicy(self.model, value, prices, self.costs, self.discount)
+
+    def fixing(self, prices: FloatArray) -> Rows:
+        """Side rows that hold the prices at these."""
+        own, levels = np.eye(len(prices), self.count, self.price_columns[0]), prices * self.units
+        return self.side_rows(np.vstack([own, -own]), np.concatenate([levels, -levels]))
+
     def objective_from(self, means: FloatArray) -> FloatArray:
         objective = super().objective_from(means)
         objective[self.price_columns] = -self.limits / self.units

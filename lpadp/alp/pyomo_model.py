@@ -1,6 +1,5 @@
 """A model whose actions are the feasible points of a Pyomo block."""
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from lpadp.alp.mip_policy import MipPolicy, no_action
 from lpadp.alp.pyomo_oracle import PyomoOracle
-from lpadp.alp.sampling import Visits
+from lpadp.alp.sampling import Walks
 from lpadp.alp.solve import solve_alp
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Basis, PiecewiseLinear, Polynomial
@@ -28,15 +27,6 @@ if TYPE_CHECKING:
     from lpadp.lp.batch import BatchStep
 
 _PIECES = 3
-_WALKS = 16
-
-
-class _Walks(Visits):
-    """Every state of a few runs, since each step costs a MIP."""
-
-    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
-        times = range(math.ceil(count / _WALKS))
-        return np.concatenate(self._states_at(model, times, _WALKS, rng))[:count]
 
 
 class PyomoMDP(UnlistedModel):
@@ -166,7 +156,7 @@ class PyomoMDP(UnlistedModel):
         for coordinate, ends in enumerate(zip(self.box.lower, self.box.upper, strict=True)):
             knots = np.unique(np.rint(np.linspace(*ends, _PIECES + 1)))[1:-1]
             basis += PiecewiseLinear(knots, [coordinate])
-        return AlpSuggestion(basis, _Walks())
+        return AlpSuggestion(basis, Walks())
 
     def same_dynamics(self, other: Model) -> bool:
         return isinstance(other, PyomoMDP) and other._step is self._step

@@ -1,9 +1,10 @@
 """The states that an approximate LP has rows for, from the arguments of `solve_alp`."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,19 +15,25 @@ from lpadp.alp.sampling import (
     Geometric,
     Sampler,
     Uniform,
+    Visits,
+    Walks,
     as_shares,
     require_sample,
     sampled_periods,
 )
 from lpadp.mdp.actions import all_actions
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.budget import Budget, Pace
+from lpadp.mdp.calls import deadline
+from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.simulation.policies import random_actions
 
 DEFAULT_SAMPLES = 40_000
 _BATCH, _WEIGHED_AT_ONCE = 1 << 19, 1 << 16
+MOMENT = 0.2
+"""Work that takes no longer is never cut short."""
+_LONGEST_WALK, _WALKING_SHARE = 100, 0.4
 _DRAWING_SHARE, _WEIGHING_SHARE = 0.25, 0.5
 """How much of a time limit may have gone when each of these ends."""
 
@@ -70,6 +77,21 @@ class Sample:
         return Sample(self.times[rows], self.states[rows], np.concatenate(actions)), rows
 
 
+def _walks(
+    model: Model, policy: Any, count: int, rng: np.random.Generator, budget: Budget
+) -> list[IntArray]:
+    """Each period's states in as many runs as fit in a share of the time, up to about `count`."""
+    share = Budget(max(_WALKING_SHARE * budget.remaining, MOMENT))
+    length = model.horizon or int(np.clip(3 / (1 - model.discount + 1e-9), 2, _LONGEST_WALK))
+    batches, pace = list[list[IntArray]](), Pace(count // length + 1)
+    while count > 0 and not (batches and share.spent):
+        with pace as runs:
+            walks = Walks(policy, runs=runs, budget=share)
+            batches.append(walks.draw_periods(model, runs * length, rng))
+        count -= runs * length
+    return [np.concatenate(period) for period in zip(*batches, strict=True)]
+
+
 class Source:
     """Where the states come from, and how the objective weighs them."""
 
@@ -103,7 +125,7 @@ class Source:
             held = sum(map(len, self._periods))
             count = max(held, 100) if held else self._count
             require_sample(model, held + count)
-            fresh = self._drawn(self._states, count, rng, budget)
+            fresh = self._drawn_in_time(self._states, count, rng, budget)
         else:
             fresh = [model.as_states(self._states)] * periods
         if not all(map(len, fresh)):
@@ -114,6 +136,28 @@ class Source:
         self._periods = fresh
         times = np.repeat(np.arange(periods), list(map(len, fresh)))
         return Sample(times, fresh[0] if periods == 1 else np.concatenate(fresh))
+
+    def _drawn_in_time(
+        self, sampler: Sampler, count: int, rng: np.random.Generator, budget: Budget
+    ) -> list[IntArray]:
+        """Where a model is too slow for the sampler, every state of a few runs stands in."""
+        model, weighs_by_place = self._model, np.ndim(self._relevance) > 0  # type: ignore[arg-type]
+        if budget.is_unlimited or model.parallel or weighs_by_place:
+            return self._drawn(sampler, count, rng, budget)
+        policy, walked = getattr(sampler, "policy", None), None
+        # States that are visited again cost nothing, so only a trial can tell.
+        if isinstance(sampler, Visits) and count * model.seconds_per_state() > budget.remaining:
+            walked = _walks(model, policy, count, copy.deepcopy(rng), budget)
+        if walked is None or sum(map(len, walked)) >= count:
+            allowed = _DRAWING_SHARE * budget.remaining * (1 if self.is_drawn else 2)
+            try:
+                with deadline(Budget(max(allowed, MOMENT)), grace=0) as limit:
+                    return self._drawn(sampler, count, rng, budget)
+            except SolveError:
+                if not limit.has_struck:
+                    raise
+        self.is_cut_short, self.is_complete = True, False
+        return walked or _walks(model, policy, count, rng, budget)
 
     def _drawn(
         self, sampler: Sampler, count: int, rng: np.random.Generator, budget: Budget
@@ -143,6 +187,18 @@ class Source:
         if np.ndim(weights) == 1 and np.size(weights) * len(self._periods) == len(sample):
             weights = np.tile(np.asarray(weights), len(self._periods))
         return sample, as_shares(weights, len(sample), "relevance")
+
+    def cut(
+        self, sample: Sample, weighted: tuple[Sample, FloatArray], kept: IntArray | None
+    ) -> tuple[Sample, tuple[Sample, FloatArray]]:
+        """The sample and the objective's states, with only the `kept` positions if given."""
+        if kept is None:
+            return sample, weighted
+        self.is_cut_short, self.is_complete = True, False
+        (weighed, weights), few = weighted, sample[kept]
+        if weighed is sample and weights[kept].any():
+            weighted = few, weights[kept] / weights[kept].sum()
+        return few, weighted
 
     def objective(
         self, problem: BellmanRows, weighed: Sample, relevance: FloatArray, budget: Budget

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.budget import Budget
 from lpadp.mdp.enumeration import all_states
 from lpadp.mdp.errors import InputError, TooLargeError, whole_number
 from lpadp.mdp.memory import count_text, require_memory
@@ -67,7 +68,7 @@ def _per_coordinate(values: FloatArray | IntArray, model: Model, name: str) -> N
 def _box(model: Model) -> Box:
     """The model's box or, where it has none, the points with no negative coordinate."""
     lower = np.zeros(model.dimension, np.int64)
-    return model.box or Box(lower, lower + UNBOUNDED)
+    return model.box or model.limits or Box(lower, lower + UNBOUNDED)
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,9 @@ class Uniform(Sampler):
         ):
             end = default if given is None else as_integers(given, name)
             _per_coordinate(end, model, name)
-            ends.append(end if model.box is None else np.clip(end, box.lower, box.upper))
+            ends.append(
+                end if (model.box or model.limits) is None else np.clip(end, box.lower, box.upper)
+            )
         lower, upper = ends
         if (upper >= UNBOUNDED).any() or (lower > upper).any():
             raise InputError("Uniform needs a finite upper end, at least the lower one, everywhere")
@@ -171,6 +174,24 @@ class Visits(Sampler):
                 runs.advance(t)
             visited.append(runs.states.copy())
         return visited
+
+
+@dataclass(frozen=True)
+class Walks(Visits):
+    """Every state of a few runs, for a model whose steps are slow. They end with any `budget`."""
+
+    runs: int = 16
+    budget: Budget | None = None
+
+    def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
+        require_sample(model, count)
+        policy = RandomPolicy(model) if self.policy is None else self.policy
+        runs = Replications(model, policy, rng, self.runs)
+        visited = [runs.states.copy()]
+        while len(visited) * self.runs < count and not (self.budget and self.budget.spent):
+            runs.advance(runs.t + 1)
+            visited.append(runs.states.copy())
+        return np.concatenate(visited)[:count]
 
 
 @dataclass(frozen=True)

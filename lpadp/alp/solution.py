@@ -7,7 +7,7 @@ import numpy as np
 
 from lpadp.alp.generation import Generation
 from lpadp.alp.master import Master
-from lpadp.alp.priced import PricedPolicy, PricedRows
+from lpadp.alp.priced import PricedRows
 from lpadp.alp.rows import SIDE_ROW, BellmanRows
 from lpadp.alp.sample import Sample
 from lpadp.basis import Basis
@@ -15,6 +15,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.solution import Occupancy, Solution
+from lpadp.simulation.estimate import Estimate
 from lpadp.simulation.policies import greedy
 
 
@@ -29,13 +30,23 @@ class AlpSolution(Solution):
     """The LP's own, which may be a stand-in for the model's."""
     violation: float | None
     """The most by which a row is violated. None if the solve stopped before it checked them all."""
+    spending: FloatArray | None = None
+    """What the policy spends of each budget, where that was measured."""
+    spending_half_width: FloatArray | None = None
+    """Of each figure's 95% confidence interval, or 0 where it is exact."""
 
-    def describe(self) -> list[str]:
-        return [
+    def details(self) -> list[str]:
+        lines = [
             f"{self.basis}, {self.criterion}",
             f"LP objective {self.objective:.7g}, after {self.iterations} round"
             + "s" * (self.iterations != 1),
         ]
+        if self.spending is None or self.spending_half_width is None:
+            return lines
+        origin = "" if hasattr(self.policy, "prices") else "from an exact solve of the few states: "
+        spent = enumerate(map(Estimate, self.spending, self.spending_half_width), 1)
+        lines.append(origin + repr(self.policy).strip("<>"))
+        return lines + [f"spends {figure} of budget {n}" for n, figure in spent]
 
 
 def from_variables(problem: BellmanRows, variables: FloatArray) -> dict[str, Any]:
@@ -43,9 +54,8 @@ def from_variables(problem: BellmanRows, variables: FloatArray) -> dict[str, Any
     value = problem.value(variables)
     fields = {"value": value, "weights": value.weights}
     if isinstance(problem, PricedRows):
-        prices = problem.prices(variables)
-        policy = PricedPolicy(problem.model, value, prices, problem.costs, problem.discount)
-        return {**fields, "prices": prices, "policy": policy}
+        policy = problem.policy(variables)
+        return {**fields, "prices": policy.prices, "policy": policy}
     return {**fields, "policy": greedy(problem.model, value, problem.discount)}
 
 

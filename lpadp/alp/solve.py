@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lpadp.alp.columns import ColumnGeneration
-from lpadp.alp.constraints import Constrained, WeightConstraint, side_rows
+from lpadp.alp.constraints import WeightConstraint, side_rows
 from lpadp.alp.elimination import elimination_for
 from lpadp.alp.export import AlpExport
-from lpadp.alp.generation import Generation, RowFinder
+from lpadp.alp.generation import Constrained, Generation, RowFinder
 from lpadp.alp.master import Master, Unbounded
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
 from lpadp.alp.priced import PricedRows, PricedScan, PriceSign
@@ -23,13 +23,15 @@ from lpadp.alp.shards import shards_of
 from lpadp.alp.smoothed import GROUPS, Smoothed
 from lpadp.alp.solution import AlpSolution, solution_from
 from lpadp.alp.suggestion import suggestion_for
+from lpadp.alp.thinning import affordable
+from lpadp.basis import Polynomial
 from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, SolveError, whole_number
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
@@ -38,13 +40,16 @@ from lpadp.mdp.spending import CostBudget, as_list
 from lpadp.mdp.workers import Workers, workers_for
 
 _MOST_DOUBLINGS = 6
+_FITS_FOR_COLUMNS = 20
+_SHARE_WITH_BUDGETS = 0.4
+"""Of the time, for the LP. The rest goes on a policy that keeps the budgets."""
 _PILOT_SAMPLES = 2_000
 _SAMPLES_BY_MIP, _SAMPLES_BY_SIMULATOR = 300, 2_000
 
 Constraint = WeightConstraint | CostBudget
 
 
-@watching()
+@stoppable
 def solve_alp(
     model: Model,
     basis: BasisLike | None = None,
@@ -123,7 +128,7 @@ def solve_alp(
         workers_for(executor if oracle is None else None, model, budget),
     )
     with serial_blas():
-        return job.solve(source, generator(seed, "constraint sampling"), budget)
+        return job.solve(source, seed, budget)
 
 
 def _sorted(constraints: object) -> tuple[list[WeightConstraint], list[CostBudget]]:
@@ -188,23 +193,47 @@ class _Job:
         if self.oracle is not None and not isinstance(self.oracle, Oracle):
             raise InputError(f"oracle must be an lpadp.alp.Oracle, not {self.oracle!r}")
 
-    def solve(self, source: Source, rng: np.random.Generator, budget: Budget) -> AlpSolution:
+    def solve(self, source: Source, seed: int, budget: Budget) -> AlpSolution:
+        rng = generator(seed, "constraint sampling")
+        if not self.budgets:
+            return self._fit(source, rng, budget)[0]
+        from lpadp.alp.keeping import part_of, within_budgets
+
+        solution, generation = self._fit(source, rng, part_of(budget, _SHARE_WITH_BUDGETS))
+        solution = within_budgets(solution, generation, self.budgets, seed, budget)
+        return replace(solution, seconds=budget.elapsed)
+
+    def _fit(
+        self, source: Source, rng: np.random.Generator, budget: Budget
+    ) -> tuple[AlpSolution, Generation]:
         """Draw more states for as long as those so far leave the LP unbounded."""
         can_draw_more = source.is_drawn and self.oracle is None
         for _ in range(1 + (1 if self.budgets else _MOST_DOUBLINGS) * can_draw_more):
             sample = source.draw(rng, budget)
-            weighed, weights = weighted = source.weighted(sample)
+            weighted = source.weighted(sample)
+            if self.oracle is None and not isinstance(self.model, DecidesByMip):
+                plain = BellmanRows(self.model, self.basis or Polynomial(1), self.criterion)
+                kept = affordable(plain, sample, budget, _FITS_FOR_COLUMNS if self.columns else 1)
+                sample, weighted = source.cut(sample, weighted, kept)
+            weighed, weights = weighted
             try:
                 generation, listed, side = self._generate(source, sample, weighted, rng, budget)
             except Unbounded:
+                if budget.spent:
+                    break
                 continue
             if source.is_cut_short and generation.status == "solved":
                 generation.status = "time_limit"
             relevance = None if self.oracle_sets_relevance else (weighed.states, weights)
             solution = replace(solution_from(generation, sample, budget), relevance=relevance)
             export = AlpExport.of(solution, generation.master, listed, side, self.violation_budget)
-            return replace(solution, formulation=export)
+            return replace(solution, formulation=export), generation
         has_every_row = self.oracle is not None or (source.is_complete and self.decisions is None)
+        if source.is_cut_short:
+            raise SolveError(
+                f"the time sufficed for only {len(sample):,} states, which leave the LP unbounded; "
+                "give more time, or use a smaller basis"
+            )
         if self.budgets:
             doubt = "" if has_every_row else ", or else the states are too few to pin it down"
             raise SolveError(f"the LP is unbounded: no policy stays within the budget{doubt}")
@@ -250,9 +279,9 @@ class _Job:
 
         def scan() -> Scan:
             shards = shards_of(sample, model, self.workers)
-            return (PricedScan if self.budgets else Scan)(
-                problem, sample, rng, proves, shards, budget
-            )
+            if self.budgets:  # This scan outlasts the LP's share of the time.
+                return PricedScan(problem, sample, rng, proves, shards)
+            return Scan(problem, sample, rng, proves, shards, budget)
 
         finder: RowFinder
         if self.oracle is not None:

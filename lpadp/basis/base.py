@@ -13,6 +13,7 @@ from lpadp.basis.differences import Incidence
 from lpadp.basis.layout import Layout
 from lpadp.basis.terms import Products, Term, multiply, term_name, terms_data, terms_from
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_points
+from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.errors import InputError, TooLargeError
 from lpadp.mdp.memory import require_memory
 from lpadp.mdp.storing import Given, Stored
@@ -164,6 +165,7 @@ class Function(Basis):
         return None
 
     def evaluate(self, states: IntArray) -> FloatArray:
+        check_deadlines()
         values = as_floats(self.function(states.copy()), f"the values of {self}")
         if values.ndim not in (1, 2) or len(values) != len(states):
             raise InputError(f"{self} must return shape ({len(states)}, K), not {values.shape}")

@@ -22,8 +22,12 @@ from lpadp.mdp.solution import Status
 from lpadp.mdp.spending import CostBudget
 
 _PRECISION = 1e-9
-_FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e7
+FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e7
 """On overspending, where costs and spending have both been scaled to about 1."""
+
+
+class OverBudget(SolveError):
+    """No policy stays within the budgets."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,32 @@ class _Mixture:
     is_within: bool
 
 
+def cheapest_mixture(figures: FloatArray, limits: FloatArray, penalty: float) -> _Mixture:
+    """Of policies, each a column with its cost and its spending. Overspending has a penalty."""
+    units = np.maximum(np.abs(figures).max(axis=1), np.append(0, np.abs(limits)))
+    units[units == 0] = 1.0
+    scaled, count = figures / units[:, None], len(limits)
+    program = LinearProgram(
+        np.append(scaled[0], np.full(count, penalty)),
+        lower=0.0,
+        primal_feasibility_tolerance=_PRECISION / 10,
+        dual_feasibility_tolerance=_PRECISION / 10,
+    )
+    program.add_rows(np.hstack([scaled[1:], -np.eye(count)]), upper=limits / units[1:])
+    program.add_rows(np.append(np.ones(len(scaled[0])), np.zeros(count))[None], 1.0, 1.0)
+    outcome = program.solve()
+    shares, overspent = np.split(np.maximum(outcome.values, 0), [-count])
+    prices = np.maximum(-outcome.row_duals[:count], 0) * units[0] / units[1:]
+    return _Mixture(shares, prices, figures @ shares, bool(overspent.max() <= _PRECISION))
+
+
 class _Decomposition:
     def __init__(self, pairs: Pairs, algorithm: Algorithm, limits: Limits) -> None:
         self._pairs, self._algorithm, self._limits = pairs, algorithm, limits
         self.policies: list[IntArray] = []
         self._figures: list[FloatArray] = []
         self._values = np.zeros(pairs.tables[0].count)
-        self._penalty = _FIRST_PENALTY
+        self._penalty = FIRST_PENALTY
         self.bound: float | None = None
         self.best: _Mixture | None = None
 
@@ -57,7 +80,9 @@ class _Decomposition:
                 if mixture.is_within:
                     return status
                 self._raise_penalty(mixture)
-            mixture = self._mix()
+            mixture = cheapest_mixture(
+                np.transpose(self._figures), self._pairs.limits, self._penalty
+            )
             prices, self.best = mixture.prices, mixture if mixture.is_within else self.best
             limits.budget.report(
                 "Solving exactly", f"{len(self.policies)} policies, prices {prices}"
@@ -85,8 +110,8 @@ class _Decomposition:
         least, values = answer.at(pairs.start), answer.values[: len(self._values)]
         if not np.isfinite(least):
             raise SolveError("no policy has a finite total of both the cost and the second cost")
-        if answer.error is not None:
-            bound = float(least - answer.error - prices @ pairs.limits)
+        if (proved := answer.least_at(pairs.start)) is not None:
+            bound = float(proved - prices @ pairs.limits)
             self.bound = bound if self.bound is None else max(self.bound, bound)
         self._values = np.where(np.isfinite(values), values, 0.0)
         policy = pairs.firsts + answer.actions[:, 0]
@@ -95,30 +120,11 @@ class _Decomposition:
         self.policies.append(policy)
         return answer.status, self._figures[-1]
 
-    def _mix(self) -> _Mixture:
-        """The cheapest mixture, where overspending has a penalty."""
-        figures, limits = np.transpose(self._figures), self._pairs.limits
-        units = np.maximum(np.abs(figures).max(axis=1), np.append(0, np.abs(limits)))
-        units[units == 0] = 1.0
-        scaled, count = figures / units[:, None], len(limits)
-        program = LinearProgram(
-            np.append(scaled[0], np.full(count, self._penalty)),
-            lower=0.0,
-            primal_feasibility_tolerance=_PRECISION / 10,
-            dual_feasibility_tolerance=_PRECISION / 10,
-        )
-        program.add_rows(np.hstack([scaled[1:], -np.eye(count)]), upper=limits / units[1:])
-        program.add_rows(np.append(np.ones(len(scaled[0])), np.zeros(count))[None], 1.0, 1.0)
-        outcome = program.solve()
-        shares, overspent = np.split(np.maximum(outcome.values, 0), [-count])
-        prices = np.maximum(-outcome.row_duals[:count], 0) * units[0] / units[1:]
-        return _Mixture(shares, prices, figures @ shares, bool(overspent.max() <= _PRECISION))
-
     def _raise_penalty(self, mixture: _Mixture) -> None:
         if self._penalty >= _LARGEST_PENALTY:
             pairs = zip(mixture.figures[1:], self._pairs.limits, strict=True)
             nearest = ", and ".join(f"{spent:.7g} against {limit:.7g}" for spent, limit in pairs)
-            raise SolveError(f"no policy stays within the budget: the nearest spends {nearest}")
+            raise OverBudget(f"no policy stays within the budget: the nearest spends {nearest}")
         self._penalty *= _PENALTY_GROWTH
 
 

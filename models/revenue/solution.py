@@ -12,5 +12,5 @@ class RevenueSolution(Solution):
     bound: float
     notes: tuple[str, ...] = ()
 
-    def describe(self) -> list[str]:
+    def details(self) -> list[str]:
         return list(self.notes)

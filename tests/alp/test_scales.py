@@ -36,7 +36,7 @@ def test_a_mip_sees_small_costs_beside_a_large_one(seed, unit, large, place):
         costs -= large * matrix[0]
     else:
         matrix[0, 0], room[0], costs[0] = -large, 20, 1.5
-    best = (POINTS[(POINTS @ matrix.T <= room).all(axis=1)] @ costs).min()
+    best = (POINTS[(room >= POINTS @ matrix.T).all(axis=1)] @ costs).min()
     program = Description(
         objective=unit * costs,
         matrix=scipy.sparse.csr_array(matrix),
