@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -186,7 +187,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
-        monkeypatch.setattr("lpadp.mdp.budget.CompileClock.seconds", 0.0)
+        monkeypatch.setattr("lpadp.mdp.budget.CompileClock", SimpleNamespace(seconds=0.0))
 
     def policy(self, for_call, for_state):
         clock = self
