@@ -1,5 +1,6 @@
 """Ask a policy what it does, within a time limit, and find out if it always says the same."""
 
+import contextlib
 import inspect
 import math
 import random
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
-from lpadp.mdp.budget import Budget, working_seconds
+from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
 from lpadp.mdp.digest import model_digest
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.listed import SUM_TOLERANCE
@@ -76,12 +77,20 @@ class Asker:
         if isinstance(self._policy, CompiledPolicy) or getattr(self._policy, "is_stateless", False):
             return True
         before = self._state()
-        least = min(self._batches.size, _REPEATS) // len(answers)
         for states, t, said in reversed(answers):
-            rows = np.resize(np.arange(len(states))[::-1], max(len(states), least))
-            if not np.array_equal(np.ravel(self(states[rows], t)), np.ravel(said[rows])):
+            if not self._agrees(states[::-1], t, said[::-1]):
                 return False
+        # A few states say little about a generator that is made afresh for each call.
+        states, t, said = answers[-1]
+        rows = np.arange(_REPEATS) % len(states)
+        with contextlib.suppress(OutOfTime):
+            for few in Batches(Budget(4 * _BATCH_SECONDS)).over(_REPEATS):
+                if not self._agrees(states[rows[few]], t, said[rows[few]]):
+                    return False
         return self._state() == before
+
+    def _agrees(self, states: IntArray, t: int, said: Any) -> bool:
+        return np.array_equal(np.ravel(self(states, t)), np.ravel(said))
 
     def _state(self) -> tuple[str, object]:
         return model_digest([self._policy, np.random.get_state()]), random.getstate()  # noqa: NPY002

@@ -1,9 +1,9 @@
 """The exact cost of a given policy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,7 +23,7 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import as_actions
-from lpadp.mdp.truncation import truncated
+from lpadp.mdp.truncation import cut_faces, truncated
 
 _Rows = tuple[csr_array, FloatArray]
 """A policy's transition matrix and expected costs."""
@@ -31,7 +31,7 @@ _Rows = tuple[csr_array, FloatArray]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PolicyValue:
-    """A policy's exact figures, in the user's sense. Arrays follow `states`."""
+    """A policy's figures with no noise, in the user's sense. Arrays follow `states`."""
 
     states: IntArray
     values: FloatArray
@@ -42,6 +42,8 @@ class PolicyValue:
     """Under average cost, the cost per step from each state."""
     _visits: Callable[[], FloatArray] = field(repr=False)
     _stationary: Callable[[], FloatArray] | None = field(repr=False)
+    status: Literal["solved", "truncated"] = "solved"
+    """With "truncated", the figures are those of a box that cuts the model short."""
 
     @property
     def gain(self) -> float | None:
@@ -60,7 +62,8 @@ class PolicyValue:
 
     def __repr__(self) -> str:
         figure = "value" if self.gains is None else "gain"
-        return f"<exact {figure} {self.mean:.10g}, on {len(self.states):,} states>"
+        kind = "exact" if self.status == "solved" else "truncated model's"
+        return f"<{kind} {figure} {self.mean:.10g}, on {len(self.states):,} states>"
 
 
 def _decisions(model: Model, policy: Any, states: IntArray, t: int, budget: Budget) -> Any:
@@ -123,7 +126,10 @@ def start_figures(
     budget: Budget,
 ) -> tuple[float, float]:
     """From state 0 of a chain: its figure, and how often it moves to a state that has no cost
-    listed. Such a move ends the run or, under average cost, starts it again."""
+    listed. Such a move ends the run or, under average cost, starts it again.
+
+    With no discount, a way out that few runs find but most then follow counts as certain.
+    """
     (chances, (rows, columns)), end = entries, len(costs)
     leaks = np.bincount(rows, chances * (columns >= end), end + 1)
     columns = np.where(columns < end, columns, 0 if criterion.kind == "average" else end)
@@ -135,11 +141,16 @@ def start_figures(
         return float(system.solve(costs)[0]), max(float(system.solve(leaks)[0]), 0.0)
     if criterion.kind == "total":
         chain = markov.Chain(moves, budget)
-        return float(_totals(chain, costs)[0]), max(float(_totals(chain, leaks)[0]), 0.0)
-    chain = markov.Chain(moves[:end, :end], budget)
-    shares = chain.stationary(0)
-    is_one_way = leaks.any() and not chain.recurrent[0]
-    return float(shares @ costs[:end]), 1.0 if is_one_way else float(shares @ leaks[:end])
+        escapes = _totals(chain, leaks)
+        mean, leak = _totals(chain, costs)[0], max(escapes[0], 0.0)
+    else:
+        chain = markov.Chain(moves[:end, :end], budget)
+        shares, escapes = chain.stationary(0), np.full(end, float(leaks.any()))
+        mean, leak = shares @ costs[:end], shares @ leaks[:end]
+        if leaks.any() and chain.recurrent[0]:
+            escapes[1:] = markov.within(chain.moves, np.arange(end) > 0, budget).solve(leaks[1:end])
+            escapes[0] = leaks[0]
+    return float(mean), 1.0 if escapes[: 1 + end // 16].max() > 0.5 else float(leak)
 
 
 def _without_horizon(model: Model, policy: Any, space: Space, budget: Budget) -> PolicyValue:
@@ -222,7 +233,10 @@ def evaluate_exact(
 
     `policy` is a function of a batch of states, an array with an action for each state, or an
     array (S, A) of probabilities, which a function may also return. An unbounded model needs a
-    `box`, and the result is then that of `truncated(model, box)`. Past `time_limit` it raises a
-    `SolveError`.
+    `box`, and the result is then that of `truncated(model, box)`, with the status "truncated".
+    Past `time_limit` it raises a `SolveError`.
     """
-    return policy_value(model if box is None else truncated(model, box), policy, Budget(time_limit))
+    smaller = model if box is None else truncated(model, box)
+    found = policy_value(smaller, policy, Budget(time_limit))
+    is_cut = box is not None and cut_faces(model, smaller).any()
+    return replace(found, status="truncated") if is_cut else found

@@ -12,6 +12,7 @@ import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED
+from lpadp.mdp.truncation import free_axes
 from lpadp.simulation.estimate import half_width, undecided, unstable
 from lpadp.simulation.measurement import TOO_SLOW, Measurement, is_falling
 from lpadp.simulation.replications import Replications
@@ -129,8 +130,8 @@ class LongRun(Measurement):
         if model.box is None:
             far = distance.max(axis=1).mean() >= _FAR_WHEN_UNKNOWN
         else:
-            free = distance[:, model.box.upper >= UNBOUNDED]
-            far = free.max(axis=1).mean() >= _FAR_WHEN_UNBOUNDED
+            open_axes = (model.box.upper >= UNBOUNDED) & ~free_axes(model)
+            far = distance[:, open_axes].max(axis=1, initial=0).mean() >= _FAR_WHEN_UNBOUNDED
         if acceleration > 3 and (far or t >= _LINEAR_GROWTH_STEPS):
             return True
         return acceleration > 1 and t >= _ANY_GROWTH_STEPS

@@ -14,6 +14,8 @@ from lpadp.exact.following import moves_of
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import OutOfTime
 from lpadp.mdp.events import EventModel
+from lpadp.mdp.factored import FactoredModel
+from lpadp.mdp.model import Model
 from lpadp.mdp.parallel import batches
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.state_index import StateIndex, state_numbers
@@ -26,7 +28,7 @@ _UNLIKELY, _COMMON_DRAWS = 0.01, 2000
 _ENOUGH_DRAWS = 30
 _SMALL_SHIFT = 1 / 16
 """One draw that moves the mean by less than this share of the half-width is ordinary noise."""
-_EARLY_LOOKS, _LATER_LOOKS, _MOST_LISTED = 64, 192, 1 << 20
+_EARLY_LOOKS, _LATER_LOOKS, _MOST_WORDS = 64, 192, 1 << 22
 _SCREENED_BATCHES, _SCREENED_STEPS = 32, 2
 _BLOCKS, _FOLLOWED, _LASTING_STEPS = 8, 16, 1 << 14
 
@@ -81,6 +83,26 @@ class _Pairs(NamedTuple):
         return self.at(rows)._replace(rates=self.rates[rows] * ends[-1] / (count * shares[rows]))
 
 
+def _forks(
+    model: Model, states: IntArray, actions: IntArray, t: int, unlikely: float
+) -> tuple[IntArray, FloatArray, IntArray]:
+    """Each unlikely next state beside the likeliest (m, 2, d), its chance, and each state's
+    likeliest (n, d). In a factored model, one coordinate at a time is unlikely."""
+    if isinstance(model, FactoredModel):
+        chances = model.step(states, actions)[1]
+        owners, coordinates, levels = np.nonzero((chances > 0) & (chances < unlikely))
+        usual = chances.argmax(axis=2)
+        both = np.repeat(usual[owners, None], 2, axis=1)
+        both[np.arange(len(owners)), 0, coordinates] = levels
+        return both, chances[owners, coordinates, levels], usual
+    moves = moves_of(model, states, actions, t)
+    order = np.lexsort((-moves.chances, moves.owners))
+    usual = moves.next_states[order[np.searchsorted(moves.owners[order], range(len(states)))]]
+    rare = moves.chances < unlikely
+    both = np.stack([moves.next_states[rare], usual[moves.owners[rare]]], axis=1)
+    return both, moves.chances[rare], usual
+
+
 class _Trial:
     def __init__(self, simulation: Simulation, rng: np.random.Generator) -> None:
         self._simulation, self._model, self._rng = simulation, simulation.model, rng
@@ -98,17 +120,13 @@ class _Trial:
             while runs.t < t:
                 runs.advance(t)
                 yield
-            count = len(runs.states)
-            moves = moves_of(model, runs.states, runs.actions(), t)
-            order = np.lexsort((-moves.chances, moves.owners))
-            likeliest = order[np.searchsorted(moves.owners[order], moves.owners)]
-            rare = np.flatnonzero(moves.chances < unlikely)
-            both = moves.next_states[np.column_stack([rare, likeliest[rare]])]
-            found.append(
-                (both, np.full(len(rare), t + 1), moves.chances[rare], [span / count] * len(rare))
-            )
-            seen.append(moves.next_states[likeliest[:: len(likeliest) // 512 + 1]])
-            runs.keep(max(count * _MOST_LISTED // (len(times) * len(likeliest)), 2))
+            count, room = len(runs.states), 1 + _MOST_WORDS // (len(times) * model.dimension)
+            both, chances, usual = _forks(model, runs.states, runs.actions(), t, unlikely)
+            kept = rng.permutation(len(chances))[:room]
+            visits = np.full(len(kept), span / count * len(chances) / max(len(kept), 1))
+            found.append((both[kept], np.full(len(kept), t + 1), chances[kept], visits))
+            seen.append(usual)
+            runs.keep(max(count * room // (len(chances) + 1), 2))
             yield
         states, reached, chances, visits = map(np.concatenate, zip(*found, strict=True))
         return self._merged(states, reached, chances, visits, np.concatenate(seen))
@@ -242,5 +260,5 @@ def rare_outcomes(
         return (yield from _Trial(simulation, rng).outcomes(starts, length, unlikely))
     except OutOfTime:
         raise
-    except Exception:  # The outcomes are too many to list, or lead where the policy is not defined.
+    except Exception:  # They lead where the policy or the model is not defined.
         return RareOutcomes()

@@ -145,6 +145,35 @@ def test_a_rare_trap_is_noticed_however_unlikely(options):
     assert not found.converged and found.mean + found.half_width > 5.5
 
 
+def test_a_rare_way_out_of_the_listed_states_is_not_passed_over():
+    def outcomes(age):
+        return [(1.0, (age + 1,), 7)] if age else [(1 - 1e-15, (0,), 1), (1e-15, (1,), 1)]
+
+    model = chain(outcomes, criterion="average")
+    found = lpadp.evaluate(model, lpadp.RandomPolicy(model), time_limit=10)
+    assert not found.converged and abs(found.mean - 7) <= found.half_width + 1e-9
+
+
+def test_a_rare_level_of_a_factored_model_widens_the_interval():
+    wear = [[0.7, 0.3, 0], [0.5, 0.5 - 1e-13, 1e-13], [1, 0, 0]]
+    parts = range(20)
+    model = lpadp.FactoredModel(
+        [lpadp.Local([c], wear) for c in parts],
+        [lpadp.Local([c], [0, 1, 1e13]) for c in parts],
+        [lpadp.Action()],
+        horizon=10,
+    )
+    found = lpadp.evaluate(model, lpadp.RandomPolicy(model))
+    truth = 20 * dense_figure(np.array(wear), np.array([0, 1, 1e13]), horizon=10)
+    assert not found.converged and abs(found.mean - truth) <= found.half_width < 2 * truth
+
+
+def test_a_box_that_cuts_the_model_is_not_called_exact():
+    model = chain(lambda x: [(0.5, (0,), x), (0.5, (min(x + 1, 5),), x)], discount=0.9)
+    statuses = [lpadp.evaluate_exact(model, first, box=box).status for box in (3, 5, None)]
+    assert statuses == ["truncated", "solved", "solved"]
+
+
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize(("when", "bill"), [(150, 1e9), (380, 1e19)])
 def test_a_late_cost_is_not_cut_off(exact, when, bill):
