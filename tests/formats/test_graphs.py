@@ -16,44 +16,27 @@ def solved(graph, target, **keywords):
     return {state: (action, value) for state, action, value in zip(*table.values(), strict=True)}
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(
-    kind=st.sampled_from([networkx.Graph, networkx.DiGraph, networkx.MultiDiGraph]),
-    edges=st.lists(
-        st.tuples(st.integers(0, 7), st.integers(0, 7), st.floats(0.1, 9), st.floats(0.05, 1)),
-        max_size=20,
-    ),
-    targets=st.sets(st.integers(0, 7), min_size=1, max_size=2),
-)
-def test_retried_edges_cost_what_dijkstra_says(kind, edges, targets):
-    graph = networkx.empty_graph(8, kind)
-    for here, there, minutes, chance in edges:
-        graph.add_edge(here, there, minutes=minutes, probability=chance, mean=minutes / chance)
-    backward = graph.reverse() if graph.is_directed() else graph
-    distances = networkx.multi_source_dijkstra_path_length(backward, targets, weight="mean")
-    values = [v for _, v in solved(graph, targets, weight="minutes" if edges else None).values()]
-    np.testing.assert_allclose(values, [distances.get(node, np.inf) for node in graph], 1e-6, 1e-6)
-
-
 @settings(derandomize=True, deadline=None, max_examples=120)
 @given(
     kind=st.sampled_from([networkx.Graph, networkx.DiGraph, networkx.MultiDiGraph]),
     edges=st.lists(
         st.tuples(
-            *[st.integers(0, 7)] * 2, st.sampled_from([0, 0, 0, 1, 2, 7]), st.sampled_from([1, 0.5])
+            *[st.integers(0, 7)] * 2,
+            st.just(0) | st.just(0.0) | st.floats(0.1, 9),
+            st.floats(0.05, 1),
         ),
         min_size=5,
         max_size=20,
     ),
     targets=st.sets(st.integers(0, 7), min_size=1, max_size=2),
 )
-def test_free_edges_are_no_way_to_finish(kind, edges, targets):
+def test_retried_and_free_edges_reach_a_target_at_dijkstras_cost(kind, edges, targets):
     graph = networkx.empty_graph(8, kind)
     for here, there, weight, chance in edges:
-        graph.add_edge(here, there, weight=weight, probability=chance, mean=weight / chance)
+        graph.add_edge(here, there, minutes=weight, probability=chance, mean=weight / chance)
     backward = graph.reverse() if graph.is_directed() else graph
     distances = networkx.multi_source_dijkstra_path_length(backward, targets, weight="mean")
-    found = solved(graph, targets)
+    found = solved(graph, targets, weight="minutes")
     values = [value for _, value in found.values()]
     np.testing.assert_allclose(values, [distances.get(node, np.inf) for node in graph], 1e-6, 1e-6)
     for node in distances:

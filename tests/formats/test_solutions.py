@@ -10,7 +10,7 @@ from saving_cases import airline, assert_same, own_queue, refused, round_trip, t
 import lpadp
 from lpadp import aggregation, basis, learning
 from lpadp.formats.kinds import KINDS, class_of
-from lpadp.improvement.cautious import CautiousPolicy
+from lpadp.improvement.cautious import cautious
 from lpadp.models import ControlledQueue, LostSales, QueueingNetwork, examples
 
 QUICK = {"iterations": 2, "runs": 16}
@@ -119,8 +119,8 @@ def test_every_basis_and_a_stand_in_discount(tmp_path):
 
 def test_heuristics_and_cautious_policies(network, fitted, tmp_path):
     restricted = network.suggest_improvement().restricted
-    cautious = CautiousPolicy(network, fitted.value, 0.9, restricted, 3.0)
-    for policy in (*network.heuristics().values(), cautious, lpadp.RandomPolicy(network, 3)):
+    careful = cautious(network, fitted.value, 0.9, restricted, 3.0)
+    for policy in (*network.heuristics().values(), careful, lpadp.RandomPolicy(network, 3)):
         solution = with_policy(network, policy)
         same_cost(round_trip(solution, tmp_path), solution)
 
