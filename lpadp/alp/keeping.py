@@ -9,7 +9,7 @@ import numpy as np
 from lpadp.alp.generation import Generation
 from lpadp.alp.priced import PricedPolicy, PricedRows
 from lpadp.alp.solution import AlpSolution
-from lpadp.exact.constrained import FIRST_PENALTY, OverBudget, cheapest_mixture
+from lpadp.exact.constrained import FIRST_PENALTY, OverBudget, budget_units, cheapest_mixture
 from lpadp.exact.following import exact_cost
 from lpadp.exact.occupancy import OccupancySolution
 from lpadp.exact.solve import solve_exact
@@ -82,6 +82,7 @@ class _PriceSearch:
         assert isinstance(problem, PricedRows)
         self._lp, self._problem, self._model = lp, problem, problem.model
         self._limits, self._seed, self._budget = limits, seed, budget
+        self._units = budget_units(limits, problem.spending.T)
         self._can_list, self._steps = True, _TRIAL_STEPS
         if self._model.discount < 1:
             memory = math.log(_FORGOTTEN) / math.log(max(self._model.discount, _FORGOTTEN))
@@ -92,8 +93,7 @@ class _PriceSearch:
 
     def excess(self, candidate: _Candidate) -> float:
         """The largest overspending, as a share of its budget."""
-        units = np.where(self._limits == 0, self._problem.units, np.abs(self._limits))
-        return max(float(((candidate.reach - self._limits) / units).max()) - _ROUNDING, 0.0)
+        return max(float(((candidate.reach - self._limits) / self._units).max()) - _ROUNDING, 0.0)
 
     @property
     def best(self) -> _Candidate:
@@ -115,7 +115,7 @@ class _PriceSearch:
             if self._budget.has_used(_SEARCH_SHARE / (1 if self.excess(self.best) else 2)):
                 return
             figures = np.array([[each.cost, *each.reach] for each in self.candidates]).T
-            mixture = cheapest_mixture(figures, self._limits, FIRST_PENALTY / 10)
+            mixture = cheapest_mixture(figures, self._limits, self._units, FIRST_PENALTY / 10)
             blend = mixture.shares @ np.array([each.variables for each in self.candidates])
             if not any(np.allclose(mixture.prices, each, 0.02, 0) for each in asked):
                 asked.append(mixture.prices)

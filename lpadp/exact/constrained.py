@@ -22,8 +22,11 @@ from lpadp.mdp.solution import Status
 from lpadp.mdp.spending import CostBudget
 
 _PRECISION = 1e-9
-FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e7
+FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e13
 """On overspending, where costs and spending have both been scaled to about 1."""
+_STEEPEST, _LEAST_SHARE = 1e7, 1e-11
+"""What HiGHS can take. Under a larger penalty the costs are scaled down."""
+_OVERSPENT = 1e-5
 
 
 class OverBudget(SolveError):
@@ -39,23 +42,35 @@ class _Mixture:
     is_within: bool
 
 
-def cheapest_mixture(figures: FloatArray, limits: FloatArray, penalty: float) -> _Mixture:
+def budget_units(limits: FloatArray, spending: FloatArray) -> FloatArray:
+    """Each budget's size. For one of about 0, the least that an action spends (a row) sets it."""
+    sizes = np.abs(spending)
+    least = sizes.min(axis=1, where=sizes > 0, initial=np.inf)
+    least = np.maximum(np.where(least < np.inf, least, 1.0), 1e-14 * sizes.max(axis=1))
+    return np.asarray(np.maximum(np.abs(limits), np.where(limits == 0, 1.0, 1e-4) * least))
+
+
+def cheapest_mixture(
+    figures: FloatArray, limits: FloatArray, units: FloatArray, penalty: float
+) -> _Mixture:
     """Of policies, each a column with its cost and its spending. Overspending has a penalty."""
-    units = np.maximum(np.abs(figures).max(axis=1), np.append(0, np.abs(limits)))
-    units[units == 0] = 1.0
-    scaled, count = figures / units[:, None], len(limits)
+    cost_unit = (np.abs(figures[0]).max() or 1.0) * max(penalty / _STEEPEST, 1.0)
+    scaled, count = figures / np.append(cost_unit, units)[:, None], len(limits)
+    # A policy that spends a budget many times over can have only a small share.
+    most = 1 / np.maximum(np.abs(scaled).max(axis=0), 1.0)
     program = LinearProgram(
-        np.append(scaled[0], np.full(count, penalty)),
+        np.append(most * scaled[0], np.full(count, min(penalty, _STEEPEST))),
         lower=0.0,
         primal_feasibility_tolerance=_PRECISION / 10,
         dual_feasibility_tolerance=_PRECISION / 10,
     )
-    program.add_rows(np.hstack([scaled[1:], -np.eye(count)]), upper=limits / units[1:])
-    program.add_rows(np.append(np.ones(len(scaled[0])), np.zeros(count))[None], 1.0, 1.0)
+    program.add_rows(np.hstack([most * scaled[1:], -np.eye(count)]), upper=limits / units)
+    program.add_rows(np.append(np.maximum(most, _LEAST_SHARE), np.zeros(count))[None], 1.0, 1.0)
     outcome = program.solve()
-    shares, overspent = np.split(np.maximum(outcome.values, 0), [-count])
-    prices = np.maximum(-outcome.row_duals[:count], 0) * units[0] / units[1:]
-    return _Mixture(shares, prices, figures @ shares, bool(overspent.max() <= _PRECISION))
+    shares = most * np.maximum(outcome.values[:-count], 0)
+    mixed = figures @ (shares := shares / shares.sum())
+    prices = np.maximum(-outcome.row_duals[:count], 0) * cost_unit / units
+    return _Mixture(shares, prices, mixed, bool((mixed[1:] <= limits + _PRECISION * units).all()))
 
 
 class _Decomposition:
@@ -64,7 +79,7 @@ class _Decomposition:
         self.policies: list[IntArray] = []
         self._figures: list[FloatArray] = []
         self._values = np.zeros(pairs.tables[0].count)
-        self._penalty = FIRST_PENALTY
+        self._penalty, self.units = FIRST_PENALTY, budget_units(pairs.limits, pairs.spending)
         self.bound: float | None = None
         self.best: _Mixture | None = None
 
@@ -80,9 +95,8 @@ class _Decomposition:
                 if mixture.is_within:
                     return status
                 self._raise_penalty(mixture)
-            mixture = cheapest_mixture(
-                np.transpose(self._figures), self._pairs.limits, self._penalty
-            )
+            found = np.transpose(self._figures)
+            mixture = cheapest_mixture(found, self._pairs.limits, self.units, self._penalty)
             prices, self.best = mixture.prices, mixture if mixture.is_within else self.best
             limits.budget.report(
                 "Solving exactly", f"{len(self.policies)} policies, prices {prices}"
@@ -169,6 +183,11 @@ def solve_constrained(
         prices=best.prices,
         seconds=limits.budget.elapsed,
     )
+    if (solution.spending > pairs.limits + _OVERSPENT * search.units).any():
+        raise SolveError(
+            "no stationary policy from the start state keeps the budget as the LP's mixture of "
+            "policies does; solve with a discount or a horizon"
+        )
     is_gain = model.criterion.kind == "average" and status == "solved"
     return replace(
         solution,

@@ -20,7 +20,7 @@ _TOLERANCE = 1e-9
 _INTEGER_TOLERANCE = 1e-7
 """HiGHS also prunes a branch that could gain no more than this."""
 _RESIDUAL_TOLERANCE = 1e-5
-_PRECISION = 1e-10
+_PRECISION, _NOISE = 1e-10, 1e-12
 _CAP, _WIDEST_SPREAD, _MOST_PASSES = 1e2, 1e4, 6
 """Costs over `_WIDEST_SPREAD` times what is at stake are cut to `_CAP` times it, for a new pass."""
 _DEAF_SECONDS = 0.5
@@ -192,7 +192,10 @@ class MixedProgram:
 
     def _rounded(self, values: FloatArray) -> FloatArray:
         values = np.clip(values, self._region.lower, self._region.upper)
-        values = np.where(self._integer, np.rint(values), values)
+        whole = np.rint(values)
+        if np.abs(values - whole).max() <= _NOISE:
+            return whole
+        values = np.where(self._integer, whole, values)
         return values if self._complete is None else self._complete(values)
 
     def _branch(self, costs: FloatArray, region: Region, deadline: float) -> Found:

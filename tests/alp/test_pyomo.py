@@ -103,7 +103,7 @@ def test_simulation_matches_the_policys_exact_cost():
     policy = lpadp.solve(model, samples=40).policy
     chosen = np.arange(len(P)), number(policy(STATES))
     exact = np.linalg.solve(np.eye(len(P)) - 0.7 * P[chosen], costs[chosen])[0]
-    estimate = lpadp.evaluate(model, policy, precision=0.02)
+    estimate = lpadp.evaluate(model, policy, precision=0.02, exact=False)
     assert estimate.converged
     assert abs(estimate.mean - exact) <= 2 * estimate.half_width
 

@@ -142,6 +142,23 @@ def test_a_budget_has_the_same_optimum(kind, seed, large, unit, is_second_cost_l
         assert best - 1e-5 <= solution.bound / unit <= best + 1e-9
 
 
+@given(st.sampled_from(["discounted", "average", "finite"]), seeds, st.sampled_from([1e9, 1e12]))
+def test_a_cheap_action_that_spends_a_budget_many_times_over_is_left_alone(kind, seed, large):
+    case = Case(kind, seed)
+    spends = np.hstack([case.spends[0], np.full((6, 40), large)])
+    budget = lpadp.CostBudget(spends, case.limits[0])
+    solution = lpadp.solve_exact(with_penalties(case, -3.0, 1.0), constraints=budget)
+    assert solution.spending[0] <= case.limits[0] * (1 + 1e-7)
+    assert solution.objective == pytest.approx(case.optimum(), abs=1e-4)
+
+
+@pytest.mark.parametrize("large", [1e3, 1e9, 1e12])
+def test_a_budget_is_kept_however_much_that_costs(large):
+    model = lpadp.TabularMDP(np.ones((1, 2, 1)), [[1.0, large]], criterion="average")
+    solution = lpadp.solve_exact(model, constraints=lpadp.CostBudget([[1, 0]], 0.25))
+    assert solution.objective == pytest.approx(0.25 + 0.75 * large)
+
+
 @given(seeds, penalties, units)
 def test_variable_elimination_proves_the_same_bound(seed, large, unit):
     plain = random_factored(seed, discount=0.9)

@@ -65,7 +65,7 @@ def test_simulation_draws_by_the_action_probabilities(kind):
     assert chances.sum(axis=1) == pytest.approx(1)
     assert np.count_nonzero(chances) > len(chances)
     for cost, exact in (None, -case.optimum()), (case.spends[0], case.limits[0]):
-        estimate = lpadp.evaluate(case.model, solution.policy, 0.005, cost=cost)
+        estimate = lpadp.evaluate(case.model, solution.policy, 0.005, cost=cost, exact=False)
         assert abs(estimate.mean - exact) <= 2 * estimate.half_width
 
 
@@ -95,7 +95,7 @@ def test_a_cost_that_joins_the_parts_of_a_decision():
         len(states),
         len(solution.policy.actions),
     )
-    spent = lpadp.evaluate(model, solution.policy, 0.05, cost=both_busy)
+    spent = lpadp.evaluate(model, solution.policy, 0.05, cost=both_busy, exact=False)
     assert abs(spent.mean - 0.05) <= 2 * spent.half_width
 
 
