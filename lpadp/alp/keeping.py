@@ -231,8 +231,8 @@ def within_budgets(
             raise KeyboardInterrupt
         if exact := _solved_exactly(solution.model, budgets, own):
             status = solution.status if exact.status == "solved" else exact.status
-            measured = {"spending": exact.spending, "spending_half_width": 0 * exact.spending}
-            return replace(solution, policy=exact.policy, status=status, **measured)
+            solution = replace(solution, policy=exact.policy, status=status)
+            return replace(solution, spending=exact.spending, spending_half_width=0 * limits)
         search.run()
         stop = "time_limit" if own.has_used(_SEARCH_SHARE) else stop
     except OutOfTime:

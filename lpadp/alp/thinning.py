@@ -10,7 +10,8 @@ from lpadp.mdp.budget import Budget, Pace, working_seconds
 
 _SCANNING_SHARE = 0.6
 """Of the time that is left."""
-_LATER_SCANS = 10
+_ROUNDS, _WHOLE_SCANS, _SHORTLISTED = 25, 4, 5_000
+"""About how many rounds an LP takes, how many scan all states, and the states in the others."""
 _FIRST_STATES = 2
 
 
@@ -40,7 +41,8 @@ def affordable(
         first, second = np.diff(times)
         # A basis in Python is called again here, by the objective, and by a shortlist's scan.
         repeats = 1 if problem.basis.closed_form(model.dimension) else 3 * fits
-        taken = repeats * first + _LATER_SCANS * second
+        scans = _ROUNDS if done < _SHORTLISTED else _WHOLE_SCANS
+        taken = repeats * first + scans * second
         left, done = left - taken, done + size
         if size >= 16 * _FIRST_STATES and taken / size * (len(sample) - done) <= left / 2:
             break

@@ -58,7 +58,7 @@ class Found:
         """From the searches of parts that make up a region."""
         points = [part.values for part in parts if part.values is not None]
         open_ended = (part.status for part in parts if part.status not in ("optimal", "infeasible"))
-        status = next(open_ended, "optimal" if points else "infeasible")
+        status: Status = next(open_ended, "optimal" if points else "infeasible")
         best = min(points, key=costs.__matmul__, default=None)
         return Found(status, best, min(part.bound for part in parts))
 
