@@ -55,7 +55,7 @@ def python_model(scale, executor):
     from machine_repair import workshop
 
     model = workshop(5 if scale == 1 else 2)
-    return lpadp.evaluate(model, lpadp.RandomPolicy(model), executor=executor)
+    return lpadp.evaluate(model, lpadp.RandomPolicy(model), exact=False, executor=executor)
 
 
 def scan(scale, executor):

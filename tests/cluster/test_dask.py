@@ -44,9 +44,9 @@ def test_replications_survive_a_killed_worker(client):
 
     model = lpadp.MDP(actions, outcomes, 0, criterion="average")
     policies = {"random": lpadp.RandomPolicy(model), "exact": lpadp.solve(model, "exact")}
-    alone = lpadp.compare(model, policies, 0.05)
+    alone = lpadp.compare(model, policies, 0.05, exact=False)
     with killing_a_worker(client, 5, PIECES):
-        shared = lpadp.compare(model, policies, 0.05, executor=client.get_executor())
+        shared = lpadp.compare(model, policies, 0.05, exact=False, executor=client.get_executor())
     assert (shared.estimates, shared.gaps) == (alone.estimates, alone.gaps)
 
 
@@ -54,7 +54,8 @@ def test_a_short_wait_for_a_result_does_not_lose_the_cluster(client, monkeypatch
     monkeypatch.setattr("lpadp.mdp.workers._POLL_SECONDS", 0.0005)
     model = small_network(criterion="average")
     rule = model.heuristics()["c-mu"]
-    assert lpadp.evaluate(model, rule, 0.02, executor=client) == lpadp.evaluate(model, rule, 0.02)
+    alone = lpadp.evaluate(model, rule, 0.02, exact=False)
+    assert lpadp.evaluate(model, rule, 0.02, exact=False, executor=client) == alone
 
 
 def test_a_race_survives_a_killed_worker(client, monkeypatch):

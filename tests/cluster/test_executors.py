@@ -27,7 +27,7 @@ from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.policy import heuristics_of
 from lpadp.models.examples import AmericanPut
 
-FEW = {"precision": 0.05, "max_steps": 600_000}
+FEW = {"precision": 0.05, "exact": False, "max_steps": 600_000}
 
 
 @pytest.fixture(autouse=True)
@@ -270,7 +270,7 @@ def test_a_module_that_the_workers_lack_is_named():
             return __import__, ("a_module_of_mine",)
 
     with pytest.raises(lpadp.InputError, match=r"could not load.*a_module_of_mine"):
-        lpadp.evaluate(table(discount=0.5), Missing(), executor=Inline())
+        lpadp.evaluate(table(discount=0.5), Missing(), exact=False, executor=Inline())
 
 
 def test_a_broken_executor_loses_nothing():

@@ -164,7 +164,7 @@ def test_a_policy_accepts_what_its_values_make_worthwhile(method):
             clear = abs(gain) > 1e-5
             assert np.array_equal(accepted[possible, j][clear], gain[clear] > 0)
             assert not accepted[~possible, j].any()
-    estimate = lpadp.evaluate(model, solution.policy)
+    estimate = lpadp.evaluate(model, solution.policy, exact=False)
     assert abs(estimate.mean - revenue(model, solution.policy)) < 2 * estimate.half_width
 
 

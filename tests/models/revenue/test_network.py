@@ -33,7 +33,7 @@ def test_a_request_that_finds_a_leg_full_is_lost_even_if_accepted():
     def accept_all(states, t):
         return np.ones((len(states), model.parts), bool)
 
-    estimate = lpadp.evaluate(model, accept_all)
+    estimate = lpadp.evaluate(model, accept_all, exact=False)
     assert abs(estimate.mean - revenue(model, accept_all)) < 2 * estimate.half_width
 
 
