@@ -34,6 +34,8 @@ _DIGITS = 0, 40, 120, 360, 1080, 3240
 _CORRECTION = 1e-5
 """An error that is worth proving is below this share of a value, and so is its rounding."""
 _TIED_ROUNDS = 60
+_CLEAR = 1000
+"""An improvement this many times its rounding is beyond doubt."""
 _WORK = 8 * MOST_WORK
 
 Solver = Callable[[Numbers], Numbers]
@@ -192,6 +194,13 @@ class Equations:
         values = self._prepared(options)(costs[options])
         return _Evaluated(options, values, 0 * values)
 
+    def relaxed(self, given: _Evaluated) -> _Evaluated:
+        """Gauss–Seidel passes carry an improvement far, where a round moves it by one step."""
+        values = given.values.copy()
+        for forward in True, False:
+            self.table.relax(values, self._discount, 0.0, forward)
+        return given._replace(values=values)
+
     def figures(self, given: _Evaluated) -> Numbers:
         return given.values
 
@@ -211,31 +220,37 @@ class GainEquations(Equations):
         chain = markov.Chain(self.table.matrix[options], self.effort.limits.budget)
         inside = self.binding()
         inside[chain.anchors] = False
-        return chain, self._solver(options, inside)
+        solve = self._solver(options, inside)
+
+        def per_cycle(figures: Numbers) -> tuple[Numbers, Numbers]:
+            """The totals until an anchor: from each anchor, and from each other state."""
+            totals = solve(figures[options])
+            excess = self.excess(figures, _Evaluated(options, totals, 0 * totals))[0]
+            return excess[options[chain.anchors]], totals
+
+        return chain, per_cycle, per_cycle(0 * self.costs + 1)
 
     def evaluate(self, costs: Numbers, options: IntArray) -> _Evaluated:
         """A class's gain is the cost of a cycle from its anchor, over the cycle's length.
 
         A policy with several classes in a component is first made to head for the best.
         """
-        chain, solve = self._prepared(options)
-
-        def per_cycle(figures: Numbers) -> Numbers:
-            totals = solve(figures[options])
-            excess = self.excess(figures, _Evaluated(options, totals, 0 * totals))[0]
-            return excess[options[chain.anchors]]
-
-        gains = per_cycle(costs) / per_cycle(0 * costs + 1)
+        chain, per_cycle, (lengths, steps) = self._prepared(options)
+        cycles, totals = per_cycle(costs)
+        gains = cycles / lengths
         ranking = np.argsort(gains, kind="stable")
         best = ranking[np.unique(self._components[chain.anchors[ranking]], return_index=True)[1]]
         if len(best) == len(gains):
             gains = gains[best][self._components]
-            return _Evaluated(options, solve(costs[options] - gains), gains)
+            return _Evaluated(options, totals - gains * steps, gains)
         worse = np.zeros(len(options), np.bool_)
         worse[np.delete(chain.anchors, best)] = True
         astray = markov.reaching(chain.moves, worse)
         routes = Graph(self.table).routes(~astray, self.available)
         return self.evaluate(costs, np.where(astray, routes, options))
+
+    def relaxed(self, given: _Evaluated) -> _Evaluated:
+        return given
 
     def figures(self, given: _Evaluated) -> Numbers:
         return given.gains
@@ -273,6 +288,10 @@ def _settle(equations: Equations, options: IntArray) -> _Evaluated:
         better = _improved(equations, options, excess, noise + 4 * equations.blur(now))
         if np.array_equal(better, options):
             return now
+        if len(seen) > 1 and not equations.digits:
+            ahead = equations.relaxed(now)
+            excess, noise = equations.excess(equations.costs, ahead)
+            better = _improved(equations, better, excess, _CLEAR * (noise + equations.blur(ahead)))
 
 
 def _above(equations: Equations, options: IntArray, excess: Numbers, noise: Numbers) -> Numbers:

@@ -208,7 +208,8 @@ class System:
             return residual, np.abs(residual) / np.maximum(terms, 1e-300)
 
         residual, errors = misfit(x)
-        for method in [self._by_krylov] * (len(x) > _FACTORED_STATES) + [self._by_factors]:
+        is_cheap = len(x) <= _FACTORED_STATES or ("_by_factors", transposed) in self._inverses
+        for method in [self._by_krylov] * (not is_cheap) + [self._by_factors]:
             goal, setbacks, before = accuracy, 0, np.inf
             while errors.max(initial=0) > goal and setbacks < 4:
                 check_time(self._budget)

@@ -22,6 +22,7 @@ from lpadp.mdp.budget import Budget
 
 _TIE = 1e-12
 """Relative differences below this are rounding. The current choice wins a tie, or it may cycle."""
+_LARGE = 500
 
 
 def _all_moves(table: Table) -> csr_array:
@@ -44,21 +45,27 @@ def least_spread(table: Table, residual: FloatArray) -> float:
     return float(np.minimum.reduceat(own, firsts).max() - np.maximum.reduceat(own, firsts).min())
 
 
+def _cheapest(table: Table, components: IntArray, staying: BoolArray) -> FloatArray:
+    """The least cost within each state's component, which no gain there undercuts."""
+    least = np.full(table.count + 1, np.inf)
+    np.minimum.at(least, components[table.owners[staying]], table.costs[staying])
+    return least[components]
+
+
 def component_gains(
     table: Table, components: IntArray, staying: BoolArray, scores: FloatArray, effort: Effort
 ) -> Enclosure | None:
     """The best gain within each state's component, or 0 outside them. Low `scores` go first."""
     inside = components >= 0
-    places = np.maximum(np.cumsum(inside) - 1, 0)
+    places, staying = np.maximum(np.cumsum(inside) - 1, 0), staying & inside[table.owners]
     loops, origins = merged(table, np.flatnonzero(staying), places, np.zeros(0, np.int64))
-    labels = np.unique(components[inside], return_inverse=True)[1]
-    cheapest = np.full(labels.max() + 1, np.inf)
-    np.minimum.at(cheapest, labels[loops.owners], loops.costs)
-    equations = GainEquations(loops, labels, effort)
-    if (found := enclose(equations, loops.least(scores[origins]), cheapest[labels])) is None:
+    equations = GainEquations(loops, np.unique(components[inside], return_inverse=True)[1], effort)
+    floor = _cheapest(table, components, staying)[inside]
+    found = enclose(equations, loops.least(scores[origins]), floor)
+    if found is None or found.errors is None:
         return None
-    errors = None if found.errors is None else found.errors[places] * inside
-    return Enclosure(origins[found.options][places], found.figures[places] * inside, errors)
+    options, gains, errors = (each[places] * inside for each in (*found[:2], found.errors))
+    return Enclosure(origins[options], gains, errors)
 
 
 def _least_reachable(table: Table, figures: FloatArray) -> FloatArray:
@@ -73,30 +80,39 @@ def _least_reachable(table: Table, figures: FloatArray) -> FloatArray:
 
 
 def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure | None:
-    available = table.costs < np.inf
-    components, staying = Graph(table).end_components(available)
-    own = component_gains(table, components, staying, scores, effort)
-    if own is None or own.errors is None:
-        return None
-    inside = components >= 0
+    """A large component is not solved if it is best left even at its least cost."""
+    components, staying = Graph(table).end_components(table.costs < np.inf)
+    inside, leaving = components >= 0, (table.costs < np.inf) & ~staying
     keys = np.where(inside, components, table.count + np.arange(table.count))
+    # In this order moves lead one way, as far as they can, which suits Gauss–Seidel passes.
+    layers = csgraph.connected_components(_all_moves(table), connection="strong")[1]
+    keys += 2 * table.count * layers.astype(np.int64)
     _, members, groups = np.unique(keys, return_index=True, return_inverse=True)
     members, groups = np.append(0, members), groups + 1
     stopping = np.unique(np.append(groups[inside], 0))
-    choice, origins = merged(table, np.flatnonzero(available & ~staying), groups, stopping)
+    choice, origins = merged(table, np.flatnonzero(leaving), groups, stopping)
     stops = (origins == STOP) & (choice.owners > 0)
-    choice.costs[:] = stops * own.figures[members[choice.owners]]
-    doubts = stops * own.errors[members[choice.owners]]
-    least = np.where(inside, own.figures - own.errors, np.inf)[members]
-    least[0] = np.inf
-    floor = _least_reachable(choice, least)
-    floor[0] = 0.0
-    first = choice.least(np.where(origins == STOP, -np.inf, scores[origins]))
-    found = enclose(Equations(choice, 1.0, effort), first, floor, doubts)
-    if found is None or found.errors is None:
-        return None
-    options = unmerged(table, origins[found.options], staying, own.options)
-    return Enclosure(options, found.figures[groups], found.errors[groups])
+    options = choice.least(np.where(origins == STOP, -np.inf, scores[origins]))
+    is_put_off = (np.bincount(groups) > _LARGE) & (np.diff(choice.starts) > 1)
+    while True:
+        put_off = is_put_off[groups]
+        own = component_gains(table, np.where(put_off, -1, components), staying, scores, effort)
+        if own is None or own.errors is None:
+            return None
+        gains = np.where(put_off, _cheapest(table, components, staying), own.figures)[members]
+        errors = own.errors[members]
+        choice.costs[:], doubts = stops * gains[choice.owners], stops * errors[choice.owners]
+        floor = _least_reachable(
+            choice, np.where(stops[choice.starts[:-1]], gains - errors, np.inf)
+        )
+        floor[0] = 0.0
+        found = enclose(Equations(choice, 1.0, effort), options, floor, doubts)
+        if found is None or found.errors is None:
+            return None
+        if not (is_put_off & stops[found.options]).any():
+            options = unmerged(table, origins[found.options], staying, own.options)
+            return Enclosure(options, found.figures[groups], found.errors[groups])
+        is_put_off[:] = False
 
 
 def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -> None:
