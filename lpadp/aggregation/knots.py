@@ -32,12 +32,14 @@ def grid_over(followed: States, wandered: States, size: float, bends: FloatArray
 
 
 def _knot_counts(levels: list[int], size: float, bends: FloatArray) -> list[int]:
-    """Two knots for each axis, then three, then all of a few levels, then by bend / knots²."""
+    """Three knots for each axis, and then by bend / knots². A few levels grow twice as fast."""
     counts = [1] * len(levels)
 
     def need(axis: int) -> tuple[int, bool, float]:
         count = counts[axis]
-        return -min(count, 3), levels[axis] <= _FEW_LEVELS, bends[axis] / count**2
+        others = max(counts[:axis] + counts[axis + 1 :], default=0)
+        is_urgent = levels[axis] <= _FEW_LEVELS and count + 3 <= 2 * others
+        return -min(count, 3), is_urgent, bends[axis] / count**2
 
     while open_axes := [
         axis

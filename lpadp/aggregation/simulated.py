@@ -31,6 +31,8 @@ _FIRST_CELLS = 128
 _GROWTH, _LEAST_GROWTH = 6, 1.3
 _SLOW_CALLS, _BATCHED_CALLS = 400_000, 16_000_000
 """In the last round, where there is no time limit."""
+_ENOUGH_DRAWS, _ENOUGH_STEPS = 1024, 8192
+"""With fewer, the finest grid may yet miss a rare loss or a slow drift."""
 _TIME_SHARE = 0.75
 _SCENARIO_SHARE, _PATH_SHARE = 1 / 8, 1 / 40
 _MOST_PATH_STEPS, _MOST_PAIRS = 1 << 16, 1 << 22
@@ -90,7 +92,7 @@ class _Rounds:
         return status
 
     def _round(self, calls: float, cells: float, most: float) -> bool:
-        """Solve on one more grid. Return whether more work could make none finer."""
+        """Solve on one more grid. Return whether more work would gain nothing."""
         model, budget, rng = self._model, self._budget, self._rng
         steps = min(_PATH_SHARE * calls, _MOST_PATH_STEPS)
         base = self.leader.policy if self.rounds else None
@@ -110,7 +112,8 @@ class _Rounds:
         self._enter(_Candidate(*solved), steps)
         self._bends = bends_of(solved[0].value, grid, self._followed[0].visited)
         is_finest = size >= most or grid.size * _GROWTH < size
-        return is_finest and count == model.samples and steps >= min(_MOST_PATH_STEPS / 16, size)
+        has_draws = count == model.samples and scenarios.pool >= _ENOUGH_DRAWS
+        return is_finest and has_draws and steps >= _ENOUGH_STEPS
 
     def _enter(self, newcomer: _Candidate, steps: float) -> None:
         """The newcomer is the finer, so it leads unless it is measured to be worse."""
@@ -134,8 +137,10 @@ class _Rounds:
                 self.leader = self.leader._replace(policy=ahead)
 
     def _trial(self, policy: Policy, steps: float) -> Paths:
-        rng = generator(self._seed, "aggregation trials")
-        return follow(self._model, policy, steps, rng, self._budget)
+        """The leader's values stand for what follows, or a short trial would reward haste."""
+        model, rng = self._model, generator(self._seed, "aggregation trials")
+        shape, later = path_shape(model, steps), self.leader.solved.value
+        return follow(model, policy, shape, rng, self._budget, later)
 
 
 def _is_worse(one: Paths, other: Paths) -> bool:

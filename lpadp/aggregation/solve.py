@@ -57,7 +57,7 @@ class AggregateSolution(Solution):
     def details(self) -> list[str]:
         aggregation, baseline = self.aggregation, self.value.baseline
         lines = [f"{aggregation.description}, {aggregation.size:,} aggregate states"]
-        if self.rounds:
+        if len(self.rounds) > 1:
             lines.append(f"chosen by simulation among {len(self.rounds)} refinements")
         if (discount := self.value.model.discount) != self.model.discount:
             lines.append(f"solved at a discount of {discount:.6g}")
@@ -195,6 +195,8 @@ def _as_baseline(model: Model, given: object) -> ValueFunction | None:
 def _with_bound(solution: AggregateSolution, solved: Solved) -> AggregateSolution:
     """A model that is not known to be finite is searched only if it stays within the scheme."""
     model, aggregation = solution.model, solved.aggregation
+    if isinstance(model, SampledModel):  # Nothing that rests on draws is a proof.
+        return solution
     if not model.is_finite and (model.box is not None or leaks(aggregation)):
         return solution
     states = listed_states(model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 
 import numpy as np
 
@@ -56,13 +57,22 @@ class Pacing:
         return share * self._budget.limit / self.step_seconds if self.is_active else math.inf
 
     def _time_steps(self, model: Model) -> None:
-        runs = Replications(model, RandomPolicy(model), self._rng, 2)
+        """Only a state that is new calls the model's functions, so only those are counted."""
+        runs, seen, times = (
+            Replications(model, RandomPolicy(model), self._rng, 2),
+            set[object](),
+            [],
+        )
         while runs.t < min(_PILOT_STEPS, model.horizon or _PILOT_STEPS):
+            fresh = {
+                (runs.t * model.varies_with_time, *state) for state in runs.states.tolist()
+            } - seen
             began = working_seconds()
             runs.advance(runs.t + 1)
-            # Later steps count for more, since the first may load compiled code.
-            seconds = seconds_since(began) / 2
-            self.step_seconds = seconds if runs.t <= 2 else (self.step_seconds + seconds) / 2
+            if fresh:
+                seen |= fresh
+                times.append(seconds_since(began) / len(fresh))
+                self.step_seconds = statistics.median(times[1:] or times)  # One may load kernels.
 
     def _thin(self, model: SampledModel) -> None:
         action = random_actions(model, model.start[None], self._rng)

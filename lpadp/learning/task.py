@@ -29,7 +29,7 @@ _STAND_IN_DISCOUNT = 0.99
 _SPREAD_LENGTH, _LONGEST, _LONGEST_EPISODE = 32, 512, 10_000
 _ITERATION_SHARE, _FIRST_FIT_SHARE = 0.08, 0.4
 """Of a time limit, where the model's functions may be slow."""
-_FEWEST_PATHS, _FIRST_PATHS, _SHORTEST = 4, 16, 4
+_FEWEST_PATHS, _SHORTEST, _FIRST_STEPS = 4, 4, 2048
 _DIVERGED = 100
 """Times the most that any policy could collect from the costs seen."""
 
@@ -74,7 +74,7 @@ class Task:
         self._affordable = pacing.steps_in(share) / self.length if runs is None else None
         if pacing.is_active and model.lists_actions and self._affordable is not None:
             # Only the states that are new take time, and a pilot meets few of them.
-            self._affordable = min(self._affordable, _FIRST_PATHS)
+            self._affordable = min(self._affordable, _FIRST_STEPS / self.length)
         self.iteration, self.steps, self.spent = 1, 0, 0.0
         self._largest_cost = self._largest_given = 0.0
 
@@ -102,10 +102,10 @@ class Task:
     def _usual_length(self) -> int:
         if self.model.horizon is not None:
             return self.model.horizon
-        usual = _SPREAD_LENGTH if len(self.starts) > 1 else min(math.ceil(3 * self.reach), _LONGEST)
-        return int(
-            min(usual, max(self.pacing.steps_in(_ITERATION_SHARE) / _FEWEST_PATHS, _SHORTEST))
-        )
+        usual, paths = min(math.ceil(3 * self.reach), _LONGEST), _FEWEST_PATHS
+        if len(self.starts) > 1:  # Many short paths give a steadier fit than a few long ones.
+            usual, paths = _SPREAD_LENGTH, SLOW_RUNS
+        return int(min(usual, max(self.pacing.steps_in(_ITERATION_SHARE) / paths, _SHORTEST)))
 
     @property
     def paths(self) -> int:

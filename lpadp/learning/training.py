@@ -31,6 +31,10 @@ _COMPILED_STEPS, _PYTHON_STEPS = 4096, 512
 _SCORE_SHARE, _FEWEST_RUNS, _FEWEST_STEPS = 0.04, 4, 16
 """Of a time limit, where the model's functions may be slow. Scoring ends at five times that."""
 _GRACE_SECONDS = 0.3
+_TOO_FEW_PATHS = (
+    "the limit was too short to try enough paths, and the values diverged, so the policy is the "
+    "best from before; give more time, or a smaller basis"
+)
 _NO_GAIN = (
     "the learned policy was measured to be worse than the one that learning began with, so the "
     "policy is that one, and only the values are learned; try more time or another basis"
@@ -131,9 +135,8 @@ class _Judge:
         steps = model.horizon or int(min(steps, max(affordable / 2 / _FEWEST_RUNS, _FEWEST_STEPS)))
         return int(min(count, max(affordable / steps, _FEWEST_RUNS))), steps
 
-    def _costs(self, policy: Policy) -> FloatArray:
+    def _costs(self, policy: Policy, count: int, steps: int) -> FloatArray:
         model = self._model
-        count, steps = self._shape = self._shape or self._shape_for(policy)
         rng = generator(self._task.seed, "learning curve")
         runs = Replications(model, policy, rng, count, model.discount)
         while runs.t < steps:
@@ -144,9 +147,12 @@ class _Judge:
 
     def _measured(self, policy: Policy) -> FloatArray | None:
         """None if it takes too long, as when a policy runs away to ever new states."""
+        self._shape = self._shape or self._shape_for(policy)
+        foreseen = math.prod(self._shape) * self._pacing.step_seconds
+        allowed = Budget(max(5 * _SCORE_SHARE * self._task.budget.limit, 2 * foreseen))
         try:
-            with within(Budget(5 * _SCORE_SHARE * self._task.budget.limit), _GRACE_SECONDS):
-                return self._costs(policy)
+            with within(allowed, _GRACE_SECONDS):
+                return self._costs(policy, *self._shape)
         except OutOfTime:
             if not self._kept:
                 self._shape, self._pacing.step_seconds = None, 16 * self._pacing.step_seconds
@@ -234,6 +240,7 @@ def train(
     limit = limit if wanted is None else whole_number("iterations", wanted)
     judge, done, due = _Judge(task, pacing), 0, 1.0
     status: Status = "iteration_limit"
+    notes: list[str] = []
 
     def first() -> Snapshot:
         nothing = zero_value(pacing.original)
@@ -266,6 +273,8 @@ def train(
             with within(budget, _GRACE_SECONDS):
                 for rival in rivals:
                     score(rival)
+                    if not judge.curve:  # Another rival could lead only because this one is slow.
+                        raise OutOfTime
                 try:
                     learn()
                 except OutOfTime:
@@ -277,17 +286,17 @@ def train(
         except DivergenceError:
             if task.paths == task.runs:
                 raise
-            status = "time_limit"  # It left too few paths for a stable fit.
+            status, notes = "time_limit", [_TOO_FEW_PATHS]
         except KeyboardInterrupt:  # The stores may be half updated, so no more is scored.
             if not judge.curve:
                 raise
             status = "interrupted"
     if judge.curve:
         (result, chosen), better = judge.winner(), judge.better_start()
-        notes = [_NO_GAIN] * (better is not None)
+        notes += [_NO_GAIN] * (better is not None)
         result = result._replace(policy=better or result.policy)
     else:
-        result, notes, done = rivals[0] if rivals else first(), [], 0
+        result, done = rivals[0] if rivals else first(), 0
         chosen = Checkpoint(0, task.steps, budget.elapsed, math.nan, math.inf, math.nan)
     model = pacing.original
     return LearnedSolution(
@@ -301,7 +310,7 @@ def train(
         ),
         curve=tuple(judge.curve or [chosen]),
         chosen=chosen,
-        notes=tuple(notes if done or status == "interrupted" else [too_short(budget)]),
+        notes=tuple(notes if notes or done or status == "interrupted" else [too_short(budget)]),
         history=budget.trace("rough figure at each checkpoint"),
         **result._replace(policy=pacing.handed_over(result.policy))._asdict(),
     )

@@ -21,7 +21,7 @@ from lpadp.mdp.phases import seconds_since
 States = NDArray[Any]
 """(n, d): int64, or float64 where the model's start state is."""
 
-_CALL_SECONDS, _FIRST_ROWS = 0.25, 16
+_CALL_SECONDS, _FIRST_ROWS = 0.25, 4
 _rows_at_once = weakref.WeakKeyDictionary[type, int]()
 """How many rows each class's `step` last got through in that time."""
 
@@ -100,7 +100,7 @@ class SampledModel(Model):
             first, began = rows.stop, working_seconds()
             pieces.append(self._checked_step(states[rows], actions[rows], noise[rows], t))
             speed = len(pieces[-1][1]) / seconds_since(began)
-            _rows_at_once[type(self)] = max(int(speed * _CALL_SECONDS), _FIRST_ROWS)
+            _rows_at_once[type(self)] = max(int(speed * _CALL_SECONDS), 1)
         after, costs = zip(*pieces, strict=True)
         return np.concatenate(after), np.concatenate(costs)
 

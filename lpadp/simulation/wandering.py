@@ -6,12 +6,12 @@ import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
-from lpadp.mdp.policy import AnyPolicy, Policy
+from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.mdp.sampled import SampledModel, States
 from lpadp.simulation.replications import Replications
 
 _LEAST_RUNS, _MOST_RUNS = 4, 1024
-_SHORTEST, _LONGEST = 16, 512
+_SHORTEST, _LONGEST, _LONGEST_WANDER = 16, 512, 2048
 _TIME_CONSTANTS = 4
 
 
@@ -63,9 +63,9 @@ class Wanderer:
         return actions
 
 
-def path_shape(model: SampledModel, steps: float) -> tuple[int, int]:
+def path_shape(model: SampledModel, steps: float, longest: int = _LONGEST) -> tuple[int, int]:
     """How many runs, and of what length, take about this many steps."""
-    length = min(max(steps / (2 * _LEAST_RUNS), _SHORTEST), _LONGEST)
+    length = min(max(steps / (2 * _LEAST_RUNS), _SHORTEST), longest)
     if model.discount < 1:
         length = min(length, _TIME_CONSTANTS / (1 - model.discount))
     length = model.horizon or int(length)
@@ -73,18 +73,27 @@ def path_shape(model: SampledModel, steps: float) -> tuple[int, int]:
 
 
 def follow(
-    model: SampledModel, policy: AnyPolicy, steps: float, rng: np.random.Generator, budget: Budget
+    model: SampledModel,
+    policy: AnyPolicy,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+    budget: Budget,
+    later: ValueFunction | None = None,
 ) -> Paths:
-    """About `steps` steps of the policy, from the start state."""
-    count, length = path_shape(model, steps)
+    """Runs from the start state. Where there is no horizon, `later` values what they cut off."""
+    count, length = shape
     runs, states, actions = Replications(model, policy, rng, count, model.discount), [], []
     while runs.t < length:
         budget.check()
         states.append(runs.states.copy())
         actions.append(runs.step())
-    costs = runs.costs / (length if model.criterion.kind == "average" else 1)
+    costs, weight = runs.costs, model.sign * model.discount**length
     if model.horizon is not None:
-        costs += model.sign * model.discount**length * model.terminal(runs.states)
+        costs += weight * model.terminal(runs.states)
+    elif later is not None:
+        is_average = model.criterion.kind == "average"
+        costs += weight * (later(runs.states) - is_average * later(model.start[None]))
+        costs /= length if is_average else 1
     return Paths(np.array(states), np.array(actions), runs.states, costs)
 
 
@@ -96,6 +105,5 @@ def wander(
     base: Policy | None = None,
 ) -> Paths:
     """About `steps` steps of a `Wanderer`."""
-    return follow(
-        model, Wanderer(model, path_shape(model, steps)[1], rng, base), steps, rng, budget
-    )
+    shape = path_shape(model, steps, _LONGEST_WANDER)
+    return follow(model, Wanderer(model, shape[1], rng, base), shape, rng, budget)
