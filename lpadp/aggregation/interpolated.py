@@ -111,7 +111,7 @@ def _period(
     model: SampledModel, grid: Aggregation, baseline: ValueFunction | None, t: int, budget: Budget
 ) -> _Period:
     counts, actions = model.menu(grid.states, t)
-    states, chances = np.repeat(grid.states, counts, axis=0), model.chances(t)
+    states, chances = np.repeat(grid.states, counts, axis=0), model.scenario_chances(t)
     ends, pieces = model.horizon is not None and t + 1 == model.distinct_periods, []
     for rows in batches(len(states), 1 + _OUTCOMES_AT_ONCE // len(chances)):
         budget.check()

@@ -69,9 +69,9 @@ class SampledModel(Model):
     def _draws(self, t: int) -> tuple[NDArray[Any], FloatArray]:
         if self.weighted_draws:
             return self.weighted_draws[min(t, len(self.weighted_draws) - 1)]
-        return self.scenarios(t), self.chances(t)
+        return self.scenarios(t), self.scenario_chances(t)
 
-    def chances(self, t: int) -> FloatArray:
+    def scenario_chances(self, t: int) -> FloatArray:
         """The probabilities of the draws behind an expectation."""
         return self._draws(t)[1] if self.weighted_draws else np.full(self.samples, 1 / self.samples)
 

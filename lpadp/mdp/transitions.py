@@ -104,7 +104,7 @@ def _sampled(
     is_action[option_start[:-1:2]] = False
     labels, costs = np.zeros((len(is_action), model.action_size), np.int64), 0.0 * is_action
     labels[is_action], costs[is_action] = actions, own_costs
-    chances = model.chances(t)
+    chances = model.scenario_chances(t)
     outcome_start = np.append(0, np.cumsum(is_action * len(chances)))
     chances = np.tile(chances, len(actions))
     return Transitions(2, option_start, labels, costs, outcome_start, chances, after)

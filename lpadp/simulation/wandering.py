@@ -13,6 +13,7 @@ from lpadp.simulation.replications import Replications
 _LEAST_RUNS, _MOST_RUNS = 4, 1024
 _SHORTEST, _LONGEST, _LONGEST_WANDER = 16, 512, 2048
 _TIME_CONSTANTS = 4
+_RUNAWAY = 1e6
 
 
 class Paths(NamedTuple):
@@ -72,6 +73,14 @@ def path_shape(model: SampledModel, steps: float, longest: int = _LONGEST) -> tu
     return int(min(max(steps / length, _LEAST_RUNS), _MOST_RUNS)), length
 
 
+def _has_run_away(states: list[States]) -> bool:
+    """Paths that grow by a factor in each step must end before they overflow."""
+    if len(states) <= _SHORTEST:
+        return False
+    early = np.abs(states[_SHORTEST // 2]).max(axis=0) + np.abs(states[_SHORTEST]).max(axis=0)
+    return bool((np.abs(states[-1]) > np.where(early > 0, _RUNAWAY * early, _RUNAWAY**5)).any())
+
+
 def follow(
     model: SampledModel,
     policy: AnyPolicy,
@@ -83,17 +92,17 @@ def follow(
     """Runs from the start state. Where there is no horizon, `later` values what they cut off."""
     count, length = shape
     runs, states, actions = Replications(model, policy, rng, count, model.discount), [], []
-    while runs.t < length:
+    while runs.t < length and (model.horizon or not _has_run_away(states)):
         budget.check()
         states.append(runs.states.copy())
         actions.append(runs.step())
-    costs, weight = runs.costs, model.sign * model.discount**length
+    costs, weight = runs.costs, model.sign * model.discount**runs.t
     if model.horizon is not None:
         costs += weight * model.terminal(runs.states)
     elif later is not None:
         is_average = model.criterion.kind == "average"
         costs += weight * (later(runs.states) - is_average * later(model.start[None]))
-        costs /= length if is_average else 1
+        costs /= runs.t if is_average else 1
     return Paths(np.array(states), np.array(actions), runs.states, costs)
 
 

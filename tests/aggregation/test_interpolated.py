@@ -72,6 +72,16 @@ def test_slow_wear_is_repaired_in_time():
     assert solution.policy([0.5, 1.0]).tolist() == [0, 1]
 
 
+def test_a_system_that_explodes_when_left_alone_is_kept_near_zero():
+    class Balance(Wear):
+        def step(self, states, actions, noise, t):
+            return 1.5 * states + 0.5 - actions + 100 * (noise - 0.001), states[:, 0] ** 2
+
+    # A push is ±0.5 and noise at most 0.1, so the optimal policy stays within 0.6 of zero.
+    policy = lpadp.solve_aggregate(Balance()).policy
+    assert policy([-0.5, -0.2, 0.2, 0.5]).tolist() == [0, 0, 1, 1]
+
+
 def test_a_put_is_worth_what_regression_finds():
     put = examples.AmericanPut(dates=4)
     solution = lpadp.solve_aggregate(put)
