@@ -62,7 +62,7 @@ class Faces:
     it has been seen to move.
     """
 
-    def __init__(self, model: Model, core: Box) -> None:
+    def __init__(self, model: Model, core: Box, most_states: float = math.inf) -> None:
         self._model, self.core = model, core
         lengths, chances = _early_moves(model)
         self.stride = np.array([_median(along, chances) for along in lengths.T])
@@ -70,7 +70,7 @@ class Faces:
         self.spacing = np.gcd.reduce(lengths)
         if model.box is not None:  # Every point of it is a state.
             self.spacing = np.ones_like(self.stride)
-        side = _FIRST_STATES ** (1 / model.dimension) - 1
+        side = min(_FIRST_STATES, most_states) ** (1 / model.dimension) - 1
         self._first_levels = int(np.clip(side, 2, _FIRST_LEVELS))
         self.reach = np.zeros((2, model.dimension), np.int64)
         self.widen_to(np.maximum(self._first_levels * self.spacing, self.stride))
@@ -81,8 +81,8 @@ class Faces:
         self._ratios = np.zeros(self.reach.shape)
         self._is_proportional = np.zeros(self.reach.shape, np.bool_)
 
-    def box(self, reach: IntArray | None = None) -> Box:
-        lower, upper = np.broadcast_to(self.reach if reach is None else reach, self.reach.shape)
+    def box(self) -> Box:
+        lower, upper = self.reach
         return as_box(self._model, Box(self.core.lower - lower, self.core.upper + upper))
 
     def widen_to(self, reach: IntArray | FloatArray) -> None:

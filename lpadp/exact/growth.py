@@ -5,6 +5,7 @@ grow are therefore those that the box's own optimal policy visits.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -29,8 +30,7 @@ from lpadp.mdp.solution import Solution, Status
 from lpadp.mdp.truncation import ClampedModel, Truncation, cut_faces
 
 TOLERANCE = 5e-4
-_LAST_LEVELS, _LAST_SECONDS = 2, 0.5
-"""Where time runs out before any box is listed, one this small gets this much more."""
+_FIRST_SHARE, _LAST_SECONDS = 0.1, 0.6
 TRUSTED = 0.6
 """The policy is used within this share of the way to a face. Beyond it, the face lures it."""
 _DECIDING = 1e-3
@@ -164,18 +164,28 @@ def _unsettled(best: ExactSolution, status: Status, budget: Budget) -> ExactSolu
     return dataclasses.replace(best, status=status, gain=None, gains=None, seconds=budget.elapsed)
 
 
-def _last_resort(
-    model: Model, faces: Faces, algorithm: Algorithm, limits: Limits, timeout: ListingTimeout
+def solve_unbounded(
+    model: Model, algorithm: Algorithm, initial: Initial | None, limits: Limits
 ) -> ExactSolution:
-    box = faces.box(_LAST_LEVELS * faces.spacing)
-    extra = dataclasses.replace(limits, budget=Budget(_LAST_SECONDS))
+    """Where time runs out before any box is listed, small boxes get a moment more."""
     try:
-        inner = solve_on_box(_cut_off(model, box, {}), algorithm, None, extra)
-    except (NeverEnds, TooLargeError):
-        raise timeout from None
-    if (solution := for_uncut(model, inner, box)).truncation is None:
-        return dataclasses.replace(solution, seconds=limits.budget.elapsed)
-    return _unsettled(solution, "time_limit", limits.budget)
+        return solve_growing(model, algorithm, initial, limits)
+    except ListingTimeout as timeout:
+        extra = dataclasses.replace(limits, budget=Budget(_LAST_SECONDS))
+        try:
+            solution = solve_growing(model, algorithm, None, extra)
+        except (NeverEnds, TooLargeError):
+            raise timeout from None
+    if solution.status == "truncated":
+        return _unsettled(solution, "time_limit", limits.budget)
+    return dataclasses.replace(solution, seconds=limits.budget.elapsed)
+
+
+def _affordable_states(model: Model, budget: Budget) -> float:
+    """How many states a first box may have, and leave time for larger ones."""
+    if budget.is_unlimited:
+        return math.inf
+    return _FIRST_SHARE * budget.remaining / max(model.seconds_per_state(), 1e-12)
 
 
 def solve_growing(
@@ -190,7 +200,7 @@ def solve_growing(
     had just before `last_box`."""
     budget, tol, asked = limits.budget, limits.tol, asked or {}
     finer = dataclasses.replace(limits, tol=max(tol * (_DECIDING if asked else 0.1), 1e-12))
-    faces = Faces(model, hull(model, asked))
+    faces = Faces(model, hull(model, asked), _affordable_states(model, budget))
     if last_box is not None:
         faces.widen_to(distances(hull(model, {}), last_box) / GROWTH)
     best: ExactSolution | None = None
@@ -233,8 +243,6 @@ def solve_growing(
             if budget.spent:
                 return _unsettled(best, "time_limit", budget)
     except (KeyboardInterrupt, SolveError, TooLargeError) as error:
-        if best is None and isinstance(error, ListingTimeout) and not asked:
-            return _last_resort(model, faces, algorithm, limits, error)
         if best is None:
             raise
         if isinstance(error, KeyboardInterrupt):

@@ -64,5 +64,5 @@ class ExactSolution(Solution):
             if self.status == "truncated":
                 lines.append(f"{self.truncation.answer:.6g} on that box is not proved optimal")
             else:
-                lines.append(f"{self.truncation.answer:.6g} on that box is not the optimum")
+                lines.append(f"{self.truncation.answer:.6g} on that box need not be the optimum")
         return lines

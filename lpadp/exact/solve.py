@@ -129,10 +129,10 @@ def solve_exact(
     except ListingTimeout:
         if model.is_finite:  # Any other may be unbounded, and gets the policy of a box.
             raise
-    from lpadp.exact.growth import TOLERANCE, for_uncut, solve_growing, solve_on_box
+    from lpadp.exact.growth import TOLERANCE, for_uncut, solve_on_box, solve_unbounded
 
     if box is not None:
         return for_uncut(model, solve_on_box(truncated(model, box), algorithm, start, limits), box)
     if tol is None:
         limits.tol = TOLERANCE
-    return solve_growing(model, algorithm, start, limits)
+    return solve_unbounded(model, algorithm, start, limits)

@@ -45,6 +45,7 @@ class SavedSolution(Solution):
     reduced_gain: float | None = None
     gains: FloatArray | None = None
     spending: FloatArray | None = None
+    spending_half_width: FloatArray | None = None
     parameters: FloatArray | None = None
     post_decision_value: ValueFunction | None = None
 

@@ -31,7 +31,7 @@ VERSION = 1
 HEADER, CHECKSUM = "lpadp_solution", "checksum"
 FIGURES = ("gain", "objective", "bound", "error_bound", "violation", "reduced_gain")
 TEXTS = ("proof", "winner", "repeat", "algorithm")
-ARRAYS = ("weights", "prices", "gains", "spending", "parameters")
+ARRAYS = ("weights", "prices", "gains", "spending", "spending_half_width", "parameters")
 _MOST_COMPRESSED_BYTES = 8 << 20
 
 

@@ -6,6 +6,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from lpadp.exact.faces import Faces, hull
+from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.enumeration import next_states, reachable_states
 from lpadp.mdp.errors import TooLargeError, whole_number
@@ -53,7 +55,7 @@ def fits(model: Model, limit: int) -> bool:
     return room >= 0
 
 
-def _around_start(model: Model, reach: int) -> Box:
+def _around_start(model: Model, reach: int | IntArray) -> Box:
     lower, upper = model.start - reach, model.start + reach
     if model.box is None:
         return Box(lower, upper)
@@ -62,14 +64,16 @@ def _around_start(model: Model, reach: int) -> Box:
 
 def _truncated(model: Model, limit: int) -> Copy | None:
     """The model within about the widest box around the start that has at most `limit` states."""
-    best, reach = None, 1
-    if model.box is not None:
+    best, reach, spacing = None, 1, np.ones(model.dimension, np.int64)
+    if model.box is None:
+        spacing = np.maximum(Faces(model, hull(model, {})).spacing, 1)
+    else:
         reach = (
             bisect_right(range(limit), False, key=lambda r: _around_start(model, r).size > limit)
             - 1
         )
-    while 0 < reach < UNBOUNDED // 4:
-        box = _around_start(model, reach)
+    while 0 < reach < UNBOUNDED // 4 // spacing.max():
+        box = _around_start(model, reach * spacing)
         if not fits(smaller := truncated(model, box), limit):
             break
         ends = (model.state_name(end) for end in (box.lower, box.upper))

@@ -1,6 +1,7 @@
 """Growing boxes, the status of their figures, and decisions beyond them."""
 
 import csv
+import functools
 import json
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from lpadp.exact import faces, tabulate
 from lpadp.mdp.box import Box
 from lpadp.mdp.budget import Budget
 from lpadp.models.controlled_queue import ControlledQueue
+from lpadp.study.copies import listable_copy
 
 UNITS = st.sampled_from([1, -1, 7, 100, -1000, 10**9])
 OFFSETS = st.integers(-(10**7), 10**7)
@@ -48,6 +50,7 @@ def orchard(units=(1, 1), offsets=(0, 0), money=1.0, **options):
     return lpadp.MDP(lambda state: (0, 1), outcomes, offsets, sense="max", **options)
 
 
+@functools.cache
 def orchard_values(discount, size=150):
     height, fruit = np.indices((size, size))
     values, up = np.zeros((size, size)), np.minimum(np.arange(size) + 1, size - 1)
@@ -86,6 +89,17 @@ def test_the_boxes_are_the_same_in_any_units(criterion, monkeypatch):
     scaled = lpadp.solve_exact(model(units, offsets))
     assert scaled.truncation.answer == pytest.approx(plain.truncation.answer, rel=1e-9)
     assert np.array_equal(scaled.states, offsets + units * plain.states)
+
+
+def test_the_copy_that_validation_lists_is_the_same_in_any_units():
+    def copy_of(unit):
+        def outcomes(state, action):
+            return [(0.5, (state[0] + unit,), 1.0), (0.5, (state[0] - unit,), 0.0)]
+
+        model = lpadp.MDP(lambda state: [0], outcomes, (0,), discount=0.9)
+        return lpadp.solve_exact(listable_copy(model, 200).model).states
+
+    assert np.array_equal(copy_of(1000), 1000 * copy_of(1))
 
 
 def test_steps_with_no_common_unit():
@@ -156,6 +170,13 @@ def test_a_policy_is_not_left_parked_at_a_face_that_forgives():
     assert lpadp.evaluate(model, solution.policy).mean == pytest.approx(optimum, rel=0.02)
 
 
+def test_a_run_with_no_time_hands_over_a_policy_that_works_beyond_its_box():
+    lpadp.solve_exact(model := two_suppliers(), time_limit=1e-6)  # It may have to compile.
+    solution = lpadp.solve_exact(model, time_limit=1e-6)
+    assert (solution.status, solution.gain, solution.bound) == ("time_limit", None, None)
+    assert solution.policy([[10**6, 0]]).tolist() == [[0, 0]]
+
+
 def ladder(top, **options):
     def outcomes(state, climb):
         return [(1.0, state, 4.0)] if state[0] == top else [(1.0, (state[0] + climb,), 1 - climb)]
@@ -164,7 +185,7 @@ def ladder(top, **options):
 
 
 def test_a_long_finite_model_is_solved_only_if_it_is_listed_whole():
-    declared = lpadp.solve_exact(ladder(600, box=600))
+    declared = lpadp.solve_exact(ladder(20_000, box=20_000))
     assert (declared.status, declared.gain) == ("solved", pytest.approx(4))
     assert lpadp.solve_exact(ladder(20_000)).status == "truncated"
     assert lpadp.solve_exact(ladder(50), box=49).status == "truncated"
@@ -181,7 +202,7 @@ def run(*arguments):
 
 
 def test_the_status_is_in_every_output(tmp_path):
-    solution = lpadp.solve(clinic(discount=0.99))
+    solution = lpadp.solve(clinic(discount=0.99), "exact")
     assert (solution.status, solution.method, solution.bound) == ("truncated", "exact", None)
     assert "truncated" in repr(solution) and "not proved" in solution.describe()[-1]
     assert set(solution.to_frame([1, 2])["status"]) == {"truncated"}
@@ -234,3 +255,20 @@ def test_decide_extends_a_saved_plan_or_says_why_it_cannot(tmp_path):
     assert [int(each["action"]) for each in found] == truth.policy([1, 11, 400]).tolist()
     refused = run("decide", plan, "--state", 10**13)
     assert refused.exit_code == 1 and "state (10000000000000,)" in refused.stderr
+
+
+@pytest.mark.parametrize("penalty", [1e9, 1e15])
+@pytest.mark.parametrize("criterion", [{"horizon": 60}, {"discount": 0.99}], ids=str)
+def test_an_unused_penalty_leaves_the_growth_and_the_bound_the_same(criterion, penalty):
+    def model(actions):
+        def outcomes(state, action):
+            (x,) = state
+            if action or x < 0:
+                return [(1.0, (-1,), penalty)]
+            return [(0.6, (x + 1,), x), (0.4, (max(x - 1, 0),), x)]
+
+        return lpadp.MDP(lambda state: actions, outcomes, (0,), **criterion)
+
+    wanted = lpadp.solve_exact(lpadp.truncated(model([0]), 2000), 1e-9).bound
+    assert start_value(lpadp.solve_exact(model([0, 1]))) == pytest.approx(wanted, rel=1e-3)
+    assert lpadp.solve_exact(lpadp.truncated(model([0, 1]), 2000)).bound == pytest.approx(wanted)

@@ -149,7 +149,7 @@ def test_an_unsettled_truncation_offers_no_optimum(monkeypatch):
     solution = lpadp.solve_exact(lpadp.load("criss-cross-bh"))
     assert (solution.status, solution.gain, solution.bound) == ("iteration_limit", None, None)
     assert solution.truncation.change > 0.01
-    assert "not the optimum" in solution.describe()[-1]
+    assert "need not be the optimum" in solution.describe()[-1]
 
 
 def test_a_box_too_large_is_refused_at_once():

@@ -68,8 +68,9 @@ def test_no_bound_crosses_the_optimum_of_a_copy(family, seed, changes):
     best = exact.value(model.start[None])[0] if exact.gain is None else exact.gain
     proved = [lpadp.bound(model), getattr(model, "quadratic_bound", lambda: None)()]
     bounds = [exact.bound, *(each.value for each in proved if each is not None)]
-    with contextlib.suppress(lpadp.SolveError):
-        bounds.append(lpadp.solve(model, "alp", states="all", basis=Polynomial(1)).bound)
+    if family in ("network", "queue", "functions"):  # The others would each compile it again.
+        with contextlib.suppress(lpadp.SolveError):
+            bounds.append(lpadp.solve_alp(model, Polynomial(1), states="all").bound)
     for method in getattr(model, "methods", dict)():
         bounds.append(lpadp.solve(model, method).bound)
     assert exact.status == "solved"
