@@ -117,7 +117,7 @@ def test_each_period_has_its_own_weights():
     assert solution.weights.shape == (25, len(states))
     for t in (0, 10, 24, 25):
         np.testing.assert_allclose(solution.value(states, t), exact[t], atol=1e-6)
-    estimate = lpadp.evaluate(solution.model, solution.policy, precision=0.02)
+    estimate = lpadp.evaluate(solution.model, solution.policy, precision=0.02, exact=False)
     assert abs(estimate.mean - exact[0, 0]) < 2 * estimate.half_width
 
 
