@@ -27,13 +27,14 @@ from lpadp.mdp.budget import Budget, Pace
 from lpadp.mdp.calls import deadline
 from lpadp.mdp.errors import InputError, SolveError, whole_number
 from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy
 from lpadp.simulation.policies import random_actions
 
 DEFAULT_SAMPLES = 40_000
 _BATCH, _WEIGHED_AT_ONCE = 1 << 19, 1 << 16
 MOMENT = 0.2
 """Work that takes no longer is never cut short."""
-_LONGEST_WALK, _WALKING_SHARE = 100, 0.4
+_LONGEST_WALK, _WALKING_SHARE = 100, 0.15
 _DRAWING_SHARE, _WEIGHING_SHARE = 0.25, 0.5
 """How much of a time limit may have gone when each of these ends."""
 
@@ -117,6 +118,9 @@ class Source:
         self._periods: list[IntArray] = []
         self.is_cut_short = False
         """Whether the time limit left out some of the states that were asked for."""
+        self.has_walked = False
+        """Whether a few runs stand in for the sampler. Further draws add runs of `walker`."""
+        self.walker: AnyPolicy | None = getattr(states, "policy", None)
 
     def draw(self, rng: np.random.Generator, budget: Budget) -> Sample:
         """The sample. Each further call doubles a drawn one."""
@@ -144,7 +148,9 @@ class Source:
         model, weighs_by_place = self._model, np.ndim(self._relevance) > 0  # type: ignore[arg-type]
         if budget.is_unlimited or model.parallel or weighs_by_place:
             return self._drawn(sampler, count, rng, budget)
-        policy, walked = getattr(sampler, "policy", None), None
+        policy, walked = self.walker, None
+        if self.has_walked:
+            return _walks(model, policy, count, rng, budget)
         # States that are visited again cost nothing, so only a trial can tell.
         if isinstance(sampler, Visits) and count * model.seconds_per_state() > budget.remaining:
             walked = _walks(model, policy, count, copy.deepcopy(rng), budget)
@@ -156,7 +162,7 @@ class Source:
             except SolveError:
                 if not limit.has_struck:
                     raise
-        self.is_cut_short, self.is_complete = True, False
+        self.is_cut_short, self.has_walked, self.is_complete = True, True, False
         return walked or _walks(model, policy, count, rng, budget)
 
     def _drawn(

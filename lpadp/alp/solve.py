@@ -1,5 +1,6 @@
 """The approximate linear program (Schweitzer and Seidmann 1985; de Farias and Van Roy 2003)."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from lpadp.alp.generation import Constrained, Generation, RowFinder
 from lpadp.alp.master import Master, Unbounded
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
 from lpadp.alp.priced import PricedRows, PricedScan, PriceSign
+from lpadp.alp.refitting import refitted
 from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.alp.sample import Relevance, Sample, Source, States
 from lpadp.alp.sampling import AllStates, Sampler, Visits
@@ -195,12 +197,17 @@ class _Job:
 
     def solve(self, source: Source, seed: int, budget: Budget) -> AlpSolution:
         rng = generator(seed, "constraint sampling")
-        if not self.budgets:
-            return self._fit(source, rng, budget)[0]
-        from lpadp.alp.keeping import part_of, within_budgets
+        if self.budgets:
+            from lpadp.alp.keeping import part_of, within_budgets
 
-        solution, generation = self._fit(source, rng, part_of(budget, _SHARE_WITH_BUDGETS))
-        solution = within_budgets(solution, generation, self.budgets, seed, budget)
+            solution, generation = self._fit(source, rng, part_of(budget, _SHARE_WITH_BUDGETS))
+            solution = within_budgets(solution, generation, self.budgets, seed, budget)
+            return replace(solution, seconds=budget.elapsed)
+        solution, generation = self._fit(source, rng, budget)
+        is_plain = self.oracle is None and self.columns is None
+        if is_plain and source.has_walked and generation.status == "solved":
+            fit = functools.partial(self._fit, source, rng, budget)
+            solution = refitted(solution, fit, source, seed, budget)
         return replace(solution, seconds=budget.elapsed)
 
     def _fit(
@@ -222,10 +229,10 @@ class _Job:
                 if budget.spent:
                     break
                 continue
-            if source.is_cut_short and generation.status == "solved":
-                generation.status = "time_limit"
             relevance = None if self.oracle_sets_relevance else (weighed.states, weights)
             solution = replace(solution_from(generation, sample, budget), relevance=relevance)
+            if source.is_cut_short and solution.status == "solved":
+                solution = replace(solution, status="time_limit")
             export = AlpExport.of(solution, generation.master, listed, side, self.violation_budget)
             return replace(solution, formulation=export), generation
         has_every_row = self.oracle is not None or (source.is_complete and self.decisions is None)
