@@ -52,11 +52,16 @@ class Episodes(Measurement):
     def exposure(self) -> int:
         return len(self.samples)
 
+    @property
+    def _expected_steps(self) -> int:
+        """Of an episode, or 0 under total cost, where nothing is known of it."""
+        is_discounted = self._model.discount < 1
+        return self._model.horizon or (self._least_steps + 2 * self._stage) * is_discounted
+
     def _next_count(self) -> int:
-        model, simulation = self._model, self.simulation
+        simulation = self.simulation
         if not self.length:
-            steps = (_LEAST_STAGES + 1) * self._stage if model.discount < 1 else _USUAL_STEPS
-            return simulation.fit_batch(model.horizon or steps)
+            return simulation.fit_batch(self._expected_steps or _USUAL_STEPS)
         count = min(self.length, _LARGEST_BATCH)
         if simulation.calls_python:  # A step of too many runs would outlast the time limit.
             return int(min(count, max(0.8 * simulation.budget.remaining / self._seconds_each, 1)))
@@ -78,6 +83,7 @@ class Episodes(Measurement):
             self._give_up(self._sign * added)
             return
         self.samples = np.concatenate([self.samples, self._sign * runs.costs + final])
+        count = len(runs.states)
         self._seconds_each, length = (working_seconds() - began + 1e-9) / count, runs.t
         self._update()
         if self._may_cost_late and (yield from self._finds_late_cost(runs)):
@@ -105,9 +111,8 @@ class Episodes(Measurement):
             self.estimate, self._is_stuck = undecided(self.steps, NO_LIMIT), True
 
     def _run(self, runs: Replications, until: int) -> Iterator[None]:
-        while (before := runs.t) < until:
-            runs.advance(until)
-            self.steps += (runs.t - before) * len(runs.states)
+        while runs.t < until:
+            self._advance(runs, until, 0 if self.length else self._expected_steps)
             if not self.estimate.stable:
                 self.estimate = undecided(self.steps, self._unfinished(runs))
             yield
@@ -115,14 +120,14 @@ class Episodes(Measurement):
     def _unfinished(self, runs: Replications) -> str:
         if self._model.criterion.kind == "total":
             return f"not every episode had ended after {runs.t:,} steps; {TOO_SLOW}"
-        needed = self._model.horizon or f"{self._least_steps + self._stage:,} or more"
+        needed = self._model.horizon or f"about {max(self._expected_steps, runs.t + 1):,}"
         return f"the first episodes had taken {runs.t:,} of {needed} steps; {TOO_SLOW}"
 
     def _run_stage(self, runs: Replications) -> Generator[None, None, float]:
         """Return the size of the mean cost that it adds."""
         before = runs.costs.copy()
         yield from self._run(runs, runs.t + self._stage)
-        return abs(float((runs.costs - before).mean()))
+        return abs(float((runs.costs - before[: len(runs.costs)]).mean()))
 
     def _negligible(self, runs: Replications) -> float:
         return self.precision / 20 * float(np.abs(runs.costs).mean())

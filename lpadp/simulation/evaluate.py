@@ -94,7 +94,7 @@ class Evaluation:
             try:
                 if self._lists_first:
                     self._lists_first = False
-                    self._list(budget.remaining / 2, None, _FIRST_LISTING_SECONDS)
+                    self._list(budget.remaining / 3, None, _FIRST_LISTING_SECONDS)
                 if self.listed is None:
                     self._simulate(budget, least_length)
             except OutOfTime:

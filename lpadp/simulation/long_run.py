@@ -31,6 +31,8 @@ _LEAST_CONSTANT_RUN = 1 << 16
 _LINEAR_GROWTH_STEPS = 1 << 22
 _ANY_GROWTH_STEPS = 1 << 24
 _FAR_WHEN_UNBOUNDED, _FAR_WHEN_UNKNOWN = 5_000, 50_000
+_SPAN, _LEAST_SPREAD = 16, 9
+"""Over this factor of time a drift takes runs 16 times as far, and chance alone 4 times."""
 _GROWN_PER_DRAINED = 4
 """A backlog that only moves from one coordinate to another is not growth."""
 
@@ -49,6 +51,8 @@ class LongRun(Measurement):
         # Slow runs may be cut short before the first full blocks, and still give a rough figure.
         self._block = 1 if simulation.calls_python else _FIRST_BLOCK
         self._totals: list[FloatArray] = []
+        self._distances = {0: 0.0}
+        """By time: how far the runs were from the start, where the model has no limit."""
 
     @cached_property
     def _runs(self) -> Replications:
@@ -62,7 +66,7 @@ class LongRun(Measurement):
 
     @property
     def exposure(self) -> float:
-        return self.steps * (1 - 1 / _WARM_UP_SHARE)
+        return self._t * len(self.samples) * (1 - 1 / _WARM_UP_SHARE)
 
     def extend(self) -> Iterator[None]:
         """Lengthen the runs by up to a quarter."""
@@ -83,10 +87,11 @@ class LongRun(Measurement):
         count = max(len(self._totals) + 3, _BLOCKS)
         for block in range(len(self._totals), count + 1):
             while runs.t < block * self._block:
-                runs.advance(block * self._block)
-                self._t, self.steps = runs.t, runs.t * len(runs.states)
+                self._advance(runs, block * self._block, _BLOCKS)
+                self._t = runs.t
                 yield
             self._totals.append(runs.costs.copy())
+        self._totals = [totals[: len(runs.states)] for totals in self._totals]
         if count == 2 * _BLOCKS:
             self._totals, self._block = self._totals[::2], 2 * self._block
         return self._sign * np.diff(self._totals, axis=0) / self._block
@@ -99,7 +104,7 @@ class LongRun(Measurement):
         alike = np.ptp(self.samples) == 0
         if alike:  # With no chance at work, a part of a cycle is the error.
             width = float(np.ptp(kept)) / 2
-        last = float(blocks[-1].mean())
+        last, self._distances[t] = float(blocks[-1].mean()), self._distance()
         if (rises := None if self._model.is_finite else _rises(blocks)) is None:
             is_settled = bool(t >= _LEAST_RUN and (alike or _is_settled(kept)))
             tried = np.ptp(blocks) > 0 or t >= _LEAST_CONSTANT_RUN
@@ -118,20 +123,27 @@ class LongRun(Measurement):
             )
         return False
 
+    def _distance(self) -> float:
+        model = self._model
+        distances = np.abs(self._runs.states - model.start)
+        if model.box is not None:
+            distances = distances[:, (model.box.upper >= UNBOUNDED) & ~free_axes(model)]
+        return float(distances.max(axis=1, initial=0).mean())
+
     def _has_run_away(self, acceleration: float, before: IntArray) -> bool:
         """`acceleration` is 4 for a cost that grows like t, and 2 for one that grows like √t."""
         model, t, sizes = self._model, self._t, np.abs(self._runs.states)
         changes = sizes.mean(axis=0) - np.abs(model.start)
-        if (is_falling(np.abs(before), sizes) & (changes < 0)).any():
+        if (is_falling(np.abs(before[: len(sizes)]), sizes) & (changes < 0)).any():
             return False
         if changes[changes > 0].sum() < -_GROWN_PER_DRAINED * changes[changes < 0].sum():
             return False
-        distance = np.abs(self._runs.states - model.start)
-        if model.box is None:
-            far = distance.max(axis=1).mean() >= _FAR_WHEN_UNKNOWN
-        else:
-            open_axes = (model.box.upper >= UNBOUNDED) & ~free_axes(model)
-            far = distance[:, open_axes].max(axis=1, initial=0).mean() >= _FAR_WHEN_UNBOUNDED
+        earlier = max(each for each in self._distances if each <= t // _SPAN)
+        if self._distances[t] <= _LEAST_SPREAD * self._distances[earlier]:
+            return False
+        far = self._distances[t] >= (
+            _FAR_WHEN_UNKNOWN if model.box is None else _FAR_WHEN_UNBOUNDED
+        )
         if acceleration > 3 and (far or t >= _LINEAR_GROWTH_STEPS):
             return True
         return acceleration > 1 and t >= _ANY_GROWTH_STEPS

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from lpadp.mdp.arrays import BoolArray, IntArray
+from lpadp.mdp.budget import working_seconds
 from lpadp.simulation.estimate import LEAST_SAMPLES, Estimate, half_width, undecided
 from lpadp.simulation.rare import RareOutcomes, rare_outcomes
+from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared import Simulation
 
 TOO_SLOW = "raise time_limit or max_steps, or make the policy and the model faster"
@@ -34,6 +36,8 @@ class Measurement(ABC):
         self._sign = self._model.sign if simulation.cost is None else 1.0
         self._rare = None if careful else RareOutcomes()
         self._is_stuck = False
+        self._timed = np.zeros(2)
+        """Recent seconds, and the steps that each run took in them."""
         self.steps = 0
         self.samples = np.zeros(0)
         """The figure of each episode or replication, in the user's sense."""
@@ -65,6 +69,19 @@ class Measurement(ABC):
             return self._is_stuck
         width = self.precision * (abs(self.estimate.mean) + min(self.allowance, 1e300))
         return self._rare.allowance(self.exposure * max_steps / self.steps, 0.0) > width
+
+    def _advance(self, runs: Replications, until: int, goal: int) -> None:
+        """One short call. If the runs would not reach time `goal` within the limit, drop some."""
+        budget, began, t = self.simulation.budget, working_seconds(), runs.t
+        runs.advance(until)
+        self.steps += (runs.t - t) * len(runs.states)
+        self._timed += working_seconds() - began, runs.t - t
+        if self._timed[0] > budget.limit / 20 and runs.t < goal:
+            needed = self._timed[0] / self._timed[1] * (goal - runs.t)
+            if needed > budget.remaining:
+                runs.keep(max(int(len(runs.states) * budget.remaining / (2 * needed)), 2))
+                self.simulation.batch = len(runs.states)
+            self._timed[:] = 0
 
     def _try_rare_outcomes(self, starts: IntArray, length: int, steps: float) -> Iterator[None]:
         rng = self._rng.spawn(1)[0]  # It leaves the common random numbers as they are.

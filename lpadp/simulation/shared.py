@@ -31,7 +31,7 @@ _PYTHON_GRAIN = 16
 """BLAS rounds the last rows of a batch differently, unless their number is a multiple of this."""
 FULL_BATCH = 512
 """A call to Python costs as much as a thousand steps, so each serves this many runs."""
-_TRIAL_STEPS, _QUICK_STEP_SECONDS = 5, 0.002
+_TRIAL_STEPS, _QUICK_STEP_SECONDS = 24, 0.002
 
 Looks = tuple[IntArray, IntArray]
 
@@ -100,7 +100,7 @@ class Simulation:
         return count
 
     def _step_seconds(self, count: int) -> float:
-        rng, budget, seconds = np.random.default_rng(0), self.budget, list[float]()
+        rng, budget, seconds = np.random.default_rng(count), self.budget, list[float]()
         runs = Replications(self.model, self.policy, rng, count, cost=self.cost)
         while runs.t < min(self.model.horizon or _TRIAL_STEPS, _TRIAL_STEPS):
             budget.check()
@@ -109,7 +109,8 @@ class Simulation:
             seconds.append(working_seconds() - began)
             if len(seconds) > 1 and sum(seconds) > budget.remaining / 50:
                 break
-        return sorted(seconds)[(len(seconds) - 1) // 2]
+        later = sorted(seconds[len(seconds) // 2 :])  # States near the start may be in a cache.
+        return later[len(later) // 2]
 
     def sent_ahead(self) -> "Simulation":
         """So that a policy that cannot be sent is refused before any long work."""

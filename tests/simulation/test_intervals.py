@@ -205,6 +205,18 @@ def test_an_unstable_figure_has_the_sign_that_it_ends_with(sense, slope):
     assert (found.stable, found.mean) == (False, slope * math.inf)
 
 
+def test_a_load_just_below_1_is_not_unstable(monkeypatch):
+    monkeypatch.setattr("lpadp.simulation.long_run._LINEAR_GROWTH_STEPS", 2**16)
+    monkeypatch.setattr("lpadp.simulation.long_run._ANY_GROWTH_STEPS", 2**17)
+    model = QueueingNetwork(
+        [{"name": "q", "server": "A", "arrival_rate": 0.9999, "service_rate": 1}]
+    )
+    for seed in range(3):
+        assert (
+            lpadp.evaluate(model, model.priority(["q"]), seed=seed, max_steps=2**25).stable is None
+        )
+
+
 def test_a_total_with_no_limit_says_so():
     model = chain(lambda x: [(1.0, (1 - x,), 2 * x - 1)], criterion="total")
     assert "never ends" in lpadp.evaluate(model, first).reason
