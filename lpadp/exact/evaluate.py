@@ -131,7 +131,7 @@ def start_figures(
     With no discount, a way out that few runs find but most then follow counts as certain.
     """
     (chances, (rows, columns)), end = entries, len(costs)
-    leaks = np.bincount(rows, chances * (columns >= end), end + 1)
+    leaks = np.bincount(rows, chances * (columns >= end), end + 1).astype(np.float64)
     columns = np.where(columns < end, columns, 0 if criterion.kind == "average" else end)
     places = np.append(rows, end), np.append(columns, end)
     moves = csr_array((np.append(chances, 1.0), places), shape=(end + 1, end + 1))

@@ -210,7 +210,7 @@ def _over_horizon(follower: _Follower, horizon: int, own_cost: bool) -> Figure |
         total += model.discount**t * float(shares @ moves.costs)
         index = StateIndex.of(moves.next_states)
         flows = shares[moves.owners] * moves.chances
-        shares = np.bincount(state_numbers(index, moves.next_states), flows)
+        shares = np.bincount(state_numbers(index, moves.next_states), flows).astype(np.float64)
         states = index.states[: len(shares)].copy()
     if own_cost:
         total += model.discount**horizon * float(shares @ model.terminal(states))

@@ -107,7 +107,7 @@ class LongRun(Measurement):
         last, self._distances[t] = float(blocks[-1].mean()), self._distance()
         if (rises := None if self._model.is_finite else _rises(blocks)) is None:
             is_settled = bool(t >= _LEAST_RUN and (alike or _is_settled(kept)))
-            tried = np.ptp(blocks) > 0 or t >= _LEAST_CONSTANT_RUN
+            tried = bool(np.ptp(blocks) > 0) or t >= _LEAST_CONSTANT_RUN
             doubt = f"runs of {t:,} steps had not forgotten the start; {TOO_SLOW}"
             self._conclude(mean, width, is_settled and tried, "" if is_settled else doubt)
             return is_settled

@@ -74,7 +74,7 @@ class _Pairs(NamedTuple):
     def even_shares(self) -> FloatArray:
         """The same for each kind, so that the many outcomes of one do not crowd out another."""
         shares: FloatArray = 1 / np.bincount(self.kinds)[self.kinds]
-        return shares / shares.sum()
+        return shares / float(shares.sum())
 
     def sample(self, shares: FloatArray, count: int, rng: np.random.Generator) -> "_Pairs":
         """A systematic sample, whose rates stand for those of all."""

@@ -246,3 +246,9 @@ def test_a_cautious_policy_names_the_discount_of_its_values():
     )
     assert carried.error_criterion.discount == 0.99
     assert carried.max_error == pytest.approx(own.max_error)
+
+
+def test_values_learned_with_a_discount_are_not_set_beside_average_ones():
+    model = lpadp.TabularMDP(*random_arrays(0), criterion="average")
+    solution = lpadp.solve(model, "q-learning", discount=0.8, time_limit=0.5)
+    assert lpadp.validate(model, solution).error_criterion.discount == 0.8
