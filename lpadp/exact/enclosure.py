@@ -33,7 +33,7 @@ _DIGITS = 0, 40, 120, 360, 1080, 3240
 """0 stands for floats."""
 _CORRECTION = 1e-5
 """An error that is worth proving is below this share of a value, and so is its rounding."""
-_TIED_ROUNDS = 60
+_TIED_ROUNDS = 200
 _CLEAR = 1000
 """An improvement this many times its rounding is beyond doubt."""
 _WORK = 8 * MOST_WORK
@@ -50,14 +50,14 @@ class _Exhausted(Exception):
 
 
 class Enclosure(NamedTuple):
-    """Each state's optimal value or gain, and the policy's own, lie within `errors` of its figure.
+    """Each state's optimal value or gain, and the policy's own, lie within its error of its figure.
 
-    With no errors, that is proved for the policy's own, and no option improves on it visibly.
+    The error is infinite where nothing could be proved.
     """
 
     options: IntArray
     figures: FloatArray
-    errors: FloatArray | None
+    errors: FloatArray
 
 
 @dataclass
@@ -67,8 +67,6 @@ class Effort:
     """A typical step's cost."""
     rounds: int
     work: float = _WORK
-    spare_work: float = _WORK
-    """What is worth spending once only the lower bound is missing."""
 
     def check(self) -> None:
         markov.check_time(self.limits.budget)
@@ -84,7 +82,7 @@ class Effort:
         return self.limits.tol / 2 * np.maximum(np.abs(figures), self.unit)
 
     def is_met(self, found: Enclosure) -> bool:
-        return found.errors is None or bool((found.errors <= self.allowed(found.figures)).all())
+        return bool((found.errors <= self.allowed(found.figures)).all())
 
     @contextlib.contextmanager
     def on(self, answer: Answer) -> Iterator[None]:
@@ -312,8 +310,9 @@ def _below(
     allowed: Numbers,
 ) -> Numbers:
     """How far below the figures the optimum can lie, which is known to be at most `room`."""
-    table = equations.table
-    for _ in range(_TIED_ROUNDS + table.count // 10):
+    table, seen = equations.table, set()
+    while len(seen) < _TIED_ROUNDS and (key := hash(options.tobytes())) not in seen:
+        seen.add(key)
         error = equations.evaluate(excess - 4 * noise, options)
         depth = -equations.figures(error)
         if (np.minimum(depth, room) > allowed).any():
@@ -324,8 +323,6 @@ def _below(
         broken = (scores[best] < 0) & (depth < room) & equations.binding()
         if not broken.any():
             return np.asarray(np.minimum(depth, room))
-        if (best == error.options)[broken].all():
-            break
         options = np.where(broken, best, error.options)
         equations.effort.start_round()
     raise _Unproved
@@ -334,7 +331,7 @@ def _below(
 def _enclosures(
     equations: Equations, options: IntArray, floor: FloatArray, doubts: FloatArray
 ) -> Iterator[Enclosure]:
-    """First with no lower bound, then with one."""
+    """First with only the floor for a lower bound, then with a close one."""
     now, effort, numbers = _settle(equations, options), equations.effort, equations.numbers
     excess, noise = equations.excess(equations.costs, now)
     noise += numbers(_CORRECTION) * equations.blur(now)
@@ -346,11 +343,14 @@ def _enclosures(
     above = _above(equations, now.options, excess + numbers(doubts), noise)
     if (abs(above) > allowed).any():
         raise _Unproved
-    yield Enclosure(now.options, figures, None)
     room = exact - numbers(floor)
-    below = _below(equations, now.options, excess - numbers(doubts), noise, room, allowed)
-    errors = np.maximum(np.maximum(above, below).astype(np.float64), 0)
-    yield Enclosure(now.options, figures, errors + last_digits)
+
+    def down_to(below: Numbers) -> Enclosure:
+        errors = np.maximum(np.maximum(above, below).astype(np.float64), 0)
+        return Enclosure(now.options, figures, errors + last_digits)
+
+    yield down_to(room)
+    yield down_to(_below(equations, now.options, excess - numbers(doubts), noise, room, allowed))
 
 
 def enclose(
@@ -362,7 +362,7 @@ def enclose(
     """Improve on a policy and prove the result, with as many digits as that takes.
 
     `floor` is known to lie below the values, and no backup lowers it. Each option's cost may be
-    wrong by its `doubts`. None means that the work, or the rounds, ran out.
+    wrong by its `doubts`. If the work or the rounds run out, the result is wide, or None.
     """
     effort, options, found = equations.effort, options.copy(), None
     floor, doubts = np.full(len(options), floor), np.full(len(equations.available), doubts)
@@ -370,15 +370,28 @@ def enclose(
         try:
             with with_digits(digits or 1):
                 equations.use(digits)
-                for found in _enclosures(equations, options, floor, doubts):
-                    if found.errors is not None:
-                        return found
-                    effort.work = min(effort.work, effort.spare_work)
-        except _Exhausted:
+                attempts = _enclosures(equations, options, floor, doubts)
+                found = next(attempts)
+                found = next(attempts)
             break
         except (_Unproved, markov.TooSlow):
             continue
-    return found if effort.rounds < effort.limits.rounds else None
+        except _Exhausted:
+            break
+        except markov.OutOfTime:
+            if found is None:
+                raise
+            break
+    return found
+
+
+def _floor(table: Table, discount: float) -> FloatArray:
+    """No value is below the least of 0 and each option's cost over its chance of ending."""
+    going_on, gaining = np.arange(table.count) >= (discount == 1), table.costs < 0
+    ending = 1 - discount + (table.matrix @ ~going_on)[gaining]
+    with np.errstate(divide="ignore"):
+        least = (table.costs[gaining] / ending).min(initial=0)
+    return np.where(going_on, least * (1 + ROUNDING), 0.0)
 
 
 def polish(
@@ -386,16 +399,13 @@ def polish(
 ) -> Answer:
     """Finish a solve of discounted or total cost that has stalled."""
     effort = Effort(limits, typical_cost(table.costs), answer.rounds)
-    if discount == 1:
-        effort.spare_work = MOST_WORK / 2
     with effort.on(answer):
-        floor = 0.0 if table.costs.min() >= 0 else -np.inf
-        if (found := enclose(Equations(table, discount, effort), options, floor)) is not None:
-            errors = found.errors
-            if errors is None and answer.error is not None:
-                errors = answer.error + np.abs(found.figures - answer.values)
+        found = enclose(Equations(table, discount, effort), options, _floor(table, discount))
+        if found is not None:
             answer.values, answer.actions = found.figures, table.option_actions(found.options)
-            answer.prove(errors)
-            if effort.is_met(found if discount == 1 else found._replace(errors=errors)):
-                answer.status = "solved"
+            answer.prove(found.errors if np.isfinite(found.errors).all() else None)
+        if found is not None and effort.is_met(found):
+            answer.status = "solved"
+        else:
+            effort.check()
     return answer

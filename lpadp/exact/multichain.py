@@ -62,9 +62,9 @@ def component_gains(
     equations = GainEquations(loops, np.unique(components[inside], return_inverse=True)[1], effort)
     floor = _cheapest(table, components, staying)[inside]
     found = enclose(equations, loops.least(scores[origins]), floor)
-    if found is None or found.errors is None:
+    if found is None:
         return None
-    options, gains, errors = (each[places] * inside for each in (*found[:2], found.errors))
+    options, gains, errors = (each[places] * inside for each in found)
     return Enclosure(origins[options], gains, errors)
 
 
@@ -97,7 +97,7 @@ def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure |
     while True:
         put_off = is_put_off[groups]
         own = component_gains(table, np.where(put_off, -1, components), staying, scores, effort)
-        if own is None or own.errors is None:
+        if own is None:
             return None
         gains = np.where(put_off, _cheapest(table, components, staying), own.figures)[members]
         errors = own.errors[members]
@@ -107,7 +107,7 @@ def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure |
         )
         floor[0] = 0.0
         found = enclose(Equations(choice, 1.0, effort), options, floor, doubts)
-        if found is None or found.errors is None:
+        if found is None:
             return None
         if not (is_put_off & stops[found.options]).any():
             options = unmerged(table, origins[found.options], staying, own.options)
@@ -117,7 +117,6 @@ def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure |
 
 def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -> None:
     """Howard's policy iteration among the options that keep the gain (Puterman 1994, chapter 9)."""
-    assert best.errors is not None
     matrix, owners, options, seen = table.matrix, table.owners, best.options, set()
     highest = best.figures + best.errors + _TIE * (np.abs(best.figures) + effort.unit)
     keeping = matrix @ (best.figures - best.errors) <= highest[owners]
@@ -147,6 +146,8 @@ def solve_multichain(table: Table, limits: Limits, answer: Answer) -> Answer:
         if (best := _best_gains(table, scores, effort)) is not None:
             with contextlib.suppress(markov.TooSlow):
                 _lower_bias(table, best, effort, answer)
-            if answer.gains is best.figures and effort.is_met(best):
-                answer.status = "solved"
+        if best is not None and answer.gains is best.figures and effort.is_met(best):
+            answer.status = "solved"
+        else:
+            effort.check()
     return answer

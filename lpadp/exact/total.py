@@ -77,7 +77,8 @@ class ShortestPath:
         else:
             effort = Effort(Limits(limits.budget, 1e-6), typical_cost(table.costs[staying]), 0)
             found = component_gains(table, components, staying, table.costs, effort)
-            if found is None or found.errors is None:
+            if found is None or not effort.is_met(found):
+                effort.check()
                 raise SolveError(f"the total {payoff} could not be shown to be finite")
             gains = np.where(components >= 0, found.figures, np.inf)
             tiny = found.errors + 1e-12 * effort.unit
