@@ -7,46 +7,27 @@ policy evaluated with raised ones gives an upper bound. Both are checked against
 Where floats have too few digits for that, the same is done in decimals.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from lpadp.exact import markov
 from lpadp.exact.elimination import (
-    MOST_WORK,
-    Elimination,
     Numbers,
-    cheap_order,
-    decimals,
     with_digits,
 )
-from lpadp.exact.graph import Graph
+from lpadp.exact.equations import CORRECTION, Effort, Equations, Evaluated, Exhausted, Unproved
 from lpadp.exact.iteration import ROUNDING, Answer, Limits, require_finite
 from lpadp.exact.table import Table
 from lpadp.exact.tolerance import typical_cost
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.arrays import FloatArray, IntArray
 
 _DIGITS = 0, 40, 120, 360, 1080, 3240
 """0 stands for floats."""
-_CORRECTION = 1e-5
-"""An error that is worth proving is below this share of a value, and so is its rounding."""
 _TIED_ROUNDS = 200
 _CLEAR = 1000
 """An improvement this many times its rounding is beyond doubt."""
-_WORK = 8 * MOST_WORK
-
-Solver = Callable[[Numbers], Numbers]
-
-
-class _Unproved(Exception):
-    """The arithmetic has too few digits."""
-
-
-class _Exhausted(Exception):
-    """The rounds or the work that a solve may take have run out."""
 
 
 class Enclosure(NamedTuple):
@@ -59,202 +40,8 @@ class Enclosure(NamedTuple):
     figures: FloatArray
     errors: FloatArray
 
-
-@dataclass
-class Effort:
-    limits: Limits
-    unit: float
-    """A typical step's cost."""
-    rounds: int
-    work: float = _WORK
-
-    def check(self) -> None:
-        markov.check_time(self.limits.budget)
-
-    def start_round(self) -> None:
-        self.check()
-        if self.rounds >= self.limits.rounds or self.work < 0:
-            raise _Exhausted
-        self.rounds += 1
-
-    def allowed(self, figures: FloatArray) -> FloatArray:
-        """The error that the tolerance leaves on each side of each figure."""
-        return self.limits.tol / 2 * np.maximum(np.abs(figures), self.unit)
-
-    def is_met(self, found: Enclosure) -> bool:
-        return bool((found.errors <= self.allowed(found.figures)).all())
-
-    @contextlib.contextmanager
-    def on(self, answer: Answer) -> Iterator[None]:
-        """Work that may be cut short, which then leaves the answer as it was but for its status."""
-        answer.status = "iteration_limit"
-        try:
-            yield
-        except markov.OutOfTime:
-            answer.status = "time_limit"
-        except KeyboardInterrupt:
-            answer.status = "interrupted"
-        answer.rounds = self.rounds
-
-
-class _Evaluated(NamedTuple):
-    options: IntArray
-    values: Numbers
-    gains: Numbers
-    """0 where there are none."""
-
-
-class Equations:
-    """Bellman's, under a discount. With none, state 0 is the end, which a policy must reach."""
-
-    def __init__(self, table: Table, discount: float, effort: Effort) -> None:
-        self.table, self.effort, self._discount = table, effort, discount
-        self.available = table.costs < np.inf
-        matrix = table.matrix
-        self._rows = np.repeat(np.arange(len(table.costs)), np.diff(matrix.indptr))
-        moving = matrix.indices != table.owners[self._rows]
-        self._rows, self._targets = self._rows[moving], matrix.indices[moving]
-        self._moves = discount * matrix.data[moving]
-
-    def use(self, digits: int) -> None:
-        self.digits, self._last = digits, None
-        self.rounding = self.numbers(10.0) ** (3 - digits) if digits else ROUNDING
-        self.effort.work -= 4 * len(self._moves) * bool(digits)
-        self._chances, self._stopping = self.numbers(self._moves), self.numbers(1 - self._discount)
-        self._moving = self._sums(self._chances)
-        self.costs = self.numbers(np.where(self.available, self.table.costs, 0.0))
-
-    def numbers(self, figures: Any) -> Any:
-        return decimals(figures) if self.digits else figures
-
-    def _sums(self, terms: Numbers) -> Numbers:
-        sums: Numbers = np.zeros(len(self.available), terms.dtype)
-        np.add.at(sums, self._rows, terms)
-        return sums
-
-    def excess(self, costs: Numbers, given: _Evaluated) -> tuple[Numbers, Numbers]:
-        """Each option's c + P v − v − g, summed over differences of v, and a limit on its error."""
-        own, gains = given.values[self.table.owners], given.gains[self.table.owners]
-        rises = self._chances * (given.values[self._targets] - own[self._rows])
-        self.effort.work -= 4 * len(rises) * self._pace
-        terms = abs(costs), self._sums(abs(rises)), self._stopping * abs(own), abs(gains)
-        noise: Any = sum(self.rounding * term for term in terms)
-        return costs - gains + self._sums(rises) - self._stopping * own, noise
-
-    def blur(self, given: _Evaluated) -> Numbers:
-        """How far rounding the values themselves moves each option's excess."""
-        sizes = self.rounding * (abs(given.values) + self.numbers(self.effort.unit))
-        return (self._moving + self._stopping) * sizes[self.table.owners]
-
-    @property
-    def _pace(self) -> float:
-        return self.digits and 1 + (self.digits / 150) ** 2
-
-    def _solver(self, options: IntArray, inside: BoolArray) -> Solver:
-        """For the policy's total until it leaves these states. Elsewhere that is 0."""
-        effort = self.effort
-        rows = self._discount * self.table.matrix[options[inside]]
-        leaving = 1 - self._discount + rows @ (~inside).astype(float)
-        system = markov.System(rows[:, inside], leaving, effort.limits.budget)
-        if self.digits:
-            most = min(MOST_WORK, effort.work / self._pace)
-            if (order := cheap_order(system.moves, most, effort.check)) is None:
-                raise _Exhausted
-            effort.work -= order.work * self._pace
-            outside = self._sums(np.where(inside[self._targets], 0, self._chances))
-            leaving = self._stopping + outside[options[inside]]
-            factors = Elimination(system.moves, leaving, order, effort.check)
-
-        def solve(given: Numbers) -> Numbers:
-            x = self.numbers(np.zeros(len(given)))
-            if self.digits:
-                x[inside] = factors.solve(given[inside])
-            else:
-                floor = min(_CORRECTION * effort.unit / 1000, np.abs(given).max())
-                x[inside] = system.refined(given[inside], floor=floor)
-            return np.asarray(x)
-
-        return solve
-
-    def _prepared(self, options: IntArray) -> Any:
-        if self._last is None or not np.array_equal(self._last[0], options):
-            self._last: Any = None  # Its memory goes before the next one's comes.
-            self._last = options, self._prepare(options)
-        return self._last[1]
-
-    def _prepare(self, options: IntArray) -> Any:
-        inside = self.binding()
-        if self._discount == 1 and not markov.reaching(self.table.matrix[options], ~inside).all():
-            raise _Unproved
-        return self._solver(options, inside)
-
-    def evaluate(self, costs: Numbers, options: IntArray) -> _Evaluated:
-        values = self._prepared(options)(costs[options])
-        return _Evaluated(options, values, 0 * values)
-
-    def relaxed(self, given: _Evaluated) -> _Evaluated:
-        """Gauss–Seidel passes carry an improvement far, where a round moves it by one step."""
-        values = given.values.copy()
-        for forward in True, False:
-            self.table.relax(values, self._discount, 0.0, forward)
-        return given._replace(values=values)
-
-    def figures(self, given: _Evaluated) -> Numbers:
-        return given.values
-
-    def binding(self) -> BoolArray:
-        """The states that have an equation."""
-        return np.arange(self.table.count) >= (self._discount == 1)
-
-
-class GainEquations(Equations):
-    """Under average cost, for separate `components`, in each of which all states can meet."""
-
-    def __init__(self, table: Table, components: IntArray, effort: Effort) -> None:
-        super().__init__(table, 1.0, effort)
-        self._components = components
-
-    def _prepare(self, options: IntArray) -> Any:
-        chain = markov.Chain(self.table.matrix[options], self.effort.limits.budget)
-        inside = self.binding()
-        inside[chain.anchors] = False
-        solve = self._solver(options, inside)
-
-        def per_cycle(figures: Numbers) -> tuple[Numbers, Numbers]:
-            """The totals until an anchor: from each anchor, and from each other state."""
-            totals = solve(figures[options])
-            excess = self.excess(figures, _Evaluated(options, totals, 0 * totals))[0]
-            return excess[options[chain.anchors]], totals
-
-        return chain, per_cycle, per_cycle(0 * self.costs + 1)
-
-    def evaluate(self, costs: Numbers, options: IntArray) -> _Evaluated:
-        """A class's gain is the cost of a cycle from its anchor, over the cycle's length.
-
-        A policy with several classes in a component is first made to head for the best.
-        """
-        chain, per_cycle, (lengths, steps) = self._prepared(options)
-        cycles, totals = per_cycle(costs)
-        gains = cycles / lengths
-        ranking = np.argsort(gains, kind="stable")
-        best = ranking[np.unique(self._components[chain.anchors[ranking]], return_index=True)[1]]
-        if len(best) == len(gains):
-            gains = gains[best][self._components]
-            return _Evaluated(options, totals - gains * steps, gains)
-        worse = np.zeros(len(options), np.bool_)
-        worse[np.delete(chain.anchors, best)] = True
-        astray = markov.reaching(chain.moves, worse)
-        routes = Graph(self.table).routes(~astray, self.available)
-        return self.evaluate(costs, np.where(astray, routes, options))
-
-    def relaxed(self, given: _Evaluated) -> _Evaluated:
-        return given
-
-    def figures(self, given: _Evaluated) -> Numbers:
-        return given.gains
-
-    def binding(self) -> BoolArray:
-        return np.ones(self.table.count, np.bool_)
+    def is_close(self, effort: Effort) -> bool:
+        return bool((self.errors <= effort.allowed(self.figures)).all())
 
 
 def _improved(equations: Equations, options: IntArray, excess: Numbers, tie: Numbers) -> IntArray:
@@ -263,16 +50,16 @@ def _improved(equations: Equations, options: IntArray, excess: Numbers, tie: Num
     return np.where((excess + tie)[best] < (excess - tie)[options], best, options)
 
 
-def _evaluated(equations: Equations, options: IntArray) -> _Evaluated:
+def _evaluated(equations: Equations, options: IntArray) -> Evaluated:
     """To the last digit, since errors of the solve would pass for improvements."""
     first = equations.evaluate(equations.costs, options)
     if equations.digits:
         return first
     error = equations.evaluate(equations.excess(equations.costs, first)[0], first.options)
-    return _Evaluated(first.options, first.values + error.values, first.gains + error.gains)
+    return Evaluated(first.options, first.values + error.values, first.gains + error.gains)
 
 
-def _settle(equations: Equations, options: IntArray) -> _Evaluated:
+def _settle(equations: Equations, options: IntArray) -> Evaluated:
     """Policy iteration. It keeps in `options` the last policy that it could evaluate."""
     seen, better = set(), options.copy()
     while True:
@@ -280,7 +67,7 @@ def _settle(equations: Equations, options: IntArray) -> _Evaluated:
         now = _evaluated(equations, better)
         options[:] = now.options
         if (key := hash(options.tobytes())) in seen:
-            raise _Unproved
+            raise Unproved
         seen.add(key)
         excess, noise = equations.excess(equations.costs, now)
         better = _improved(equations, options, excess, noise + 4 * equations.blur(now))
@@ -297,7 +84,7 @@ def _above(equations: Equations, options: IntArray, excess: Numbers, noise: Numb
     error = equations.evaluate(excess + 4 * noise, options)
     left, own_noise = equations.excess(excess + noise, error)
     if not (left + own_noise <= 0)[options][equations.binding()].all():
-        raise _Unproved
+        raise Unproved
     return equations.figures(error)
 
 
@@ -310,7 +97,7 @@ def _below(
     allowed: Numbers,
 ) -> Numbers:
     """How far below the figures the optimum can lie, which is known to be at most `room`."""
-    table, seen = equations.table, set()
+    table, seen = equations.table, set[int]()
     while len(seen) < _TIED_ROUNDS and (key := hash(options.tobytes())) not in seen:
         seen.add(key)
         error = equations.evaluate(excess - 4 * noise, options)
@@ -325,7 +112,7 @@ def _below(
             return np.asarray(np.minimum(depth, room))
         options = np.where(broken, best, error.options)
         equations.effort.start_round()
-    raise _Unproved
+    raise Unproved
 
 
 def _enclosures(
@@ -334,7 +121,7 @@ def _enclosures(
     """First with only the floor for a lower bound, then with a close one."""
     now, effort, numbers = _settle(equations, options), equations.effort, equations.numbers
     excess, noise = equations.excess(equations.costs, now)
-    noise += numbers(_CORRECTION) * equations.blur(now)
+    noise += numbers(CORRECTION) * equations.blur(now)
     exact = equations.figures(now)
     figures = require_finite(exact.astype(np.float64))
     # The chances are rounded, and so are the figures that are handed on.
@@ -342,7 +129,7 @@ def _enclosures(
     allowed = numbers(np.maximum(effort.allowed(figures), ROUNDING * effort.unit + last_digits))
     above = _above(equations, now.options, excess + numbers(doubts), noise)
     if (abs(above) > allowed).any():
-        raise _Unproved
+        raise Unproved
     room = exact - numbers(floor)
 
     def down_to(below: Numbers) -> Enclosure:
@@ -374,9 +161,9 @@ def enclose(
                 found = next(attempts)
                 found = next(attempts)
             break
-        except (_Unproved, markov.TooSlow):
+        except (Unproved, markov.TooSlow):
             continue
-        except _Exhausted:
+        except Exhausted:
             break
         except markov.OutOfTime:
             if found is None:
@@ -404,7 +191,7 @@ def polish(
         if found is not None:
             answer.values, answer.actions = found.figures, table.option_actions(found.options)
             answer.prove(found.errors if np.isfinite(found.errors).all() else None)
-        if found is not None and effort.is_met(found):
+        if found is not None and found.is_close(effort):
             answer.status = "solved"
         else:
             effort.check()

@@ -11,7 +11,8 @@ import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 from lpadp.exact import markov
-from lpadp.exact.enclosure import Effort, Enclosure, Equations, GainEquations, enclose
+from lpadp.exact.enclosure import Enclosure, enclose
+from lpadp.exact.equations import Effort, Equations, GainEquations
 from lpadp.exact.graph import Graph
 from lpadp.exact.iteration import Answer, Limits
 from lpadp.exact.merging import STOP, merged, unmerged
@@ -75,7 +76,7 @@ def _least_reachable(table: Table, figures: FloatArray) -> FloatArray:
     sources, targets = np.append(back.row, np.full(count, count)), np.append(back.col, range(count))
     lengths = np.append(np.ones(back.nnz), 1.0 + ranks * count)
     edges = sources.astype(np.int32), targets.astype(np.int32)
-    distances = csgraph.dijkstra(csr_array((lengths, edges), (count + 1,) * 2), indices=count)
+    distances = csgraph.dijkstra(csr_array((lengths, edges), (count + 1,) * 2), indices=[count])[0]
     return np.asarray(levels[(distances[:count].astype(np.int64) - 1) // count])
 
 
@@ -117,17 +118,16 @@ def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure |
 
 def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -> None:
     """Howard's policy iteration among the options that keep the gain (Puterman 1994, chapter 9)."""
-    matrix, owners, options, seen = table.matrix, table.owners, best.options, set()
+    matrix, owners, options, seen = table.matrix, table.owners, best.options, set[int]()
     highest = best.figures + best.errors + _TIE * (np.abs(best.figures) + effort.unit)
     keeping = matrix @ (best.figures - best.errors) <= highest[owners]
-    while hash(options.tobytes()) not in seen and effort.rounds <= effort.limits.rounds:
+    while hash(options.tobytes()) not in seen:
         chain, costs = markov.Chain(matrix[options], effort.limits.budget), table.costs[options]
         gains = chain.gains(costs)
         if seen and (gains > best.figures + effort.allowed(best.figures)).any():
             return  # A rare loss passed for a tie.
         bias = chain.bias(costs, gains)
         answer.values, answer.actions = bias, table.option_actions(options)
-        answer.gains = best.figures
         answer.prove(np.maximum(best.errors, (gains - best.figures) * bool(seen)))
         seen.add(hash(options.tobytes()))
         scores = table.costs + matrix @ bias
@@ -135,6 +135,8 @@ def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -
         better = table.least(np.where(keeping, scores + tie, np.inf))
         improves = keeping[better] & ((scores + tie)[better] < (scores - tie)[options])
         options = np.where(improves, better, options)
+        if effort.rounds >= effort.limits.rounds:
+            return
         effort.rounds += bool(improves.any())
 
 
@@ -144,10 +146,12 @@ def solve_multichain(table: Table, limits: Limits, answer: Answer) -> Answer:
     with effort.on(answer):
         scores = table.costs + table.matrix @ answer.values
         if (best := _best_gains(table, scores, effort)) is not None:
+            answer.actions, answer.gains = table.option_actions(best.options), best.figures
+            answer.prove(best.errors)
             with contextlib.suppress(markov.TooSlow):
                 _lower_bias(table, best, effort, answer)
-        if best is not None and answer.gains is best.figures and effort.is_met(best):
-            answer.status = "solved"
-        else:
+                if best.is_close(effort):
+                    answer.status = "solved"
+        if answer.status != "solved":
             effort.check()
     return answer

@@ -16,7 +16,10 @@ def typical_cost(costs: FloatArray) -> float:
 
     Zeros do not count. Nor do penalties, however many: these are the sizes above the first gap.
     """
-    counts, bits = np.zeros(_EXPONENTS, np.int64), np.ravel(costs).view(np.int64)
+    counts, bits = (
+        np.zeros(_EXPONENTS, np.int64),
+        np.asarray(costs, np.float64).ravel().view(np.int64),
+    )
     for first in range(0, len(bits), _BATCH):
         exponents = (bits[first : first + _BATCH] >> 52) & (_EXPONENTS - 1)
         counts += np.bincount(exponents, minlength=_EXPONENTS)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from lpadp.exact import markov
-from lpadp.exact.enclosure import Effort, polish
+from lpadp.exact.enclosure import polish
+from lpadp.exact.equations import Effort
 from lpadp.exact.graph import Graph
 from lpadp.exact.iteration import Answer, Goal, Iterate, Limits, Step, converge, status_of
 from lpadp.exact.merging import merged, unmerged
@@ -77,7 +78,7 @@ class ShortestPath:
         else:
             effort = Effort(Limits(limits.budget, 1e-6), typical_cost(table.costs[staying]), 0)
             found = component_gains(table, components, staying, table.costs, effort)
-            if found is None or not effort.is_met(found):
+            if found is None or not found.is_close(effort):
                 effort.check()
                 raise SolveError(f"the total {payoff} could not be shown to be finite")
             gains = np.where(components >= 0, found.figures, np.inf)
