@@ -1,4 +1,4 @@
-"""Every policy of a tiny model, evaluated in exact fractions. It shares no code with the library."""
+"""Every policy of a tiny model, in exact fractions. It shares no code with the library."""
 
 import itertools
 import math

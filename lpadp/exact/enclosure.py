@@ -151,7 +151,7 @@ def enclose(
     `floor` is known to lie below the values, and no backup lowers it. Each option's cost may be
     wrong by its `doubts`. If the work or the rounds run out, the result is wide, or None.
     """
-    effort, options, found = equations.effort, options.copy(), None
+    options, found = options.copy(), None
     floor, doubts = np.full(len(options), floor), np.full(len(equations.available), doubts)
     for digits in _DIGITS:
         try:

@@ -8,13 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lpadp.exact import markov
-from lpadp.exact.elimination import (
-    MOST_WORK,
-    Elimination,
-    Numbers,
-    cheap_order,
-    decimals,
-)
+from lpadp.exact.elimination import MOST_WORK, Elimination, Numbers, cheap_order, decimals
 from lpadp.exact.graph import Graph
 from lpadp.exact.iteration import ROUNDING, Answer, Limits
 from lpadp.exact.table import Table

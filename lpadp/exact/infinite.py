@@ -63,7 +63,7 @@ class _Proportional:
 
     def __call__(self, now: Iterate) -> bool:
         largest = now.sweep.most + now.sweep.high / (1 - now.goal.discount)
-        if now.spread > self._share * largest or now.noise > now.allowed / 3:
+        if now.spread > self._share * largest:
             return False
         margins, cheapest = self._margins
         if margins[cheapest] < 0 or now.spread > 2 * margins.max():
@@ -72,7 +72,7 @@ class _Proportional:
         beyond = np.abs(now.residual - centre)
         beyond -= margins
         left = (1 + self._share) * (max(beyond.max(), 0) + now.noise)
-        if left <= now.allowed / 3:
+        if left <= now.goal.allowed(now.sweep._replace(low=centre, high=centre)) / 3:
             self.found = centre, left
         return self.found is not None
 

@@ -353,7 +353,7 @@ class Chain:
     def _first(self, start: int | FloatArray) -> FloatArray:
         if isinstance(start, np.ndarray):
             return start
-        return (np.arange(len(self.recurrent)) == start).astype(np.float64)
+        return np.asarray(np.arange(len(self.recurrent)) == start, np.float64)
 
     def visits(self, start: int | FloatArray) -> FloatArray:
         """From a state or a distribution: the visits to each transient state, and 0 for others."""

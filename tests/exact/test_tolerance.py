@@ -159,3 +159,10 @@ def test_a_rare_state_of_huge_cost_counts_in_a_policys_gain():
     shares = (0.2 / 0.7) ** np.arange(700)
     found = lpadp.evaluate_exact(table(P, costs, criterion="average"), np.full(700, 2))
     assert found.gain == pytest.approx(shares @ costs[:, 2] / shares.sum(), rel=1e-9)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_dear_state_that_is_left_for_good_does_not_set_the_tolerance(method):
+    P = np.array([[[0.5, 0.5, 0]], [[0.25, 0.75, 0]], [[0.5, 0, 0.5]]])
+    costs, criterion = np.array([[1], [3], [1e15]]), {"discount": 1 - 2**-52}
+    check(P, costs, criterion, method, rational.optimum(P, costs, criterion), 1)
