@@ -1,8 +1,10 @@
 """A grid for the states that paths visit, whatever their units."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lpadp.aggregation.axes import grid_on
 from lpadp.aggregation.grid import Grid
@@ -50,7 +52,7 @@ def _knot_counts(levels: list[int], size: float, bends: FloatArray) -> list[int]
     return counts
 
 
-def _knots(levels: States, weights: FloatArray, count: int) -> States:
+def _knots(levels: States, weights: NDArray[Any], count: int) -> States:
     """Both ends, and knots between them whose density is the square root of the visits'."""
     if count == len(levels):
         return levels

@@ -15,13 +15,14 @@ from lpadp.aggregation.membership import (
 from lpadp.aggregation.options import distinct
 from lpadp.aggregation.scheme import Aggregation, Scheme
 from lpadp.aggregation.splitters import Nearest
-from lpadp.mdp.arrays import IntArray, as_points
+from lpadp.mdp.arrays import as_points
 from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
+from lpadp.mdp.sampled import States
 from lpadp.mdp.storing import Stored
 
 
@@ -84,7 +85,7 @@ class ByDistance(CompiledMembership):
 
     saved_as = "membership/nearest"
 
-    def __init__(self, states: IntArray, neighbours: int) -> None:
+    def __init__(self, states: States, neighbours: int) -> None:
         self._states, self.size, self.width = states, len(states), min(neighbours, len(states))
         axis = int(states.std(axis=0).argmax())
         order = np.argsort(states[:, axis], kind="stable")

@@ -93,7 +93,7 @@ class SampledModel(Model):
 
         A batch that would take long goes in pieces, so that a time limit can end it.
         """
-        pieces, first = [], 0
+        pieces, first = list[tuple[States, FloatArray]](), 0
         while first < len(states) or not pieces:
             check_deadlines()
             rows = slice(first, first + _rows_at_once.get(type(self), _FIRST_ROWS))

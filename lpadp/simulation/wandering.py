@@ -91,7 +91,8 @@ def follow(
 ) -> Paths:
     """Runs from the start state. Where there is no horizon, `later` values what they cut off."""
     count, length = shape
-    runs, states, actions = Replications(model, policy, rng, count, model.discount), [], []
+    runs = Replications(model, policy, rng, count, model.discount)
+    states, actions = list[States](), []
     while runs.t < length and (model.horizon or not _has_run_away(states)):
         budget.check()
         states.append(runs.states.copy())
