@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import random_arrays
 from typer.testing import CliRunner
 
 import lpadp
