@@ -99,7 +99,8 @@ def decide(
         from lpadp.mdp.decisions import covering
         from lpadp.report import decisions as report
 
-        solution = lpadp.load_solution(plan, lpadp.load(model, **overrides) if model else None)
+        given = lpadp.load(model, **overrides) if model else None
+        solution: Solution = lpadp.load_solution(plan, given)
         outputs.check(solution.model)
         batch, times = _questions(solution.model, state or [], states, t)
         asked = {time: batch[times == time] for time in set(times.tolist())}

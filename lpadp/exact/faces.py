@@ -112,7 +112,7 @@ class Faces:
     @property
     def strides(self) -> FloatArray:
         """How many typical moves each face lies out, and at least one."""
-        return np.maximum(self.reach / np.maximum(self.stride, 1), 1)
+        return np.asarray(np.maximum(self.reach / np.maximum(self.stride, 1), 1))
 
     @property
     def points(self) -> int:

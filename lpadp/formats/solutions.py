@@ -5,7 +5,7 @@ import json
 import os
 import typing
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from lpadp.formats.kinds import class_of
 from lpadp.formats.saved_models import Unmatched, model_for, restored_model
 from lpadp.mdp import saving, stand_ins
 from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.budget import Trace
 from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
@@ -136,12 +137,14 @@ class _Reader:
         return plain
 
     def solution(self, header: dict[str, Any], given: Model | None, changed: bool) -> SavedSolution:
-        model = model_for(Stored(self.data(header["model"]), None), given, changed)
+        model = model_for(saved := Stored(self.data(header["model"]), None), given, changed)
         self._winner = header["solution"]["keys"].get("winner")
         for piece in Stored(header, None).get("pieces", list):
             with _within(kind := Stored(piece, None).get("kind", str)):
                 self._pieces.append(self._piece(kind, Stored(self.data(piece["fields"]), model)))
-        return _solution(Stored(self.data(header["solution"]), model))
+        found = _solution(Stored(self.data(header["solution"]), model))
+        is_false = found.proof is not None and _was_cut_afterwards(saved)
+        return replace(found, bound=None, proof=None) if is_false else found
 
     def _piece(self, kind: str, stored: Stored) -> Any:
         model = stored.solved
@@ -188,6 +191,16 @@ def _within(place: str) -> Iterator[None]:
     except _NONSENSE as error:
         detail = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"{place}: {detail}") from None
+
+
+def _was_cut_afterwards(saved: Stored) -> bool:
+    """Release 0.2.0 gave a truncated network the parameters, and the bound, of the uncut one."""
+    if saved.fields.get("family") != "queueing-network":
+        return False
+    stated = [queue.get("capacity") for queue in saved.section("parameters").get("queues", list)]
+    box = saved.box("box", len(stated))
+    ends = zip(stated, box.upper.tolist(), strict=True) if box else ()
+    return any((capacity or UNBOUNDED) > max(end, 1) for capacity, end in ends)
 
 
 def _trace(stored: Stored) -> Trace:

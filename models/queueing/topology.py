@@ -148,7 +148,7 @@ class Topology:
         """The queues where jobs may be able to wait for ever at no cost."""
         is_unbounded = self.capacities == UNBOUNDED
         # A server that may not idle leaves jobs waiting only if it is overloaded or blocked.
-        may_wait = idling | self.routing[:, ~is_unbounded].any(axis=1)
+        may_wait = idling | (self.routing @ ~is_unbounded > 0)
         for queues, load in zip(self.servers.values(), self.loads().values(), strict=True):
             may_wait[queues] |= load >= _FULL_LOAD or not self.can_leave[queues].all()
         free: BoolArray = may_wait & is_unbounded & (self.holding_costs == 0)

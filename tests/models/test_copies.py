@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,6 +112,14 @@ def test_a_truncated_copy_of_an_overloaded_model_has_an_average_cost(model, tmp_
         tmp_path / "plan.npz"
     )
     assert lpadp.load_solution(tmp_path / "plan.npz").gain == pytest.approx(10 / 7)
+
+
+def test_the_uncut_network_s_bound_is_not_loaded_from_an_earlier_release_s_file(tmp_path):
+    earlier = lpadp.load_solution(Path(__file__).with_name("samples") / "truncated-network.npz")
+    assert (earlier.bound, earlier.proof) == (None, None)
+    afresh = lpadp.solve(earlier.model, "alp")
+    afresh.save(tmp_path / "plan.npz")
+    assert lpadp.load_solution(tmp_path / "plan.npz").bound == afresh.bound <= 3.222
 
 
 def test_a_clamped_copy_keeps_the_model_s_checks_and_names():
