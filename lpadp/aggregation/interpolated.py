@@ -7,6 +7,7 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 
 from lpadp.aggregation.axes import STATE_FAULTS, on_valid_states
+from lpadp.aggregation.grid import Grid
 from lpadp.aggregation.lifted import LiftedValue, lift
 from lpadp.aggregation.membership import Matrix, indicator, narrowed
 from lpadp.aggregation.options import runs, sorted_distinct
@@ -180,6 +181,15 @@ def solve_on_grid(
     value = lift(working, grid.membership, model.sign * table, baseline)
     policy = InterpolatedPolicy(model, value, *_by_action(found[::-1]))
     return Solved(valid, value, "solved", periods, gain), policy
+
+
+def load_kernels(model: SampledModel) -> None:
+    """Solve a toy. Compiling shortens a time limit, so it must come before work is planned."""
+    moves, actions = Grid([[0.5, 1.5]])(np.ones((4, 1))), np.arange(4).reshape(-1, 1) % 2
+    toy = _Period(np.array([2, 2]), actions, np.arange(4.0), np.arange(4.0), moves)
+    _by_action([(toy.counts, toy.actions, toy.costs)])
+    if model.horizon is None:
+        _stationary_values(toy, _NEARLY_UNDISCOUNTED, Budget(None))
 
 
 def _stationary_values(period: _Period, discount: float, budget: Budget) -> FloatArray:

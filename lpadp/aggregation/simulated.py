@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.aggregation.interpolated import solve_on_grid
+from lpadp.aggregation.interpolated import load_kernels, solve_on_grid
 from lpadp.aggregation.knots import bends_of, grid_over
 from lpadp.aggregation.race import Round
 from lpadp.aggregation.reduction import Solved, unsolved
@@ -62,6 +62,7 @@ class _Rounds:
         self.leader = _Candidate(start, greedy(model, start.value))
 
     def run(self) -> Status:
+        load_kernels(self._model)
         model, budget, began = self._model, self._budget, working_seconds()
         self._wandered.append(first := wander(model, 0, self._rng, budget))
         pace = seconds_since(began) / first.states[..., 0].size
