@@ -25,6 +25,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray
 
 _DIGITS = 0, 40, 120, 360, 1080, 3240
 """0 stands for floats."""
+_CORRECTIONS, _SLIGHT = 4, 1e-9
 _TIED_ROUNDS = 200
 _CLEAR = 1000
 """An improvement this many times its rounding is beyond doubt."""
@@ -52,11 +53,13 @@ def _improved(equations: Equations, options: IntArray, excess: Numbers, tie: Num
 
 def _evaluated(equations: Equations, options: IntArray) -> Evaluated:
     """To the last digit, since errors of the solve would pass for improvements."""
-    first = equations.evaluate(equations.costs, options)
-    if equations.digits:
-        return first
-    error = equations.evaluate(equations.excess(equations.costs, first)[0], first.options)
-    return Evaluated(first.options, first.values + error.values, first.gains + error.gains)
+    now = equations.evaluate(equations.costs, options)
+    for _ in range(0 if equations.digits else _CORRECTIONS):
+        error = equations.evaluate(equations.excess(equations.costs, now)[0], now.options)
+        now = Evaluated(now.options, now.values + error.values, now.gains + error.gains)
+        if (abs(error.values) <= _SLIGHT * (abs(now.values) + equations.effort.unit)).all():
+            break
+    return now
 
 
 def _settle(equations: Equations, options: IntArray) -> Evaluated:
@@ -133,8 +136,9 @@ def _enclosures(
     room = exact - numbers(floor)
 
     def down_to(below: Numbers) -> Enclosure:
-        errors = np.maximum(np.maximum(above, below).astype(np.float64), 0)
-        return Enclosure(now.options, figures, errors + last_digits)
+        shift = np.minimum(np.maximum(-below, 0), above)  # Into the interval, if it lies outside.
+        errors = np.maximum(np.maximum(above - shift, below + shift).astype(np.float64), 0)
+        return Enclosure(now.options, (exact + shift).astype(np.float64), errors + last_digits)
 
     yield down_to(room)
     yield down_to(_below(equations, now.options, excess - numbers(doubts), noise, room, allowed))

@@ -255,6 +255,8 @@ def solve_finite(
 
     start, sign, error, gains = space.number(model.start), model.sign, answer.error, answer.gains
     figure, least = answer.at(start), answer.least_at(start)
+    if kind != "finite" and least is not None and least < 0 and isinstance(problem, Table):
+        least = 0.0 if problem.costs.min() >= 0 else least
     errors = answer.errors if answer.errors is not None else 0.0
     differ = gains is not None and (gains - errors).max() > (gains + errors).min()
     if sign < 0:
@@ -274,7 +276,7 @@ def solve_finite(
         history=budget.trace("Bellman residual", is_error=True),
         gain=sign * float(figure) if kind == "average" and answer.status == "solved" else None,
         gains=sign * gains if gains is not None and differ else None,
-        bound=None if least is None else sign * least,
+        bound=None if least is None else sign * least + 0.0,
         error_bound=None if error is None else float(error),
         occupancy=None if differ else answer.occupancy,
     )
