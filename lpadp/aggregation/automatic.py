@@ -9,9 +9,9 @@ from lpadp.aggregation.reduction import Solved, unsolved
 from lpadp.aggregation.refiners import GridRefiner, GroupRefiner, unreduced
 from lpadp.aggregation.trial import Stopped
 from lpadp.mdp.budget import Budget, OutOfTime
+from lpadp.mdp.calls import within
 from lpadp.mdp.errors import SolveError, TooLargeError, whole_number
 from lpadp.mdp.model import Model
-from lpadp.mdp.phases import share_of, within
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.solution import Status
 from lpadp.mdp.tabular import TabularMDP
@@ -52,7 +52,7 @@ def refine(
     refiner, race = kind(model, baseline, most, seed, budget), Race(model, seed, budget)
     status: Status = "solved"
     try:
-        with contextlib.suppress(OutOfTime), within(share_of(budget, _WHOLE_SHARE), _GRACE):
+        with contextlib.suppress(OutOfTime), within(budget.share(_WHOLE_SHARE), _GRACE):
             if whole := unreduced(model, int(scheme.states or DEFAULT_STATES), refiner.rng):
                 return whole.solve(baseline, budget), []
         last, size = None, 1

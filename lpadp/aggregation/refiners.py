@@ -20,12 +20,11 @@ from lpadp.aggregation.trial import Trial
 from lpadp.alp.solve import solve_alp
 from lpadp.basis import Polynomial
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget, working_seconds
+from lpadp.mdp.budget import Budget, seconds_since, working_seconds
 from lpadp.mdp.errors import SolveError
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.phases import seconds_since
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.tabular import TabularMDP
 

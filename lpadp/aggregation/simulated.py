@@ -14,10 +14,10 @@ from lpadp.aggregation.interpolated import load_kernels, solve_on_grid
 from lpadp.aggregation.knots import bends_of, grid_over
 from lpadp.aggregation.race import Round
 from lpadp.aggregation.reduction import Solved, unsolved
-from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
+from lpadp.mdp.budget import Budget, OutOfTime, seconds_since, working_seconds
+from lpadp.mdp.calls import within
 from lpadp.mdp.errors import TooLargeError
 from lpadp.mdp.noise import generator
-from lpadp.mdp.phases import seconds_since, within
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Status

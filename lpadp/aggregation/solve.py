@@ -21,11 +21,10 @@ from lpadp.aggregation.trend import fit_trend, relative_weights
 from lpadp.basis.value import LinearValue
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
-from lpadp.mdp.calls import stoppable
+from lpadp.mdp.calls import stoppable, within
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.phases import too_short, within
 from lpadp.mdp.policy import CompiledValue, ValueFunction
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution
@@ -149,7 +148,8 @@ def solve_aggregate(
         aggregation=solved.aggregation,
         reduced_gain=solved.gain,
         rounds=tuple(rounds),
-        notes=(too_short(budget),) * (solved.status == "time_limit" and not solved.iterations),
+        notes=(budget.too_short(model.parallel),)
+        * (solved.status == "time_limit" and not solved.iterations),
         history=budget.trace("rough figure of each refinement"),
         seconds=0.0,
     )

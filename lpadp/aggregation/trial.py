@@ -8,10 +8,9 @@ import numpy as np
 from lpadp.aggregation.bound import residuals
 from lpadp.aggregation.options import distinct
 from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget, working_seconds
+from lpadp.mdp.budget import Budget, seconds_since, working_seconds
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.phases import seconds_since
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Status
 from lpadp.simulation.estimate import half_width

@@ -2,45 +2,21 @@
 
 import contextlib
 import inspect
-import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
-from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
+from lpadp.mdp.budget import BATCH_SECONDS, Budget, OutOfTime, Pace
 from lpadp.mdp.digest import model_digest
 from lpadp.mdp.errors import InputError
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy, PolicyWithMemory
 
-_BATCH_SECONDS, _LARGEST_BATCH = 0.05, 1 << 16
 _REPEATS = 1024
-
-
-class Batches:
-    """Slices that take a moment each, whether the time goes on each row or on each call.
-
-    Their sizes follow the clock, so results must not depend on them.
-    """
-
-    def __init__(self, budget: Budget) -> None:
-        self._budget, self._quickest, self.size = budget, math.inf, 1
-
-    def over(self, count: int) -> Iterator[slice]:
-        """It raises `OutOfTime` once the budget is spent."""
-        first = 0
-        while first < count:
-            self._budget.check()
-            size, began = min(self.size, count - first), working_seconds()
-            yield slice(first, first := first + size)
-            seconds = max(working_seconds() - began, 1e-9)
-            self._quickest = min(self._quickest, seconds)
-            fitting = size * max(_BATCH_SECONDS, 3 * self._quickest) / seconds
-            self.size = max(int(min(fitting, 8 * self.size, _LARGEST_BATCH)), 1)
 
 
 def has_memory(model: Model, policy: Any) -> bool:
@@ -57,7 +33,7 @@ class Asker:
     """Calls a policy with no memory: its `action_probabilities`, if it has them."""
 
     def __init__(self, model: Model, policy: Any, budget: Budget) -> None:
-        self._policy, self._batches = policy, Batches(budget)
+        self._policy, self._budget, self._pace = policy, budget, Pace()
         self._function = getattr(policy, "action_probabilities", policy)
         self._is_timed = bool(model.horizon) and "t" in inspect.signature(self._function).parameters
 
@@ -66,7 +42,7 @@ class Asker:
         return self._function(states.copy(), **timing)
 
     def __call__(self, states: IntArray, t: int) -> Any:
-        rows = self._batches.over(len(states))
+        rows = self._pace.over(len(states), self._budget)
         return np.concatenate([self.at_once(states[few], t) for few in rows])
 
     def repeats(self, answers: Sequence[tuple[IntArray, int, Any]]) -> bool:
@@ -84,7 +60,7 @@ class Asker:
         states, t, said = answers[-1]
         rows = np.arange(_REPEATS) % len(states)
         with contextlib.suppress(OutOfTime):
-            for few in Batches(Budget(4 * _BATCH_SECONDS)).over(_REPEATS):
+            for few in Pace().over(_REPEATS, Budget(4 * BATCH_SECONDS)):
                 if not self._agrees(states[rows[few]], t, said[rows[few]]):
                     return False
         return self._state() == before

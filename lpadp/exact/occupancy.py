@@ -42,7 +42,7 @@ class OccupancySolution(Solution):
     spending: FloatArray
     """What the policy spends of each budget."""
 
-    def describe(self) -> list[str]:
+    def details(self) -> list[str]:
         spent = [f"spends {each:.6g} of budget {n}" for n, each in enumerate(self.spending, 1)]
         return [repr(self.policy).strip("<>"), *spent]
 

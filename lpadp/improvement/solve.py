@@ -133,13 +133,7 @@ def short_of_time(solution: Solution, budget: Budget, has_tried: bool) -> Soluti
     if not budget.spent or (has_tried and solution.attempts):
         return solution
     what = "try anything but simple rules" if solution.attempts else "measure any policy"
-    if budget.compile_seconds > budget.limit / 4:
-        cause = f"compiling took {budget.compile_seconds:.0f} s, which the next run is spared"
-    elif not solution.model.parallel:
-        cause = "the model's functions run in Python; put them under numba.njit, or give more time"
-    else:
-        cause = "the model is too large for it; give more time"
-    note = f"the limit of {budget.limit:.3g} s was too short to {what}: {cause}"
+    note = budget.too_short(solution.model.parallel, what)
     return replace(solution, notes=(note, *solution.notes))
 
 

@@ -7,11 +7,11 @@ import statistics
 import numpy as np
 
 from lpadp.alp.sampling import Sampler
-from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
+from lpadp.mdp.budget import Budget, OutOfTime, seconds_since, working_seconds
+from lpadp.mdp.calls import within
 from lpadp.mdp.methods import own_methods
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.phases import seconds_since, share_of, within
 from lpadp.mdp.policy import Policy
 from lpadp.mdp.sampled import SampledModel, States
 from lpadp.simulation.policies import RandomPolicy, random_actions
@@ -43,7 +43,7 @@ class Pacing:
         self.is_active = not (model.parallel or budget.is_unlimited or own_methods(model))
         if self.is_active:
             self.step_seconds = self.call_seconds = budget.limit
-            with contextlib.suppress(OutOfTime), within(share_of(budget, _PILOT_SHARE), 0.1):
+            with contextlib.suppress(OutOfTime), within(budget.share(_PILOT_SHARE), 0.1):
                 self._measure(model)
 
     def _measure(self, model: Model) -> None:
@@ -107,7 +107,7 @@ class Pacing:
         model = self.model
         if not self.is_active:
             return sampler.draw(model, _POOL if model.parallel else _PYTHON_POOL, rng)
-        states, budget = model.start[None].copy(), share_of(self._budget, _POOL_SHARE)
+        states, budget = model.start[None].copy(), self._budget.share(_POOL_SHARE)
         with contextlib.suppress(OutOfTime), within(budget):
             for count in (_PYTHON_POOL >> 9, _PYTHON_POOL >> 6, _PYTHON_POOL >> 3, _PYTHON_POOL):
                 states = sampler.draw(model, count, rng)

@@ -11,13 +11,13 @@ from lpadp.improvement.bases import zero_value
 from lpadp.learning.pacing import Pacing
 from lpadp.learning.task import SLOW_RUNS, DivergenceError, Starts, Task
 from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, working_seconds
+from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, seconds_since, working_seconds
+from lpadp.mdp.calls import within
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, suggestion, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
 from lpadp.mdp.parallel import serial_blas
-from lpadp.mdp.phases import seconds_since, too_short, within
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution, Status
@@ -310,7 +310,11 @@ def train(
         ),
         curve=tuple(judge.curve or [chosen]),
         chosen=chosen,
-        notes=tuple(notes if notes or done or status == "interrupted" else [too_short(budget)]),
+        notes=tuple(
+            notes
+            if notes or done or status == "interrupted"
+            else [budget.too_short(model.parallel)]
+        ),
         history=budget.trace("rough figure at each checkpoint"),
         **result._replace(policy=pacing.handed_over(result.policy))._asdict(),
     )

@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from lpadp.mdp.errors import positive_number
 
 _MOST_NOTES = 1000
 _GRACE_SECONDS = 0.5
-_BATCH_SECONDS = 0.05
+BATCH_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -60,22 +60,41 @@ def working_seconds() -> float:
     return time.perf_counter() - CompileClock.seconds
 
 
+def seconds_since(began: float) -> float:
+    """From a reading of `working_seconds`. Never 0, so that a speed can be found from it."""
+    return max(working_seconds() - began, 1e-7)
+
+
 class Pace:
-    """Sizes batches to take a moment each, so that limits hold however slow an item is.
+    """Sizes batches to take a moment each, whether the time goes on each item or on each call.
 
     The sizes follow the clock, so results must not depend on them.
     """
 
-    def __init__(self, most: int, first: int = 1) -> None:
-        self._most, self.size = most, min(first, most)
+    def __init__(self, most: int = 1 << 16, first: int = 1) -> None:
+        self._most, self.size, self._lone_seconds = most, min(first, most), math.inf
 
     def __enter__(self) -> int:
         self._began = working_seconds()
         return self.size
 
     def __exit__(self, *raised: object) -> None:
-        growth = min(_BATCH_SECONDS / max(working_seconds() - self._began, 1e-9), 8)
-        self.size = max(min(int(growth * self.size), self._most), 1)
+        self._adjust(self.size, seconds_since(self._began))
+
+    def over(self, count: int, budget: "Budget") -> Iterator[slice]:
+        """Slices that cover range(count). It raises `OutOfTime` once the budget is spent."""
+        first = 0
+        while first < count:
+            budget.check()
+            size, began = min(self.size, count - first), working_seconds()
+            yield slice(first, first := first + size)
+            self._adjust(size, seconds_since(began))
+
+    def _adjust(self, size: int, seconds: float) -> None:
+        self._lone_seconds = min(self._lone_seconds, seconds if size == 1 else math.inf)
+        overhead = self._lone_seconds if self._lone_seconds < math.inf else 0.0
+        fitting = size * max(BATCH_SECONDS, 3 * overhead) / seconds
+        self.size = max(int(min(fitting, 8 * self.size, self._most)), 1)
 
 
 class Budget:
@@ -119,6 +138,20 @@ class Budget:
     @property
     def spent(self) -> bool:
         return self.remaining == 0
+
+    def share(self, share: float) -> "Budget":
+        """A budget for this share of the time that is left."""
+        return Budget(share * self.remaining + 1e-9)
+
+    def too_short(self, is_compiled: bool, to: str = "try anything") -> str:
+        """The note on a solution for which there was no time, with the cause."""
+        if self.compile_seconds > self._limit / 4:
+            cause = f"compiling took {self.compile_seconds:.0f} s, which the next run is spared"
+        elif is_compiled:
+            cause = "the model is too large for it; give more time"
+        else:
+            cause = "the model's Python functions are slow; make them faster, or give more time"
+        return f"the limit of {self._limit:.3g} s was too short to {to}: {cause}"
 
     def check(self) -> None:
         """Raise `OutOfTime` once the time is spent."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from lpadp.mdp.budget import Budget, working_seconds
+from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
 from lpadp.mdp.errors import SolveError
 from lpadp.mdp.interrupts import watching
 
@@ -91,6 +91,18 @@ def deadline(budget: Budget, grace: float = _GRACE_SECONDS) -> Iterator[Deadline
         finally:
             _thread.deadlines[:] = [each for each in _thread.deadlines if each is not own]
             own.has_struck &= not watch.is_interrupted
+
+
+@contextlib.contextmanager
+def within(budget: Budget, grace: float = 0.0) -> Iterator[None]:
+    """Once the budget is spent, a call of the user's functions raises `OutOfTime`."""
+    with deadline(budget, grace) as limit, watching() as watch:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if watch.is_interrupted or not limit.has_struck:
+                raise
+            raise OutOfTime from None
 
 
 def stoppable(method: Function) -> Function:

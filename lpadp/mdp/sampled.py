@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_floats, as_rows
-from lpadp.mdp.budget import working_seconds
+from lpadp.mdp.budget import seconds_since, working_seconds
 from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.phases import seconds_since
 
 States = NDArray[Any]
 """(n, d): int64, or float64 where the model's start state is."""

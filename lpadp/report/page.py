@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from lpadp.improvement.solve import PolicyCost
 from lpadp.mdp.bound import Bound
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import stoppable
 from lpadp.mdp.errors import InputError, LpadpError, TooLargeError
 from lpadp.mdp.extras import require_extra
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.files import PathLike, check_writable
 from lpadp.mdp.fingerprint import outline, outline_difference
-from lpadp.mdp.interrupts import watching
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import heuristics_of
 from lpadp.mdp.solution import Solution
@@ -174,7 +174,7 @@ class _Builder:
         return self._sections + [Section("Left out", self._reasons)] * bool(self._reasons)
 
 
-@watching()
+@stoppable
 def write_report(
     path: PathLike,
     solutions: Solutions,

@@ -11,14 +11,13 @@ import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
-from lpadp.mdp.calls import stoppable
+from lpadp.mdp.calls import stoppable, within
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.enumeration import Search
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method, own_methods
 from lpadp.mdp.model import Model
-from lpadp.mdp.phases import share_of, within
 from lpadp.mdp.sampled import HasPostDecision, SampledModel
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.tabular import TabularMDP
@@ -164,7 +163,7 @@ def _state_count(model: Model, most: float, budget: Budget) -> float:
         return model.limits.size
     if model.horizon is not None:  # States beyond the horizon may break the model.
         return math.inf
-    search, own = Search(model), share_of(budget, 1 / 5)
+    search, own = Search(model), budget.share(1 / 5)
     with contextlib.suppress(OutOfTime), within(own):
         # Where the exact solve is tried either way, it can finish the count.
         outcomes = 10 * int(most) if _may_settle(model) and not model.is_finite else UNBOUNDED
@@ -174,7 +173,7 @@ def _state_count(model: Model, most: float, budget: Budget) -> float:
 
 
 def _seconds_per_state(model: Model, budget: Budget) -> float:
-    with contextlib.suppress(OutOfTime), within(share_of(budget, 1 / 5)):
+    with contextlib.suppress(OutOfTime), within(budget.share(1 / 5)):
         return model.seconds_per_state()
     return math.inf
 

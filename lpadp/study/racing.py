@@ -12,13 +12,13 @@ from lpadp.improvement.solve import heuristic_entrants, short_of_time, solution_
 from lpadp.improvement.trivial import myopic, trivial_rules
 from lpadp.mdp.bound import Bound, ProvesBound
 from lpadp.mdp.budget import Budget, ProgressCallback
+from lpadp.mdp.calls import within
 from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.errors import InputError, ModelError, SolveError
 from lpadp.mdp.factored import FactoredModel
 from lpadp.mdp.methods import Method
 from lpadp.mdp.model import Model
 from lpadp.mdp.noise import generator
-from lpadp.mdp.phases import within
 from lpadp.mdp.sampled import HasPostDecision
 from lpadp.mdp.solution import Attempt, Solution, Status
 from lpadp.mdp.workers import workers_for

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from lpadp.alp.solution import AlpSolution
-from lpadp.exact.asking import Batches
 from lpadp.formats.policies import action_texts, state_texts
 from lpadp.improvement.cautious import CautiousPolicy
 from lpadp.improvement.hints import hints_for
 from lpadp.mdp.arrays import BoolArray, FloatArray
-from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
+from lpadp.mdp.budget import Budget, OutOfTime, Pace, ProgressCallback
 from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, SolveError, TooLargeError, whole_number
@@ -181,11 +180,11 @@ def _paced(function: Any, budget: Budget) -> Any:
     is_quick = isinstance(function, CompiledPolicy | CompiledValue | StagedValueFunction)
     if budget.is_unlimited or is_quick or hasattr(function, "action_probabilities"):
         return function
-    batches = Batches(budget)
+    pace = Pace()
 
     @functools.wraps(function, updated=())
     def in_batches(states: Any, *time: int, **timing: int) -> Any:
-        answers = [function(states[few], *time, **timing) for few in batches.over(len(states))]
+        answers = [function(states[few], *time, **timing) for few in pace.over(len(states), budget)]
         return np.concatenate(answers) if answers else function(states, *time, **timing)
 
     return in_batches
