@@ -15,6 +15,7 @@ from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.lp.step import StepFunction, StepPrograms, Terminal, stated
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import Box
+from lpadp.mdp.calls import current_call
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, checked_sense
 from lpadp.mdp.listed import SUM_TOLERANCE
@@ -57,13 +58,21 @@ class PyomoMDP(UnlistedModel):
         self._plain = StepPrograms(step, terminal, Polynomial(0), given_state=True)
         self.varies_with_time = self._plain.is_timed
         self.check_criterion()
-        self._batches: dict[int, BatchStep] = {}
         first = stated(step, 0)[1]
         size = len(first.state)
         self.start = np.atleast_1d(as_integers(start, "start")).copy()
         if self.start.shape != (size,):
             raise InputError(f"start must have {size} entries, like the step's state")
         self.action_shape = (len(first.action),)
+        self._state_afresh()
+
+    def refresh(self) -> None:
+        if self._stated_in is None or self._stated_in is not current_call():
+            self._state_afresh()
+
+    def _state_afresh(self) -> None:
+        self._plain, size = self.programs(Polynomial(0)), self.dimension
+        self._batches: dict[int, BatchStep] = {}
         periods = range(self.horizon or 1) if self.varies_with_time else [0]
         self.box = Box(
             np.min([self._batch(t).lower[:size] for t in periods], axis=0),
@@ -71,6 +80,7 @@ class PyomoMDP(UnlistedModel):
         )
         start_only = self.as_states(self.start[None])
         self.consequences(start_only, self.random_actions(start_only, np.random.default_rng(0)))
+        self._stated_in: object = current_call()
 
     def check_criterion(self) -> None:
         if self.varies_with_time and self.horizon is None:
@@ -81,11 +91,11 @@ class PyomoMDP(UnlistedModel):
     def _batch(self, t: int) -> "BatchStep":
         from lpadp.lp.batch import BatchStep
 
-        t *= self.varies_with_time
-        if t not in self._batches:
+        t, batches = t * self.varies_with_time, self._batches
+        if t not in batches:
             self._plain.at(self, t)  # It refuses what a MIP cannot state.
-            self._batches[t] = BatchStep(*stated(self._step, t))
-        return self._batches[t]
+            batches[t] = BatchStep(*stated(self._step, t))
+        return batches[t]
 
     def consequences(self, states: IntArray, actions: IntArray, t: int = 0) -> Consequences:
         """Whether each state allows its action, and the cost and outcomes if so."""

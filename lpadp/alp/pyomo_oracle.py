@@ -8,6 +8,7 @@ from lpadp.alp.search import Answer, Oracle, Question
 from lpadp.basis import Polynomial
 from lpadp.lp.step import StepFunction, StepPrograms, Terminal
 from lpadp.mdp.arrays import FloatArray
+from lpadp.mdp.calls import current_call
 from lpadp.mdp.errors import ModelError
 from lpadp.mdp.model import Model
 
@@ -26,6 +27,7 @@ class PyomoOracle(Oracle):
     ) -> None:
         self._step, self._terminal, self.least_cost = step, terminal, least_cost
         self._programs = StepPrograms(step, terminal, Polynomial(0))
+        self._stated_in: object = None
 
     def smoothing_for(self, model: Model) -> float:
         """A row for every period in each round steadies the LP, and then a long memory lags."""
@@ -34,7 +36,8 @@ class PyomoOracle(Oracle):
     def search(self, question: Question) -> Answer:
         model, value = question.model, question.value
         deadline = time.perf_counter() + question.seconds
-        if value.basis is not self._programs.basis:
+        if value.basis is not self._programs.basis or self._stated_in is not current_call():
+            self._stated_in = current_call()
             self._programs = StepPrograms(self._step, self._terminal, value.basis)
         points, times, claimed, proved, finished = [], [], [], [], True
         for t in range(model.horizon or 1):

@@ -19,7 +19,7 @@ from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError
-from lpadp.mdp.frozen import refreshed
+from lpadp.mdp.frozen import refresh
 from lpadp.mdp.lending import borrowed, machine_code
 from lpadp.mdp.listers import Functions, UserFunction, takes_time
 from lpadp.mdp.model import Model
@@ -94,6 +94,7 @@ class MDP(StatedModel):
         self._names = tuple(map(str, np.atleast_1d(self._names)))
         if not len(self._names) == len(set(map(str.casefold, self._names))) == self.dimension:
             raise InputError(f"coordinate_names must be {self.dimension} different names")
+        refresh(actions, outcomes)
         self.action_shape = self._first_action_shape(actions, timed[0])
         self.limits = None if box is None else _declared_box(box, self.start)
         far = np.full(self.dimension, UNBOUNDED - 1)
@@ -185,7 +186,7 @@ class MDP(StatedModel):
     def terminal(self, states: IntArray) -> FloatArray:
         if not callable(self._terminal):
             return as_floats(np.full(len(states), self._terminal), "terminal values")
-        refreshed(self._terminal)
+        refresh(self._terminal)
         distinct, inverse = np.unique(states, axis=0, return_inverse=True)
         values = np.empty(len(distinct))
         for row, state in enumerate(map(tuple, distinct.tolist())):

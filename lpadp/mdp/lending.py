@@ -13,7 +13,7 @@ from typing import Any
 from lpadp.mdp import listed
 from lpadp.mdp.calls import current_call
 from lpadp.mdp.forking import lock_for_this_process
-from lpadp.mdp.frozen import refreshed
+from lpadp.mdp.frozen import held_values, refresh
 from lpadp.mdp.interrupts import aside
 from lpadp.mdp.listers import Functions
 from lpadp.mdp.memory import memory_limit
@@ -46,11 +46,11 @@ def _compiled(functions: Functions, frozen_values: Hashable) -> Any:
 
 def machine_code(functions: Functions) -> Any:
     with _compiling:
-        return _compiled(functions, refreshed((functions.actions, functions.outcomes)))
+        return _compiled(functions, held_values((functions.actions, functions.outcomes)))
 
 
 def _python_lister(loan: Loan) -> Any:
-    refreshed((loan.functions.actions, loan.functions.outcomes))
+    refresh(loan.functions.actions, loan.functions.outcomes)
 
     def answers() -> Generator[int, int, None]:
         """No error can pass through compiled code, and ctypes would drop it.

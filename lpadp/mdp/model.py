@@ -79,6 +79,10 @@ class Model(ABC):
         """Raise a ModelError if the model makes no sense under its criterion."""
         return None
 
+    def refresh(self) -> None:
+        """Called as a method starts: catch up with numbers that the user has changed since."""
+        return None
+
     def state_name(self, state: IntArray) -> str:
         """One state (d,), as text."""
         return str(tuple(state.tolist()))
@@ -211,3 +215,4 @@ def require_model(model: object) -> None:
     if not isinstance(model, Model):
         hint = f"lpadp.load({model!r})" if isinstance(model, str) else "lpadp.load('four-queue')"
         raise InputError(f"this needs a model, such as {hint}, not a {type(model).__name__}")
+    model.refresh()

@@ -10,7 +10,7 @@ from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.calls import check_deadlines
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, whole_number
-from lpadp.mdp.frozen import refreshed
+from lpadp.mdp.frozen import refresh
 from lpadp.mdp.listers import UserFunction, integers, takes_time
 from lpadp.mdp.model import Model
 from lpadp.mdp.sampled import SampledModel, States
@@ -54,7 +54,7 @@ class Simulator(SampledModel, StatedModel):
             name, sense, Criterion.of(discount, horizon, criterion), start, timed, real
         )
         self._actions, self._step, self._post_decision = actions, step, post_decision
-        refreshed((actions, step, post_decision, terminal))
+        refresh(actions, step, post_decision, terminal)
         self.action_shape = tuple(np.shape(self._offered(self.start.tolist(), 0)[0])[:1])
         if post_decision is not None:
             self.post_decision = self._post_decision_states
@@ -80,7 +80,7 @@ class Simulator(SampledModel, StatedModel):
         return list(map(tuple, actions.tolist()) if self.action_shape else actions[:, 0].tolist())
 
     def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
-        refreshed(self._actions)
+        refresh(self._actions)
         menus = [self._offered(state, t) for state in states.tolist()]
         flat = [integers(each, self.action_size, "an action") for menu in menus for each in menu]
         counts = np.array(list(map(len, menus)), np.int64)
@@ -93,7 +93,7 @@ class Simulator(SampledModel, StatedModel):
     def step(
         self, states: States, actions: IntArray, noise: NDArray[Any], t: int
     ) -> tuple[States, FloatArray]:
-        refreshed(self._step)
+        refresh(self._step)
         rng, results = np.random.Generator(np.random.PCG64(0)), []
         fresh: Any = rng.bit_generator.state
         rows = zip(states.tolist(), self._plain(actions), noise.tolist(), strict=True)
@@ -112,7 +112,7 @@ class Simulator(SampledModel, StatedModel):
 
     def _post_decision_states(self, states: States, actions: IntArray, t: int) -> States:
         assert self._post_decision is not None
-        refreshed(self._post_decision)
+        refresh(self._post_decision)
         pairs = zip(states.tolist(), self._plain(actions), strict=True)
         left = [self._call(self._post_decision, t, *pair) for pair in pairs]
         return np.reshape(left, (len(states), -1))
@@ -120,7 +120,7 @@ class Simulator(SampledModel, StatedModel):
     def terminal(self, states: States) -> FloatArray:
         if not callable(final := self._terminal):
             return as_floats(np.full(len(states), final), "terminal values")
-        refreshed(final)
+        refresh(final)
         return as_floats([self._call(final, 0, s) for s in states.tolist()], "terminal values")
 
     def same_dynamics(self, other: Model) -> bool:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.errors import InputError, LpadpError
+from lpadp.mdp.frozen import refresh
 from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Given, Stored
 from lpadp.mdp.tabular import TabularMDP
@@ -54,6 +55,7 @@ class SecondCost:
         self._model, self._cost, self._takes_time = model, cost, False
         self._function: Callable[..., ArrayLike]
         if callable(cost):
+            refresh(cost)
             self._function = cost
             self._takes_time = bool(model.horizon) and "t" in inspect.signature(cost).parameters
             return
