@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from lpadp.mdp import forking  # noqa: F401  (Its hook must be in place before the program forks.)
+# Their hooks must be in place before the program forks, or reads a model's data.
+from lpadp.mdp import forking, inputs  # noqa: F401
 
 # Names load on first use, so that `lpadp --help` imports nothing heavy.
 _MODULES = ("aggregation", "alp", "basis", "learning", "models", "report")

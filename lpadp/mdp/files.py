@@ -3,12 +3,13 @@
 import contextlib
 import os
 import shutil
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from lpadp.mdp.errors import InputError, TooLargeError
-from lpadp.mdp.inputs import forget_input, input_named
+from lpadp.mdp.inputs import forget_input, input_named, may_be_input
 
 PathLike = str | os.PathLike[str]
 
@@ -75,6 +76,14 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Iterable[str | None
             taken[str(target)] = f"the file of {option}"
 
 
+def _kind(path: Path) -> object:
+    """What outputs of one kind share: an archive's first member, or a text's first headings."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.namelist()[:1]
+    with open(path, "rb") as file:
+        return file.readline(200).strip().split(b",")[:3]
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike, *, text: bool = False) -> Iterator[IO[Any]]:
     """A new file, which takes the place of `path` once it is written without an error."""
@@ -85,6 +94,11 @@ def replacing(path: PathLike, *, text: bool = False) -> Iterator[IO[Any]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if may_be_input(target) and _kind(target) != _kind(draft):
+            raise InputError(
+                f"cannot write {path}: this program read it before it built a model, and it is "
+                "not an earlier output of this kind; name another file, or delete it first"
+            )
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)

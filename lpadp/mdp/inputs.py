@@ -1,7 +1,8 @@
 """The files that models have read in this process, as Python's audit events show them.
 
 A read is a model's if the user's code makes it while lpadp is calling that code: as a model file
-runs, in its `model()`, or later in `outcomes`.
+runs, in its `model()`, or later in `outcomes`. What the program read by itself before it built a
+model may be that model's data too.
 """
 
 import contextlib
@@ -31,6 +32,8 @@ class _Input:
 
 
 _inputs: dict[str, _Input] = {}
+_read_by_program: set[_Stamp] = set()
+_read_before_a_model: set[_Stamp] = set()
 
 
 def _stamp(path: str) -> _Stamp:
@@ -53,17 +56,30 @@ def note_input(path: str | os.PathLike[str], readers: Sequence[CodeType] = ()) -
         _inputs[full] = _Input(os.fspath(path), _stamp(full), places.union(map(_place, readers)))
 
 
-def _called_code(frame: FrameType | None) -> list[CodeType]:
-    """The user's functions on the stack that lpadp has called, directly or not."""
-    found: list[CodeType] = []
+def _note_read(path: str, frame: FrameType | None) -> None:
+    """By the user's functions on the stack that lpadp has called, or else by the program."""
+    readers, is_ours = list[CodeType](), False
     while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if found and module.startswith("lpadp."):
-            return found
-        if is_users_module(module):
-            found.append(frame.f_code)
+        if (module := str(frame.f_globals.get("__name__"))).startswith("lpadp."):
+            if readers:
+                return note_input(path, readers)
+            is_ours = True
+        elif is_users_module(module):
+            readers.append(frame.f_code)
         frame = frame.f_back
-    return []
+    if readers and not is_ours:
+        _read_by_program.add(_stamp(path))
+
+
+def note_new_model() -> None:
+    _read_before_a_model.update(_read_by_program)
+    _read_by_program.clear()
+
+
+def may_be_input(path: str | os.PathLike[str]) -> bool:
+    """Whether the program read this file, as it is now, before it built a model."""
+    stamp = _stamp(os.fspath(path))
+    return stamp is not None and stamp[1] > 0 and stamp in _read_before_a_model
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -74,10 +90,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     # An error here would fail the open itself. A descriptor, for one, has no path.
     with contextlib.suppress(TypeError, ValueError, OSError):
         path = os.fsdecode(arguments[0])
-        is_own = is_users_file(os.path.abspath(path)) and not path.startswith(_SYSTEM_FOLDERS)
-        if is_own and (readers := _called_code(sys._getframe().f_back)):
-            is_cached = "__pycache__" in path
-            note_input(importlib.util.source_from_cache(path) if is_cached else path, readers)
+        if is_users_file(os.path.abspath(path)) and not path.startswith(_SYSTEM_FOLDERS):
+            source = importlib.util.source_from_cache(path) if "__pycache__" in path else path
+            _note_read(source, sys._getframe().f_back)
 
 
 sys.addaudithook(_audit)

@@ -16,6 +16,7 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, whole_number
+from lpadp.mdp.inputs import note_new_model
 from lpadp.mdp.parallel import Result, batches, core_count, in_parallel
 
 
@@ -52,6 +53,10 @@ class Model(ABC):
     """False when the actions are too many to list, so that only `dynamics_for` works."""
     saved_kinds: Sequence[Any] = ()
     """The classes of its own policies and value functions, for loading a saved solution."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        note_new_model()
+        return super().__new__(cls)
 
     @abstractmethod
     def dynamics(self) -> AbstractContextManager[Record]:

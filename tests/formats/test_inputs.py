@@ -174,3 +174,30 @@ def test_a_point_from_an_outdated_cache_says_so_and_is_never_reused():
     assert "Clear the model's cache" in lpadp.sweep(road, {"scale": [1]}, store="points").notes[0]
     toll.cache_clear()
     assert means(lpadp.sweep(road, {"scale": [1]}, store="points")) == pytest.approx([140])
+
+
+@pytest.mark.parametrize("source", ["script", "imported first"])
+def test_what_the_program_read_before_it_built_the_model_is_spared(source):
+    if source == "script":
+        toll = float(Path("toll.csv").read_text())
+        model = lpadp.TabularMDP([[[1.0]]], [[toll]], discount=0.5)
+    else:
+        sys.path.insert(0, os.getcwd())
+        __import__("tolls")
+        write_road("helper")
+        model = lpadp.load("road.py")
+    solution = lpadp.solve(model)
+    for write in solution.save, functools.partial(lpadp.write_policy, solution):
+        with pytest.raises(lpadp.InputError, match="name another file"):
+            write("toll.csv")
+    assert Path("toll.csv").read_text() == "3" and not list(Path().glob(".lpadp*"))
+
+
+def test_an_earlier_output_that_the_program_read_is_replaced():
+    for toll in 1.0, 2.0:
+        solution = lpadp.solve(lpadp.TabularMDP([[[1.0]]], [[toll]], discount=0.5))
+        solution.save("plan.npz")
+        lpadp.write_policy(solution, "policy.csv")
+        assert Path("plan.npz").read_bytes()
+        assert float(Path("policy.csv").read_text().split(",")[-1]) == pytest.approx(2 * toll)
+    assert lpadp.load_solution("plan.npz").value([[0]]) == pytest.approx(4)
