@@ -1,5 +1,6 @@
 """`lpadp decide`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -112,4 +113,6 @@ def decide(
         show_long_json(report.about(solution), "decisions", report.data(found))
     elif out is None:
         show(*report.text(solution, found))
+    else:
+        sys.stderr.writelines(f"{note}\n" for note in solution.notes)
     outputs.exit_if_moved()

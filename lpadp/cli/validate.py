@@ -63,6 +63,7 @@ def validate(
     if as_json:
         data = summary.model_data(model) | summary.solution_data(solution)
         data |= {} if result is None else validation.validation_data(result)
+        data["notes"] = [*solution.notes, *(() if result is None else result.notes)]
         show_json(data | ({"status": "interrupted"} if watch.is_interrupted else {}))
     else:
         show(summary.model_text(model), summary.solution_text(solution))

@@ -70,7 +70,7 @@ def _are_exact(solution: Solution) -> bool:
 
 
 def about(solution: Solution) -> dict[str, Any]:
-    origin = {"method": solution.method, "status": solution.status}
+    origin = {"method": solution.method, "status": solution.status, "notes": list(solution.notes)}
     return {**model_data(solution.model), **origin, "values_are_exact": _are_exact(solution)}
 
 
@@ -96,7 +96,8 @@ def text(solution: Solution, batches: Sequence[Found]) -> list[RenderableType]:
     model, records = solution.model, chain.from_iterable(map(_in_order, batches))
     goal = f": {model.payoff} {model.criterion}, by {solution.method}"
     status = f" ({solution.status.replace('_', ' ')})" * (solution.status != "solved")
-    parts: list[RenderableType] = [Text.assemble((model.name, "bold"), goal + status)]
+    parts: list[RenderableType] = [*map(Text, solution.notes)]
+    parts.append(Text.assemble((model.name, "bold"), goal + status))
     for record in islice(records, _MOST_SHOWN):
         when = f" at t = {record['t']}" if "t" in record else ""
         parts += ["", Text(f"state   {_cell(record['state'])}{when}")]
