@@ -89,7 +89,7 @@ class _Follower:
         self, model: Model, policy: Any, cost: SecondCost | None, budget: Budget, most: int
     ) -> None:
         self.model, self.budget, self.most = model, budget, most
-        self._policy, self._cost, self._budget, self._pace = policy, cost, budget, Pace()
+        self._policy, self._cost, self._pace = policy, cost, Pace()
         self._asker = Asker(model, policy, Budget(None))
         self._answers: list[tuple[IntArray, int, Any]] = []
         self._room = most * _OUTCOMES_PER_STATE * 8 // max(model.dimension, 8)
@@ -111,7 +111,7 @@ class _Follower:
 
     def moves(self, states: IntArray, t: int) -> Moves:
         model, pieces = self.model, []
-        for few in self._pace.over(len(states), self._budget):
+        for few in self._pace.over(len(states), self.budget):
             owners, actions, weights = self._choices(states[few], t)
             own = moves_of(model, taken := states[few][owners], actions, t)
             costs = model.sign * own.costs if self._cost is None else self._cost(taken, actions, t)

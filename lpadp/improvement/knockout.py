@@ -6,12 +6,13 @@ half goes only when the next round could not be afforded.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from lpadp.improvement.race import Entrant
+from lpadp.improvement.risks import Risks
 from lpadp.improvement.trial import Verdict
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
@@ -25,6 +26,8 @@ from lpadp.simulation.shared import Simulation
 _FIRST_RUNS, _FIRST_LENGTH, _LONGEST = 16, 16, 1 << 15
 _TRUSTED_STEPS, _TRUSTED_EPISODES = 1 << 17, 512
 """Fewer may all have missed a rare cost."""
+_TELLING_LENGTH = 256
+"""Shorter runs show little but the start."""
 _PRECISION = 0.0025
 _CLEAR = 3.0
 """In standard errors."""
@@ -56,9 +59,11 @@ class Knockout:
         most_steps: float,
         workers: Workers | None = None,
         by_clock: bool = True,
+        risks: Risks | None = None,
     ) -> None:
         self._model, self._seed, self._budget, self._workers = model, seed, budget, workers
         self._steps_left, self._by_clock = most_steps, by_clock
+        self._risks = risks or Risks(model, seed, budget)
         self._records: dict[Entrant, _Record] = {}
         self._left: list[Entrant] = []
         self._dropped: list[Entrant] = []
@@ -77,10 +82,11 @@ class Knockout:
             else:
                 self._records[entrant] = record
                 self._left.append(entrant)
+        self._weigh_risks()
 
-    def run(self, incumbent: Entrant | None = None) -> None:
-        """The `incumbent` is never dropped for lack of time."""
-        while self._thin_out(incumbent):
+    def run(self, *held: Entrant | None) -> None:
+        """Those `held` are never dropped for lack of time."""
+        while self._thin_out(held):
             lengthens = not self._is_long_enough()
             self._length *= 1 + lengthens
             for entrant in self._left:
@@ -93,11 +99,29 @@ class Knockout:
         """All that were measured, with the best first."""
         shared = min((len(self._records[each].rounds) for each in self._left), default=0)
 
-        def rank(entrant: Entrant) -> tuple[bool, float]:
-            figures = self._records[entrant].rounds[shared - 1]
-            return self.is_unstable(entrant), float(figures.mean())
+        def rank(entrant: Entrant) -> tuple[bool, float, float]:
+            cost = float(self._records[entrant].rounds[shared - 1].mean())
+            return self.is_unstable(entrant), cost + self._missed(entrant, shared), cost
 
         return sorted(self._left, key=rank) + self._dropped[::-1]
+
+    def winner(
+        self, incumbent: Entrant | None, may_win: Callable[[Entrant], bool] = lambda each: True
+    ) -> Entrant | None:
+        """The `incumbent` stands, unless another is clearly better in runs long enough to tell."""
+        ranking = [e for e in self.ranking() if may_win(e) and not self._risks.may_have_some(e)]
+        if incumbent is None:
+            return next(iter(ranking), None)
+        for each in ranking if incumbent in self._records else ():
+            length = self._length_of(self._shared_rounds(each, incumbent))
+            is_telling = length >= _TELLING_LENGTH or self._spans_criterion(length)
+            if is_telling and self.beats(each, incumbent) and not self.drifts(each, incumbent):
+                return each
+        return incumbent
+
+    def drifts(self, entrant: Entrant, other: Entrant) -> bool:
+        """Whether its average cost was still rising when its runs ended, unlike the other's."""
+        return self._acceleration(entrant) > 0 and not self._acceleration(other)
 
     def beats(self, one: Entrant, other: Entrant) -> bool:
         """Whether the first is clearly better, in the last round that both ran."""
@@ -107,28 +131,59 @@ class Knockout:
 
     def is_unstable(self, entrant: Entrant) -> bool:
         """Whether its average cost has so far grown in proportion to time."""
-        model, rounds = self._model, self._records[entrant].rounds
+        return self._acceleration(entrant) > _LINEAR_GROWTH
+
+    def _acceleration(self, entrant: Entrant) -> float:
+        """The ratio of the last two rises in its average cost, or 0 unless both are clear."""
+        model, rounds = (
+            self._model,
+            self._records[entrant].rounds if entrant in self._records else [],
+        )
         if model.criterion.kind != "average" or model.is_finite or len(rounds) < 4:
-            return False
+            return 0.0
         first, second, third = (figures[:_FIRST_RUNS] for figures in rounds[-3:])
         early, late = Verdict.of(first - second), Verdict.of(second - third)
-        is_clear = early.wins(_CLEAR) and late.wins(_CLEAR)
-        return is_clear and late.excess < _LINEAR_GROWTH * early.excess
+        return late.excess / early.excess if early.wins(_CLEAR) and late.wins(_CLEAR) else 0.0
 
     def attempts(self, winner: Entrant | None) -> list[Attempt]:
-        sign = self._model.sign
-        return [
-            Attempt(each.name, sign * float(own.rounds[-1].mean()), own.entered, each is winner)
-            for each, own in self._records.items()
-        ]
+        attempts = []
+        for each, own in self._records.items():
+            figure = self._model.sign * (self._cost(each) + self._missed(each, len(own.rounds)))
+            attempts.append(Attempt(each.name, figure, own.entered, each is winner))
+        return attempts
+
+    def _cost(self, entrant: Entrant) -> float:
+        return float(self._records[entrant].rounds[-1].mean())
+
+    def _shared_rounds(self, *entrants: Entrant) -> int:
+        return min(len(self._records[each].rounds) for each in entrants)
+
+    def _length_of(self, rounds: int) -> int:
+        return min((self._model.horizon or _FIRST_LENGTH) << rounds - 1, self._length)
+
+    def _missed(self, entrant: Entrant, rounds: int) -> float:
+        runs = len(self._records[entrant].rounds[rounds - 1])
+        steps = self._length_of(rounds) / 2 if self._model.criterion.kind == "average" else 1
+        return self._risks.missed(entrant, runs * steps)
 
     def _gap(self, one: Entrant, other: Entrant) -> Verdict:
-        pairs = zip(self._records[one].rounds, self._records[other].rounds, strict=False)
-        ours, theirs = list(pairs)[-1]
-        return Verdict.of(ours - theirs)
+        rounds = self._shared_rounds(one, other)
+        ours, theirs = (self._records[each].rounds[rounds - 1] for each in (one, other))
+        missed = self._missed(one, rounds) - self._missed(other, rounds)
+        return Verdict.of(ours - theirs).plus(missed)
 
-    def _thin_out(self, incumbent: Entrant | None) -> bool:
+    def _weigh_risks(self) -> None:
+        """A rare cost only sets a policy back, so it is looked for in the leaders alone."""
+        if len(self._left) < 2:
+            return
+        while (leader := self.ranking()[0]) not in self._risks:
+            self._risks.look_for(leader, leader.policy, self._cost(leader))
+        for each in self._left if self._risks.may_be_gains(self._cost(leader)) else ():
+            self._risks.look_for(each, each.policy, self._cost(each))
+
+    def _thin_out(self, held: tuple[Entrant | None, ...]) -> bool:
         """Drop the losers, and say whether another round is worth running."""
+        self._weigh_risks()
         left = self.ranking()[: len(self._left)]
         if len(left) < 2:
             return False
@@ -141,10 +196,11 @@ class Knockout:
             for each in left
             if not (self.beats(left[0], each) and (is_trusted or self._trails(each, left[0])))
         ]
-        enough = _PRECISION / 2 * abs(self._records[left[0]].rounds[-1].mean())
+        enough = _PRECISION / 2 * abs(self._cost(left[0]))
         is_decided = is_trusted and all(self._gap(each, left[0]).error <= enough for each in kept)
-        while len(kept) > 2 and not self._affords(kept, 0.5):
-            kept.remove(kept[-1 - (kept[-1] is incumbent)])
+        for each in kept[:0:-1]:
+            if len(kept) > 2 and each not in held and not self._affords(kept, 0.5):
+                kept.remove(each)
         self._dropped += [each for each in reversed(left) if each not in kept]
         self._left = kept
         return len(kept) > 1 and not is_decided and self._affords(kept, 1)
@@ -164,9 +220,12 @@ class Knockout:
         has_ended = is_total and not self._latest_costs(leader).any()
         return has_ended and self._length >= 1024 and self._latest_costs(entrant).mean() > 0
 
+    def _spans_criterion(self, length: int) -> bool:
+        return bool(self._model.horizon) or self._model.discount ** (length / 2) < 0.01
+
     def _is_long_enough(self) -> bool:
         model, length = self._model, self._length
-        if model.horizon or length >= _LONGEST or model.discount ** (length / 2) < 0.01:
+        if length >= _LONGEST or self._spans_criterion(length):
             return True
         has_ended = not any(self._latest_costs(each).any() for each in self._left)
         return model.criterion.kind == "total" and has_ended and length >= 1024

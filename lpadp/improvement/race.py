@@ -10,6 +10,7 @@ from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Basis
 from lpadp.improvement.bases import bases_from
 from lpadp.improvement.hints import hints_for
+from lpadp.improvement.risks import Risks
 from lpadp.improvement.samples import look_spacing
 from lpadp.improvement.trial import LOOKS, RUNS, Course, Trial, Verdict, duel, look_at
 from lpadp.mdp.arrays import IntArray
@@ -44,6 +45,7 @@ class Race:
 
     course: Course
     most_pieces: int
+    risks: Risks
     _trials: dict[Entrant, Trial] = field(default_factory=dict)
 
     def trial(self, entrant: Entrant) -> Trial:
@@ -55,13 +57,33 @@ class Race:
         if holder is None:
             self.trial(challenger).reading()
             return Verdict(-math.inf, 0.0)
-        return duel(self.trial(challenger), self.trial(holder), self.most_pieces)
+        verdict = duel(self.trial(challenger), self.trial(holder), self.most_pieces)
+        verdict = verdict.plus(-self._missed(holder))
+        if (
+            verdict.wins()
+            or challenger in self.risks
+            or self.risks.may_be_gains(self._cost(holder))
+        ):
+            return verdict.plus(self._missed(challenger))
+        return verdict
+
+    @property
+    def _steps(self) -> float:
+        discount = self.course.model.discount
+        return 1 if discount == 1 else 1 / (1 - discount)
+
+    def _cost(self, entrant: Entrant) -> float:
+        return self._steps * float(self.trial(entrant).latest().figures.mean())
+
+    def _missed(self, entrant: Entrant) -> float:
+        """The cost per step of the rare outcomes that a duel's looks may not have met."""
+        self.risks.look_for(entrant, entrant.policy, self._cost(entrant))
+        return self.risks.missed(entrant, 2 * RUNS * self.course.looks / self._steps) / self._steps
 
     def figure(self, entrant: Entrant) -> float:
         """The entrant's cost or reward under the criterion, from what has been simulated."""
-        model = self.course.model
-        steps = 1 if model.discount == 1 else 1 / (1 - model.discount)
-        return model.sign * steps * float(self.trial(entrant).latest().figures.mean())
+        missed = self._missed(entrant) if entrant in self.risks else 0.0
+        return self.course.model.sign * (self._cost(entrant) + self._steps * missed)
 
     def relative(self, verdict: Verdict, holder: Entrant) -> float:
         """A challenger's excess, as a share of the holder's cost."""
@@ -101,10 +123,12 @@ def race_for(
     budget: Budget,
     workers: Workers | None = None,
     scale: float = 1.0,
+    risks: Risks | None = None,
 ) -> tuple[Race, Sequence[Basis]]:
     """A stage's race, with its own random numbers and ever longer duels, and the bases to fit."""
     bases, purpose = hints_for(model).bases or bases_from(visits), f"improvement stage {stage}"
     spacing = look_spacing(model, visits, generator(seed, f"spacing in {purpose}"), scale)
     rows = BellmanRows(model, bases[0], model.criterion)
     course = Course(rows, spacing, seed, purpose, budget, workers, int(LOOKS * scale))
-    return Race(course, min(_FIRST_PIECES << stage, _MOST_PIECES)), bases
+    most_pieces = min(_FIRST_PIECES << stage, _MOST_PIECES)
+    return Race(course, most_pieces, risks or Risks(model, seed, budget)), bases

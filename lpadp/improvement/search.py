@@ -24,6 +24,7 @@ from lpadp.improvement.race import (
     require_endless,
 )
 from lpadp.improvement.recipe import Fitter, Recipe
+from lpadp.improvement.risks import Risks
 from lpadp.improvement.trivial import trivial_rules
 from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.budget import Budget
@@ -66,17 +67,22 @@ class Search:
         executor: "AnyExecutor | None" = None,
         scale: float | None = None,
         trivial_route: str | None = "improvement",
+        incumbent: Entrant | None = None,
     ) -> None:
-        """Trivial rules race under the name of `trivial_route`. With no `starts`, they steer."""
+        """Trivial rules race under the name of `trivial_route`. With no `starts`, they steer.
+
+        The `incumbent` is the best until a measured policy beats it, and never steers.
+        """
         require_endless(model)
         self._scale, self._trivial_route = scale, trivial_route
         self.model, self.seed, self.budget = model, seed, budget
         self._workers = workers_for(executor, model, budget)
+        self._risks = Risks(model, seed, budget)
         self._starts, self._may_return = starts, may_return
         given = f"start={start_argument}, " if start_argument else ""
         self._call = f"lpadp.solve(model, 'improvement', {given}seed={seed}"
         self._hints, self._rng = hints_for(model), generator(seed, "improvement")
-        self.best: Entrant | None = None
+        self.best = self._incumbent = incumbent
         self._guide: Entrant | None = None
         """The search's own best, whose visits are sampled."""
         self._leader: Fitted | None = None
@@ -104,21 +110,32 @@ class Search:
         starts = self._starts or rules
         first = starts[0].policy
         self._begin_stage(first_visits(self.model, first, self._rng, self.budget, self._scale))
+        if self._incumbent is not None:
+            self._note(self._incumbent)
         for start in starts:
-            self._consider(start, self._may_return(start))
-        if self._starts and rules and self._may_return(rules[0]):
+            self._consider(start, self._may_win(start))
+        if self._starts and rules and self._may_win(rules[0]):
             self.offer(rules[0])
+
+    def _may_win(self, rule: Entrant) -> bool:
+        """A duel is too short to show what a drift will cost."""
+        screening, incumbent = self.screening, self._incumbent
+        drifts = screening and incumbent and screening.drifts(rule, incumbent)
+        return self._may_return(rule) and not drifts
 
     def _best_trivial_rules(self, scale: float) -> list[Entrant]:
         """The two best in short runs, unless they fall behind a start that may be returned."""
         if self._trivial_route is None:
             return []
         model, steps = self.model, scale * _SCREENING_STEPS
-        self.screening = screening = Knockout(model, self.seed, self.budget, steps, by_clock=False)
+        self.screening = screening = Knockout(
+            model, self.seed, self.budget, steps, by_clock=False, risks=self._risks
+        )
         given = list(filter(self._may_return, self._starts))[:1]
-        screening.enter([*given, *trivial_rules(model, self._trivial_route)])
-        screening.run(next(iter(given), None))
-        first, *others = screening.ranking()
+        held = [*filter(None, [self._incumbent]), *given]
+        screening.enter([*held, *trivial_rules(model, self._trivial_route)])
+        screening.run(*held)
+        first, *others = (each for each in screening.ranking() if each is not self._incumbent)
         best = [first, *(each for each in others[:1] if not screening.is_unstable(each))]
         return [
             e for e in best if not any(e is start or screening.beats(start, e) for start in given)
@@ -137,7 +154,7 @@ class Search:
             if self.stage or not self._hints.bases:
                 self._begin_stage(self.race.trial(before).visits()[0])
             if start is not None and start is not before:  # It may have lost by bad luck.
-                self._consider(start, self._may_return(start))
+                self._consider(start, self._may_win(start))
             yield from self._refits()
             yield from self._iterations(self._guide, richer=True)
             is_idle = not self._gained_since(before) and self._stage_scale == 1
@@ -152,8 +169,9 @@ class Search:
 
     def winner(self) -> Entrant | None:
         """The best, with its critic if it has no value function of its own."""
-        if self.best is None and self.screening is not None:  # Its short runs are all there is.
-            best = next(filter(self._may_return, self.screening.ranking()), None)
+        has_duelled = len(self.attempts) > (self._incumbent is not None)
+        if self.screening is not None and not (self.best and has_duelled):
+            best = self.screening.winner(self._incumbent, self._may_return)
             self.attempts = self.screening.attempts(best) + self.attempts
             return best
         if self.best is None or self.best.value is not None:
@@ -169,7 +187,7 @@ class Search:
     def _begin_stage(self, visits: IntArray) -> None:
         model, scale = self.model, self._stage_scale
         self.race, bases = race_for(
-            model, visits, self.stage, self.seed, self.budget, self._workers, scale
+            model, visits, self.stage, self.seed, self.budget, self._workers, scale, self._risks
         )
         if not self._hints.bases:  # The bases are new.
             self._good_fits = []

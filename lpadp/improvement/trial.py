@@ -180,6 +180,9 @@ class Verdict:
         error = differences.std(ddof=1) / math.sqrt(len(differences))
         return Verdict(float(differences.mean()), float(error))
 
+    def plus(self, cost: float) -> "Verdict":
+        return Verdict(self.excess + cost, self.error)
+
     def wins(self, errors: float = 0.5) -> bool:
         return self.excess < -errors * self.error
 

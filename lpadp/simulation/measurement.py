@@ -17,6 +17,7 @@ _RARE = (
     "outcomes too rare to be drawn often could move the mean by {:.3g}; raise time_limit, or "
     "evaluate a finite copy exactly, such as lpadp.truncated(model, box)"
 )
+_FAULT = "the figure leaves out rare outcomes, because trying them failed with {}"
 
 
 def is_falling(before: IntArray, after: IntArray) -> BoolArray:
@@ -94,6 +95,8 @@ class Measurement(ABC):
             doubt = doubt or f"there was time for only {len(self.samples)} runs; {TOO_SLOW}"
         elif self._rare is None and is_precise:
             doubt = doubt or f"a limit came before the search for rare and late costs; {TOO_SLOW}"
+        elif self._rare is not None and self._rare.fault:
+            doubt, self._is_stuck = _FAULT.format(self._rare.fault), is_settled and is_precise
         elif self.allowance > width and not is_precise:
             doubt = _RARE.format(self.allowance)
         is_done = bool(is_settled and is_precise and not doubt)

@@ -28,7 +28,7 @@ _UNLIKELY, _COMMON_DRAWS = 0.01, 2000
 _ENOUGH_DRAWS = 30
 _SMALL_SHIFT = 1 / 16
 """One draw that moves the mean by less than this share of the half-width is ordinary noise."""
-_EARLY_LOOKS, _LATER_LOOKS, _MOST_WORDS = 64, 192, 1 << 22
+_LOOKS, _MOST_WORDS = 256, 1 << 22
 _SCREENED_BATCHES, _SCREENED_STEPS = 32, 2
 _BLOCKS, _FOLLOWED, _LASTING_STEPS = 8, 16, 1 << 14
 
@@ -40,22 +40,33 @@ class RareOutcomes(NamedTuple):
 
     rates: FloatArray = np.zeros(0)
     effects: FloatArray = np.zeros(0)
-    """The size of the change in cost from one draw, largest first."""
+    """The change in cost from one draw, largest in size first."""
     lasting_rate: float = 0.0
     lasting_effect: float = 0.0
     """The change in the mean from outcomes that a run does not come back from."""
+    fault: str = ""
+    """The error that ended the search, if one did."""
 
     def allowance(self, exposure: float, width: float) -> float:
         """To add to the half-width of a mean over so many episodes or steps.
 
-        Outcomes with λ expected draws can fall short by 2√λ, or by all of them if λ is small.
-        They then count twice, since their rates and effects are themselves estimates.
+        A shortfall counts twice, since the rates and effects are themselves estimates.
         """
-        shifts = self.effects / exposure
+        shifts = np.abs(self.effects) / exposure
+        shifts = np.where(shifts > _SMALL_SHIFT * width, shifts, 0)
+        return abs(self._lasting(exposure)) + 2 * float(self._shortfalls(exposure) @ shifts)
+
+    def missed(self, exposure: float) -> float:
+        """The cost that such a mean may well lack."""
+        return self._lasting(exposure) + float(self._shortfalls(exposure) @ self.effects) / exposure
+
+    def _shortfalls(self, exposure: float) -> FloatArray:
+        """Outcomes with λ expected draws fall short by about √λ, or by all if λ is small."""
         draws = np.minimum(np.cumsum(self.rates) * exposure, _ENOUGH_DRAWS)
-        shortfalls = np.diff(2 * np.minimum(draws, np.sqrt(draws)), prepend=0)
-        lasting = self.lasting_effect if self.lasting_rate * exposure < _ENOUGH_DRAWS else 0.0
-        return lasting + float(shortfalls @ np.where(shifts > _SMALL_SHIFT * width, shifts, 0))
+        return np.diff(np.minimum(draws, np.sqrt(draws)), prepend=0)
+
+    def _lasting(self, exposure: float) -> float:
+        return self.lasting_effect if self.lasting_rate * exposure < _ENOUGH_DRAWS else 0.0
 
 
 class _Pairs(NamedTuple):
@@ -104,15 +115,19 @@ def _forks(
 
 
 class _Trial:
-    def __init__(self, simulation: Simulation, rng: np.random.Generator) -> None:
+    def __init__(
+        self, simulation: Simulation, rng: np.random.Generator, looks: int, common_rate: float
+    ) -> None:
         self._simulation, self._model, self._rng = simulation, simulation.model, rng
+        self._looks, self._common_rate = looks, common_rate
 
     def pairs(
         self, starts: IntArray, length: int, unlikely: float
     ) -> Generator[None, None, _Pairs]:
         """The unlikely outcomes along fresh runs. Their rates are for one whole run."""
         model, policy, rng = self._model, self._simulation.policy, self._rng
-        marks = np.linspace(min(_EARLY_LOOKS, length), length, _LATER_LOOKS + 1).astype(np.int64)
+        early = self._looks // 4
+        marks = np.linspace(min(early, length), length, self._looks - early + 1).astype(np.int64)
         edges = np.union1d(np.arange(marks[0]), marks)
         times = rng.integers(edges[:-1], edges[1:])
         runs, found, seen = Replications(model, policy, rng, len(starts), starts=starts), [], []
@@ -211,13 +226,15 @@ class _Trial:
             drifts[live], is_apart = totals / length, (states[:, 0] != states[:, 1]).any(axis=1)
             is_clear = np.abs(blocks.mean(axis=0)) > 2 * np.array([*map(half_width, blocks.T)])
             live, length = live[is_apart & is_clear], 2 * length
+            if rates[live].sum() > self._common_rate:
+                return _ranked(rates, effects)
             if len(live) > _FOLLOWED:  # The most telling go on, and count for the others too.
                 stakes = (counted * rates * np.abs(drifts))[live]
                 kept = np.argsort(-np.abs(drifts[live]), kind="stable")[:_FOLLOWED]
                 counted[live := live[kept]] *= stakes.sum() / (stakes[kept].sum() + 1e-300)
-        lasting = float(np.abs(drifts[live]).max(initial=0))
+        lasting = float(max(drifts[live], key=abs, default=0))
         if lasting and self._model.criterion.kind == "total":
-            lasting = np.inf
+            lasting *= np.inf
         return _ranked(rates, effects)._replace(
             lasting_rate=float(rates[live].sum()), lasting_effect=lasting
         )
@@ -242,13 +259,22 @@ class _Trial:
 
 def _ranked(rates: FloatArray, effects: FloatArray) -> RareOutcomes:
     order = np.argsort(-np.abs(effects))
-    return RareOutcomes(rates[order], np.abs(effects[order]))
+    return RareOutcomes(rates[order], effects[order])
 
 
 def rare_outcomes(
-    simulation: Simulation, rng: np.random.Generator, starts: IntArray, length: int, steps: float
+    simulation: Simulation,
+    rng: np.random.Generator,
+    starts: IntArray,
+    length: int,
+    steps: float,
+    looks: int = _LOOKS,
+    common_rate: float = np.inf,
 ) -> Work:
-    """Those of runs of this length from `starts`, in a simulation that has taken `steps` steps."""
+    """Those of runs of this length from `starts`, in a simulation that has taken `steps` steps.
+
+    Outcomes that come more often than `common_rate` are not followed far.
+    """
     model, unlikely = simulation.model, min(_UNLIKELY, _COMMON_DRAWS / steps)
     if isinstance(model, SampledModel):
         return RareOutcomes()
@@ -257,8 +283,9 @@ def rare_outcomes(
         if chances[chances > 0].min(initial=1) >= unlikely:
             return RareOutcomes()
     try:
-        return (yield from _Trial(simulation, rng).outcomes(starts, length, unlikely))
+        trial = _Trial(simulation, rng, looks, common_rate)
+        return (yield from trial.outcomes(starts, length, unlikely))
     except OutOfTime:
         raise
-    except Exception:  # They lead where the policy or the model is not defined.
-        return RareOutcomes()
+    except Exception as error:  # A user's function may raise anything where no run has been.
+        return RareOutcomes(fault=f"{type(error).__name__}: {error}")

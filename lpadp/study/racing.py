@@ -74,27 +74,34 @@ class Racing:
 
         if found.status == "interrupted" or until_stopped(work) == "interrupted":
             return replace(found, status="interrupted")
-        best = next(iter(contest.ranking()), incumbent)
+        best = contest.winner(None) or incumbent
         is_beaten = best is not incumbent and contest.beats(best, incumbent)
-        if not is_beaten or self._is_overturned(best, incumbent, seconds):
+        if not (is_beaten and self._is_confirmed(best, found, seconds)):
             return replace(found, seconds=budget.elapsed)
         status: Status = "time_limit" if found.status == "time_limit" else "solved"
         rule = solution_of(model, best, contest.attempts(best), status, budget)
         return with_tightest(rule, [found])
 
-    def _is_overturned(self, winner: Entrant, loser: Entrant, seconds: float) -> bool:
-        """Short runs can miss a rare cost or a slow drift, which a full measurement looks for."""
+    def _is_confirmed(self, rule: Entrant, found: Solution, seconds: float) -> bool:
+        """Whether a rule's win in short runs holds in a full measurement, which sees a slow drift.
+
+        Where that cannot tell in the time, the short runs decide, but not against an exact solve.
+        """
         from lpadp.study.compare import compare
 
         seed = int(generator(self.seed, "confirmation").integers(2**62))
-        policies = {"winner": winner.policy, "loser": loser.policy}
+        policies = {"rule": rule.policy, "found": found.policy}
         limit = min(seconds, self.budget.remaining) / 2 + 1e-9
         measured = compare(self.model, policies, seed=seed, time_limit=limit)
-        if measured["winner"].stable is False or measured["loser"].stable is False:
-            return measured["winner"].stable is False
-        gap = measured.gaps.get("loser")
-        is_clear = gap is not None and gap.mean > gap.half_width
-        return all(each.converged for each in measured.values()) and not is_clear
+        ours, theirs = measured["rule"], measured["found"]
+        if ours.stable is False or theirs.stable is False:
+            return ours.stable is not False
+        trails = {name: gap.mean > gap.half_width for name, gap in measured.gaps.items()}
+        if ours.converged:
+            is_open = not theirs.converged and not trails.get("rule")
+            return trails.get("found", False) or (is_open and found.method != "exact")
+        is_refuted = trails.get("rule") or (theirs.stable and not ours.stable)
+        return found.method != "exact" and not is_refuted
 
     def untested(self, status: Status) -> Solution:
         """For a solve that ends before any policy is measured."""
@@ -139,6 +146,7 @@ class Racing:
             start_argument=None if self.start is None else _WITH_START if starts[1:] else "start",
             executor=self.executor,
             trivial_route=self._trivial_route or "improvement",
+            incumbent=self._exact,
         )
         rivals = self._rivals(_RIVAL_SHARE if "improvement" in self.routes else 0.3)
 
@@ -150,8 +158,6 @@ class Racing:
 
         def work() -> None:
             search.begin()
-            for exact in self._unproved():
-                search.offer(exact)
             for _ in search.candidates() if "improvement" in self.routes else ():
                 if search.has_done_enough:
                     break
@@ -177,15 +183,15 @@ class Racing:
             rules = self._rules()
             # On a model that can only be simulated, the last rule takes the longest by far.
             quick, slow = rules[: max(len(rules) - 1, 1)], rules[1:][-1:]
-            contest.enter([*self._unproved(), *quick])
+            contest.enter(filter(None, [self._exact, *quick]))
             contest.enter(self._rivals(_EPISODIC_SHARE))
             if "improvement" in self.routes and self._can_improve:
                 contest.enter(self._improved_stand_in())
             contest.enter(slow)
-            contest.run()
+            contest.run(self._exact)
 
         status = until_stopped(work)
-        winner = next(iter(contest.ranking()), None)
+        winner = contest.winner(self._exact)
         return self._result(winner, contest.attempts(winner), status)
 
     def _prove(self, seconds: float) -> None:
@@ -205,10 +211,12 @@ class Racing:
             return default
         return min(share * budget.limit, budget.remaining * max(share, 0.5)) + 1e-6
 
-    def _unproved(self) -> Iterator[Entrant]:
-        if (exact := self.unproved) is not None:
-            call = f"lpadp.solve(model, 'exact', time_limit={exact.seconds:.3g})"
-            yield self._entrant("an exact solve with no proof", "exact", exact, call)
+    @functools.cached_property
+    def _exact(self) -> Entrant | None:
+        if (exact := self.unproved) is None:
+            return None
+        call = f"lpadp.solve(model, 'exact', time_limit={exact.seconds:.3g})"
+        return self._entrant("an exact solve with no proof", "exact", exact, call)
 
     def _lineup(self, share: float) -> list[tuple[str, str, float, dict[str, Any]]]:
         """Each rival's route, method, share of the time and options."""
@@ -294,11 +302,11 @@ class Racing:
         status: Status,
         has_tried: bool = False,
     ) -> Solution:
-        if winner is None:
+        if winner is None or not attempts:
             if status == "solved":
                 reasons = "; ".join(self.failures) or "those that are left do not apply"
                 raise SolveError(f"no route found a policy for {self.model.name}: {reasons}")
-            untested = [*self.solutions, *self._unproved(), *filter(self._may_return, self._given)]
+            untested = [*self.solutions, *filter(self._may_return, self._given)]
             untested.sort(key=lambda each: each.route != "start")
             route = self._trivial_route or "improvement"
             winner = untested[0] if untested else myopic(self.model, route)

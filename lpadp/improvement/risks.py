@@ -1,0 +1,116 @@
+"""Rare outcomes with large effects, which the short runs of a race would seldom draw."""
+
+import functools
+import math
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lpadp.mdp.budget import Budget, OutOfTime
+from lpadp.mdp.calls import within
+from lpadp.mdp.model import Model
+from lpadp.mdp.noise import generator
+from lpadp.mdp.policy import AnyPolicy
+from lpadp.mdp.sampled import SampledModel
+from lpadp.simulation.policies import RandomPolicy
+from lpadp.simulation.rare import RareOutcomes, rare_outcomes
+from lpadp.simulation.shared import Simulation
+
+_RUNS, _LENGTH, _LOOKS = 8, 256, 32
+_STATES_PER_STEP = 8
+"""About how many a search meets, for each step of its first runs."""
+_COMPILED_STEPS, _COMMON = 2e6, 1e-4
+"""About how many steps a race takes on a compiled model, and what even a short one meets."""
+_LARGE_STEPS = 100
+"""An effect is large if it is worth so many ordinary steps."""
+_LEAST_SHARE, _ALIKE = 0.005, 1.4
+_TIME_SHARE, _MOST_SECONDS = 0.2, 10.0
+_HUGE = 1e100
+
+
+def _stake(outcomes: RareOutcomes) -> float:
+    return float(outcomes.rates @ outcomes.effects) + outcomes.lasting_effect
+
+
+class Risks:
+    """Each policy's are looked for once.
+
+    Once a search has outlasted its time, all further policies are taken to have the worst known.
+    A `figure` is a policy's rough cost: per step under average cost, and otherwise per episode.
+    """
+
+    def __init__(self, model: Model, seed: int, budget: Budget) -> None:
+        self._model, self._seed, self._budget = model, seed, budget
+        steps = 4 / (1 - model.discount) if model.discount < 1 else _LENGTH
+        self._length = model.horizon or min(math.ceil(steps), 4 * _LENGTH)
+        self._known: WeakKeyDictionary[object, RareOutcomes] = WeakKeyDictionary()
+        self._distinct: list[RareOutcomes] = []
+        self._is_affordable = not isinstance(model, SampledModel)
+
+    def __contains__(self, entrant: object) -> bool:
+        return entrant in self._known
+
+    def may_have_some(self, entrant: object) -> bool:
+        """Whether its own have not been looked for, although other policies have some."""
+        return bool(self._distinct) and entrant not in self
+
+    def look_for(self, entrant: object, policy: AnyPolicy, figure: float) -> None:
+        if entrant not in self:
+            self._known[entrant] = self._or_earlier(self._only_large(self._search(policy), figure))
+
+    def missed(self, entrant: object, exposure: float) -> float:
+        """To add to a mean cost over so many steps or episodes. It is 0 until looked for."""
+        return self._known[entrant].missed(exposure) if entrant in self else 0.0
+
+    def may_be_gains(self, figure: float) -> bool:
+        """Whether a policy that trails in the runs may yet be the best."""
+        return _stake(self._only_large(self._of_random_policy, figure)) < 0
+
+    @functools.cached_property
+    def _of_random_policy(self) -> RareOutcomes:
+        return self._search(RandomPolicy(self._model))
+
+    @functools.cached_property
+    def _seconds_per_run(self) -> float:
+        return _STATES_PER_STEP * self._length * self._model.seconds_per_state() + 1e-9
+
+    def _only_large(self, found: RareOutcomes, figure: float) -> RareOutcomes:
+        steps = 1 if self._model.criterion.kind == "average" else self._length / 4
+        is_large = np.abs(found.effects) > _LARGE_STEPS * abs(figure) / steps
+        lasting = min(max(found.lasting_effect, -_HUGE), _HUGE)
+        large = RareOutcomes(
+            found.rates[is_large], found.effects[is_large], found.lasting_rate, lasting
+        )
+        return large if abs(_stake(large)) > _LEAST_SHARE * abs(figure) else RareOutcomes()
+
+    def _or_earlier(self, found: RareOutcomes) -> RareOutcomes:
+        """The estimates are rough, and their noise must not decide between like policies."""
+        if stake := _stake(found):
+            for earlier in self._distinct:
+                if 1 / _ALIKE < _stake(earlier) / stake < _ALIKE:
+                    return earlier
+            self._distinct.append(found)
+        return found
+
+    def _search(self, policy: AnyPolicy) -> RareOutcomes:
+        if not self._is_affordable:
+            return max(self._distinct, key=_stake, default=RareOutcomes())
+        model, budget, rng = self._model, self._budget, generator(self._seed, "risks")
+        own = Budget(min(_TIME_SHARE * budget.limit, _MOST_SECONDS))
+        try:
+            with within(own):
+                runs = int(min(max(own.limit / self._seconds_per_run, 2), _RUNS))
+                simulation, starts = Simulation(model, policy), np.tile(model.start, (runs, 1))
+                simulation.batch, steps = 2 * runs, _COMPILED_STEPS if model.parallel else 1
+                work = rare_outcomes(simulation, rng, starts, self._length, steps, _LOOKS, _COMMON)
+                while True:
+                    budget.check()
+                    own.check()
+                    next(work)
+        except StopIteration as end:
+            found: RareOutcomes = end.value
+            return found
+        except OutOfTime:
+            budget.check()
+            self._is_affordable = False
+            return self._search(policy)
