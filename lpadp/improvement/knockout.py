@@ -48,6 +48,14 @@ class _Record:
     seconds: float = 0.0
 
 
+def _first_length(model: Model, budget: Budget) -> int:
+    """Under total cost, short runs favour a rule that never ends, so they are a last resort."""
+    if model.criterion.kind == "total" and model.lists_actions:
+        seconds = _FIRST_RUNS * _TELLING_LENGTH * model.seconds_per_state()
+        return _TELLING_LENGTH if seconds < budget.limit / 4 else _FIRST_LENGTH
+    return model.horizon or _FIRST_LENGTH
+
+
 class Knockout:
     """`most_steps` is for all policies together. With `by_clock`, time is shared out as well."""
 
@@ -67,7 +75,8 @@ class Knockout:
         self._records: dict[Entrant, _Record] = {}
         self._left: list[Entrant] = []
         self._dropped: list[Entrant] = []
-        self._count, self._length = _FIRST_RUNS, model.horizon or _FIRST_LENGTH
+        self._count, self._first_length = _FIRST_RUNS, _first_length(model, budget)
+        self._length = self._first_length
 
     def enter(self, entrants: Iterable[Entrant]) -> None:
         """Each runs its first round at once. One that would take most of the time is left out."""
@@ -159,7 +168,7 @@ class Knockout:
         return min(len(self._records[each].rounds) for each in entrants)
 
     def _length_of(self, rounds: int) -> int:
-        return min((self._model.horizon or _FIRST_LENGTH) << rounds - 1, self._length)
+        return min(self._first_length << rounds - 1, self._length)
 
     def _missed(self, entrant: Entrant, rounds: int) -> float:
         runs = len(self._records[entrant].rounds[rounds - 1])

@@ -130,7 +130,7 @@ def solution_of(
 
 def short_of_time(solution: Solution, budget: Budget, has_tried: bool) -> Solution:
     """With a note, if time ran out before any policy was measured, or any but the given rules."""
-    if not budget.spent or (has_tried and solution.attempts):
+    if not (budget.spent or solution.status == "time_limit") or (has_tried and solution.attempts):
         return solution
     what = "try anything but simple rules" if solution.attempts else "measure any policy"
     note = budget.too_short(solution.model.parallel, what)

@@ -86,15 +86,18 @@ class Episodes(Measurement):
         count = len(runs.states)
         self._seconds_each, length = (working_seconds() - began + 1e-9) / count, runs.t
         self._update()
-        if self._may_cost_late and (yield from self._finds_late_cost(runs)):
-            self._update()
-            self._rng.bit_generator.state, self.samples, self._tail = first_draw, np.zeros(0), 0.0
-            return
         if self._rare is None:
             starts = np.tile(model.start, (max(count // 4, 1), 1))
             steps = min(length, 1 / (1 - model.discount)) if model.discount < 1 else length
             yield from self._try_rare_outcomes(starts, length, count * steps)
             self._update()
+        if self._may_cost_late:
+            is_late = yield from self._finds_late_cost(runs)
+            self._rare = None if is_late else self._rare
+            self._update()
+            if is_late:
+                self._rng.bit_generator.state = first_draw
+                self.samples, self._tail = np.zeros(0), 0.0
 
     def _update(self) -> None:
         alike = np.ptp(self.samples) == 0

@@ -47,7 +47,7 @@ class LongRun(Measurement):
         count: int,
     ) -> None:
         super().__init__(simulation, rng, precision, careful)
-        self._count, self._t = count, 0
+        self._count, self._t, self._has_tried_early = count, 0, False
         # Slow runs may be cut short before the first full blocks, and still give a rough figure.
         self._block = 1 if simulation.calls_python else _FIRST_BLOCK
         self._totals: list[FloatArray] = []
@@ -75,12 +75,20 @@ class LongRun(Measurement):
             before = runs.states.copy()
             blocks = yield from self._lengthen(runs)
             is_settled = self._update(blocks, before)
+            if self._is_time_for_rare_outcomes(is_settled):
+                starts = runs.states[: max(self.simulation.batch // 4, 1)]
+                yield from self._try_rare_outcomes(starts, min(runs.t // 8, _LEAST_RUN), self.steps)
+                self._has_tried_early = not is_settled
+                self._update(blocks, before)
             if runs.t >= _LEAST_RUN:
-                break
-        if is_settled and self._rare is None:
-            starts = runs.states[: max(self.simulation.batch // 4, 1)]
-            yield from self._try_rare_outcomes(starts, min(runs.t // 8, _LEAST_RUN), self.steps)
-            self._update(blocks, before)
+                return
+
+    def _is_time_for_rare_outcomes(self, is_settled: bool) -> bool:
+        """Runs that may not settle within the limit try them early, and again if they do."""
+        if is_settled:
+            return self._rare is None or self._has_tried_early
+        has_figure = bool(self.estimate.stable) and self._t >= _FIRST_BLOCK
+        return self._rare is None and has_figure and self.simulation.budget.has_used(1 / 2)
 
     def _lengthen(self, runs: Replications) -> Generator[None, None, FloatArray]:
         """Return each run's mean in each block."""

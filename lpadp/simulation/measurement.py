@@ -36,7 +36,7 @@ class Measurement(ABC):
         self._model = simulation.model
         self._sign = self._model.sign if simulation.cost is None else 1.0
         self._rare = None if careful else RareOutcomes()
-        self._is_stuck = False
+        self._is_stuck = self._may_cost_late = False
         self._timed = np.zeros(2)
         """Recent seconds, and the steps that each run took in them."""
         self.steps = 0
@@ -93,7 +93,7 @@ class Measurement(ABC):
         is_precise = width + self.allowance <= self.precision * abs(mean)
         if len(self.samples) < LEAST_SAMPLES:
             doubt = doubt or f"there was time for only {len(self.samples)} runs; {TOO_SLOW}"
-        elif self._rare is None and is_precise:
+        elif (self._rare is None or self._may_cost_late) and is_precise:
             doubt = doubt or f"a limit came before the search for rare and late costs; {TOO_SLOW}"
         elif self._rare is not None and self._rare.fault:
             doubt, self._is_stuck = _FAULT.format(self._rare.fault), is_settled and is_precise

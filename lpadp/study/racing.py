@@ -54,6 +54,8 @@ class Racing:
     failures: list[str] = field(default_factory=list)
     solutions: dict[Entrant, Solution] = field(default_factory=dict)
     bounds: list[Bound] = field(default_factory=list)
+    _has_run_short: bool = False
+    """Whether some route had no time to find a policy."""
 
     def run(self) -> Solution:
         is_endless = self.model.criterion.kind in ("average", "discounted")
@@ -192,7 +194,13 @@ class Racing:
 
         status = until_stopped(work)
         winner = contest.winner(self._exact)
-        return self._result(winner, contest.attempts(winner), status)
+        attempts = contest.attempts(winner)
+        if status == "solved" and (self._has_run_short or self.solutions):
+            status = status if self._has_raced_a_solution(attempts) else "time_limit"
+        return self._result(winner, attempts, status)
+
+    def _has_raced_a_solution(self, attempts: list[Attempt]) -> bool:
+        return not {each.name for each in self.solutions}.isdisjoint(e.name for e in attempts)
 
     def _prove(self, seconds: float) -> None:
         """The proof ends early where more time would not help, and the search gets the rest."""
@@ -250,6 +258,7 @@ class Racing:
                 self.failures.append(f"{method}: {error}")
                 continue
             if not solution.iterations and solution.status == "time_limit":
+                self._has_run_short = True
                 continue  # It has only the myopic policy.
             given = "".join(f", {key}={option!r}" for key, option in options.items())
             given += f", time_limit={seconds:.3g}" * (solution.status == "time_limit")
@@ -314,6 +323,5 @@ class Racing:
         found = solution_of(
             self.model, winner, attempts, status, self.budget, by_rivals.get(winner)
         )
-        has_tried |= any(each.iterations for each in self.solutions.values())
-        found = short_of_time(found, self.budget, has_tried)
+        found = short_of_time(found, self.budget, has_tried or self._has_raced_a_solution(attempts))
         return with_tightest(found, [*self.bounds, *by_rivals.values()])
