@@ -99,6 +99,7 @@ class Search:
         """A measure of the effort so far, in units of about a second, that needs no clock."""
         self.race: Race
         self.screening: Knockout | None = None
+        self._has_begun = False
         self._critic: ValueFunction | None = None
 
     def begin(self) -> None:
@@ -116,6 +117,7 @@ class Search:
             self._consider(start, self._may_win(start))
         if self._starts and rules and self._may_win(rules[0]):
             self.offer(rules[0])
+        self._has_begun = True
 
     def _may_win(self, rule: Entrant) -> bool:
         """A duel is too short to show what a drift will cost."""
@@ -169,11 +171,11 @@ class Search:
 
     def winner(self) -> Entrant | None:
         """The best, with its critic if it has no value function of its own."""
-        has_duelled = len(self.attempts) > (self._incumbent is not None)
-        if self.screening is not None and not (self.best and has_duelled):
-            best = self.screening.winner(self._incumbent, self._may_return)
-            self.attempts = self.screening.attempts(best) + self.attempts
-            return best
+        if self.screening is not None and not (self.best and self._has_begun):
+            best = self.screening.winner(self.best, self._may_return)
+            if best is not self.best or not self.attempts:  # Its short runs are all there is.
+                self.attempts = self.attempts + self.screening.attempts(best)
+                return best
         if self.best is None or self.best.value is not None:
             return self.best
         return replace(self.best, value=self._critic)

@@ -38,6 +38,11 @@ _CHALLENGE_SECONDS = 2.0
 _WITH_START = "{'the start': start, **model.heuristics()}"
 
 
+def _is_untried(solution: Solution) -> bool:
+    """Whether its method had no time, and so has only the myopic policy."""
+    return not solution.iterations and solution.status == "time_limit"
+
+
 @dataclass
 class Racing:
     model: Model
@@ -69,20 +74,21 @@ class Racing:
         own = Budget(seconds + 1e-9, self.progress)
         contest = Knockout(model, self.seed, own, _CHALLENGE_STEPS)
 
+        @within(own)
         def work() -> None:
-            with within(own):
-                contest.enter([incumbent, *self._rules()])
-                contest.run(incumbent)
+            contest.enter([incumbent, *self._rules()])
+            contest.run(incumbent)
 
         if found.status == "interrupted" or until_stopped(work) == "interrupted":
             return replace(found, status="interrupted")
         best = contest.winner(None) or incumbent
         is_beaten = best is not incumbent and contest.beats(best, incumbent)
+        notes = (budget.too_short(model.parallel),) * _is_untried(found)
         if not (is_beaten and self._is_confirmed(best, found, seconds)):
-            return replace(found, seconds=budget.elapsed)
+            return replace(found, seconds=budget.elapsed, notes=found.notes or notes)
         status: Status = "time_limit" if found.status == "time_limit" else "solved"
         rule = solution_of(model, best, contest.attempts(best), status, budget)
-        return with_tightest(rule, [found])
+        return with_tightest(replace(rule, notes=notes), [found])
 
     def _is_confirmed(self, rule: Entrant, found: Solution, seconds: float) -> bool:
         """Whether a rule's win in short runs holds in a full measurement, which sees a slow drift.
@@ -181,6 +187,7 @@ class Racing:
         workers = workers_for(self.executor, model, budget)
         contest = Knockout(model, self.seed, budget, steps, workers)
 
+        @within(budget)
         def work() -> None:
             rules = self._rules()
             # On a model that can only be simulated, the last rule takes the longest by far.
@@ -195,8 +202,9 @@ class Racing:
         status = until_stopped(work)
         winner = contest.winner(self._exact)
         attempts = contest.attempts(winner)
-        if status == "solved" and (self._has_run_short or self.solutions):
-            status = status if self._has_raced_a_solution(attempts) else "time_limit"
+        has_lacked_time = not budget.is_unlimited and (self._has_run_short or self.solutions)
+        if status == "solved" and has_lacked_time and not self._has_raced_a_solution(attempts):
+            status = "time_limit"
         return self._result(winner, attempts, status)
 
     def _has_raced_a_solution(self, attempts: list[Attempt]) -> bool:
@@ -257,9 +265,9 @@ class Racing:
             except (InputError, SolveError) as error:
                 self.failures.append(f"{method}: {error}")
                 continue
-            if not solution.iterations and solution.status == "time_limit":
+            if _is_untried(solution):
                 self._has_run_short = True
-                continue  # It has only the myopic policy.
+                continue
             given = "".join(f", {key}={option!r}" for key, option in options.items())
             given += f", time_limit={seconds:.3g}" * (solution.status == "time_limit")
             repeat = f"lpadp.solve(model, {method!r}, seed={self.seed}{given})"
@@ -281,12 +289,12 @@ class Racing:
             trivial_route="heuristics",  # They are in the knockout already.
         )
 
+        @within(budget)
         def work() -> None:
-            with within(budget):
-                search.begin()
-                for _ in search.candidates():
-                    if search.has_done_enough:
-                        break
+            search.begin()
+            for _ in search.candidates():
+                if search.has_done_enough:
+                    break
 
         status = until_stopped(work)
         if (best := search.winner()) is not None:

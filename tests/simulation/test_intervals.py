@@ -154,6 +154,13 @@ def test_a_rare_way_out_of_the_listed_states_is_not_passed_over():
     assert not found.converged and abs(found.mean - 7) <= found.half_width + 1e-9
 
 
+def test_a_policy_that_fails_after_a_rare_outcome_has_no_converged_figure():
+    P, costs = machine(1e-12, 1e14, 0, {})
+    model = lpadp.TabularMDP(P[:, None], costs[:, None], discount=0.9)
+    found = lpadp.evaluate(model, lambda states: np.zeros(4, int)[states[:, 0]])
+    assert not found.converged and "IndexError" in found.reason
+
+
 def test_a_rare_level_of_a_factored_model_widens_the_interval():
     wear = [[0.7, 0.3, 0], [0.5, 0.5 - 1e-13, 1e-13], [1, 0, 0]]
     parts = range(20)
@@ -253,6 +260,17 @@ def test_a_slow_policy_gives_what_it_has_within_the_limit(monkeypatch, slowness,
     found = lpadp.evaluate(model, clock.policy(*slowness), 0.001, time_limit=5)
     assert clock.now < 5.5 and not found.converged and not found.interrupted
     assert abs(found.mean - 0.5 * options.get("horizon", 1)) <= 2 * found.half_width
+
+
+@pytest.mark.parametrize("options", [{"discount": 0.9}, {"criterion": "average"}], ids=str)
+def test_a_slow_policy_leaves_time_for_rare_outcomes(monkeypatch, options):
+    P, costs = machine(1e-12, 1e14, 0, options)
+    model = lpadp.TabularMDP(P[:, None], costs[:, None], **options)
+    policy = Clock(monkeypatch).policy(0.005, 0)
+    found = lpadp.evaluate(
+        model, policy, exact=False, time_limit=3 if "discount" in options else 10
+    )
+    assert abs(found.mean - dense_figure(P, costs, **options)) <= found.half_width
 
 
 def test_exact_work_on_a_slow_policy_ends_at_the_limit(monkeypatch):
