@@ -2,9 +2,10 @@
 
     python benchmarks/exact.py --states 1e4 1e5 --discounts 0.9 0.99 0.9999
 
-lpadp runs with its defaults. QuantEcon gets its fastest setting for each problem, and the
-epsilon that gives the same guarantee on the values. A setting is abandoned once it is slower than
-the best so far, or than `--give-up` times lpadp, and a ratio is then shown as "more than".
+lpadp runs with its defaults. QuantEcon gets its fastest setting for each problem, and the epsilon
+that gives our tolerance on the largest value; ours holds in each state. A setting is abandoned once
+it is slower than the best so far, or than `--give-up` times lpadp, and a ratio is then shown as
+"more than".
 """
 
 import argparse
