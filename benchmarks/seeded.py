@@ -51,8 +51,9 @@ def cases():
     """Each is a name, a model, a method and its options."""
     yield "table, total", table(criterion="total"), "exact", {}
     for name, criterion in CRITERIA.items():
-        for method in "exact", "alp", "aggregation":
+        for method in "exact", "aggregation":
             yield f"table, {name}", table(**criterion), method, {}
+        yield f"functions, {name}", shop(**criterion), "alp", {}
         yield f"functions, {name}", shop(**criterion), "exact", {}
         yield f"functions, {name}", shop(**criterion), "auto", SEARCH
     for method in LEARNING:
