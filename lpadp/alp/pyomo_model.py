@@ -67,7 +67,7 @@ class PyomoMDP(UnlistedModel):
         self._state_afresh()
 
     def refresh(self) -> None:
-        if self._stated_in is None or self._stated_in is not current_call():
+        if current_call() not in (None, self._stated_in):
             self._state_afresh()
 
     def _state_afresh(self) -> None:

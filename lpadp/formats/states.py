@@ -17,7 +17,7 @@ from lpadp.mdp.files import PathLike, check_size, reading
 from lpadp.mdp.model import Model
 from lpadp.mdp.sampled import States
 from lpadp.mdp.tabular import TabularMDP
-from lpadp.mdp.totals import check_last_row, labelled_totals
+from lpadp.mdp.totals import check_last_row, check_unlabelled_sums, labelled_totals
 
 MAX_BYTES = 64 << 20
 
@@ -126,6 +126,8 @@ def _state_rows(sheet: Sheet, model: Model, columns: list[list[str]], notes: lis
             or sheet.line(rows[-1]) > sheet.line(rows[-2]) + 1 == sheet.line(rows[-3]) + 2
         )
 
+    if not totals:
+        check_unlabelled_sums(numbers, notes, lambda row: f"line {sheet.line(row)}")
     if len(notes) - 1 not in totals:
         check_last_row(numbers, stands_apart, lambda: f"line {sheet.line(rows[-1])}")
     return rows

@@ -46,7 +46,9 @@ def _compiles(functions: Functions) -> bool:
 
 
 def _declared_box(box: Box | ArrayLike, start: IntArray) -> Box:
-    ends = as_integers([box.lower, box.upper] if isinstance(box, Box) else box, "box")
+    if isinstance(box, Box):
+        box = [np.broadcast_to(end, np.shape(end) or start.shape) for end in (box.lower, box.upper)]
+    ends = as_integers(box, "box")
     if ends.shape not in ((), start.shape, (2, len(start))):
         raise InputError(
             f"box must be the largest level of each of {len(start)} coordinates, or the "

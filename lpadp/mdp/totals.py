@@ -11,6 +11,7 @@ from lpadp.mdp.errors import InputError
 
 _SUMS = (
     *("total", "totals", "subtotal", "sub-total", "grand total", "sum", "σ", "all"),
+    *("tot", "overall", "combined", "insgesamt", "итого", "всего", "razem", "toplam", "总计"),
     *("summe", "gesamt", "gesamtsumme", "ergebnis", "gesamtergebnis", "total général", "somme"),
     *("total general", "suma", "soma", "totale", "somma", "totaal", "summa", "合计", "合計"),
 )
@@ -20,7 +21,7 @@ _STATISTICS = (
 )
 _SUM = "|".join(_SUMS)
 _SUM_LABEL = re.compile(rf"\b({_SUM})\b", re.IGNORECASE)
-_BARE_SUM = re.compile(rf"(^|\t)[^\w\t]*(?!all)({_SUM})[^\w\t]*(\t|$)", re.IGNORECASE)
+_BARE_SUM = re.compile(rf"(^|\t)[^\w\t]*(?!all|overall|combined)({_SUM})[^\w\t]*(\t|$)", re.IGNORECASE)
 _MOST_STATISTICS = 8
 
 
@@ -81,6 +82,20 @@ def labelled_totals(
                 place(row), "is labelled as a summary of those above", "change its label"
             )
     return totals
+
+
+def check_unlabelled_sums(
+    numbers: FloatArray, notes: Sequence[str], place: Callable[[int], str]
+) -> None:
+    """Refuse a sum of all the rows above it, if it is the first to lack a cell such as a date."""
+    full = set(range(notes[0].count("\t") + 1))
+    for row, note in enumerate(notes):
+        gaps = {column for column, cell in enumerate(note.split("\t")) if not cell.strip()}
+        if gaps & full:
+            if row > 1 and numbers[row].any() and _adds_up(numbers[row], numbers[:row].sum(axis=0)):
+                raise _refusal(place(row), "is the total of those above", "give it a label")
+            if not (full := full - gaps):
+                return
 
 
 def check_last_row(

@@ -61,7 +61,7 @@ def files(folder):
 
 
 @pytest.mark.parametrize(
-    ("phase", "saved"), [("Solving the LP", "interrupted"), ("Simulating", "solved")]
+    ("phase", "saved"), [("Solving the LP", "interrupted"), ("Simulating alp", "solved")]
 )
 def test_solve_still_writes_its_files(press_at, tmp_path, phase, saved):
     press_at(phase)

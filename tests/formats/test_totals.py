@@ -37,6 +37,7 @@ def read(tmp_path_factory):
         ROWS + ",,\nTOTAL:,9,9\n",
         ROWS + "Sum of all days,9,9",
         ROWS + "Total,,9",
+        ROWS + "Overall,9,9",
         ROWS.replace(",", ";") + "Gesamtergebnis;9;9",
         ROWS.replace("Mon", "Totals,9,9\nMon"),
         ROWS.replace("Wed", "North Total,3,5\nWed") + "South Total,6,4\nGrand Total,9,9",
@@ -54,6 +55,8 @@ def test_a_labelled_total_is_passed_over(read, text):
     [
         (",9,9", 5),
         ("Week 1,9,9", 5),
+        (",9,9\n,3,3", 5),
+        (",9,9\nThu,1,2\nFri,2,5\n,3,7", 5),
         ("Total,8,9", 5),
         ("Average,3,3", 5),
         (",3,3", 5),

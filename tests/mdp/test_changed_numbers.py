@@ -81,6 +81,8 @@ def test_a_step_in_pyomo():
     model, basis = lpadp.PyomoMDP(step, 0, criterion="average"), Polynomial(1)
     oracle = model.oracle()
     assert lpadp.solve_alp(model, basis, oracle=oracle).bound == pytest.approx(4, abs=1e-5)
+    fee = 7.0
+    assert lpadp.evaluate(model, lambda states: 1 + 0 * states).mean == pytest.approx(6)
     fee, most = 3.0, 2
     solution = lpadp.solve_alp(model, basis, oracle=oracle)
     assert solution.bound == pytest.approx(1, abs=1e-5)

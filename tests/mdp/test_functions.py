@@ -165,7 +165,7 @@ def test_a_declared_box_is_checked():
             lambda s: [0], lambda s, a: [(1.0, min(s[0] + 1, 9), 1.0)], start, discount=0.5, box=box
         )
 
-    for box in 9, [9], [[-3], [12]]:
+    for box in 9, [9], [[-3], [12]], lpadp.Box(0, 9):
         assert walk(box).is_finite
         assert lpadp.solve_exact(walk(box)).value([[0]]) == pytest.approx(2)
     with pytest.raises(lpadp.ModelError, match=r"\(5,\), action 0: the next state \(6,\) is outsi"):

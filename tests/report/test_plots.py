@@ -212,7 +212,8 @@ def test_a_tables_graph_shows_the_policy(ax):
 @example(1, 0)
 def test_any_small_table_has_an_arrow_for_each_move(count, seed):
     targets = np.random.default_rng(seed).integers(count, size=(count, 2))
-    model = lpadp.TabularMDP(np.eye(count)[targets], np.zeros((count, 2)), discount=0.5)
+    P = np.eye(count)[targets]
+    model = lpadp.TabularMDP(P, np.zeros((count, 2)), first_axis="state", discount=0.5)
     ax = report.plot_network(model, Figure().add_subplot())
     state_of = {text.get_bbox_patch(): int(text.get_text()) for text in ax.texts}
     arrows = {(state_of[arrow.patchA], state_of[arrow.patchB]) for arrow in ax.patches}

@@ -87,7 +87,7 @@ def test_discounted_points_with_steps_of_different_lengths_say_so():
 
 def test_a_bad_point_is_a_row():
     result = lpadp.sweep("queue.toml", {"queues.q1.arrival_rate": [-1, 2, 0.5]})
-    assert [point.status for point in result] == ["invalid", "unstable", "solved"]
+    assert [point.status for point in result] == ["invalid", "unstable", "truncated"]
     assert "load of 2" in result[1].message
     assert result[2].policy_value.mean == pytest.approx(1, rel=0.03)
 
