@@ -21,7 +21,7 @@ from lpadp.mdp.inputs import import_for_model
 from lpadp.mdp.model import Model
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
-_CACHES = {"_best", "_batches", "_built", "_stated_in", "stopped"}
+_CACHES = {"_best", "_batches", "_built", "_marks", "_stated_in", "stopped"}
 """What our models fill in as they are used."""
 _GLOBAL_GENERATOR = np.random.random.__self__  # type: ignore[attr-defined,unused-ignore]
 """SciPy's distributions refer to it, and its state is new in each process."""

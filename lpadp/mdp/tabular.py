@@ -14,7 +14,7 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, suggestion, whole_number
-from lpadp.mdp.layouts import read_layout
+from lpadp.mdp.layouts import read_layout, row_marks
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.parallel import in_parallel
@@ -112,8 +112,8 @@ class TabularMDP(Model):
     A matrices (S, S). Costs or rewards by transition take the same forms. `first_axis`, "state" or
     "action", says which comes first in those; an array with as many actions as states needs it.
     A cost of +inf or a reward of −inf marks an unavailable action. Rows that sum to within 1e-5
-    of 1 count as rescaled. A CSR matrix or an array by state is read in place, so do not change it
-    while the model is in use.
+    of 1 count as rescaled. A CSR matrix or an array by state is read in place, and the costs are
+    copied: after changing either, build a new model.
     """
 
     box: Box
@@ -153,6 +153,14 @@ class TabularMDP(Model):
         if self._terminal.shape not in ((), (self.state_count,)):
             raise InputError(f"terminal must be a number or have shape ({self.state_count},)")
         self._check()
+        self._marks = row_marks(self.rows, self.costs.size)
+
+    def refresh(self) -> None:
+        if not np.allclose(row_marks(self.rows, self.costs.size), self._marks, 1e-12, 0, True):
+            raise ModelError(
+                f"P has changed since {self.name} was built from it; build the model again, "
+                "and give it P.copy() if P is to change"
+            )
 
     def _start_number(self, start: int | str) -> int:
         if isinstance(start, str) and self.state_names is not None:

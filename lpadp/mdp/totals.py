@@ -21,7 +21,9 @@ _STATISTICS = (
 )
 _SUM = "|".join(_SUMS)
 _SUM_LABEL = re.compile(rf"\b({_SUM})\b", re.IGNORECASE)
-_BARE_SUM = re.compile(rf"(^|\t)[^\w\t]*(?!all|overall|combined)({_SUM})[^\w\t]*(\t|$)", re.IGNORECASE)
+_BARE_SUM = re.compile(
+    rf"(^|\t)[^\w\t]*(?!all|overall|combined)({_SUM})[^\w\t]*(\t|$)", re.IGNORECASE
+)
 _MOST_STATISTICS = 8
 
 

@@ -31,7 +31,21 @@ def _dispatcher(kind: Any, states: dict[str, Any]) -> Any:
     return kind._rebuild(**states)
 
 
-def _pickled(value: object, shared: Sequence[object], with_modules: bool) -> bytes:
+def _is_plain_class(kind: type) -> bool:
+    """A user's own family and its records must stay the classes that Numba knows."""
+    extends_ours = any(base.__module__.startswith("lpadp.") for base in kind.__mro__)
+    return is_users_module(kind.__module__) and not (extends_ours or issubclass(kind, tuple))
+
+
+def _untracked(recipe: Any) -> Any:
+    """cloudpickle opens a class that a process has already by rewriting that class."""
+    if recipe is NotImplemented or len(recipe) == 2:
+        return recipe
+    make, (*description, _identifier, extra), *state = recipe
+    return make, (*description, None, extra), *state
+
+
+def _pickled(value: object, shared: Sequence[object], with_modules: bool, isolated: bool) -> bytes:
     import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 
     places, registered = {id(each): place for place, each in enumerate(shared)}, []
@@ -47,6 +61,10 @@ def _pickled(value: object, shared: Sequence[object], with_modules: bool) -> byt
             return places.get(id(each))
 
         def reducer_override(self, each: Any) -> Any:
+            if isinstance(each, type) and isolated and _is_plain_class(each):
+                if with_modules:
+                    send_by_value(each.__module__)
+                return _untracked(super().reducer_override(each))
             if isinstance(each, type) and sys.modules.get(each.__module__) in registered:
                 return NotImplemented  # By name: a copy that came back would rewrite the class.
             is_module = isinstance(each, ModuleType)
@@ -75,16 +93,19 @@ def _pickled(value: object, shared: Sequence[object], with_modules: bool) -> byt
     return file.getvalue()
 
 
-def packed(value: object, what: str, shared: Sequence[object] = ()) -> bytes:
+def packed(
+    value: object, what: str, shared: Sequence[object] = (), isolated: bool = False
+) -> bytes:
     """The `shared` objects are only referred to, since the receiver has them already.
 
     The user's functions go by value, since a worker's own import would lack the numbers that were
-    changed here. Where one holds a lock or the like, the worker has to import it.
+    changed here. Where one holds a lock or the like, the worker has to import it. An `isolated`
+    copy has classes of its own too, so that no later change to the original reaches it.
     """
     with contextlib.suppress(Exception):
-        return _pickled(value, shared, with_modules=True)
+        return _pickled(value, shared, with_modules=True, isolated=isolated)
     try:
-        return _pickled(value, shared, with_modules=False)
+        return _pickled(value, shared, with_modules=False, isolated=isolated)
     except Exception as error:
         raise InputError(
             f"{what} cannot be sent to the workers: {error}. Open files, locks and connections "

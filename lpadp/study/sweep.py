@@ -155,7 +155,7 @@ class _Run:
             for index, model in self.waiting():
                 values = self.grid[index]
                 try:
-                    parcel = packed(model, "the model")
+                    parcel = packed(model, "the model", isolated=True)
                     running[executor.submit(solve_point, parcel, values, self.settings)] = index
                 except Exception as error:
                     self.finish(index, Point.of_error(values, error), {})

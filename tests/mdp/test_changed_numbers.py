@@ -11,6 +11,7 @@ import numba
 import numpy as np
 import pyomo.environ as pyo
 import pytest
+import scipy.sparse
 
 import lpadp
 from lpadp.basis import Polynomial
@@ -99,15 +100,19 @@ def test_a_compiled_function_that_a_worker_has_met():
     assert (first(), unpacked(packed(charge, "it"))()) == (1, 2)
 
 
-TOLLS = """import dataclasses, threading, lpadp
+TOLLS = """import dataclasses, enum, threading, lpadp
 FEE, LOCK = 1.0, threading.Lock()
+
+class Way(enum.Enum):
+    NORTH = 1
 
 @dataclasses.dataclass
 class Road:
-    lanes: int = 1
+    way: Way = Way.NORTH
+    fee = 0
 
 def outcomes(state, action):
-    return [(1.0, state, FEE * Road().lanes)]
+    return [(1.0, state, (FEE + Road().fee) / 2 * (Road().way is Way.NORTH))]
 
 def locked():
     with LOCK:
@@ -115,7 +120,7 @@ def locked():
 
 def model(fee):
     global FEE
-    FEE = fee
+    FEE = Road.fee = fee
     return lpadp.MDP(lambda state: [0], outcomes, 0, discount=0.5)
 """
 
@@ -139,3 +144,22 @@ def test_a_sweep_that_sets_a_number_in_a_module(tolls, kind):
 def test_what_cannot_be_copied_from_a_module_is_sent_by_name(tolls):
     assert unpacked(packed(tolls.locked, "it")) is tolls.locked
     assert unpacked(packed([tolls.outcomes, tolls.Road], "it"))[1] is tolls.Road
+
+
+@pytest.mark.parametrize("form", [np.array, lambda P: scipy.sparse.csr_array(P.reshape(6, 2))])
+def test_probabilities_that_were_changed_in_place_are_refused(form):
+    P, costs = form(np.full((2, 3, 2), 0.5)), [[5, 5, 5], [0, 0, 0]]
+    model = lpadp.TabularMDP(P, costs, discount=0.5)
+    assert lpadp.solve_alp(model, Polynomial(1), "all").bound == pytest.approx(7.5)
+    (P.reshape(-1) if isinstance(P, np.ndarray) else P.data)[:2] = 0, 1
+    for method in "alp", "exact":
+        with pytest.raises(lpadp.ModelError, match="P has changed"):
+            lpadp.solve(model, method)
+    assert value(lpadp.TabularMDP(P, costs, discount=0.5)) == pytest.approx(6)
+
+
+def test_sorting_a_sparse_matrix_in_place_is_no_change():
+    P = scipy.sparse.csr_array(([0.25, 0.5, 0.25, 1], [1, 0, 1, 1], [0, 3, 4]), (2, 2))
+    model = lpadp.TabularMDP(P, [[3], [0]], discount=0.5)
+    P.sum_duplicates()
+    assert value(model) == pytest.approx(4)
