@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lpadp.mdp.errors import InputError, TooLargeError
-from lpadp.mdp.inputs import forget_input, input_named, may_be_input
+from lpadp.mdp.inputs import input_named, may_be_input, note_output
 
 PathLike = str | os.PathLike[str]
 
@@ -102,7 +102,7 @@ def replacing(path: PathLike, *, text: bool = False) -> Iterator[IO[Any]]:
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)
-        forget_input(target)  # A model may have read, or looked for, a file that is gone.
+        note_output(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     finally:

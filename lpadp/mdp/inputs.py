@@ -34,6 +34,7 @@ class _Input:
 _inputs: dict[str, _Input] = {}
 _read_by_program: set[_Stamp] = set()
 _read_before_a_model: set[_Stamp] = set()
+_outputs: set[_Stamp] = set()
 
 
 def _stamp(path: str) -> _Stamp:
@@ -72,7 +73,7 @@ def _note_read(path: str, frame: FrameType | None) -> None:
 
 
 def note_new_model() -> None:
-    _read_before_a_model.update(_read_by_program)
+    _read_before_a_model.update(_read_by_program - _outputs)
     _read_by_program.clear()
 
 
@@ -116,6 +117,11 @@ def forget_input(target: str | os.PathLike[str], *, unless_read_by_code: bool = 
     for path in _names_of(target):
         if not (unless_read_by_code and _inputs[path].readers):
             del _inputs[path]
+
+
+def note_output(target: str | os.PathLike[str]) -> None:
+    forget_input(target)  # A model may have read, or looked for, a file that is gone.
+    _outputs.add(_stamp(os.fspath(target)))
 
 
 def content_digest(path: str) -> str:

@@ -194,6 +194,8 @@ def test_what_the_program_read_before_it_built_the_model_is_spared(source):
 
 
 def test_an_earlier_output_that_the_program_read_is_replaced():
+    Path("policy.csv").write_text("state,action,value,action_at_1\n0,0,7,0\n")
+    assert Path("policy.csv").read_text()
     for toll in 1.0, 2.0:
         solution = lpadp.solve(lpadp.TabularMDP([[[1.0]]], [[toll]], discount=0.5))
         solution.save("plan.npz")
@@ -201,3 +203,5 @@ def test_an_earlier_output_that_the_program_read_is_replaced():
         assert Path("plan.npz").read_bytes()
         assert float(Path("policy.csv").read_text().split(",")[-1]) == pytest.approx(2 * toll)
     assert lpadp.load_solution("plan.npz").value([[0]]) == pytest.approx(4)
+    lpadp.sweep(solution.model, {"horizon": [2]}).to_csv("policy.csv")
+    assert Path("policy.csv").read_text().startswith("horizon")
