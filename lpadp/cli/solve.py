@@ -1,5 +1,6 @@
 """`lpadp solve`."""
 
+import functools
 from typing import Annotated
 
 import typer
@@ -72,9 +73,8 @@ def solve(
             solution.save(outputs.spared(out))
         if policy_out is not None:
             path = outputs.spared(policy_out)
-            stopping.write_if_quick(
-                watch, path, lambda: lpadp.write_policy(solution, path), _POLICY_SECONDS
-            )
+            write = functools.partial(lpadp.write_policy, solution, path)
+            stopping.write_if_quick(watch, path, write, _POLICY_SECONDS)
         comparison = stopping.measured(
             watch,
             model,

@@ -96,7 +96,7 @@ def _new_loan(functions: Functions, is_compiled: bool, call: object) -> Loan:
         store = listed.Listed.empty(*shape, memory_limit() / (4 * core_count()))
     if old is not None:
         del old.store  # It is in a cycle with its callback, which would put off its release.
-    address = ctypes.cast(pointer, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    address = ctypes.cast(pointer, ctypes.c_void_p).value or 0
     timed = functions.actions_timed or functions.outcomes_timed
     loan.store = listed.reset(store, address, timed, functions.limits)
     return loan
