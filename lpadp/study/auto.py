@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from lpadp.study.racing import Racing
 
 ROUTES = ("exact", "heuristics", "alp", "aggregation", "improvement")
-_DEFAULT_SECONDS = 10.0
+_DEFAULT_SECONDS, _DECLARED_SECONDS = 10.0, 120.0
+"""What the exact route plans for with no limit: usually, and where a user has stated the box."""
 _STATES_PER_SECOND = 30_000
 """Roughly what an exact solve gets through, listing included."""
 _MOST_TRUNCATED_DIMENSIONS = 3
@@ -134,7 +135,9 @@ def exact_if_it_fits(
     """The exact solve, which may be unfinished, or None for a model that is plainly too large."""
     from lpadp.exact.solve import solve_exact
 
-    seconds = _DEFAULT_SECONDS if budget.is_unlimited else budget.remaining
+    is_declared = model.box is None and model.limits is not None
+    usual = _DECLARED_SECONDS if is_declared else _DEFAULT_SECONDS
+    seconds = usual if budget.is_unlimited else budget.remaining
     most = seconds / (1 / _STATES_PER_SECOND + 2 * _seconds_per_state(model, budget))
     if isinstance(model, FactoredModel):  # Every state can lead to every other.
         most = math.sqrt(10 * most)

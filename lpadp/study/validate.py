@@ -241,8 +241,10 @@ def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solu
     return afresh
 
 
-def _notes(copy: Copy, found: Audit, criterion: Criterion) -> tuple[str, ...]:
+def _notes(copy: Copy, found: Audit, criterion: Criterion, has_budget: bool) -> tuple[str, ...]:
     notes = []
+    if has_budget:
+        notes.append("The optimum here has no budget, so the gap includes what the budget costs.")
     if copy.description is not None:
         notes.append(
             f"The model is too large to list, so all this is for a copy with {copy.description}."
@@ -321,6 +323,6 @@ def validate(
         wrong_share=found.mean(_wrong(found)),
         mistakes=_mistakes(found, mistakes),
         bounds=tuple(bounds),
-        notes=_notes(copy, found, criterion),
+        notes=_notes(copy, found, criterion, solution.prices is not None),
         sample=_sample(own, weighed),
     )
