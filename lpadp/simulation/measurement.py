@@ -93,9 +93,9 @@ class Measurement(ABC):
         is_precise = width + self.allowance <= self.precision * abs(mean)
         if len(self.samples) < LEAST_SAMPLES:
             doubt = doubt or f"there was time for only {len(self.samples)} runs; {TOO_SLOW}"
-        elif (self._rare is None or self._may_cost_late) and is_precise:
+        elif self._rare is None or (self._may_cost_late and is_precise):
             doubt = doubt or f"a limit came before the search for rare and late costs; {TOO_SLOW}"
-        elif self._rare is not None and self._rare.fault:
+        elif self._rare.fault:
             doubt, self._is_stuck = _FAULT.format(self._rare.fault), is_settled and is_precise
         elif self.allowance > width and not is_precise:
             doubt = _RARE.format(self.allowance)

@@ -19,6 +19,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.parallel import batches
 from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.simulation import bad_luck
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared import Simulation
@@ -30,6 +31,7 @@ _SMALL_SHIFT = 1 / 16
 """One draw that moves the mean by less than this share of the half-width is ordinary noise."""
 _LOOKS, _MOST_WORDS = 256, 1 << 22
 _SCREENED_BATCHES, _SCREENED_STEPS = 32, 2
+_MOST_WALKS, _WALKS_EXCESS = 256, 2
 _BLOCKS, _FOLLOWED, _LASTING_STEPS = 8, 16, 1 << 14
 
 Work = Generator[None, None, "RareOutcomes"]
@@ -120,6 +122,7 @@ class _Trial:
     ) -> None:
         self._simulation, self._model, self._rng = simulation, simulation.model, rng
         self._looks, self._common_rate = looks, common_rate
+        self._visited: dict[int, IntArray] = {}
 
     def pairs(
         self, starts: IntArray, length: int, unlikely: float
@@ -141,6 +144,7 @@ class _Trial:
             visits = np.full(len(kept), span / count * len(chances) / max(len(kept), 1))
             found.append((both[kept], np.full(len(kept), t + 1), chances[kept], visits))
             seen.append(usual)
+            self._visited[t] = runs.states.copy()
             runs.keep(max(count * room // (len(chances) + 1), 2))
             yield
         states, reached, chances, visits = map(np.concatenate, zip(*found, strict=True))
@@ -256,6 +260,22 @@ class _Trial:
         length = min(max(length, 64), 256)
         return (yield from self.persist(pairs, (yield from self.follow(pairs, length)), length))
 
+    def with_bad_luck(self, found: RareOutcomes, length: int) -> Work:
+        """With the costs of several unlikely steps, if one step explains little of them."""
+        model, visited, rng = self._model, self._visited, self._rng.spawn(1)[0]
+        first, pool = 0, np.concatenate(list(visited.values()))
+        if model.horizon is not None:
+            first = max(t for t in visited if t <= max(model.horizon - bad_luck.STEPS, 0) // 2)
+            pool = visited[first]
+        starts = rng.choice(pool, min(8 * self._simulation.batch, _MOST_WALKS))
+        rates, sizes, least = yield from bad_luck.large_costs(self._simulation, rng, starts, first)
+        is_average = model.criterion.kind == "average"
+        steps = 1 if is_average else float((model.discount ** np.arange(length)).sum())
+        if steps * least <= _WALKS_EXCESS * (found.rates @ np.abs(found.effects)):
+            return found
+        both = _ranked(np.append(found.rates, steps * rates), np.append(found.effects, sizes))
+        return found._replace(rates=both.rates, effects=both.effects)
+
 
 def _ranked(rates: FloatArray, effects: FloatArray) -> RareOutcomes:
     order = np.argsort(-np.abs(effects))
@@ -282,10 +302,13 @@ def rare_outcomes(
         chances = model.table.probabilities
         if chances[chances > 0].min(initial=1) >= unlikely:
             return RareOutcomes()
+    trial, found = _Trial(simulation, rng, looks, common_rate), None
     try:
-        trial = _Trial(simulation, rng, looks, common_rate)
-        return (yield from trial.outcomes(starts, length, unlikely))
+        found = yield from trial.outcomes(starts, length, unlikely)
+        if isinstance(model, FactoredModel):  # Its outcomes are too many to list.
+            return found
+        return (yield from trial.with_bad_luck(found, length))
     except OutOfTime:
         raise
     except Exception as error:  # A user's function may raise anything where no run has been.
-        return RareOutcomes(fault=f"{type(error).__name__}: {error}")
+        return found or RareOutcomes(fault=f"{type(error).__name__}: {error}")

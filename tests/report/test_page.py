@@ -88,7 +88,7 @@ def test_what_does_not_apply_is_left_out_with_a_reason(solution, tmp_path):
     ("make", "method"),
     [
         (Inventory, "exact"),
-        (AmericanPut, "auto"),
+        (AmericanPut, "api-lstd"),
         (lambda: lpadp.load("airline", horizon=20), "affine"),
         (lambda: machine(criterion="average"), "exact"),
         (machine, "q-learning"),

@@ -161,6 +161,21 @@ def test_a_policy_that_fails_after_a_rare_outcome_has_no_converged_figure():
     assert not found.converged and "IndexError" in found.reason
 
 
+@pytest.mark.parametrize("options", CRITERIA, ids=str)
+@pytest.mark.parametrize(("spares", "chance"), [(1, 1e-6), (8, 0.03)])
+def test_a_cost_after_several_unlikely_steps_widens_the_interval(options, spares, chance):
+    """Parts fail one by one, and are all renewed otherwise. The last failure has a bill."""
+    ending, last = 0.1 * (options.get("criterion") == "total"), spares + 1
+    P, costs = np.zeros((last + 2, last + 2)), np.r_[np.ones(last), 10 / chance**last, 0]
+    P[range(last), range(1, last + 1)], P[:-1, -1] = chance, ending
+    P[-1, -1 if ending else 0] = 1
+    P[:, 0] += 1 - P.sum(axis=1)
+    model = lpadp.TabularMDP(P[:, None], costs[:, None], **options)
+    found = lpadp.evaluate(model, lpadp.RandomPolicy(model), 0.05, exact=False)
+    truth = dense_figure(P, costs, **options)
+    assert not found.converged and abs(found.mean - truth) <= found.half_width < 20 * truth
+
+
 def test_a_rare_level_of_a_factored_model_widens_the_interval():
     wear = [[0.7, 0.3, 0], [0.5, 0.5 - 1e-13, 1e-13], [1, 0, 0]]
     parts = range(20)
@@ -268,7 +283,7 @@ def test_a_slow_policy_leaves_time_for_rare_outcomes(monkeypatch, options):
     model = lpadp.TabularMDP(P[:, None], costs[:, None], **options)
     policy = Clock(monkeypatch).policy(0.005, 0)
     found = lpadp.evaluate(
-        model, policy, exact=False, time_limit=3 if "discount" in options else 10
+        model, policy, exact=False, time_limit=4 if "discount" in options else 10
     )
     assert abs(found.mean - dense_figure(P, costs, **options)) <= found.half_width
 

@@ -107,3 +107,14 @@ def test_a_method_that_had_no_time_says_so_first(monkeypatch, lists_actions):
         monkeypatch.setattr("lpadp.study.auto._only_method", lambda *given: "alp")
     solution = lpadp.solve(model, exclude=["exact", "aggregation", "improvement"], time_limit=600)
     assert solution.status == "time_limit" and "too short" in solution.describe()[0]
+
+
+def test_a_cost_after_two_unlikely_steps_is_weighed_too():
+    def outcomes(state, inspect):
+        if state[0] == 2:
+            return [(1.0, 0, 1e13)]
+        chance = 1e-6 * (1 - inspect)
+        return [(1 - chance, 0, 1.0 + 3 * inspect), (chance, state[0] + 1, 1.0)]
+
+    model = lpadp.MDP(lambda state: [0, 1], outcomes, 0, criterion="average")
+    assert lpadp.evaluate(model, lpadp.solve(model, exclude=ONLY_RULES).policy).mean == 4
