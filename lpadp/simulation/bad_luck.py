@@ -11,14 +11,15 @@ import numpy as np
 
 from lpadp.exact.following import Moves, moves_of
 from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared import Simulation
 
-STEPS = 16
+STEPS, _MOST_WALKS = 16, 256
 _BIASES = 0.5, 0.9
 """The chance of an unlikely outcome, in one half of the walks and in the other."""
 _OUTLIER = 1000
-"""A cost is large if it is so many times the mean of the states that the walks start from."""
+"""A cost is large if it is so many times the median of the states that the walks start from."""
 
 
 class LargeCosts(NamedTuple):
@@ -51,18 +52,20 @@ def _draw(
 
 
 def large_costs(
-    simulation: Simulation, rng: np.random.Generator, states: IntArray, first: int
+    simulation: Simulation, rng: np.random.Generator, visited: IntArray, first: int
 ) -> Generator[None, None, LargeCosts]:
-    """Those that are met from these typical states, at time `first`."""
-    model, count = simulation.model, len(states)
-    biases, weights, usual = rng.choice(_BIASES, count), np.full(count, 1 / count), 0.0
-    found = []
+    """Those that are met from a sample of visits, at time `first`."""
+    model, count = simulation.model, min(8 * simulation.batch, _MOST_WALKS)
+    visits = np.bincount(state_numbers(index := StateIndex.of(visited), visited))
+    rows = rng.integers(len(visits), size=count)  # Or a state where runs end could take them all.
+    states, weights = index.states[rows], visits[rows] / visits.mean() / count
+    biases, usual, found = rng.choice(_BIASES, count), 0.0, []
     for step in range(min(STEPS, (model.horizon or STEPS) - first)):
         t = first + step if model.horizon else 0
         runs = Replications(model, simulation.policy, rng, count, starts=states, t=t)
         moves = moves_of(model, states, actions := runs.actions(), t)
         costs = moves.costs if simulation.cost is None else simulation.cost(states, actions, t)
-        usual = usual if step else float(np.abs(costs).mean())
+        usual = usual if step else float(np.median(np.abs(costs)) or np.abs(costs).mean())
         is_large = (np.abs(costs) > _OUTLIER * usual) & bool(step)
         found.append((weights[is_large], costs[is_large] * model.discount**step))
         drawn, ratios = _draw(moves, biases if step else np.ones(count), rng)

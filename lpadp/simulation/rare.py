@@ -31,7 +31,7 @@ _SMALL_SHIFT = 1 / 16
 """One draw that moves the mean by less than this share of the half-width is ordinary noise."""
 _LOOKS, _MOST_WORDS = 256, 1 << 22
 _SCREENED_BATCHES, _SCREENED_STEPS = 32, 2
-_MOST_WALKS, _WALKS_EXCESS = 256, 2
+_WALKS_EXCESS = 2
 _BLOCKS, _FOLLOWED, _LASTING_STEPS = 8, 16, 1 << 14
 
 Work = Generator[None, None, "RareOutcomes"]
@@ -267,8 +267,7 @@ class _Trial:
         if model.horizon is not None:
             first = max(t for t in visited if t <= max(model.horizon - bad_luck.STEPS, 0) // 2)
             pool = visited[first]
-        starts = rng.choice(pool, min(8 * self._simulation.batch, _MOST_WALKS))
-        rates, sizes, least = yield from bad_luck.large_costs(self._simulation, rng, starts, first)
+        rates, sizes, least = yield from bad_luck.large_costs(self._simulation, rng, pool, first)
         is_average = model.criterion.kind == "average"
         steps = 1 if is_average else float((model.discount ** np.arange(length)).sum())
         if steps * least <= _WALKS_EXCESS * (found.rates @ np.abs(found.effects)):
