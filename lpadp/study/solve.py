@@ -30,11 +30,24 @@ def _by_alp(model: Model, **options: Any) -> Solution:
         return solve_alp(model, **options)
     options.setdefault("discount", suggestion_for(model).discount)
     solution = solve_alp(model, **options)
-    if options.get("basis") is not None or solution.prices is not None:
+    return _kept_working(solution, solution.criterion.discount, options)
+
+
+def _by_bellman(model: Model, **options: Any) -> Solution:
+    from lpadp.improvement.bellman import solve_bellman
+
+    discount = options.get("discount") or model.discount
+    return _kept_working(solve_bellman(model, **options), discount, options)
+
+
+def _kept_working(solution: Solution, discount: float, options: dict[str, Any]) -> Solution:
+    """Under average cost, a fit on the model's own basis gives up the options that can stall it."""
+    is_own_fit = options.get("basis") is None and solution.prices is None
+    if solution.model.criterion.kind != "average" or not is_own_fit:
         return solution
     from lpadp.improvement.cautious import without_stalling
 
-    return replace(solution, policy=without_stalling(solution, solution.criterion.discount))
+    return replace(solution, policy=without_stalling(solution, discount))
 
 
 def _by_exact(model: Model, *, seed: int, **options: Any) -> Solution:
@@ -67,7 +80,7 @@ METHODS: dict[str, Method] = {
     "alp": _by_alp,
     "aggregation": _imported("lpadp.aggregation.solve", "solve_aggregate"),
     "exact": _by_exact,
-    "bellman": _imported("lpadp.improvement.bellman", "solve_bellman"),
+    "bellman": _by_bellman,
     "improvement": _imported("lpadp.improvement.solve", "improve"),
     "direct-search": _imported("lpadp.improvement.direct", "direct_search"),
     "avi": _imported("lpadp.learning", "value_iteration"),

@@ -158,3 +158,18 @@ def test_a_solve_that_had_no_time_says_so_first(slow_model):
     solution = lpadp.solve(slow_model[0], time_limit=1)
     first = solution.describe()[0]
     assert "too short" in first and "Python" in first and first in repr(solution)
+
+
+def test_a_bellman_fit_does_not_idle_a_network():
+    network = lpadp.load("criss-cross-bm")
+    policy = lpadp.solve(network, "bellman", prove=False).policy
+    assert lpadp.evaluate(network, policy, 0.05).mean < 1.2 * 2.829  # The published optimum.
+
+
+def test_a_stated_box_is_solved_exactly_where_no_limit_is_given(monkeypatch):
+    def outcomes(state, step):
+        return [(1.0, 2000, 0.0)] if state[0] == 2000 else [(1.0, state[0] + step, 1.0 + step)]
+
+    monkeypatch.setattr("lpadp.study.auto._DEFAULT_SECONDS", 0.01)
+    model = lpadp.MDP(lambda state: [0, 1], outcomes, 0, box=2000, criterion="average")
+    assert lpadp.solve(model).gain == pytest.approx(0, abs=1e-6)

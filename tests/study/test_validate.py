@@ -253,3 +253,10 @@ def test_values_learned_with_a_discount_are_not_set_beside_average_ones():
     model = lpadp.TabularMDP(*random_arrays(0), criterion="average")
     solution = lpadp.solve(model, "q-learning", discount=0.8, time_limit=0.5)
     assert lpadp.validate(model, solution).error_criterion.discount == 0.8
+
+
+def test_a_budgeted_solution_is_said_to_meet_an_optimum_with_no_budget():
+    model = lpadp.TabularMDP(np.ones((1, 2, 1)), costs=[[2.0, 1.0]], discount=0.5)
+    budget = lpadp.CostBudget(np.array([[0.0, 1.0]]), 1.0)
+    found = lpadp.validate(model, lpadp.solve_exact(model, constraints=[budget]))
+    assert found.gap == pytest.approx(1) and "no budget" in found.notes[0]
