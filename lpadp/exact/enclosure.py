@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lpadp.exact import markov
-from lpadp.exact.elimination import (
-    Numbers,
-    with_digits,
-)
+from lpadp.exact.elimination import Numbers, with_digits
 from lpadp.exact.equations import CORRECTION, Effort, Equations, Evaluated, Exhausted, Unproved
+from lpadp.exact.graph import Graph
 from lpadp.exact.iteration import ROUNDING, Answer, Limits, require_finite
+from lpadp.exact.merging import flattened
 from lpadp.exact.table import Table
 from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import FloatArray, IntArray
@@ -27,6 +26,8 @@ _DIGITS = 0, 40, 120, 360, 1080, 3240
 """0 stands for floats."""
 _CORRECTIONS, _SLIGHT = 4, 1e-9
 _TIED_ROUNDS = 200
+_FLAT = 1e-12
+"""Values that differ by at most this share lie on one plateau."""
 _CLEAR = 1000
 """An improvement this many times its rounding is beyond doubt."""
 
@@ -118,6 +119,38 @@ def _below(
     raise Unproved
 
 
+def _below_plateaus(
+    equations: Equations, now: Evaluated, room: FloatArray, allowed: FloatArray, doubts: FloatArray
+) -> FloatArray | None:
+    """`_below`, with each plateau of the values taken as one state. None if that proves nothing.
+
+    Free moves can keep a policy on a plateau for 10⁵⁰ steps, in which any rounding adds up.
+    """
+    effort, whole = equations.effort, equations.table
+    flat = _FLAT * np.maximum(np.abs(now.values), effort.unit)
+    table, origins, groups = flattened(whole, now.values, flat)
+    if table.count == whole.count or not np.diff(table.starts).all():
+        return None
+
+    def least(figures: FloatArray) -> FloatArray:
+        lowest = np.full(table.count, np.inf)
+        np.minimum.at(lowest, groups, figures)
+        return lowest
+
+    values, smaller = least(now.values), Equations(table, 1.0, effort)
+    smaller.use(0)
+    is_chosen = now.options[whole.owners[origins]] == origins
+    options = np.maximum(Graph(table).routes(~smaller.binding(), is_chosen), 0)
+    given = Evaluated(options, values, 0 * values)
+    excess, noise = smaller.excess(smaller.costs - doubts[origins], given)
+    noise += CORRECTION * smaller.blur(given)
+    try:
+        depth = _below(smaller, options, excess, noise, np.full(table.count, np.inf), least(allowed))
+    except (Unproved, markov.TooSlow):
+        return None
+    return np.minimum(now.values - values[groups] + depth[groups], room)
+
+
 def _enclosures(
     equations: Equations, options: IntArray, floor: FloatArray, doubts: FloatArray
 ) -> Iterator[Enclosure]:
@@ -141,6 +174,9 @@ def _enclosures(
         return Enclosure(now.options, (exact + shift).astype(np.float64), errors + last_digits)
 
     yield down_to(room)
+    if equations.has_end and not equations.digits:
+        if (below := _below_plateaus(equations, now, room, allowed, doubts)) is not None:
+            yield down_to(below)
     yield down_to(_below(equations, now.options, excess - numbers(doubts), noise, room, allowed))
 
 

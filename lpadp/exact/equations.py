@@ -16,6 +16,7 @@ from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 
 CORRECTION = 1e-5
 """An error that is worth proving is below this share of a value, and so is its rounding."""
+_SLOW_DISCOUNT = 0.999
 _WORK = 8 * MOST_WORK
 
 Solver = Callable[[Numbers], Numbers]
@@ -75,6 +76,7 @@ class Equations:
 
     def __init__(self, table: Table, discount: float, effort: Effort) -> None:
         self.table, self.effort, self._discount = table, effort, discount
+        self.has_end = discount == 1
         self.available = table.costs < np.inf
         matrix = table.matrix
         self._rows = np.repeat(np.arange(len(table.costs)), np.diff(matrix.indptr))
@@ -126,6 +128,8 @@ class Equations:
         rows = self._discount * self.table.matrix[options[inside]]
         leaving = 1 - self._discount + rows @ (~inside).astype(float)
         system = markov.System(rows[:, inside], leaving, effort.limits.budget)
+        if self._discount > _SLOW_DISCOUNT:
+            system.expect_slow()
         if self.digits:
             most = min(MOST_WORK, effort.work / self._pace)
             if (order := cheap_order(system.moves, most, effort.check)) is None:
@@ -182,7 +186,7 @@ class GainEquations(Equations):
 
     def __init__(self, table: Table, components: IntArray, effort: Effort) -> None:
         super().__init__(table, 1.0, effort)
-        self._components = components
+        self._components, self.has_end = components, False
 
     def _prepare(self, options: IntArray) -> Any:
         chain = markov.Chain(self.table.matrix[options], self.effort.limits.budget)

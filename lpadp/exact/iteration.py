@@ -139,11 +139,12 @@ def converge(
     limits: Limits,
     patience: float = math.inf,
     is_hopeless: Callable[[], bool] = lambda: False,
+    crawl: int | None = None,
 ) -> Ending:
     """Step until the goal is met. It has stalled once rounding hides all progress, or after
-    `patience` rounds that neither lower the spread nor change the policy, or if it crawls, or if
-    it `is_hopeless`, which is asked now and then while the spread does not fall."""
-    budget = limits.budget
+    `patience` rounds that neither lower the spread nor change the policy, or after `crawl` that
+    do not halve it, or if it `is_hopeless`, which is asked now and then while it does not fall."""
+    budget, crawl = limits.budget, crawl or _CRAWL + now.problem.count // 10
     lowest, waited, report_at = math.inf, 0.0, _REPORT_SECONDS
     to_halve, halve_by = math.inf, 0
     try:
@@ -157,7 +158,7 @@ def converge(
             else:
                 waited, now.idle = waited + (0.05 if now.sweep.changed else 1), now.idle + 1
             if now.spread < to_halve / 2:
-                to_halve, halve_by = now.spread, now.rounds + _CRAWL + now.problem.count // 10
+                to_halve, halve_by = now.spread, now.rounds + crawl
             is_stuck = waited > patience or now.rounds > halve_by
             if is_stuck or now.is_blurred() or (now.idle in _DOUBTFUL and is_hopeless()):
                 return "stalled"

@@ -12,6 +12,7 @@ from scipy.sparse import csgraph, csr_array
 from lpadp.exact.elimination import MOST_WORK, Elimination, cheap_order, decimals, with_digits
 from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.krylov import ChainSolver
+from lpadp.exact.narrow import is_planar
 from lpadp.exact.problem import Successors
 from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray
@@ -80,6 +81,11 @@ class System:
         self._leaving, self._budget = leaving, budget
         self._diagonal: FloatArray = leaving + self.moves.sum(axis=1)
         self._inverses: dict[tuple[str, bool], Inverse] = {}
+        self._is_cheap: bool = len(leaving) <= _FACTORED_STATES
+
+    def expect_slow(self) -> None:
+        """Go straight to sparse LU factors if the moves are as local as on a plane."""
+        self._is_cheap = self._is_cheap or is_planar(self.moves)
 
     def _padding(self, share: float) -> FloatArray:
         """A little more leaving, which makes a singular matrix regular."""
@@ -208,7 +214,7 @@ class System:
             return residual, np.abs(residual) / np.maximum(terms, 1e-300)
 
         residual, errors = misfit(x)
-        is_cheap = len(x) <= _FACTORED_STATES or ("_by_factors", transposed) in self._inverses
+        is_cheap = self._is_cheap or ("_by_factors", transposed) in self._inverses
         for method in [self._by_krylov] * (not is_cheap) + [self._by_factors]:
             goal, setbacks, before = accuracy, 0, np.inf
             while errors.max(initial=0) > goal and setbacks < 4:

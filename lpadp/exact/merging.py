@@ -1,11 +1,11 @@
 """Merge sets of states in which a policy can move at will, and lift a policy back from them."""
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csgraph, csr_array, vstack
 
 from lpadp.exact.graph import Graph
 from lpadp.exact.table import Table
-from lpadp.mdp.arrays import BoolArray, IntArray
+from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 
 STOP = -1
 
@@ -28,6 +28,29 @@ def merged(
     matrix = csr_array(vstack([stops, moves], format="csr")[order])
     costs = np.where(origins == STOP, 0.0, table.costs[origins])
     return Table.of(matrix, owners[order], costs), origins
+
+
+def flattened(
+    table: Table, values: FloatArray, flat: FloatArray
+) -> tuple[Table, IntArray, IntArray]:
+    """Merge the states that free moves join, where their values differ by at most `flat`.
+
+    Return the table, each row's option and each state's group. State 0 stays alone. Moving at will
+    within a group can only lower a total cost, and no free cycle is left.
+    """
+    free = np.flatnonzero(table.costs == 0)
+    rows, targets = table.matrix[free].tocoo().coords
+    sources = table.owners[free[rows]]
+    level = (np.abs(values[sources] - values[targets]) <= flat[sources]) & (sources * targets > 0)
+    edges = sources[level].astype(np.int32), targets[level]
+    joined = csr_array((np.ones(level.sum()), edges), (table.count,) * 2)
+    groups = csgraph.connected_components(joined, directed=False)[1].astype(np.int64)
+    nowhere = np.zeros(0, np.int64)
+    rough, origins = merged(table, np.flatnonzero(table.costs < np.inf), groups, nowhere)
+    cycles, inner = Graph(rough).end_components((rough.costs == 0) & (rough.owners > 0))
+    keys = np.where(cycles < 0, np.arange(rough.count), rough.count + cycles)
+    groups = np.unique(keys, return_inverse=True)[1][groups]
+    return *merged(table, origins[~inner], groups, nowhere), groups
 
 
 def unmerged(table: Table, chosen: IntArray, inner: BoolArray, staying: IntArray) -> IntArray:

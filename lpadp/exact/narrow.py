@@ -1,4 +1,6 @@
-"""Exact evaluation on a long, narrow model, where BiCGSTAB is slow and an LU factor is small."""
+"""Long, narrow models and flat ones, where BiCGSTAB is slow and an LU factor is small."""
+
+import math
 
 import numpy as np
 import scipy
@@ -11,6 +13,7 @@ from lpadp.mdp.rows import SparseRows
 
 _WIDEST, _LEAST_LENGTH = 100, 150
 """The mean width of the band on each side, and how many times as long as that it must be."""
+_PLANAR_STATES = 300_000
 _BYTES_PER_ENTRY = 24
 _NEAREST_ONE = 1 - 1e-12
 """Beyond this discount, rounding could leave no pivot."""
@@ -30,6 +33,20 @@ def is_narrow(table: Table) -> bool:
     np.minimum.at(first_source, matrix.indices, sources)
     has_room = _BYTES_PER_ENTRY * widest * table.count <= memory_limit()
     return has_room and bool((states - first_source).mean() <= widest)
+
+
+def is_planar(moves: "scipy.sparse.csr_array") -> bool:
+    """Whether, but for a few hubs, n states have an order in which moves span about √n places."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    if (count := moves.shape[0]) > _PLANAR_STATES:
+        return False
+    both = moves + moves.T + scipy.sparse.eye_array(count)
+    others = np.sort(np.argsort(np.diff(both.indptr))[: count - math.isqrt(count)])
+    both = both[others][:, others]
+    places = np.argsort(reverse_cuthill_mckee(both, symmetric_mode=True))
+    widths = places - np.minimum.reduceat(places[both.indices], both.indptr[:-1])
+    return bool(widths.mean() <= 2 * math.sqrt(count))
 
 
 def solve_narrow(

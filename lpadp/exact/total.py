@@ -5,6 +5,7 @@ States that cannot be sure to stop have an infinite cost, and are removed. In wh
 endless policy has an infinite cost, so Bellman's equation has one solution.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -23,7 +24,7 @@ from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.errors import ModelError, NeverEnds, SolveError
 
-_PATIENCE = 200
+_PATIENCE, _FREE_CRAWL = 200, 30
 _ROUGH = 1e-12
 """Where a residual can prove nothing, it is brought down to this share of the largest value."""
 Namer = Callable[[BoolArray], str]
@@ -116,6 +117,17 @@ def _start_from_above(now: Iterate) -> None:
         raise KeyboardInterrupt
 
 
+def _ending_policy(table: Table, now: Iterate, tie: float) -> IntArray:
+    """Of the options that tie, those that head for the end. A greedy policy may linger for ever."""
+    graph, end = Graph(table), np.arange(table.count) == 0
+    excess = table.costs + table.matrix @ now.values - now.values[table.owners]
+    routes = graph.routes(end, excess <= tie)
+    options = np.where(routes >= 0, routes, table.options(now.choices))
+    if (ends := markov.reaching(table.matrix[options], end)).all():
+        return options
+    return np.where(ends, options, graph.routes(ends, table.costs < np.inf))
+
+
 def solve_shortest_path(
     table: Table, values: FloatArray | None, step: Step, limits: Limits
 ) -> Answer:
@@ -133,7 +145,9 @@ def solve_shortest_path(
     now = Iterate(table, goal, np.zeros(table.count) if values is None else values, limits.budget)
     if values is None:
         _start_from_above(now)
-    ending = converge(now, step, limits, _PATIENCE)
+    # With free steps the proof's own policy iteration follows anyway, and it does not crawl.
+    crawl = None if cheapest > 0 else _FREE_CRAWL + math.isqrt(table.count) // 4
+    ending = converge(now, step, limits, _PATIENCE, crawl=crawl)
     now.values -= now.values[0]  # The equations hold as well with a constant added.
     answer = Answer(now.values, now.actions(), status_of(ending), now.rounds, None)
     residual = (now.spread + now.noise) / 2
@@ -144,7 +158,6 @@ def solve_shortest_path(
         return answer
     if ending not in ("solved", "stalled"):
         return answer
-    options, end = table.options(now.choices), np.arange(table.count) == 0
-    if not (ends := markov.reaching(table.matrix[options], end)).all():
-        options = np.where(ends, options, Graph(table).routes(ends, table.costs < np.inf))
+    options = _ending_policy(table, now, 2 * residual)
+    answer.actions = table.option_actions(options)
     return polish(table, 1.0, options, limits, answer)
