@@ -16,10 +16,9 @@ from lpadp.exact import markov
 from lpadp.exact.elimination import Numbers, with_digits
 from lpadp.exact.equations import CORRECTION, Effort, Equations, Evaluated, Exhausted, Unproved
 from lpadp.exact.graph import Graph
-from lpadp.exact.iteration import ROUNDING, Answer, Limits, require_finite
+from lpadp.exact.iteration import ROUNDING, Answer, require_finite
 from lpadp.exact.merging import flattened
 from lpadp.exact.table import Table
-from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import FloatArray, IntArray
 
 _DIGITS = 0, 40, 120, 360, 1080, 3240
@@ -145,7 +144,9 @@ def _below_plateaus(
     excess, noise = smaller.excess(smaller.costs - doubts[origins], given)
     noise += CORRECTION * smaller.blur(given)
     try:
-        depth = _below(smaller, options, excess, noise, np.full(table.count, np.inf), least(allowed))
+        depth = _below(
+            smaller, options, excess, noise, np.full(table.count, np.inf), least(allowed)
+        )
     except (Unproved, markov.TooSlow):
         return None
     return np.minimum(now.values - values[groups] + depth[groups], room)
@@ -221,11 +222,9 @@ def _floor(table: Table, discount: float) -> FloatArray:
     return np.where(going_on, least * (1 + ROUNDING), 0.0)
 
 
-def polish(
-    table: Table, discount: float, options: IntArray, limits: Limits, answer: Answer
-) -> Answer:
-    """Finish a solve of discounted or total cost that has stalled."""
-    effort = Effort(limits, typical_cost(table.costs), answer.rounds)
+def polish(table: Table, discount: float, effort: Effort, answer: Answer) -> Answer:
+    """Finish a solve of discounted or total cost, from the answer's policy."""
+    options = table.options_of(answer.actions)
     with effort.on(answer):
         found = enclose(Equations(table, discount, effort), options, _floor(table, discount))
         if found is not None:

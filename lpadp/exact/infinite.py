@@ -2,20 +2,34 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from lpadp.exact.iteration import ROUNDING, Answer, Goal, Iterate, Limits, Step, converge, status_of
+from lpadp.exact.iteration import (
+    ROUNDING,
+    Answer,
+    Ending,
+    Goal,
+    Iterate,
+    Limits,
+    Step,
+    converge,
+    status_of,
+)
 from lpadp.exact.narrow import is_narrow
 from lpadp.exact.problem import Problem, Sweep
 from lpadp.exact.table import Table
-from lpadp.exact.tolerance import typical_cost
+from lpadp.exact.tolerance import SHARPER, is_mostly_free, typical_cost
 from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.errors import TooLargeError
 
 _PATIENCE, _DISCOUNTED_PATIENCE = 25, 200
 _NEAR_ZERO = 0.01
 """Only beside a value this much smaller than the largest is a typical cost worth finding."""
+_SHARPENING_WORK, _SHARPENING_ROUNDS = 1e6, 25
+_SHARPENED_ENTRIES, _SHARPENED_AVERAGE_ENTRIES = 1_000_000, 30_000
+"""Sharpening is more than the tolerance asks, so it is kept to about a second."""
 
 Lister = Callable[[], Table]
 
@@ -42,6 +56,46 @@ def _keep_sign(figures: FloatArray, error: float, problem: Problem) -> None:
     """A figure of 0 comes out a little off, but never on a side where no cost lies."""
     if isinstance(problem, Table) and -error <= figures.min() < 0 <= problem.costs.min():
         np.maximum(figures, 0, out=figures)
+
+
+def _hides_small_figures(answer: Answer, problem: Problem, tol: float) -> bool:
+    """Whether most steps are free, and a figure is too small beside the error to be known."""
+    most = _SHARPENED_ENTRIES if answer.gains is None else _SHARPENED_AVERAGE_ENTRIES
+    if not isinstance(problem, Table) or len(problem.rows.entries) > most:
+        return False
+    if not is_mostly_free(costs := problem.costs):
+        return False
+    figures = answer.values if answer.gains is None else answer.gains
+    is_small = tol * np.abs(figures) < (answer.error if answer.errors is None else answer.errors)
+    if answer.gains is not None or not is_small.any():
+        return bool(is_small.any())
+    # Those of a free end are 0, as they should be.
+    ahead = problem.matrix @ ~is_small
+    return bool((is_small[problem.owners] & (costs < np.inf) & ((costs != 0) | (ahead > 0))).any())
+
+
+def _finished(
+    answer: Answer, ending: Ending, problem: Problem, discount: float, limits: Limits, table: Lister
+) -> Answer:
+    """Hand over to the proofs for each state, if the residual proves too little."""
+    is_blunt = ending == "solved" and _hides_small_figures(answer, problem, limits.tol)
+    if not (is_blunt or ending == "stalled") or (listed := _listed(table)) is None:
+        return answer
+    from lpadp.exact.enclosure import polish
+    from lpadp.exact.equations import Effort
+    from lpadp.exact.multichain import solve_multichain
+
+    def finish(effort: Effort) -> Answer:
+        if discount == 1:
+            return solve_multichain(listed, effort, replace(answer))
+        return polish(listed, discount, effort, replace(answer))
+
+    unit = typical_cost(listed.costs)
+    if not is_blunt:
+        return finish(Effort(limits, unit, answer.rounds))
+    limits = replace(limits, rounds=min(limits.rounds, answer.rounds + _SHARPENING_ROUNDS))
+    sharper = finish(Effort(limits, SHARPER * unit, answer.rounds, _SHARPENING_WORK))
+    return sharper if sharper.status in ("solved", "interrupted") else answer
 
 
 class _Proportional:
@@ -114,11 +168,7 @@ def solve_discounted(
         values += now.residual
         answer.error = horizon * (discount * now.spread + now.noise) / 2
     _keep_sign(values, answer.error or 0.0, problem)
-    if ending != "stalled" or (listed := _listed(table)) is None:
-        return answer
-    from lpadp.exact.enclosure import polish
-
-    return polish(listed, discount, listed.options_of(answer.actions), limits, answer)
+    return _finished(answer, ending, problem, discount, limits, table)
 
 
 def solve_average(
@@ -149,8 +199,4 @@ def solve_average(
     gains = np.array([now.centre])
     _keep_sign(gains, error, problem)
     answer = Answer(values, now.actions(), status_of(ending), now.rounds, error, gains)
-    if ending != "stalled" or (listed := _listed(table)) is None:
-        return answer
-    from lpadp.exact.multichain import solve_multichain
-
-    return solve_multichain(listed, limits, answer)
+    return _finished(answer, ending, problem, 1.0, limits, table)

@@ -14,7 +14,7 @@ from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.krylov import ChainSolver
 from lpadp.exact.narrow import is_planar
 from lpadp.exact.problem import Successors
-from lpadp.exact.tolerance import typical_cost
+from lpadp.exact.tolerance import SHARPER, is_mostly_free, typical_cost
 from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray
 from lpadp.mdp.budget import Budget
 from lpadp.mdp.compiled import Record, record, signed
@@ -27,7 +27,7 @@ _FACTORED_STATES = 600
 _EXACT, _ACCEPTED = 2e-15, 1e-11
 """Residuals, relative to the terms of their own equations."""
 _ACCEPTED_IF_SINGULAR = 1e-9
-_LEFT = 1e-5
+_LEFT, _GUESSED = 1e-5, 1e-8
 _RANGE = 1e4
 """Up to this many typical costs, a solution is as accurate as its largest figure."""
 _SLOW, _HOPELESS = 1e7, 1e12
@@ -67,6 +67,10 @@ class TooSlow(SolveError):
 def check_time(budget: Budget) -> None:
     if budget.spent:
         raise OutOfTime("time ran out while evaluating a policy")
+
+
+def _floor(costs: FloatArray) -> float:
+    return _RANGE * typical_cost(costs) * (SHARPER if is_mostly_free(costs) else 1.0)
 
 
 class System:
@@ -152,7 +156,7 @@ class System:
 
         A transposed solution is accurate beside its largest figure.
         """
-        floor = np.inf if transposed else _RANGE * typical_cost(given)
+        floor = np.inf if transposed else _floor(given)
         return require_finite(self.unchecked(given, transposed, guess, accuracy, floor))
 
     def unchecked(
@@ -303,7 +307,7 @@ class Chain:
 
     @cached_property
     def _guess(self) -> FloatArray:
-        return self._balanced(_EXACT)
+        return self._balanced(_GUESSED)
 
     @cached_property
     def anchors(self) -> IntArray:
@@ -345,7 +349,7 @@ class Chain:
     def gains(self, costs: FloatArray) -> FloatArray:
         """A state of huge cost needs its share accurately, however small that is."""
         own = costs[self.recurrent]
-        shares = self._shares(_RANGE * typical_cost(own) / (np.abs(own).max() or 1.0))
+        shares = self._shares(_floor(own) / (np.abs(own).max() or 1.0))
         gains = self._class_sums(shares * own)
         return np.full(len(costs), gains[0]) if np.ptp(gains) == 0 else self._extended(gains)
 

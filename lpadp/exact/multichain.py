@@ -14,10 +14,9 @@ from lpadp.exact import markov
 from lpadp.exact.enclosure import Enclosure, enclose
 from lpadp.exact.equations import Effort, Equations, GainEquations
 from lpadp.exact.graph import Graph
-from lpadp.exact.iteration import Answer, Limits
+from lpadp.exact.iteration import Answer
 from lpadp.exact.merging import STOP, merged, unmerged
 from lpadp.exact.table import Table
-from lpadp.exact.tolerance import typical_cost
 from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.budget import Budget
 
@@ -140,9 +139,8 @@ def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -
         effort.rounds += bool(improves.any())
 
 
-def solve_multichain(table: Table, limits: Limits, answer: Answer) -> Answer:
-    """Finish a solve that has stalled."""
-    effort = Effort(limits, typical_cost(table.costs), answer.rounds)
+def solve_multichain(table: Table, effort: Effort, answer: Answer) -> Answer:
+    """Finish a solve, from the answer's values."""
     with effort.on(answer):
         scores = table.costs + table.matrix @ answer.values
         if (best := _best_gains(table, scores, effort)) is not None:

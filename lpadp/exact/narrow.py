@@ -13,7 +13,7 @@ from lpadp.mdp.rows import SparseRows
 
 _WIDEST, _LEAST_LENGTH = 100, 150
 """The mean width of the band on each side, and how many times as long as that it must be."""
-_PLANAR_STATES = 300_000
+_PLANAR_STATES = 120_000
 _BYTES_PER_ENTRY = 24
 _NEAREST_ONE = 1 - 1e-12
 """Beyond this discount, rounding could leave no pivot."""
@@ -46,7 +46,7 @@ def is_planar(moves: "scipy.sparse.csr_array") -> bool:
     both = both[others][:, others]
     places = np.argsort(reverse_cuthill_mckee(both, symmetric_mode=True))
     widths = places - np.minimum.reduceat(places[both.indices], both.indptr[:-1])
-    return bool(widths.mean() <= 2 * math.sqrt(count))
+    return bool(widths.mean() <= 1.5 * math.sqrt(count))
 
 
 def solve_narrow(

@@ -9,6 +9,12 @@ _GAP = 7
 """Sizes this many powers of 2 apart, with none between, are of different kinds."""
 _SHARE = 0.25
 _BATCH = 1 << 20
+SHARPER = 2.0**-30
+"""Where most steps are free, a penalty may pass for typical, so solves aim at this share of it."""
+
+
+def is_mostly_free(costs: FloatArray) -> bool:
+    return bool(2 * np.count_nonzero(costs == 0) >= np.count_nonzero(costs < np.inf))
 
 
 def typical_cost(costs: FloatArray) -> float:

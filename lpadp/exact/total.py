@@ -158,6 +158,5 @@ def solve_shortest_path(
         return answer
     if ending not in ("solved", "stalled"):
         return answer
-    options = _ending_policy(table, now, 2 * residual)
-    answer.actions = table.option_actions(options)
-    return polish(table, 1.0, options, limits, answer)
+    answer.actions = table.option_actions(_ending_policy(table, now, 2 * residual))
+    return polish(table, 1.0, Effort(limits, unit, now.rounds), answer)
