@@ -19,22 +19,26 @@ GROWTH = 1.4
 _FIRST_STATES, _FIRST_LEVELS = 2000, 16
 _ENOUGH_STATES, _ENOUGH_LEVELS, _ENOUGH_STRIDES = 20_000, 1000, 50
 """Of a model with no box nothing is known, so a smaller box may have missed what matters."""
+_FELT, _ENOUGH_OUTCOMES = 8, 300_000
+"""A cost counts for about this many times 1 / (1 − discount) steps."""
 _FARTHEST = UNBOUNDED // 64
 _SAMPLED_STEPS, _SAMPLED_STATES = 4, 8
 
 
-def _early_moves(model: Model) -> tuple[IntArray, FloatArray]:
-    """The lengths (n, d) and the chances of the moves from the start and its likely successors."""
-    states, lengths, chances = model.start[None], [], []
+def _early_moves(model: Model) -> tuple[IntArray, FloatArray, float]:
+    """The lengths (n, d) and the chances of the moves from the start and its likely successors,
+    and how many a state has."""
+    states, lengths, chances, most = model.start[None], [], [], 1.0
     for t in range(min(model.horizon or _SAMPLED_STEPS, _SAMPLED_STEPS)):
         listed = transitions(model, states, t=t if model.horizon else 0)
         sources = np.repeat(states, np.diff(listed.first_outcomes()), axis=0)
         lengths.append(np.abs(listed.next_states - sources))
         chances.append(listed.probabilities)
+        most = max(most, len(sources) / len(states))
         likeliest = np.lexsort([-listed.probabilities, ~lengths[-1].any(axis=1)])
         index = StateIndex.of(listed.next_states[likeliest])
         states = index.states[: min(index.filled[0], _SAMPLED_STATES)]
-    return np.concatenate(lengths), np.concatenate(chances)
+    return np.concatenate(lengths), np.concatenate(chances), most
 
 
 def _median(lengths: IntArray, chances: FloatArray) -> int:
@@ -64,7 +68,9 @@ class Faces:
 
     def __init__(self, model: Model, core: Box, most_states: float = math.inf) -> None:
         self._model, self.core = model, core
-        lengths, chances = _early_moves(model)
+        lengths, chances, outcomes = _early_moves(model)
+        felt = _FELT / (1 - model.discount) if model.discount < 1 else 0
+        self._enough_levels = int(max(_ENOUGH_LEVELS, min(felt, _ENOUGH_OUTCOMES / outcomes)))
         self.stride = np.array([_median(along, chances) for along in lengths.T])
         self.longest = lengths.max(axis=0, initial=0)
         self.spacing = np.gcd.reduce(lengths)
@@ -136,7 +142,9 @@ class Faces:
         if jumped.any():
             self.widen_to(jumped * (self.reach + self._stopped))
             return jumped
-        enough = np.maximum(_ENOUGH_LEVELS * self.spacing, 2 * _ENOUGH_STRIDES * self.stride)
+        # Moves may be much longer at a face than near the start.
+        stride = np.maximum(self.stride, self._stopped).astype(float)
+        enough = np.maximum(self._enough_levels * self.spacing, 2 * _ENOUGH_STRIDES * stride)
         near: BoolArray = movable & (self.reach < enough)
         near &= self._model.box is None and states < self.enough_states
         if axes := near.any(axis=0).sum():

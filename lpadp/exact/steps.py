@@ -84,6 +84,8 @@ class Evaluation:
     def __init__(self, exact: bool = True) -> None:
         self._exact = exact
         self._solver: krylov.ChainSolver | None = None
+        self._loaded = 0, 0.0
+        """The round whose policy the solver holds, and its discount."""
         self._stopping, self._held_up = 1e-4, 0.0
         self._most_steps = 1000 if exact else _ROUGH_STEPS
         self._failures, self._lowest, self._misled = 0, np.inf, False
@@ -123,7 +125,9 @@ class Evaluation:
         problem = now.problem
         if self._solver is None:
             self._solver = krylov.ChainSolver(problem.count, now.goal.relative)
-        self._solver.load(lambda: problem.chain(now.choices), discount)
+        if now.sweep.changed or self._loaded != (now.rounds - 1, discount):
+            self._solver.load(lambda: problem.chain(now.choices), discount)
+        self._loaded = now.rounds, discount
         return self._solver
 
     def absorbs(self) -> bool:

@@ -13,7 +13,7 @@ from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
 from lpadp.mdp.budget import Budget, Pace
 from lpadp.mdp.compiled import Record, inlined, kernel
 from lpadp.mdp.enumeration import LEFT_OVER, Search, forecast_count, seems_unbounded
-from lpadp.mdp.errors import SolveError, TooLargeError
+from lpadp.mdp.errors import ModelError, SolveError, TooLargeError
 from lpadp.mdp.memory import APPROXIMATE, count_text, memory_limit, require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, find_option, write_option
@@ -23,6 +23,7 @@ from lpadp.mdp.truncation import ClampedModel
 
 _FIRST_BATCH, _ENTRIES_PER_BATCH = 16, 1 << 22
 _COMPILED_PATIENCE, _PYTHON_PATIENCE = 2_000_000, 100_000
+_OVERFLOWING = 2**48
 _OUTCOMES_PER_STATE = 10
 """Where states have more than this, patience is counted in outcomes."""
 _LISTED_BYTES = 400
@@ -62,8 +63,13 @@ def seems_endless(model: Model, search: Search, limit: int, budget: Budget) -> b
 
     It leaves time to solve on a box.
     """
-    if search.run(limit, _third(budget), _OUTCOMES_PER_STATE * limit):
-        return False
+    try:
+        if search.run(limit, _third(budget), _OUTCOMES_PER_STATE * limit):
+            return False
+    except ModelError:  # A state that keeps doubling soon overflows.
+        if np.abs(search.states - model.start).max() > _OVERFLOWING:
+            return True
+        raise
     outcomes = max(search.outcomes, 4 * len(search.states))
     return seems_unbounded(model, search.states, outcomes, _third(budget))
 

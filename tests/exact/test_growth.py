@@ -135,6 +135,26 @@ def test_moves_that_grow_with_the_state_do_not_keep_the_box_growing():
     assert (solution.status, solution.gain) == ("truncated", pytest.approx(0.99 / 0.45, rel=5e-3))
 
 
+@pytest.mark.parametrize(
+    ("step", "steps", "discount"),
+    [
+        (lambda x: x + (1 if x < 8 else 2500), 40, 0.97),
+        (lambda x: 3 * x, 12, 0.9),
+        (lambda x: x + 1, 1400, 0.999),
+    ],
+    ids=["longer moves further out", "tripling", "a long wait"],
+)
+def test_a_prize_that_is_far_in_levels_but_near_in_time_is_found(step, steps, discount):
+    goal = functools.reduce(lambda x, _: step(x), range(steps), 1)
+
+    def outcomes(state, claim):
+        return [(1.0, (1,), float(state[0] >= goal))] if claim else [(1.0, (step(*state),), 0.0)]
+
+    model = lpadp.MDP(lambda state: (0, 1), outcomes, (1,), discount=discount, sense="max")
+    wanted = discount**steps / (1 - discount ** (steps + 1))
+    assert start_value(lpadp.solve_exact(model)) == pytest.approx(wanted, rel=1e-3)
+
+
 def test_a_season_that_goes_round_does_not_hide_an_endless_coordinate():
     def outcomes(state, action):
         return [(1.0, (state[0] + 1, (state[1] + 1000) % 7000), 1.0)]

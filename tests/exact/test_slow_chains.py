@@ -181,6 +181,46 @@ def test_each_class_has_its_own_gain_however_large_anothers_is(large):
     assert solution.gains == pytest.approx(expected, rel=1e-9)
 
 
+def lake(side, holes, slip, seed):
+    """Each move may slip sideways. Holes and the last cell end the run."""
+    row, column = np.indices((side, side)).reshape(2, -1)
+    own, goal = row * side + column, side * side - 1
+    ends = (np.random.default_rng(seed).random(side * side) < holes) & (row + column > 2)
+    ends[goal], moves = True, []
+    for down, right in (-1, 0), (0, 1), (1, 0), (0, -1):
+        target = np.clip(row + down, 0, side - 1) * side + np.clip(column + right, 0, side - 1)
+        moves.append(np.where(ends, own, target))
+    targets = np.array([[moves[a], moves[a - 1], moves[a - 3]] for a in range(4)])
+    chances = np.tile([1 - 2 * slip, slip, slip], 4 * len(own))
+    entries = chances, targets.transpose(2, 0, 1).ravel(), 3 * np.arange(4 * len(own) + 1)
+    P = scipy.sparse.csr_array(entries)
+    return P, (P @ (own == goal)).reshape(-1, 4) * ~ends[:, None]
+
+
+@pytest.mark.parametrize(("holes", "slip"), [(0.1, 1 / 3), (0.1, 0.1), (0.2, 0.1)])
+def test_the_chance_of_crossing_a_large_lake_is_proved_in_floats(holes, slip, monkeypatch):
+    monkeypatch.setattr("lpadp.exact.enclosure._DIGITS", [0])
+    P, arrivals = lake(100, holes, slip, 100)
+    model = lpadp.TabularMDP(P, rewards=arrivals, criterion="total")
+    solution = lpadp.solve_exact(model, max_iterations=500)
+    assert solution.status == "solved"
+    values = solution.values
+    assert (arrivals + (P @ values).reshape(-1, 4)).max(axis=1) == pytest.approx(values, abs=1e-11)
+    own = lpadp.evaluate_exact(model, solution.policy).values
+    assert own == pytest.approx(values, abs=1e-7)
+    assert own[0] <= solution.bound <= own[0] + 1e-6
+
+
+def test_a_plateau_hides_no_better_way_out():
+    """Two pockets of equal value are joined by a long, unlikely climb."""
+    rungs, end = 70, 72
+    rows = [*ladder(rungs, 0.5, cost=0), [(-1, {end: 1}), (0, {71: 1})], [(-3, {end: 1})]]
+    rows[0].append((-1, {end: 1}))
+    solution = lpadp.solve_exact(listed([*rows, [(0, {end: 1})]], criterion="total"))
+    assert (solution.status, solution.values[0]) == ("solved", pytest.approx(-3))
+    assert solution.bound <= -3
+
+
 def test_states_that_are_left_for_good_still_avoid_needless_costs():
     rows = [[(1e6, {1: 1}), (2, {1: 1}), (0, {2: 1})], [(1, {1: 1})], [(1e12, {2: 1})]]
     solution = lpadp.solve_exact(listed(rows, criterion="average"))

@@ -123,6 +123,38 @@ def test_a_distant_penalty_leaves_the_near_states_as_they_were(count, penalty, c
         assert (pairs.actions == found.policy(pairs.states)).all()
 
 
+@pytest.mark.parametrize("criterion", [{"discount": 0.95}, {"criterion": "average"}], ids=str)
+@pytest.mark.parametrize("sense", ["costs", "rewards"])
+def test_a_penalty_that_is_the_only_cost_hides_no_small_value(criterion, sense):
+    """The fastest service is best, and the queue is very seldom full."""
+    P, costs = server(200, 0)[0], np.zeros((200, 3))
+    costs[25:], sign = 1e12, 1 if sense == "costs" else -1
+    model = lpadp.TabularMDP(P, **{sense: sign * costs}, **criterion)
+    if "discount" in criterion:
+        best = staged_values(P, costs, 1000, np.zeros(200), 0.95)[0][0]
+    else:
+        best = 1e12 * (0.2 / 0.7) ** 25
+    solution = lpadp.solve_exact(model)
+    assert solution.status == "solved"
+    own = lpadp.evaluate_exact(model, solution.policy).mean
+    found = sign * np.array([figures_of(solution)[0], solution.bound, own])
+    assert found == pytest.approx(best, rel=1e-4)
+
+
+@pytest.mark.parametrize("criterion", CRITERIA, ids=str)
+@settings(derandomize=True, deadline=None, max_examples=6)
+@given(st.integers(0, 2**32))
+def test_rewards_with_unused_penalties_of_many_sizes(criterion, seed):
+    P, costs = awkward(np.random.default_rng(seed), criterion)
+    optimum = np.array(rational.optimum(P, costs, criterion), float)
+    dearer = np.c_[costs, costs[:, :1] + 10.0 ** np.array([3, 5, 7, 9, 14, 20])]
+    rows = scipy.sparse.csr_array(P[:, [0, 1] + [0] * 6].reshape(-1, 4))
+    solution = lpadp.solve_exact(lpadp.TabularMDP(rows, rewards=-dearer, **criterion))
+    assert solution.status == "solved"
+    assert -figures_of(solution) == pytest.approx(optimum, rel=TOL, abs=TOL)
+    assert -solution.bound <= optimum[0]
+
+
 def test_small_values_are_accurate_beside_large_ones():
     P, costs = server(300, 0)
     costs = costs**3
