@@ -125,6 +125,8 @@ def _below_plateaus(
 
     Free moves can keep a policy on a plateau for 10⁵⁰ steps, in which any rounding adds up.
     """
+    if equations.digits or not equations.has_end:
+        return None
     effort, whole = equations.effort, equations.table
     flat = _FLAT * np.maximum(np.abs(now.values), effort.unit)
     table, origins, groups = flattened(whole, now.values, flat)
@@ -175,9 +177,8 @@ def _enclosures(
         return Enclosure(now.options, (exact + shift).astype(np.float64), errors + last_digits)
 
     yield down_to(room)
-    if equations.has_end and not equations.digits:
-        if (below := _below_plateaus(equations, now, room, allowed, doubts)) is not None:
-            yield down_to(below)
+    if (below := _below_plateaus(equations, now, room, allowed, doubts)) is not None:
+        yield down_to(below)
     yield down_to(_below(equations, now.options, excess - numbers(doubts), noise, room, allowed))
 
 

@@ -30,6 +30,8 @@ _NEAR_ZERO = 0.01
 _SHARPENING_WORK, _SHARPENING_ROUNDS = 1e6, 25
 _SHARPENED_ENTRIES, _SHARPENED_AVERAGE_ENTRIES = 1_000_000, 30_000
 """Sharpening is more than the tolerance asks, so it is kept to about a second."""
+_ENDS = 2
+"""The free steps of this many states are taken for goals."""
 
 Lister = Callable[[], Table]
 
@@ -59,14 +61,19 @@ def _keep_sign(figures: FloatArray, error: float, problem: Problem) -> None:
 
 
 def _hides_small_figures(answer: Answer, problem: Problem, tol: float) -> bool:
-    """Whether most steps are free, and a figure is too small beside the error to be known."""
-    most = _SHARPENED_ENTRIES if answer.gains is None else _SHARPENED_AVERAGE_ENTRIES
-    if not isinstance(problem, Table) or len(problem.rows.entries) > most:
+    """Whether free steps leave a figure that is too small beside the error to be known."""
+    if not isinstance(problem, Table):
         return False
-    if not is_mostly_free(costs := problem.costs):
+    costs = problem.costs
+    has_only_ends = np.count_nonzero(costs == 0) * problem.count <= _ENDS * len(costs)
+    if has_only_ends and not is_mostly_free(costs):
+        return False
+    most = _SHARPENED_ENTRIES if answer.gains is None else _SHARPENED_AVERAGE_ENTRIES
+    if np.count_nonzero(problem.rows.entries) > most:
         return False
     figures = answer.values if answer.gains is None else answer.gains
-    is_small = tol * np.abs(figures) < (answer.error if answer.errors is None else answer.errors)
+    errors = (answer.error or 0.0) if answer.errors is None else answer.errors
+    is_small = tol * np.abs(figures) < errors
     if answer.gains is not None or not is_small.any():
         return bool(is_small.any())
     # Those of a free end are 0, as they should be.

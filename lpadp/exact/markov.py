@@ -70,7 +70,8 @@ def check_time(budget: Budget) -> None:
 
 
 def _floor(costs: FloatArray) -> float:
-    return _RANGE * typical_cost(costs) * (SHARPER if is_mostly_free(costs) else 1.0)
+    is_sharp = is_mostly_free(costs) or (len(costs) <= _FACTORED_STATES and not costs.all())
+    return _RANGE * typical_cost(costs) * (SHARPER if is_sharp else 1.0)
 
 
 class System:

@@ -10,7 +10,7 @@ _GAP = 7
 _SHARE = 0.25
 _BATCH = 1 << 20
 SHARPER = 2.0**-30
-"""Where most steps are free, a penalty may pass for typical, so solves aim at this share of it."""
+"""Where steps are free, a penalty may pass for typical, so solves aim at this share of it."""
 
 
 def is_mostly_free(costs: FloatArray) -> bool:
