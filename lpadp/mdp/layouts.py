@@ -15,7 +15,6 @@ from lpadp.mdp.memory import require_memory
 from lpadp.mdp.rows import DenseRows, SparseRows, as_csr, real_entries, sparse_rows
 
 _FORMS = "(S, A), (S, A, S) or (A, S, S)"
-_MARKED_ENTRIES = 1 << 14
 
 
 @contextlib.contextmanager
@@ -129,19 +128,3 @@ def read_layout(
         paid = _by_state(payoffs, states, actions, first_axis, name)
         barred = np.inf if name == "costs" else -np.inf
         return rows, _expected(rows, paid, barred).reshape(states, actions)
-
-
-def row_marks(rows: Record, count: int) -> FloatArray:
-    """A number for each of some rows, which the order of a row's entries does not change."""
-    step = 1 + len(rows.entries) // _MARKED_ENTRIES
-    chosen = np.arange(0, count, step)
-    chosen = np.minimum(chosen + np.arange(len(chosen)) % step, count - 1)  # Of every action.
-    if isinstance(rows, DenseRows):
-        weights = np.sqrt(2.0 + np.arange(rows.width))
-        with np.errstate(all="ignore"):  # An unavailable action's row may hold anything.
-            return np.asarray(rows.entries.reshape(count, -1)[chosen] @ weights)
-    firsts, ends = (rows.starts[chosen + side].astype(np.int64) for side in (0, 1))
-    owners = np.repeat(np.arange(len(chosen)), ends - firsts)
-    places = np.arange(len(owners)) + (ends - np.cumsum(ends - firsts))[owners]
-    marks = rows.entries[places] * np.sqrt(2.0 + rows.columns[places])
-    return np.bincount(owners, marks, len(chosen)).astype(np.float64)

@@ -1,5 +1,6 @@
 """A model from arrays."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -14,7 +15,7 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.errors import InputError, ModelError, suggestion, whole_number
-from lpadp.mdp.layouts import read_layout, row_marks
+from lpadp.mdp.layouts import read_layout
 from lpadp.mdp.listed import SUM_TOLERANCE
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.parallel import in_parallel
@@ -23,6 +24,7 @@ from lpadp.mdp.rows import as_csr, stochastic
 from lpadp.mdp.storing import matrix_data
 
 _ENTRIES_PER_THREAD = 200_000
+_MARKED_ENTRIES = 1 << 14
 _ROUNDED_ZERO = -1e-12
 """1 − p − q may round to just below 0."""
 _FINE, _NO_ACTION, _BAD_COST, _BAD_INDEX, _BAD_PROBABILITY, _BAD_SUM = range(6)
@@ -96,6 +98,21 @@ def _first_fault(
     return _FINE, NONE, 0.0
 
 
+@kernel
+def _mark(rows: Record, costs: FloatArray) -> float:
+    """A weighted sum over a spread of the rows, which the order within a row does not change."""
+    step, actions, total = 1 + len(rows.entries) // _MARKED_ENTRIES, costs.shape[1], 0.0
+    for number in range(1 + (costs.size - 1) // step):
+        row = min(number * step + number % step, costs.size - 1)  # Of every action.
+        first, end = rows.span(row)
+        if costs[row // actions, row % actions] < np.inf and end <= np.uint64(len(rows.entries)):
+            own = 0.0
+            for entry in range(first, end):
+                own += rows.entries[entry] * np.sqrt(2.0 + rows.column(first, entry))
+            total += own * np.sqrt(2.0 + number)
+    return total
+
+
 def _names(names: Sequence[str] | None, count: int, what: str) -> tuple[str, ...] | None:
     if names is None:
         return None
@@ -153,10 +170,10 @@ class TabularMDP(Model):
         if self._terminal.shape not in ((), (self.state_count,)):
             raise InputError(f"terminal must be a number or have shape ({self.state_count},)")
         self._check()
-        self._marks = row_marks(self.rows, self.costs.size)
+        self._marked = _mark(self.rows, self.costs)
 
     def refresh(self) -> None:
-        if not np.allclose(row_marks(self.rows, self.costs.size), self._marks, 1e-12, 0, True):
+        if not math.isclose(_mark(self.rows, self.costs), self._marked, rel_tol=1e-13):
             raise ModelError(
                 f"P has changed since {self.name} was built from it; build the model again, "
                 "and give it P.copy() if P is to change"
