@@ -75,7 +75,9 @@ def peer_settings(name, states, discount):
 
 def compare(name, P, costs, discount, give_up, memory):
     def ours():
-        return lpadp.solve_exact(lpadp.TabularMDP(P, costs, discount=discount), TOL).values
+        return lpadp.solve_exact(
+            lpadp.TabularMDP(P, costs, discount=discount, first_axis="state"), TOL
+        ).values
 
     own_time, values = fastest(ours)
     scale = max(1, np.abs(values).max())

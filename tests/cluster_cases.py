@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import Executor, Future
 from pathlib import Path
 
+import dask
 from distributed import Client, LocalCluster, WorkerPlugin
 
 LOOPBACK = "127.0.0.1"
@@ -23,6 +24,8 @@ def local_cluster(workers=2):
     """
     with (
         tempfile.TemporaryDirectory() as folder,
+        # Or the timer from one test's killed worker can close the next test's as it restarts.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,

@@ -145,8 +145,8 @@ def start_figures(
         mean, leak = _totals(chain, costs)[0], max(escapes[0], 0.0)
     else:
         chain = markov.Chain(moves[:end, :end], budget)
-        shares, escapes = chain.stationary(0), np.full(end, float(leaks.any()))
-        mean, leak = shares @ costs[:end], shares @ leaks[:end]
+        mean, escapes = chain.gains(costs[:end])[0], np.full(end, float(leaks.any()))
+        leak = chain.stationary(0) @ leaks[:end] if leaks.any() else 0.0
         if leaks.any() and chain.recurrent[0]:
             escapes[1:] = markov.within(chain.moves, np.arange(end) > 0, budget).solve(leaks[1:end])
             escapes[0] = leaks[0]

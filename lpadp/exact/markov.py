@@ -28,6 +28,8 @@ _EXACT, _ACCEPTED = 2e-15, 1e-11
 """Residuals, relative to the terms of their own equations."""
 _ACCEPTED_IF_SINGULAR = 1e-9
 _LEFT, _GUESSED = 1e-5, 1e-8
+_SMALL_SHARE = 1e-9
+"""Shares down to this are accurate each by itself, since a huge cost may multiply them."""
 _RANGE = 1e4
 """Up to this many typical costs, a solution is as accurate as its largest figure."""
 _SLOW, _HOPELESS = 1e7, 1e12
@@ -374,7 +376,7 @@ class Chain:
 
     def stationary(self, start: int | FloatArray, accuracy: float = _EXACT) -> FloatArray:
         """The long-run share of the steps in each state."""
-        shares = self._shares() if accuracy == _EXACT else self._balanced(accuracy)
+        shares = self._shares(_SMALL_SHARE) if accuracy == _EXACT else self._balanced(accuracy)
         if self.classes.max() > 0:
             arrivals = self.visits(start) @ self.moves + self._first(start)
             shares = shares * self._class_sums(arrivals[self.recurrent])

@@ -99,17 +99,15 @@ def _first_fault(
 
 
 @kernel
-def _mark(rows: Record, costs: FloatArray) -> float:
+def _mark(rows: Record, count: int) -> float:
     """A weighted sum over a spread of the rows, which the order within a row does not change."""
-    step, actions, total = 1 + len(rows.entries) // _MARKED_ENTRIES, costs.shape[1], 0.0
-    for number in range(1 + (costs.size - 1) // step):
-        row = min(number * step + number % step, costs.size - 1)  # Of every action.
-        first, end = rows.span(row)
-        if costs[row // actions, row % actions] < np.inf and end <= np.uint64(len(rows.entries)):
-            own = 0.0
-            for entry in range(first, end):
-                own += rows.entries[entry] * np.sqrt(2.0 + rows.column(first, entry))
-            total += own * np.sqrt(2.0 + number)
+    step, total = 1 + len(rows.entries) // _MARKED_ENTRIES, 0.0
+    for number in range(1 + (count - 1) // step):
+        first, end = rows.span(min(number * step + number % step, count - 1))  # Of every action.
+        weight = np.sqrt(2.0 + number)
+        for entry in range(first, min(end, np.uint64(len(rows.entries)))):
+            if abs(rows.entries[entry]) <= 2:  # An unavailable action's row may hold anything.
+                total += weight * rows.entries[entry] * np.sqrt(2.0 + rows.column(first, entry))
     return total
 
 
@@ -170,10 +168,10 @@ class TabularMDP(Model):
         if self._terminal.shape not in ((), (self.state_count,)):
             raise InputError(f"terminal must be a number or have shape ({self.state_count},)")
         self._check()
-        self._marked = _mark(self.rows, self.costs)
+        self._marked = _mark(self.rows, self.costs.size)
 
     def refresh(self) -> None:
-        if not math.isclose(_mark(self.rows, self.costs), self._marked, rel_tol=1e-13):
+        if not math.isclose(_mark(self.rows, self.costs.size), self._marked, rel_tol=1e-11):
             raise ModelError(
                 f"P has changed since {self.name} was built from it; build the model again, "
                 "and give it P.copy() if P is to change"
