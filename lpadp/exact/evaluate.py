@@ -1,5 +1,6 @@
 """The exact cost of a given policy."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from scipy.sparse import csr_array
 
 from lpadp.exact import markov
 from lpadp.exact.asking import Asker, checked_probabilities, has_memory
+from lpadp.exact.following import exact_cost
 from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.numbering import Space
@@ -24,6 +26,8 @@ from lpadp.mdp.errors import InputError, SolveError, TooLargeError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import as_actions
 from lpadp.mdp.truncation import cut_faces, truncated
+
+_FEW_STATES = 1000
 
 _Rows = tuple[csr_array, FloatArray]
 """A policy's transition matrix and expected costs."""
@@ -238,5 +242,10 @@ def evaluate_exact(
     """
     smaller = model if box is None else truncated(model, box)
     found = policy_value(smaller, policy, Budget(time_limit))
+    if len(found.states) <= _FEW_STATES:
+        # `evaluate` lists states in another order. Two exact means should not differ by rounding.
+        mean = exact_cost(smaller, policy, Budget(time_limit), _FEW_STATES)
+        if mean is not None and math.isclose(mean, found.mean, rel_tol=1e-9):
+            found = replace(found, mean=mean + 0.0)
     is_cut = box is not None and cut_faces(model, smaller).any()
     return replace(found, status="truncated") if is_cut else found

@@ -314,3 +314,13 @@ def test_each_compared_policy_has_its_own_limit_and_reason(monkeypatch):
     table = lpadp.compare(model, {"slow": slow, "quick": model.priority(["q"])}, 0.05, time_limit=2)
     assert table["quick"].converged and not table.interrupted and clock.now < 2.5
     assert table["slow"].stable is None and "raise time_limit" in repr(table)
+
+
+@pytest.mark.parametrize("options", CRITERIA, ids=str)
+def test_an_interval_of_no_width_holds_the_exact_mean_of_a_small_model(options):
+    rng = np.random.default_rng(0)
+    P, costs = rng.dirichlet(np.ones(30), (30, 1)), 10 ** rng.uniform(0, 6, (30, 1))
+    P[-1], costs[-1] = np.eye(30)[-1 if options.get("criterion") == "total" else 0], 0
+    model = lpadp.TabularMDP(P, costs, start=7, **options)
+    found = lpadp.evaluate(model, first)
+    assert (found.mean, found.half_width) == (lpadp.evaluate_exact(model, first).mean, 0)
