@@ -244,8 +244,8 @@ def evaluate_exact(
     found = policy_value(smaller, policy, Budget(time_limit))
     if len(found.states) <= _FEW_STATES:
         # `evaluate` lists states in another order. Two exact means should not differ by rounding.
-        mean = exact_cost(smaller, policy, Budget(time_limit), _FEW_STATES)
-        if mean is not None and math.isclose(mean, found.mean, rel_tol=1e-9):
+        mean = exact_cost(smaller, policy, Budget(time_limit), 10 * _FEW_STATES)
+        if mean is not None and math.isclose(mean, found.mean, rel_tol=1e-12):
             found = replace(found, mean=mean + 0.0)
     is_cut = box is not None and cut_faces(model, smaller).any()
     return replace(found, status="truncated") if is_cut else found
