@@ -17,9 +17,9 @@ from distributed import Client, LocalCluster
 import lpadp
 from lpadp.alp import Geometric
 from lpadp.basis import Polynomial
-from lpadp.mdp.engines import DaskEngine
-from lpadp.mdp.parallel import core_count
-from lpadp.mdp.workers import Workers
+from lpadp.runtime.executors import DaskEngine
+from lpadp.runtime.threads import core_count
+from lpadp.simulation.workers import Workers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 traffic = Counter()

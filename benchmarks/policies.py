@@ -18,7 +18,7 @@ import numpy as np
 from random_networks import random_network
 
 import lpadp
-import lpadp.mdp.budget
+import lpadp.runtime.time_limits
 from lpadp.models.lost_sales import LostSales
 
 # The lowest of Dai and Gluzman's (2022) policies, static priorities and max-pressure rules.
@@ -49,7 +49,7 @@ FRESH_SEED = 1000
 
 def count_processor_time():
     """Make time limits count this process's own seconds, which other work does not use up."""
-    lpadp.mdp.budget.time = types.SimpleNamespace(perf_counter=time.process_time)
+    lpadp.runtime.time_limits.time = types.SimpleNamespace(perf_counter=time.process_time)
 
 
 def load(case):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from lpadp.mdp.files import replacing
+from lpadp.runtime.files import replacing
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "benchmarks.md"

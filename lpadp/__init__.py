@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 # Their hooks must be in place before the program forks, or reads a model's data.
-from lpadp.mdp import forking, inputs  # noqa: F401
+from lpadp.runtime import forking, input_files  # noqa: F401
 
 # Names load on first use, so that `lpadp --help` imports nothing heavy.
 _MODULES = ("aggregation", "alp", "basis", "learning", "models", "report")
@@ -18,35 +18,39 @@ _HOMES = {
     "lpadp.formats.environments": ("from_gymnasium",),
     "lpadp.formats.graphs": ("from_graph",),
     "lpadp.formats.instances": ("bundled", "load"),
-    "lpadp.formats.policies": ("policy_table", "write_policy"),
-    "lpadp.formats.solutions": ("load_solution",),
+    "lpadp.formats.policy_tables": ("policy_table", "write_policy"),
+    "lpadp.saving.reading": ("load_solution",),
     "lpadp.report.page": ("write_report",),
-    "lpadp.study.sweep": ("Sweep", "sweep"),
-    "lpadp.mdp.bound": ("Bound",),
+    "lpadp.study.sweeps.sweep": ("Sweep", "sweep"),
     "lpadp.lp.step": ("Step", "positive_part"),
     "lpadp.improvement.bellman": ("solve_bellman",),
-    "lpadp.improvement.direct": ("direct_search",),
+    "lpadp.improvement.direct_search": ("direct_search",),
     "lpadp.improvement.rollout": ("lookahead", "rollout"),
-    "lpadp.improvement.solve": ("improve",),
-    "lpadp.improvement.trivial": ("FixedPolicy",),
+    "lpadp.improvement.search.solve": ("improve",),
+    "lpadp.improvement.simple_rules": ("FixedPolicy",),
     "lpadp.mdp.box": ("Box",),
     "lpadp.mdp.check": ("check_model",),
-    "lpadp.mdp.errors": ("InputError", "LpadpError", "ModelError", "SolveError", "TooLargeError"),
-    "lpadp.mdp.factored": ("Action", "FactoredModel", "Local"),
-    "lpadp.mdp.functions": ("MDP",),
+    "lpadp.runtime.errors": (
+        "InputError",
+        "LpadpError",
+        "ModelError",
+        "SolveError",
+        "TooLargeError",
+    ),
+    "lpadp.mdp.kinds.factored": ("Action", "FactoredModel", "Local"),
+    "lpadp.mdp.kinds.functions": ("MDP",),
     "lpadp.mdp.model": ("Model",),
-    "lpadp.mdp.sampled": ("SampledModel",),
-    "lpadp.mdp.simulator": ("Simulator",),
-    "lpadp.mdp.solution": ("Solution",),
-    "lpadp.mdp.spending": ("CostBudget",),
-    "lpadp.mdp.tabular": ("TabularMDP",),
-    "lpadp.mdp.truncation": ("truncated",),
+    "lpadp.mdp.kinds.sampled": ("SampledModel", "Simulator"),
+    "lpadp.mdp.solution": ("Bound", "Solution"),
+    "lpadp.mdp.second_costs": ("CostBudget",),
+    "lpadp.mdp.kinds.tabular": ("TabularMDP",),
+    "lpadp.mdp.kinds.truncated": ("truncated",),
     "lpadp.simulation.estimate": ("Estimate",),
     "lpadp.simulation.evaluate": ("evaluate",),
     "lpadp.simulation.policies": ("RandomPolicy", "greedy"),
     "lpadp.study.compare": ("Comparison", "compare"),
     "lpadp.study.solve": ("bound", "solve"),
-    "lpadp.study.validate": ("Validation", "validate"),
+    "lpadp.study.validation.validate": ("Validation", "validate"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
@@ -67,37 +71,37 @@ if TYPE_CHECKING:
     from lpadp.formats.graphs import from_graph as from_graph
     from lpadp.formats.instances import bundled as bundled
     from lpadp.formats.instances import load as load
-    from lpadp.formats.policies import policy_table as policy_table
-    from lpadp.formats.policies import write_policy as write_policy
-    from lpadp.formats.solutions import load_solution as load_solution
+    from lpadp.formats.policy_tables import policy_table as policy_table
+    from lpadp.formats.policy_tables import write_policy as write_policy
     from lpadp.improvement.bellman import solve_bellman as solve_bellman
-    from lpadp.improvement.direct import direct_search as direct_search
+    from lpadp.improvement.direct_search import direct_search as direct_search
     from lpadp.improvement.rollout import lookahead as lookahead
     from lpadp.improvement.rollout import rollout as rollout
-    from lpadp.improvement.solve import improve as improve
-    from lpadp.improvement.trivial import FixedPolicy as FixedPolicy
+    from lpadp.improvement.search.solve import improve as improve
+    from lpadp.improvement.simple_rules import FixedPolicy as FixedPolicy
     from lpadp.lp.step import Step as Step
     from lpadp.lp.step import positive_part as positive_part
-    from lpadp.mdp.bound import Bound as Bound
     from lpadp.mdp.box import Box as Box
     from lpadp.mdp.check import check_model as check_model
-    from lpadp.mdp.errors import InputError as InputError
-    from lpadp.mdp.errors import LpadpError as LpadpError
-    from lpadp.mdp.errors import ModelError as ModelError
-    from lpadp.mdp.errors import SolveError as SolveError
-    from lpadp.mdp.errors import TooLargeError as TooLargeError
-    from lpadp.mdp.factored import Action as Action
-    from lpadp.mdp.factored import FactoredModel as FactoredModel
-    from lpadp.mdp.factored import Local as Local
-    from lpadp.mdp.functions import MDP as MDP
+    from lpadp.mdp.kinds.factored import Action as Action
+    from lpadp.mdp.kinds.factored import FactoredModel as FactoredModel
+    from lpadp.mdp.kinds.factored import Local as Local
+    from lpadp.mdp.kinds.functions import MDP as MDP
+    from lpadp.mdp.kinds.sampled import SampledModel as SampledModel
+    from lpadp.mdp.kinds.sampled import Simulator as Simulator
+    from lpadp.mdp.kinds.tabular import TabularMDP as TabularMDP
+    from lpadp.mdp.kinds.truncated import truncated as truncated
     from lpadp.mdp.model import Model as Model
-    from lpadp.mdp.sampled import SampledModel as SampledModel
-    from lpadp.mdp.simulator import Simulator as Simulator
+    from lpadp.mdp.second_costs import CostBudget as CostBudget
+    from lpadp.mdp.solution import Bound as Bound
     from lpadp.mdp.solution import Solution as Solution
-    from lpadp.mdp.spending import CostBudget as CostBudget
-    from lpadp.mdp.tabular import TabularMDP as TabularMDP
-    from lpadp.mdp.truncation import truncated as truncated
     from lpadp.report.page import write_report as write_report
+    from lpadp.runtime.errors import InputError as InputError
+    from lpadp.runtime.errors import LpadpError as LpadpError
+    from lpadp.runtime.errors import ModelError as ModelError
+    from lpadp.runtime.errors import SolveError as SolveError
+    from lpadp.runtime.errors import TooLargeError as TooLargeError
+    from lpadp.saving.reading import load_solution as load_solution
     from lpadp.simulation.estimate import Estimate as Estimate
     from lpadp.simulation.evaluate import evaluate as evaluate
     from lpadp.simulation.policies import RandomPolicy as RandomPolicy
@@ -106,10 +110,10 @@ if TYPE_CHECKING:
     from lpadp.study.compare import compare as compare
     from lpadp.study.solve import bound as bound
     from lpadp.study.solve import solve as solve
-    from lpadp.study.sweep import Sweep as Sweep
-    from lpadp.study.sweep import sweep as sweep
-    from lpadp.study.validate import Validation as Validation
-    from lpadp.study.validate import validate as validate
+    from lpadp.study.sweeps.sweep import Sweep as Sweep
+    from lpadp.study.sweeps.sweep import sweep as sweep
+    from lpadp.study.validation.validate import Validation as Validation
+    from lpadp.study.validation.validate import validate as validate
 else:
     __all__ = sorted([*_MODULES, *_HOME_OF])
 

@@ -6,15 +6,15 @@ from typing import Annotated, Any, Self
 import numpy as np
 import pydantic
 
-from lpadp.alp.sampling import AllStates, Geometric
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Polynomial
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Probability
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, Overloaded
-from lpadp.mdp.events import Event, EventModel, Option
+from lpadp.mdp.kinds.events import Event, EventModel, Option
 from lpadp.mdp.storing import Stored
+from lpadp.runtime.errors import InputError, Overloaded
+from lpadp.simulation.samplers import AllStates, Geometric
 
 _MAX_CAPACITY = 10**12
 

@@ -7,22 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, cas
 import numpy as np
 import pydantic
 
-from lpadp.alp.sampling import Mixture, Uniform, Visits
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Basis
-from lpadp.basis.selection import Terms
+from lpadp.basis.base import Terms
 from lpadp.basis.terms import POWER, Atom
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Probability
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, as_floats
-from lpadp.mdp.compiled import Record, record
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, TooLargeError
-from lpadp.mdp.factored import Action, FactoredModel, Local
-from lpadp.mdp.factored_dynamics import offsets
+from lpadp.mdp.kinds.factored import Action, FactoredModel, Local, offsets
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Dynamics, Rule
 from lpadp.mdp.storing import Stored
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats
+from lpadp.runtime.compiled import Record, record
+from lpadp.runtime.errors import InputError, ModelError, TooLargeError
+from lpadp.simulation.samplers import Mixture, Uniform, Visits
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -96,7 +96,7 @@ class Inline(Executor):
 
 def send_everything(monkeypatch):
     """Make the shortest simulation worth a task."""
-    monkeypatch.setattr("lpadp.simulation.shared.LEAST_SECONDS", 1e-12)
+    monkeypatch.setattr("lpadp.simulation.shared_runs.LEAST_SECONDS", 1e-12)
 
 
 def outcome(solution):

@@ -7,8 +7,8 @@ import scipy.sparse
 import scipy.sparse.linalg
 from hypothesis import strategies as st
 
-from lpadp.mdp.budget import Budget
 from lpadp.models.queueing import QueueingNetwork
+from lpadp.runtime.time_limits import Budget
 
 
 def queue(name, server, service_rate, arrival_rate=0.0, **more):

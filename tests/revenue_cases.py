@@ -8,8 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from scipy import optimize, sparse
 
-from lpadp.mdp.budget import Budget
 from lpadp.models import NetworkRevenue
+from lpadp.runtime.time_limits import Budget
 
 
 def random_network(seed, legs=3, itineraries=5, periods=6, most_seats=3, least_seats=0, **options):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lpadp
-from lpadp.mdp import saving
 from lpadp.models import NetworkRevenue
+from lpadp.saving import writing
 
 STATES, ACTIONS = ["NA", "007", "=A1", "b, c", "e", "f"], ["keep", "-fix", "sell"]
 
@@ -91,14 +91,14 @@ def round_trip(solution, folder, model=None, **keywords):
 def contents(path):
     with np.load(path) as file:
         arrays = dict(file)
-    return json.loads(arrays[saving.HEADER].tobytes()), arrays
+    return json.loads(arrays[writing.HEADER].tobytes()), arrays
 
 
 def rewrite(path, header, arrays):
     """With a checksum that fits, so that the checks behind it are reached."""
-    arrays = {**arrays, saving.HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    arrays = {**arrays, writing.HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
     with open(path, "wb") as file:
-        np.savez(file, **{**arrays, saving.CHECKSUM: saving.checksum(arrays)})
+        np.savez(file, **{**arrays, writing.CHECKSUM: writing.checksum(arrays)})
 
 
 def refused(match, *arguments, **keywords):

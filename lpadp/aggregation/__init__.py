@@ -1,15 +1,15 @@
 """Aggregation: schemes, the reduced models that they give, and their errors."""
 
-from lpadp.aggregation.automatic import Automatic
-from lpadp.aggregation.bins import Bins, Quantiles
-from lpadp.aggregation.bound import ErrorBound, error_bound
-from lpadp.aggregation.grid import Grid
-from lpadp.aggregation.hard import Features, Hard
-from lpadp.aggregation.lossless import Bisimulation, bisimulation
-from lpadp.aggregation.scheme import Aggregation, Scheme
-from lpadp.aggregation.soft import Representatives, Soft
+from lpadp.aggregation.bisimulation import Bisimulation, bisimulation
+from lpadp.aggregation.error_bounds import ErrorBound, error_bound
+from lpadp.aggregation.refinement.automatic import Automatic
+from lpadp.aggregation.schemes.bins import Bins, Quantiles
+from lpadp.aggregation.schemes.grid import Grid
+from lpadp.aggregation.schemes.hard import Features, Hard
+from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
+from lpadp.aggregation.schemes.soft import Representatives, Soft
 from lpadp.aggregation.solve import AggregateSolution, ReducedMDP, reduce, solve_aggregate
-from lpadp.alp.sampling import Visits
+from lpadp.simulation.samplers import Visits
 
 __all__ = [
     "AggregateSolution",

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 
 from lpadp.aggregation.membership import CompiledMembership, Membership, Mix
 from lpadp.aggregation.quadratic import NO_BASELINE, Quadratic
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, as_floats, kernel_ready, scratch
-from lpadp.mdp.compiled import Record, record
-from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, ValueFunction
 from lpadp.mdp.records import Values, copy_state
 from lpadp.mdp.storing import Given, Stored
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats, kernel_ready, scratch
+from lpadp.runtime.compiled import Record, record
+from lpadp.runtime.errors import InputError, whole_number
 
 _Compiles = CompiledValue | Quadratic
 

@@ -7,12 +7,12 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from lpadp.mdp.arrays import FloatArray, IntArray, scratch
 from lpadp.mdp.box import Box
-from lpadp.mdp.compiled import Record, kernel, record
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.memory import require_memory
 from lpadp.mdp.storing import Stored, box_data, matrix_data
+from lpadp.runtime.arrays import FloatArray, IntArray, scratch
+from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.memory import require_memory
 
 Matrix = scipy.sparse.csr_array
 

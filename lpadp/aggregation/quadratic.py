@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import Box
-from lpadp.mdp.compiled import Record, record
 from lpadp.mdp.storing import Stored, box_data
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import Record, record
 
 
 @record()

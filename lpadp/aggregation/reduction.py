@@ -5,21 +5,21 @@ from functools import cached_property
 
 import numpy as np
 
-from lpadp.aggregation.forms import Form, form_for
-from lpadp.aggregation.grid import Grid
 from lpadp.aggregation.lifted import LiftedValue, lift
-from lpadp.aggregation.scheme import Aggregation
+from lpadp.aggregation.reduced_models import Form, form_for
+from lpadp.aggregation.schemes.grid import Grid
+from lpadp.aggregation.schemes.scheme import Aggregation
 from lpadp.exact.solve import solve_exact
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import ModelError, SolveError
-from lpadp.mdp.memory import require_memory
+from lpadp.mdp.kinds.sampled import SampledModel
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import ValueFunction
-from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution, Status
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import ModelError, SolveError
+from lpadp.runtime.memory import require_memory
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget
 
 TOLERANCE = 1e-8
 _LEAST_SECONDS = 1e-3

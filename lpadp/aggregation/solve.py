@@ -7,28 +7,26 @@ from typing import Literal
 
 import numpy as np
 
-from lpadp.aggregation.automatic import Automatic, refine
-from lpadp.aggregation.bound import ErrorBound, bound_over
-from lpadp.aggregation.extension import extension, leaks
-from lpadp.aggregation.forms import SharedAction
+from lpadp.aggregation.baselines import extension, fit_trend, leaks, relative_weights
+from lpadp.aggregation.disaggregation import listed_states
+from lpadp.aggregation.error_bounds import ErrorBound, bound_over
 from lpadp.aggregation.lifted import CheckedBaseline, LiftedValue
-from lpadp.aggregation.members import listed_states
-from lpadp.aggregation.race import Round
+from lpadp.aggregation.reduced_models import SharedAction
 from lpadp.aggregation.reduction import Reduction, Solved
-from lpadp.aggregation.scheme import Aggregation, Scheme
-from lpadp.aggregation.simulated import refine_by_simulation
-from lpadp.aggregation.trend import fit_trend, relative_weights
+from lpadp.aggregation.refinement.automatic import Automatic, refine
+from lpadp.aggregation.refinement.race import Round
+from lpadp.aggregation.refinement.simulated import refine_by_simulation
+from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
 from lpadp.basis.value import LinearValue
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
-from lpadp.mdp.calls import stoppable, within
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.sampled import SampledModel
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledValue, ValueFunction
-from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable, within
 from lpadp.simulation.policies import greedy
 
 _MOST_RESIDUALS = 20_000_000

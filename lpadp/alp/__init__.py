@@ -1,11 +1,11 @@
 """Approximate linear programs: sampling and row generation."""
 
-from lpadp.alp.constraints import Concave, Convex, Decreasing, Increasing, PyomoConstraints
-from lpadp.alp.elimination import Elimination
-from lpadp.alp.pyomo_oracle import PyomoOracle
-from lpadp.alp.sampling import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
-from lpadp.alp.search import Answer, Oracle, Question
+from lpadp.alp.oracles.elimination import Elimination
+from lpadp.alp.oracles.oracle import Answer, Oracle, Question
+from lpadp.alp.oracles.pyomo_mip import PyomoOracle
+from lpadp.alp.side_constraints import Concave, Convex, Decreasing, Increasing, PyomoConstraints
 from lpadp.alp.suggestion import AlpSuggestion
+from lpadp.simulation.samplers import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
 
 __all__ = [
     "AllStates",

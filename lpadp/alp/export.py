@@ -6,18 +6,18 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
-from lpadp.alp.constraints import weight_keys
+from lpadp.alp.constraint_states import Sample
+from lpadp.alp.cost_budgets import PricedRows
 from lpadp.alp.master import Master
-from lpadp.alp.priced import PricedRows
 from lpadp.alp.rows import SIDE_ROW, BellmanRows, Rows
-from lpadp.alp.sample import Sample
+from lpadp.alp.side_constraints import weight_keys
 from lpadp.alp.smoothed import GROUPS
 from lpadp.alp.solution import AlpSolution, from_variables
 from lpadp.lp.description import Description, Names
 from lpadp.lp.export import Export, Solved, check_size, keys_of
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
 from lpadp.mdp.solution import Solution
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.time_limits import Budget
 
 _TRIAL_ROWS = 200
 _UNMEASURED = "the policy may not keep the budget: what it spends was not measured"

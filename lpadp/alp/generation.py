@@ -1,6 +1,11 @@
 """Row generation: solve a small LP, add the rows that its solution violates, and repeat.
 
 In the dual this is column generation, where a violated row is a column with a good price.
+
+From the largest violation of any row to a proved bound on the optimum.
+
+A V that satisfies every row lies below the optimal cost, because applying the Bellman operator
+can only raise it. A V that misses by v is first moved until it satisfies them all.
 """
 
 from dataclasses import dataclass, replace
@@ -9,11 +14,11 @@ from typing import Protocol
 import numpy as np
 
 from lpadp.alp.master import Master
-from lpadp.alp.rows import Rows
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, OutOfTime
-from lpadp.mdp.errors import SolveError
+from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.mdp.solution import Status
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import SolveError
+from lpadp.runtime.time_limits import Budget, OutOfTime
 
 TOLERANCE = 1e-9
 """A row may be violated by this share of the size of its terms."""
@@ -160,3 +165,27 @@ class Generation:
         if finding.bound is not None and (self.bound is None or finding.bound > self.bound):
             self.bound, self._best = finding.bound, (point, max(finding.violation, 0.0))
         return finding
+
+
+def proved_bound(
+    problem: BellmanRows, variables: FloatArray, violations: FloatArray, least_cost: float = 0.0
+) -> float | None:
+    """A lower bound as a cost, given each period's largest violation over all states and actions.
+
+    Under total cost, `least_cost` is the least cost of a step outside the absorbing states.
+    """
+    model, kind = problem.model, problem.criterion.kind
+    if problem.criterion != model.criterion or not np.isfinite(violations).all():
+        return None
+    if kind == "average":
+        return problem.gain(variables) - float(violations[0])
+    start = model.sign * float(problem.value(variables)(model.start[None])[0])
+    if kind == "discounted":
+        return start - float(violations[0]) / (1 - problem.discount)
+    if kind == "finite":
+        return start - float(violations @ problem.discount ** np.arange(problem.periods))
+    if least_cost <= 0:  # Nothing limits the number of steps over which violations add up.
+        return None
+    # Lowering V by v mends the absorbing states, and then shrinking it mends the others.
+    violation = max(float(violations[0]), 0.0)
+    return (start - violation) / (1 + violation / least_cost)

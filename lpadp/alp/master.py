@@ -6,11 +6,11 @@ import numpy as np
 
 from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.alp.scaling import Scaling, dense, divided, norms, typical_size
-from lpadp.alp.unlike import pick_unlike
 from lpadp.lp import LinearProgram, Outcome
 from lpadp.lp.highs import SMALLEST_ENTRY, Matrix
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.errors import SolveError
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import kernel
+from lpadp.runtime.errors import SolveError
 
 _FIRST_BOX, _BOX_GROWTH, _LARGEST_BOX = 1e2, 100.0, 1e10
 _MOST_REFITS = 20
@@ -29,6 +29,20 @@ _OPTIONS: dict[str, str | float] = {
     "primal_feasibility_tolerance": _LP_TOLERANCE,
     "dual_feasibility_tolerance": _LP_TOLERANCE,
 }
+
+
+@kernel
+def pick_unlike(cosines: FloatArray, order: IntArray, limit: float, picked: IntArray) -> int:
+    """Take rows in order, passing over those nearly parallel to one taken. Return the count."""
+    count = 0
+    for row in order:
+        unlike = True
+        for earlier in range(count):
+            unlike &= cosines[row, picked[earlier]] < limit
+        if unlike and count < len(picked):
+            picked[count] = row
+            count += 1
+    return count
 
 
 class Unbounded(SolveError):

@@ -6,18 +6,18 @@ from typing import Any, Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp.alp.constraint_states import Sample
 from lpadp.alp.generation import TOLERANCE, Finding
-from lpadp.alp.pyomo_oracle import violation_factors
+from lpadp.alp.oracles.pyomo_mip import violation_factors
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.alp.sample import Sample
 from lpadp.basis import Basis
 from lpadp.basis.base import basis_in
 from lpadp.lp.step import StepPrograms
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import InputError, ModelError
 from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Given, Stored
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, ModelError
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.policies import discount_in, stand_in_discount
 
 _MOST_REMEMBERED = 1_000_000

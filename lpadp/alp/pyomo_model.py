@@ -6,26 +6,26 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lpadp.alp.mip_policy import MipPolicy, no_action
-from lpadp.alp.pyomo_oracle import PyomoOracle
-from lpadp.alp.sampling import Walks
+from lpadp.alp.oracles.pyomo_mip import PyomoOracle
 from lpadp.alp.solve import solve_alp
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Basis, PiecewiseLinear, Polynomial
 from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.lp.step import StepFunction, StepPrograms, Terminal, stated
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.mdp.box import Box
-from lpadp.mdp.calls import current_call
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, checked_sense
-from lpadp.mdp.listed import SUM_TOLERANCE
-from lpadp.mdp.methods import Method
+from lpadp.mdp.hooks import Method
+from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
+from lpadp.mdp.kinds.implicit_actions import Consequences, UnlistedModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.unlisted import Consequences, UnlistedModel
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.runtime.errors import InputError, ModelError, checked_sense
+from lpadp.runtime.time_limits import current_call
+from lpadp.simulation.samplers import Walks
 
 if TYPE_CHECKING:
-    from lpadp.lp.batch import BatchStep
+    from lpadp.lp.batch_step import BatchStep
 
 _PIECES = 3
 
@@ -89,7 +89,7 @@ class PyomoMDP(UnlistedModel):
             raise ModelError("a PyomoMDP needs a discount, a horizon or the average criterion")
 
     def _batch(self, t: int) -> "BatchStep":
-        from lpadp.lp.batch import BatchStep
+        from lpadp.lp.batch_step import BatchStep
 
         t, batches = t * self.varies_with_time, self._batches
         if t not in batches:

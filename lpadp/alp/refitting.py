@@ -6,12 +6,12 @@ So the policy's own runs are added to them, and the LP is solved again while the
 from collections.abc import Callable
 from dataclasses import replace
 
+from lpadp.alp.constraint_states import Source
 from lpadp.alp.generation import Generation
-from lpadp.alp.sample import Source
 from lpadp.alp.solution import AlpSolution
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError
-from lpadp.mdp.noise import generator
+from lpadp.runtime.errors import SolveError
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.replications import Replications
 
 _REFITTING_SHARE = 0.6

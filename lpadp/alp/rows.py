@@ -17,16 +17,16 @@ import numpy as np
 import scipy.sparse
 
 from lpadp.basis import Basis, linear_value
-from lpadp.basis.differences import differences
+from lpadp.basis.terms import differences
 from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.lp.highs import Matrix, stacked
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, kernel_ready
-from lpadp.mdp.compiled import kernel
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import TooLargeError
-from lpadp.mdp.factored import FactoredModel
+from lpadp.mdp.kinds.factored import FactoredModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.transitions import Transitions, free_stays, transitions
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
+from lpadp.runtime.compiled import kernel
+from lpadp.runtime.errors import TooLargeError
 
 MAX_COLUMNS = 5_000
 MAX_VARIABLES = 200_000

@@ -13,7 +13,7 @@ import scipy.sparse
 
 from lpadp.alp.rows import BellmanRows
 from lpadp.lp.highs import Matrix
-from lpadp.mdp.arrays import BoolArray, FloatArray
+from lpadp.runtime.arrays import BoolArray, FloatArray
 
 _DEPENDENT = 1e-9
 _STRAY_LENGTH = 300.0

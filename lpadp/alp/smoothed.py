@@ -13,7 +13,7 @@ from lpadp.alp.generation import TOLERANCE, Finding
 from lpadp.alp.rows import Rows
 from lpadp.alp.scaling import dense
 from lpadp.alp.scan import Scan
-from lpadp.mdp.arrays import FloatArray
+from lpadp.runtime.arrays import FloatArray
 
 GROUPS = 64
 _ROWS_AT_ONCE = 1 << 14

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from lpadp.alp.constraint_states import Sample
+from lpadp.alp.cost_budgets import PricedRows
 from lpadp.alp.generation import Generation
 from lpadp.alp.master import Master
-from lpadp.alp.priced import PricedRows
 from lpadp.alp.rows import SIDE_ROW, BellmanRows
-from lpadp.alp.sample import Sample
 from lpadp.basis import Basis
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.solution import Occupancy, Solution
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.estimate import Estimate
 from lpadp.simulation.policies import greedy
 

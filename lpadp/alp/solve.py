@@ -7,39 +7,37 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpadp.alp.columns import ColumnGeneration
-from lpadp.alp.constraints import WeightConstraint, side_rows
-from lpadp.alp.elimination import elimination_for
+from lpadp.alp.columns.generation import ColumnGeneration
+from lpadp.alp.constraint_states import Relevance, Sample, Source, States
+from lpadp.alp.cost_budgets import PricedRows, PricedScan, PriceSign
 from lpadp.alp.export import AlpExport
 from lpadp.alp.generation import Constrained, Generation, RowFinder
 from lpadp.alp.master import Master, Unbounded
 from lpadp.alp.mip_policy import DecidesByMip, MipScan
-from lpadp.alp.priced import PricedRows, PricedScan, PriceSign
+from lpadp.alp.oracles.elimination import elimination_for
+from lpadp.alp.oracles.oracle import OffersOracle, Oracle, Search
 from lpadp.alp.refitting import refitted
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.alp.sample import Relevance, Sample, Source, States
-from lpadp.alp.sampling import AllStates, Sampler, Visits
-from lpadp.alp.scan import Scan, pilot_rows
-from lpadp.alp.search import OffersOracle, Oracle, Search
-from lpadp.alp.shards import shards_of
+from lpadp.alp.scan import Scan, pilot_rows, shards_of
+from lpadp.alp.side_constraints import WeightConstraint, side_rows
 from lpadp.alp.smoothed import GROUPS, Smoothed
 from lpadp.alp.solution import AlpSolution, solution_from
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.alp.thinning import affordable
 from lpadp.basis import Polynomial
 from lpadp.basis.base import Basis, BasisLike, as_basis
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.errors import InputError, SolveError, whole_number
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model, require_model
-from lpadp.mdp.noise import generator
-from lpadp.mdp.parallel import serial_blas
-from lpadp.mdp.sampled import SampledModel
-from lpadp.mdp.spending import CostBudget, as_list
-from lpadp.mdp.workers import Workers, workers_for
+from lpadp.mdp.second_costs import CostBudget, as_list
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import InputError, SolveError, whole_number
+from lpadp.runtime.executors import AnyExecutor
+from lpadp.runtime.noise import generator
+from lpadp.runtime.threads import serial_blas
+from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
+from lpadp.simulation.samplers import AllStates, Sampler, Visits
+from lpadp.simulation.workers import Workers, workers_for
 
 _MOST_DOUBLINGS = 6
 _FITS_FOR_COLUMNS = 20
@@ -198,7 +196,7 @@ class _Job:
     def solve(self, source: Source, seed: int, budget: Budget) -> AlpSolution:
         rng = generator(seed, "constraint sampling")
         if self.budgets:
-            from lpadp.alp.keeping import part_of, within_budgets
+            from lpadp.alp.budget_policy import part_of, within_budgets
 
             solution, generation = self._fit(source, rng, part_of(budget, _SHARE_WITH_BUDGETS))
             solution = within_budgets(solution, generation, self.budgets, seed, budget)

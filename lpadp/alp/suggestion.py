@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from lpadp.alp.sampling import AllStates, Sampler, Visits
 from lpadp.basis import Basis, Indicator, PiecewiseLinear, Polynomial
-from lpadp.basis.selection import Terms
+from lpadp.basis.base import Terms
 from lpadp.basis.terms import EQUALS, Atom
-from lpadp.mdp.factored import FactoredModel
+from lpadp.mdp.kinds.factored import FactoredModel
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.simulation.samplers import AllStates, Sampler, Visits
 
 _TABULAR_COLUMNS = 200
 _LISTED_STATES = 200_000

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from lpadp.alp.constraint_states import MOMENT, Sample
 from lpadp.alp.rows import BellmanRows
-from lpadp.alp.sample import MOMENT, Sample
-from lpadp.alp.shards import Shard
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.budget import Budget, Pace, working_seconds
+from lpadp.alp.scan import Shard
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.time_limits import Budget, Pace, working_seconds
 
 _SCANNING_SHARE = 0.6
 """Of the time that is left."""

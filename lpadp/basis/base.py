@@ -9,14 +9,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.basis.differences import Incidence
-from lpadp.basis.layout import Layout
-from lpadp.basis.terms import Products, Term, multiply, term_name, terms_data, terms_from
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_points
-from lpadp.mdp.calls import check_deadlines
-from lpadp.mdp.errors import InputError, TooLargeError
-from lpadp.mdp.memory import require_memory
+from lpadp.basis.term_sums import Layout
+from lpadp.basis.terms import Incidence, Products, Term, multiply, term_name, terms_data, terms_from
 from lpadp.mdp.storing import Given, Stored
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_points
+from lpadp.runtime.errors import InputError, TooLargeError
+from lpadp.runtime.memory import require_memory
+from lpadp.runtime.time_limits import check_deadlines
 
 MAX_COLUMNS = 50_000
 _ENTRIES_AT_ONCE = 1 << 18
@@ -236,3 +235,48 @@ class Product(_Pair):
 
     def __repr__(self) -> str:
         return f"{self.left} * {self.right}"
+
+
+@dataclass(frozen=True)
+class Terms(Basis):
+    """Exactly these terms."""
+
+    chosen: tuple[Term, ...]
+
+    def terms(self, dimension: int) -> list[Term]:
+        return list(self.chosen)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.chosen)} chosen functions>"
+
+
+@dataclass(frozen=True)
+class Selection(Basis):
+    """Some columns of another basis."""
+
+    saved_as = "basis/selection"
+
+    whole: Basis
+    columns: tuple[int, ...]
+
+    def terms(self, dimension: int) -> list[Term] | None:
+        form = self.whole.closed_form(dimension)
+        return None if form is None else [form.terms[column] for column in self.columns]
+
+    def evaluate(self, states: IntArray) -> FloatArray:
+        return self.whole(states).take(self.columns, axis=1)
+
+    def stored_form(self, dimension: int) -> Basis:
+        if self.closed_form(dimension) is not None:
+            return super().stored_form(dimension)
+        return Selection(self.whole.stored_form(dimension), self.columns)
+
+    def stored(self) -> dict[str, Any]:
+        return {"whole": Given(self.whole, "function"), "columns": np.array(self.columns)}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(basis_in(stored, "whole"), tuple(stored.integers("columns", [None], 0).tolist()))
+
+    def __repr__(self) -> str:
+        return f"<{len(self.columns)} chosen functions>"

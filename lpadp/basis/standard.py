@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from lpadp.basis.base import Basis, check_size
 from lpadp.basis.terms import BUMP, DECAY, EQUALS, HINGE, POWER, Atom, Term
-from lpadp.mdp.arrays import FloatArray, as_floats, as_integers
-from lpadp.mdp.errors import InputError, positive_number, whole_number
+from lpadp.runtime.arrays import FloatArray, as_floats, as_integers
+from lpadp.runtime.errors import InputError, positive_number, whole_number
 
 
 class _OnCoordinates(Basis):

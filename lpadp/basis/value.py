@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.basis.base import Basis, BasisLike, as_basis, basis_in
-from lpadp.basis.layout import WeightedTerms
 from lpadp.basis.standard import Polynomial
-from lpadp.mdp.arrays import FloatArray, as_floats, as_points, private_copy
-from lpadp.mdp.errors import InputError, whole_number
+from lpadp.basis.term_sums import WeightedTerms
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
 from lpadp.mdp.storing import Given, Stored
+from lpadp.runtime.arrays import FloatArray, as_floats, as_points, private_copy
+from lpadp.runtime.errors import InputError, whole_number
 
 _ENTRIES_AT_ONCE = 1 << 21
 

@@ -22,7 +22,7 @@ def __getattr__(name: str) -> Any:
 
 def _run() -> None:
     from lpadp.cli.commands import app
-    from lpadp.mdp.interrupts import is_busy_aside, watching
+    from lpadp.runtime.interrupts import is_busy_aside, watching
 
     with watching() as watch:
         try:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor
 from typing import Any
 
-from lpadp.mdp.errors import InputError, SolveError
-from lpadp.mdp.extras import require_extra
+from lpadp.runtime.errors import InputError, SolveError
+from lpadp.runtime.extras import require_extra
 
 _PATIENCE_SECONDS = 5
 """For the scheduler to answer, and then for its first worker to join."""
@@ -57,7 +57,7 @@ def connected(address: str | None) -> Iterator[Executor | None]:
         yield None
         return
     require_extra("dask", "distributed")
-    from lpadp.mdp.engines import check_versions
+    from lpadp.runtime.executors import check_versions
 
     with _quiet(), contextlib.closing(_client(address)) as client:
         try:

@@ -10,8 +10,8 @@ from lpadp.cli import options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_interruption, show_json, working
-from lpadp.mdp.errors import InputError, positive_number, suggestion
-from lpadp.mdp.interrupts import watching
+from lpadp.runtime.errors import InputError, positive_number, suggestion
+from lpadp.runtime.interrupts import watching
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model

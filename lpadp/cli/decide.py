@@ -9,15 +9,15 @@ import lpadp
 from lpadp.cli import options
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_long_json, working
-from lpadp.mdp.calls import one_call
-from lpadp.mdp.errors import InputError
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import one_call
 
 if TYPE_CHECKING:
-    from lpadp.mdp.arrays import IntArray
+    from lpadp.mdp.kinds.sampled import States
     from lpadp.mdp.model import Model
-    from lpadp.mdp.sampled import States
     from lpadp.mdp.solution import Solution
     from lpadp.report.decisions import Found
+    from lpadp.runtime.arrays import IntArray
 
 _STATES_AT_ONCE = 8192
 
@@ -96,7 +96,7 @@ def decide(
         if model is None and any(each is not None for each in overrides.values()):
             raise InputError("--discount, --horizon and --criterion go with --model")
         outputs = check_files({"--out": out}, model, plan, states)
-        from lpadp.formats.policies import write_columns
+        from lpadp.formats.policy_tables import write_columns
         from lpadp.mdp.decisions import covering
         from lpadp.report import decisions as report
 

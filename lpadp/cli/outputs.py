@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import check_outputs, overwritten_input
+from lpadp.runtime.extras import require_extra
+from lpadp.runtime.files import check_outputs, overwritten_input
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
@@ -26,7 +26,7 @@ class Outputs:
         """Refuse any that a model has read. This one is tried first, since it may read lazily."""
         paths = filter(None, self.by_option.values())
         if model is not None and any(map(os.path.exists, paths)):
-            from lpadp.study.sweep_behaviour import behaviour_digest, users_code
+            from lpadp.study.sweeps.behaviour import behaviour_digest, users_code
 
             if users_code(model):
                 behaviour_digest(model)

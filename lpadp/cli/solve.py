@@ -10,9 +10,9 @@ from lpadp.cli import options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_interruption, show_json, working
-from lpadp.mdp.calls import one_call
-from lpadp.mdp.errors import InputError, positive_number
-from lpadp.mdp.interrupts import watching
+from lpadp.runtime.errors import InputError, positive_number
+from lpadp.runtime.interrupts import watching
+from lpadp.runtime.time_limits import one_call
 
 _POLICY_SECONDS = 0.4
 
@@ -50,7 +50,7 @@ def solve(
         outputs = check_files(paths, instance, start)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         outputs.check(model)
-        from lpadp.mdp.listing import table_states
+        from lpadp.mdp.enumeration import table_states
         from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
         from lpadp.study.proofs import checked_against

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import lpadp
-from lpadp.mdp.interrupts import Watch
+from lpadp.runtime.interrupts import Watch
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model

@@ -12,9 +12,9 @@ from lpadp.cli import INTERRUPTED, options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_json, working
-from lpadp.mdp.budget import Progress
-from lpadp.mdp.errors import InputError, SolveError
-from lpadp.mdp.interrupts import watching
+from lpadp.runtime.errors import InputError, SolveError
+from lpadp.runtime.interrupts import watching
+from lpadp.runtime.time_limits import Progress
 
 _DRAWING_SECONDS = 1.4
 

@@ -11,9 +11,8 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from lpadp.cli import INTERRUPTED
-from lpadp.mdp.blame import explained, users_line
-from lpadp.mdp.budget import Progress, ProgressCallback
-from lpadp.mdp.errors import InputError, LpadpError
+from lpadp.runtime.errors import InputError, LpadpError, explained, users_line
+from lpadp.runtime.time_limits import Progress, ProgressCallback
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from lpadp.cli import INTERRUPTED, options, stopping
 from lpadp.cli.cluster import connected
 from lpadp.cli.outputs import check_files
 from lpadp.cli.terminal import show, show_interruption, show_json, working
-from lpadp.mdp.interrupts import watching
+from lpadp.runtime.interrupts import watching
 
 
 def validate(
@@ -33,7 +33,7 @@ def validate(
         outputs = check_files({"--report": report}, instance)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         outputs.check(model)
-        from lpadp.mdp.methods import own_methods
+        from lpadp.mdp.hooks import own_methods
         from lpadp.report import summary, validation
 
         # "auto" would solve a small model exactly, which leaves nothing to judge.

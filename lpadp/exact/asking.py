@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
-from lpadp.mdp.budget import BATCH_SECONDS, Budget, OutOfTime, Pace
 from lpadp.mdp.digest import model_digest
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.listed import SUM_TOLERANCE
+from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy, PolicyWithMemory
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import BATCH_SECONDS, Budget, OutOfTime, Pace
 
 _REPEATS = 1024
 

@@ -15,11 +15,10 @@ import numpy as np
 from lpadp.exact import markov
 from lpadp.exact.elimination import Numbers, with_digits
 from lpadp.exact.equations import CORRECTION, Effort, Equations, Evaluated, Exhausted, Unproved
-from lpadp.exact.graph import Graph
+from lpadp.exact.graph import Graph, flattened
 from lpadp.exact.iteration import ROUNDING, Answer, require_finite
-from lpadp.exact.merging import flattened
 from lpadp.exact.table import Table
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.runtime.arrays import FloatArray, IntArray
 
 _DIGITS = 0, 40, 120, 360, 1080, 3240
 """0 stands for floats."""

@@ -12,7 +12,7 @@ from lpadp.exact.elimination import MOST_WORK, Elimination, Numbers, cheap_order
 from lpadp.exact.graph import Graph
 from lpadp.exact.iteration import ROUNDING, Answer, Limits
 from lpadp.exact.table import Table
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 
 CORRECTION = 1e-5
 """An error that is worth proving is below this share of a value, and so is its rounding."""

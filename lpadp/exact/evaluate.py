@@ -17,15 +17,14 @@ from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.numbering import Space
 from lpadp.exact.tabulate import require_listed, tabulate
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import Box
-from lpadp.mdp.budget import Budget, OutOfTime
-from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, SolveError, TooLargeError
+from lpadp.mdp.kinds.truncated import cut_faces, truncated
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import as_actions
-from lpadp.mdp.truncation import cut_faces, truncated
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, SolveError, TooLargeError
+from lpadp.runtime.time_limits import Budget, OutOfTime, stoppable
 
 _FEW_STATES = 1000
 

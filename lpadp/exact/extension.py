@@ -9,12 +9,12 @@ from lpadp.exact.finite import ALGORITHMS
 from lpadp.exact.growth import TOLERANCE, TRUSTED, continued, solve_growing
 from lpadp.exact.iteration import Limits
 from lpadp.exact.lookup import TablePolicy
-from lpadp.exact.result import name_states
-from lpadp.mdp.arrays import IntArray
+from lpadp.exact.solution import name_states
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError, TooLargeError
 from lpadp.mdp.solution import Solution, Status
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.errors import SolveError, TooLargeError
+from lpadp.runtime.time_limits import Budget
 
 _SETTLED = 1 - 1 / GROWTH
 """A state within this share of the way to the faces has as much room as the start had on the box

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
+from lpadp.mdp.kinds.truncated import as_box
 from lpadp.mdp.model import Model
 from lpadp.mdp.state_index import StateIndex
 from lpadp.mdp.transitions import transitions
-from lpadp.mdp.truncation import as_box
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 
 GROWTH = 1.4
 _FIRST_STATES, _FIRST_LEVELS = 2000, 16

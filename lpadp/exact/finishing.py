@@ -8,9 +8,9 @@ from lpadp.exact.lookup import TablePolicy
 from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.tabulate import tabulate
 from lpadp.exact.tolerance import typical_cost
-from lpadp.mdp.budget import Budget
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
+from lpadp.runtime.time_limits import Budget
 
 _MOST_STATES = 250_000
 _TIE = 1e-6

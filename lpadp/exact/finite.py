@@ -15,16 +15,15 @@ from lpadp.exact.iteration import ROUNDING, Answer, Limits, Step, quiet_overflow
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.problem import Problem
-from lpadp.exact.result import ExactSolution, name_states
+from lpadp.exact.solution import ExactSolution, name_states
 from lpadp.exact.table import Table
 from lpadp.exact.tabulate import problem_of, tabulate
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError
-from lpadp.mdp.files import PathLike
-from lpadp.mdp.formulation import Formulation
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Occupancy, Solution
+from lpadp.mdp.solution import Formulation, Occupancy, Solution
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import SolveError
+from lpadp.runtime.files import PathLike
+from lpadp.runtime.time_limits import Budget
 
 Initial = Callable[[Space], FloatArray]
 """Gives values to start from, as costs."""

@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lpadp.exact.asking import Asker, checked_probabilities, has_memory
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.budget import Budget, Pace
-from lpadp.mdp.calls import deadline
 from lpadp.mdp.enumeration import LEFT_OVER, Search
-from lpadp.mdp.errors import TooLargeError
-from lpadp.mdp.events import EventModel
-from lpadp.mdp.memory import require_memory
+from lpadp.mdp.kinds.events import EventModel
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, as_actions
-from lpadp.mdp.sampled import SampledModel
-from lpadp.mdp.spending import SecondCost
+from lpadp.mdp.second_costs import SecondCost
 from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
 from lpadp.mdp.transitions import transitions
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import TooLargeError
+from lpadp.runtime.memory import require_memory
+from lpadp.runtime.time_limits import Budget, Pace, deadline
 
 MOST_STATES = 1 << 20
 _STATES_ON_TRIAL = 1 << 16

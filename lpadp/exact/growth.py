@@ -18,16 +18,16 @@ from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import Limits
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Space
-from lpadp.exact.result import ExactSolution
+from lpadp.exact.solution import ExactSolution
 from lpadp.exact.tabulate import ListingTimeout, require_listed, tabulate
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import NeverEnds, SolveError, TooLargeError
-from lpadp.mdp.events import EventModel
+from lpadp.mdp.kinds.events import EventModel
+from lpadp.mdp.kinds.truncated import ClampedModel, Truncation, cut_faces
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution, Status
-from lpadp.mdp.truncation import ClampedModel, Truncation, cut_faces
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.errors import NeverEnds, SolveError, TooLargeError
+from lpadp.runtime.time_limits import Budget
 
 TOLERANCE = 5e-4
 _FIRST_SHARE, _LAST_SECONDS = 0.1, 0.6

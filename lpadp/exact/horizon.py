@@ -15,14 +15,14 @@ from lpadp.exact.tabulate import (
     patience,
     seems_endless,
 )
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget
 from lpadp.mdp.enumeration import Search, next_states
-from lpadp.mdp.errors import ModelError, SolveError
-from lpadp.mdp.memory import require_memory
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Status
 from lpadp.mdp.state_index import StateIndex
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import ModelError, SolveError
+from lpadp.runtime.memory import require_memory
+from lpadp.runtime.time_limits import Budget
 
 
 def _layers(model: Model, horizon: int, budget: Budget) -> list[Space] | None:

@@ -21,8 +21,8 @@ from lpadp.exact.narrow import is_narrow
 from lpadp.exact.problem import Problem, Sweep
 from lpadp.exact.table import Table
 from lpadp.exact.tolerance import SHARPER, is_mostly_free, typical_cost
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.errors import TooLargeError
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import TooLargeError
 
 _PATIENCE, _DISCOUNTED_PATIENCE = 25, 200
 _NEAR_ZERO = 0.01

@@ -10,13 +10,13 @@ import numpy as np
 
 from lpadp.exact.numbering import Space
 from lpadp.exact.problem import Choices, Problem, Successors, Sweep
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.compiled import Record, kernel, record
-from lpadp.mdp.errors import ModelError
-from lpadp.mdp.events import EventModel
+from lpadp.mdp.kinds.events import EventModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, write_option
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, scratch
+from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import ModelError
 
 _LONGEST_RUN = 256
 

@@ -16,9 +16,9 @@ from lpadp.exact.table import Table
 from lpadp.exact.tolerance import typical_cost
 from lpadp.lp import LinearProgram
 from lpadp.lp.highs import require_room
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import SolveError
+from lpadp.runtime.time_limits import Budget
 
 _LARGEST = 1e5
 """In typical costs."""

@@ -15,12 +15,12 @@ from lpadp.exact.krylov import ChainSolver
 from lpadp.exact.narrow import is_planar
 from lpadp.exact.problem import Successors
 from lpadp.exact.tolerance import SHARPER, is_mostly_free, typical_cost
-from lpadp.mdp.arrays import BoolArray, FloatArray, IndexArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.compiled import Record, record, signed
-from lpadp.mdp.errors import SolveError
-from lpadp.mdp.interrupts import aside
-from lpadp.mdp.rows import sparse_rows
+from lpadp.mdp.kinds.sparse_rows import sparse_rows
+from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import Record, record, signed
+from lpadp.runtime.errors import SolveError
+from lpadp.runtime.interrupts import aside
+from lpadp.runtime.time_limits import Budget
 
 _FACTORED_STATES = 600
 """Past this, a sparse LU factor can fill in so much that it is only the last resort."""

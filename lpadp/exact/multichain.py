@@ -13,12 +13,11 @@ from scipy.sparse import csgraph, csr_array
 from lpadp.exact import markov
 from lpadp.exact.enclosure import Enclosure, enclose
 from lpadp.exact.equations import Effort, Equations, GainEquations
-from lpadp.exact.graph import Graph
+from lpadp.exact.graph import STOP, Graph, merged, unmerged
 from lpadp.exact.iteration import Answer
-from lpadp.exact.merging import STOP, merged, unmerged
 from lpadp.exact.table import Table
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
-from lpadp.mdp.budget import Budget
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.time_limits import Budget
 
 _TIE = 1e-12
 """Relative differences below this are rounding. The current choice wins a tie, or it may cycle."""

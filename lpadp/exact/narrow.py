@@ -6,10 +6,10 @@ import numpy as np
 import scipy
 
 from lpadp.exact.table import Table
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.compiled import Record
-from lpadp.mdp.memory import memory_limit
-from lpadp.mdp.rows import SparseRows
+from lpadp.mdp.kinds.sparse_rows import SparseRows
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import Record
+from lpadp.runtime.memory import memory_limit
 
 _WIDEST, _LEAST_LENGTH = 100, 150
 """The mean width of the band on each side, and how many times as long as that it must be."""

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lpadp.mdp.arrays import IntArray, scratch
 from lpadp.mdp.box import Box
-from lpadp.mdp.compiled import Record, kernel, record
-from lpadp.mdp.errors import InputError
 from lpadp.mdp.records import NONE, copy_state
 from lpadp.mdp.state_index import StateIndex
 from lpadp.mdp.storing import Stored, box_data
+from lpadp.runtime.arrays import IntArray, scratch
+from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import InputError
 
 
 @record()

@@ -14,20 +14,19 @@ from scipy.sparse import csr_array
 
 from lpadp.exact import linear, markov
 from lpadp.exact.evaluate import evaluate_exact
-from lpadp.exact.lookup import TableValue
+from lpadp.exact.lookup import RandomisedPolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
-from lpadp.exact.randomised import RandomisedPolicy
 from lpadp.exact.table import Table
 from lpadp.exact.tabulate import tabulate
 from lpadp.lp.description import Description, Names
 from lpadp.lp.export import Export, Solved, check_size, keys_of
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
+from lpadp.mdp.second_costs import CostBudget, SecondCost
 from lpadp.mdp.solution import Occupancy, Solution
-from lpadp.mdp.spending import CostBudget, SecondCost
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.errors import SolveError
+from lpadp.runtime.time_limits import Budget
 
 _NOISE = 1e-8
 """Occupancies up to this size, from HiGHS, say nothing about a state's action."""

@@ -12,17 +12,16 @@ from lpadp.exact.finite import ALGORITHMS, Algorithm, Initial, solve_finite
 from lpadp.exact.horizon import schedule_of
 from lpadp.exact.iteration import Limits
 from lpadp.exact.numbering import Space
-from lpadp.exact.result import ExactSolution
+from lpadp.exact.solution import ExactSolution
 from lpadp.exact.tabulate import ListingTimeout
-from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.box import Box
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import stoppable
-from lpadp.mdp.errors import InputError, positive_number, suggestion, whole_number
+from lpadp.mdp.kinds.truncated import Truncation, as_box, cut_faces, truncated
 from lpadp.mdp.model import Model, require_model
+from lpadp.mdp.second_costs import CostBudget, as_list
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.spending import CostBudget, as_list
-from lpadp.mdp.truncation import Truncation, as_box, cut_faces, truncated
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import InputError, positive_number, suggestion, whole_number
+from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
 
 FINITE_TOLERANCE = 1e-6
 _SHORT_NAMES = {
@@ -59,7 +58,7 @@ def _initial(model: Model, given: Any) -> Initial:
 def _solve_within(
     model: Model, box: Box | None, budgets: list[Any], algorithm: Algorithm, limits: Limits
 ) -> Solution:
-    from lpadp.exact.constrained import solve_constrained
+    from lpadp.exact.cost_budgets import solve_constrained
 
     if not all(isinstance(each, CostBudget) for each in budgets):
         raise InputError("the constraints of an exact solve must each be an lpadp.CostBudget")

@@ -7,10 +7,10 @@ import numpy as np
 import scipy
 
 from lpadp.exact.problem import Choices, Problem, Successors, Sweep
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import Record, inlined, kernel, record, signed
-from lpadp.mdp.parallel import in_parallel
-from lpadp.mdp.rows import short_loop, sparse_rows, stochastic
+from lpadp.mdp.kinds.sparse_rows import short_loop, sparse_rows, stochastic
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
+from lpadp.runtime.threads import in_parallel
 
 _ENTRIES_PER_THREAD = 120_000
 _SHORT_ROW = 32

@@ -9,17 +9,17 @@ from lpadp.exact.lattice import Escape, Lattice, escape_error
 from lpadp.exact.numbering import Space
 from lpadp.exact.problem import MAX_ENTRIES, Problem
 from lpadp.exact.table import Table
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
-from lpadp.mdp.budget import Budget, Pace
-from lpadp.mdp.compiled import Record, inlined, kernel
 from lpadp.mdp.enumeration import LEFT_OVER, Search, forecast_count, seems_unbounded
-from lpadp.mdp.errors import ModelError, SolveError, TooLargeError
-from lpadp.mdp.memory import APPROXIMATE, count_text, memory_limit, require_memory
+from lpadp.mdp.kinds.sparse_rows import SparseRows
+from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.mdp.kinds.truncated import ClampedModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, find_option, write_option
-from lpadp.mdp.rows import SparseRows
-from lpadp.mdp.tabular import TabularMDP
-from lpadp.mdp.truncation import ClampedModel
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, scratch
+from lpadp.runtime.compiled import Record, inlined, kernel
+from lpadp.runtime.errors import ModelError, SolveError, TooLargeError
+from lpadp.runtime.memory import APPROXIMATE, count_text, memory_limit, require_memory
+from lpadp.runtime.time_limits import Budget, Pace
 
 _FIRST_BATCH, _ENTRIES_PER_BATCH = 16, 1 << 22
 _COMPILED_PATIENCE, _PYTHON_PATIENCE = 2_000_000, 100_000

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray
+from lpadp.runtime.arrays import FloatArray
 
 _EXPONENTS, _BIAS = 2048, 1023
 _GAP = 7

@@ -13,16 +13,15 @@ import numpy as np
 from lpadp.exact import markov
 from lpadp.exact.enclosure import polish
 from lpadp.exact.equations import Effort
-from lpadp.exact.graph import Graph
+from lpadp.exact.graph import Graph, merged, unmerged
 from lpadp.exact.iteration import Answer, Goal, Iterate, Limits, Step, converge, status_of
-from lpadp.exact.merging import merged, unmerged
 from lpadp.exact.multichain import component_gains
 from lpadp.exact.problem import Sweep
 from lpadp.exact.steps import Evaluation
 from lpadp.exact.table import Table
 from lpadp.exact.tolerance import typical_cost
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
-from lpadp.mdp.errors import ModelError, NeverEnds, SolveError
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.errors import ModelError, NeverEnds, SolveError
 
 _PATIENCE, _FREE_CRAWL = 200, 30
 _ROUGH = 1e-12

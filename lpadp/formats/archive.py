@@ -17,13 +17,13 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from lpadp.formats.assembly import OwnActionsMDP
-from lpadp.mdp.arrays import as_integers
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, suggestion
-from lpadp.mdp.files import PathLike, replacing
-from lpadp.mdp.inputs import forget_input
-from lpadp.mdp.memory import require_memory
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.runtime.arrays import as_integers
+from lpadp.runtime.errors import InputError, suggestion
+from lpadp.runtime.files import PathLike, replacing
+from lpadp.runtime.input_files import forget_input
+from lpadp.runtime.memory import require_memory
 
 _TEXT_BYTES = 150
 """A name as a Python string, in a tuple and a set."""

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
-from lpadp.mdp.errors import InputError, ModelError, TooLargeError
-from lpadp.mdp.listed import SUM_TOLERANCE
-from lpadp.mdp.memory import require_memory
+from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
+from lpadp.mdp.kinds.sparse_rows import SparseRows
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import row_texts
-from lpadp.mdp.rows import SparseRows
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
+from lpadp.runtime.errors import InputError, ModelError, TooLargeError
+from lpadp.runtime.memory import require_memory
 
 MAX_CELLS = 250_000_000
 """The most states × actions."""

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lpadp.mdp.errors import InputError, suggestion
+from lpadp.runtime.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model

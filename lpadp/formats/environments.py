@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from lpadp.formats.assembly import TransitionList, assemble
-from lpadp.mdp.arrays import FloatArray, as_floats, as_integers
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.runtime.arrays import FloatArray, as_floats, as_integers
+from lpadp.runtime.errors import InputError
 
 _TERMINATED = "terminated"
 

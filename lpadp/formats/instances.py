@@ -20,9 +20,9 @@ from lpadp.formats.changes import (
     split_criterion,
 )
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, suggestion
-from lpadp.mdp.files import check_size, reading
-from lpadp.mdp.inputs import note_input
+from lpadp.runtime.errors import InputError, suggestion
+from lpadp.runtime.files import check_size, reading
+from lpadp.runtime.input_files import note_input
 
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
@@ -111,7 +111,7 @@ def _read_tabular(path: Path, overrides: Overrides) -> "Model":
         from lpadp.formats.archive import read_archive
 
         return read_archive(path, overrides)
-    from lpadp.formats.table import read_table
+    from lpadp.formats.transition_csv import read_table
 
     check_size(path, MAX_TABLE_BYTES)
     return read_table(path, overrides)

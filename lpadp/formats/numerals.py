@@ -6,7 +6,7 @@ from array import array
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray
+from lpadp.runtime.arrays import FloatArray
 
 _OTHER = {".": ",", ",": "."}
 _UNSURE = {

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from lpadp.formats.changes import BadKey
-from lpadp.mdp.errors import InputError, suggestion
+from lpadp.runtime.errors import InputError, suggestion
 
 NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Positive = Annotated[float, pydantic.Field(gt=0)]

@@ -21,10 +21,9 @@ from lpadp.formats.changes import (
     Template,
     split_criterion,
 )
-from lpadp.mdp.blame import blaming, is_users_file
-from lpadp.mdp.errors import InputError, suggestion
-from lpadp.mdp.inputs import forget_outdated_modules
 from lpadp.mdp.model import Model
+from lpadp.runtime.errors import InputError, blaming, is_users_file, suggestion
+from lpadp.runtime.input_files import forget_outdated_modules
 
 Factory = Callable[..., Any]
 

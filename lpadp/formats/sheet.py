@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from lpadp.formats.numerals import read_number
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.files import check_ordinary
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.files import check_ordinary
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 100

@@ -10,14 +10,14 @@ import numpy as np
 
 from lpadp.formats.numerals import NumberColumn, read_number
 from lpadp.formats.sheet import RepeatedColumn, Sheet, read_name
-from lpadp.mdp.arrays import FloatArray, IntArray, as_integers
 from lpadp.mdp.decisions import state_named
-from lpadp.mdp.errors import InputError, suggestion
-from lpadp.mdp.files import PathLike, check_size, reading
+from lpadp.mdp.kinds.sampled import States
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.sampled import States
-from lpadp.mdp.tabular import TabularMDP
-from lpadp.mdp.totals import check_last_row, check_unlabelled_sums, labelled_totals
+from lpadp.mdp.total_rows import check_last_row, check_unlabelled_sums, labelled_totals
+from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
+from lpadp.runtime.errors import InputError, suggestion
+from lpadp.runtime.files import PathLike, check_size, reading
 
 MAX_BYTES = 64 << 20
 

@@ -8,11 +8,11 @@ from itertools import combinations, product
 import numpy as np
 
 from lpadp.basis import Basis, Polynomial, linear_value
-from lpadp.basis.selection import Terms
+from lpadp.basis.base import Terms
 from lpadp.basis.terms import HINGE, POWER, Atom, Term
-from lpadp.mdp.arrays import IntArray
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
+from lpadp.runtime.arrays import IntArray
 
 MOST_COLUMNS = 1_300
 """A fit's time grows with the square of this."""

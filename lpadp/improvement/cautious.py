@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from lpadp.improvement.hints import hints_for
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.compiled import Record, record
-from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy, CompiledValue, Policy, ValueFunction
 from lpadp.mdp.records import Dynamics, Rule
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Given, Stored
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.compiled import Record, record
+from lpadp.runtime.errors import InputError
 from lpadp.simulation.policies import discount_in, greedy, stand_in_discount
 
 

@@ -7,9 +7,9 @@ from itertools import chain
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.parallel import core_count, in_parallel, serial_blas
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.threads import core_count, in_parallel, serial_blas
+from lpadp.runtime.time_limits import Budget
 
 _BLOCK = 1024
 _SQUARES_RIDGE, _PROJECTION_RIDGE = 1e-9, 1e-7

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from lpadp.basis import Basis
-from lpadp.mdp.arrays import FloatArray
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.runtime.arrays import FloatArray
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lpadp.improvement.race import Entrant
 from lpadp.improvement.risks import Risks
-from lpadp.improvement.trial import Verdict
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, OutOfTime, working_seconds
+from lpadp.improvement.search.race import Entrant
+from lpadp.improvement.search.trial import Verdict
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.solution import Attempt
-from lpadp.mdp.workers import Workers
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, OutOfTime, working_seconds
 from lpadp.simulation.replications import Replications
-from lpadp.simulation.shared import Simulation
+from lpadp.simulation.shared_runs import Simulation
+from lpadp.simulation.workers import Workers
 
 _FIRST_RUNS, _FIRST_LENGTH, _LONGEST = 16, 16, 1 << 15
 _TRUSTED_STEPS, _TRUSTED_EPISODES = 1 << 17, 512

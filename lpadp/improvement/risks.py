@@ -6,15 +6,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lpadp.mdp.budget import Budget, OutOfTime
-from lpadp.mdp.calls import within
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.sampled import SampledModel
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, OutOfTime, within
 from lpadp.simulation.policies import RandomPolicy
-from lpadp.simulation.rare import RareOutcomes, rare_outcomes
-from lpadp.simulation.shared import Simulation
+from lpadp.simulation.rare_costs import RareOutcomes, rare_outcomes
+from lpadp.simulation.shared_runs import Simulation
 
 _RUNS, _LENGTH, _LOOKS = 8, 256, 32
 _STATES_PER_STEP = 8

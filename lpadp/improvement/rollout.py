@@ -7,21 +7,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.sampling import require_sample
 from lpadp.improvement.bases import zero_value
 from lpadp.improvement.samples import distinct
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.calls import one_call
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, TooLargeError, whole_number
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Given, Stored
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, TooLargeError, whole_number
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import one_call
 from lpadp.simulation.policies import CheckedValue, discount_in, greedy, stand_in_discount
 from lpadp.simulation.replications import Replications
+from lpadp.simulation.samplers import require_sample
 
 _RUNS_AT_ONCE = 1 << 16
 _MOST_DEPTH = 50

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from lpadp.improvement.trial import look_at
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.budget import Budget
+from lpadp.improvement.search.trial import look_at
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.policies import RandomPolicy
 from lpadp.simulation.replications import Replications
 

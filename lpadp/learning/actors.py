@@ -17,12 +17,11 @@ from lpadp.learning.steps import StepSize, checked_step, constant, fraction, har
 from lpadp.learning.stores import Table
 from lpadp.learning.task import Task
 from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.calls import stoppable
-from lpadp.mdp.errors import whole_number
+from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.model import Model
-from lpadp.mdp.sampled import States
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import whole_number
+from lpadp.runtime.time_limits import Budget, stoppable
 
 _LARGEST_DIVERGENCE = 0.05
 """Kullback and Leibler's, between the policies before and after a step."""

@@ -7,24 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lpadp.aggregation.axes import on_valid_states
-from lpadp.aggregation.knots import grid_over
 from lpadp.aggregation.lifted import lift
-from lpadp.aggregation.options import Options, Pairs, runs, sorted_distinct
-from lpadp.aggregation.scheme import Aggregation, Scheme
+from lpadp.aggregation.outcomes import Options, Pairs, runs, sorted_distinct
+from lpadp.aggregation.refinement.knots import grid_over, on_valid_states
+from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
 from lpadp.learning.algebra import Matrix
 from lpadp.learning.task import Task
 from lpadp.learning.training import Snapshot
-from lpadp.mdp.arrays import FloatArray, IntArray, kernel_ready
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import ValueFunction
-from lpadp.mdp.sampled import SampledModel, States
+from lpadp.runtime.arrays import FloatArray, IntArray, kernel_ready
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.policies import greedy
 from lpadp.simulation.replications import Replications
-from lpadp.simulation.wandering import wander
+from lpadp.simulation.scenarios import wander
 
 _NODES, _WANDERED_STEPS = 200, 8_192
 _CALLS_PER_NODE, _WANDERING_SHARE = 400, 0.04

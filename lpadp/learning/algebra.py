@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.memory import require_memory
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.memory import require_memory
 
 Matrix = Any
 """A NumPy array or a SciPy sparse array."""

@@ -17,16 +17,15 @@ from lpadp.learning.steps import StepSize
 from lpadp.learning.stores import Linear, Store, Table
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import Snapshot
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_points
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.lookahead import LISTED_STATES
+from lpadp.mdp.kinds.sampled import HasPostDecision, States
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
-from lpadp.mdp.sampled import HasPostDecision, States
 from lpadp.mdp.storing import Given, Stored
-from lpadp.mdp.tabular import TabularMDP
-from lpadp.mdp.transitions import transitions
+from lpadp.mdp.transitions import LISTED_STATES, transitions
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_points
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.policies import discount_in, greedy, stand_in_discount
 
 _USUAL = epsilon_greedy()

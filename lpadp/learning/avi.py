@@ -7,9 +7,9 @@ from lpadp.learning.exploration import Exploration
 from lpadp.learning.steps import constant
 from lpadp.learning.stores import Table
 from lpadp.learning.training import LearnedSolution, Settings, task_for, train
-from lpadp.mdp.calls import stoppable
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
+from lpadp.runtime.time_limits import stoppable
 
 
 @stoppable

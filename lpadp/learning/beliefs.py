@@ -12,10 +12,10 @@ from lpadp.basis import Polynomial
 from lpadp.basis.base import BasisLike
 from lpadp.learning.steps import StepSize, checked_step, polynomial
 from lpadp.learning.stores import Key, Linear, Numbering, Store
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_integers, as_rows
-from lpadp.mdp.errors import InputError, positive_number, whole_number
-from lpadp.mdp.sampled import States
+from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.storing import Stored
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers, as_rows
+from lpadp.runtime.errors import InputError, positive_number, whole_number
 
 
 class CorrelatedBeliefs(Store):

@@ -6,8 +6,8 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import as_floats
-from lpadp.mdp.errors import InputError
+from lpadp.runtime.arrays import as_floats
+from lpadp.runtime.errors import InputError
 
 
 def max_bias(means: ArrayLike, deviations: ArrayLike) -> float:

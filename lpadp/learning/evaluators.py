@@ -16,8 +16,8 @@ from lpadp.learning.approximation import Approximation, Move
 from lpadp.learning.steps import StepSize, checked_step, fraction, harmonic
 from lpadp.learning.stores import LinearStore
 from lpadp.learning.task import DivergenceError
-from lpadp.mdp.arrays import FloatArray, as_floats
-from lpadp.mdp.errors import InputError, whole_number
+from lpadp.runtime.arrays import FloatArray, as_floats
+from lpadp.runtime.errors import InputError, whole_number
 
 
 class Evaluator(ABC):

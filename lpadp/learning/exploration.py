@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lpadp.learning.steps import fraction
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.compiled import Record, kernel, record
-from lpadp.mdp.errors import positive_number
-from lpadp.mdp.noise import stream_keys, uniform
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import positive_number
+from lpadp.runtime.noise import stream_keys, uniform
 
 
 @record()

@@ -6,10 +6,10 @@ import numpy as np
 
 from lpadp.learning.exploration import Dice, Exploration, pick
 from lpadp.learning.steps import MEAN, VISITS, StepSize, smooth, standard_error
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.compiled import Record, kernel, record
 from lpadp.mdp.records import NONE, Dynamics
 from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import Record, kernel, record
 
 
 class Update(NamedTuple):

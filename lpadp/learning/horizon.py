@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.exact.solve import solve_exact
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Solution
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.errors import InputError, whole_number
 from lpadp.simulation.policies import CheckedValue
 
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack, cast
 import numpy as np
 
 from lpadp.improvement.rollout import simulated_values
-from lpadp.improvement.solve import no_value, starting_policies
+from lpadp.improvement.search.solve import no_value, starting_policies
 from lpadp.learning.approximation import Approximation, Move, exploration_for, store_for
 from lpadp.learning.evaluators import LSTD, Evaluator
 from lpadp.learning.exploration import GREEDY, Exploration
@@ -16,12 +16,12 @@ from lpadp.learning.steps import StepSize, checked_step, harmonic
 from lpadp.learning.stores import Table
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.calls import stoppable
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
-from lpadp.mdp.sampled import States
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import stoppable
 
 _OPTIMISTIC_SHARE = 8
 _ROLLOUT_RUNS, _ROLLOUT_STEPS = 4, 1000

@@ -10,13 +10,13 @@ from lpadp.improvement.bases import zero_value
 from lpadp.learning.factors import QTable
 from lpadp.learning.steps import MEAN, VISITS
 from lpadp.learning.task import Task
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Stored
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.errors import InputError
 from lpadp.simulation.policies import greedy
 
 

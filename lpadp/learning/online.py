@@ -11,9 +11,9 @@ from lpadp.learning.exploration import Exploration, epsilon_greedy
 from lpadp.learning.factors import QTable, Update
 from lpadp.learning.steps import MEAN, VISITS, StepSize, checked_step, fraction, polynomial
 from lpadp.learning.task import DivergenceError
-from lpadp.mdp.arrays import FloatArray, as_floats
-from lpadp.mdp.errors import InputError, checked_sense
-from lpadp.mdp.noise import generator
+from lpadp.runtime.arrays import FloatArray, as_floats
+from lpadp.runtime.errors import InputError, checked_sense
+from lpadp.runtime.noise import generator
 
 _FAINTEST_TRACE, _LONGEST_TRACE = 1e-4, 10_000
 

@@ -8,10 +8,10 @@ import scipy.sparse
 
 from lpadp.learning.algebra import Matrix
 from lpadp.learning.exploration import GREEDY, Exploration, pick
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.model import Model
-from lpadp.mdp.sampled import States
 from lpadp.mdp.transitions import transitions
+from lpadp.runtime.arrays import FloatArray, IntArray
 
 
 class Options:

@@ -6,18 +6,16 @@ import statistics
 
 import numpy as np
 
-from lpadp.alp.sampling import Sampler
-from lpadp.mdp.budget import Budget, OutOfTime, seconds_since, working_seconds
-from lpadp.mdp.calls import within
-from lpadp.mdp.methods import own_methods
+from lpadp.mdp.hooks import own_methods
+from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import Policy
-from lpadp.mdp.sampled import SampledModel, States
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, within, working_seconds
 from lpadp.simulation.policies import RandomPolicy, random_actions
 from lpadp.simulation.replications import Replications
-from lpadp.simulation.scenarios import PolicyOnScenarios, Scenarios
-from lpadp.simulation.wandering import path_shape, wander
+from lpadp.simulation.samplers import Sampler
+from lpadp.simulation.scenarios import PolicyOnScenarios, Scenarios, path_shape, wander
 
 _POOL, _PYTHON_POOL = 50_000, 2_048
 _PILOT_SHARE, _SCENARIO_SHARE, _POOL_SHARE = 0.2, 0.08, 0.15

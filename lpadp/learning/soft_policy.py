@@ -10,13 +10,13 @@ from lpadp.basis.value import StagedValue, linear_value
 from lpadp.learning.algebra import Matrix, one_hot, scaled_rows
 from lpadp.learning.exploration import boltzmann
 from lpadp.learning.options import Options
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.sampled import States
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
-from lpadp.mdp.sampled import States
-from lpadp.mdp.stand_ins import Tabulated
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError
+from lpadp.saving.user_functions import Tabulated
 from lpadp.simulation.policies import greedy
 
 _LEAST_COST_WEIGHT = 1e-12

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.compiled import inlined, record
-from lpadp.mdp.errors import InputError, positive_number
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.compiled import inlined, record
+from lpadp.runtime.errors import InputError, positive_number
 
 MEAN, VISITS, VARIANCE = range(3)
 """A table entry's estimate, its number of updates, and the smoothed square of its errors."""

@@ -11,8 +11,8 @@ from lpadp.basis import Polynomial
 from lpadp.learning.approximation import as_store
 from lpadp.learning.steps import fraction
 from lpadp.learning.stores import Store
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_floats
-from lpadp.mdp.errors import InputError
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_floats
+from lpadp.runtime.errors import InputError
 
 
 def _checked(paths: ArrayLike, payoffs: ArrayLike) -> tuple[FloatArray, FloatArray]:

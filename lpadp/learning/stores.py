@@ -20,12 +20,12 @@ from lpadp.learning.steps import (
     smooth,
     standard_error,
 )
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, as_rows
-from lpadp.mdp.compiled import kernel
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.sampled import States
+from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
 from lpadp.mdp.storing import Given, Stored
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_rows
+from lpadp.runtime.compiled import kernel
+from lpadp.runtime.errors import InputError
 
 Key = Callable[[States], ArrayLike]
 _REFINEMENTS = 3

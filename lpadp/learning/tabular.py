@@ -11,13 +11,13 @@ from lpadp.learning.options import Options
 from lpadp.learning.steps import StepSize, checked_step, polynomial
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
-from lpadp.mdp.arrays import IntArray, as_floats
-from lpadp.mdp.calls import stoppable
-from lpadp.mdp.compiled import Record, kernel, record
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, Rule
-from lpadp.mdp.sampled import SampledModel
+from lpadp.runtime.arrays import IntArray, as_floats
+from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import stoppable
 
 if TYPE_CHECKING:
     from lpadp.aggregation import Scheme

@@ -6,21 +6,21 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.sampling import Sampler, sampled_periods
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.learning.pacing import Pacing
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, SolveError, whole_number
-from lpadp.mdp.memory import require_memory
+from lpadp.mdp.kinds.sampled import SampledModel, States
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.sampled import SampledModel, States
-from lpadp.mdp.tabular import TabularMDP
 from lpadp.mdp.transitions import free_stays, transitions
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, SolveError, whole_number
+from lpadp.runtime.memory import require_memory
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.replications import Replications
+from lpadp.simulation.samplers import Sampler, sampled_periods
 
 Starts = ArrayLike | Sampler | Literal["start"]
 

@@ -10,17 +10,23 @@ import numpy as np
 from lpadp.improvement.bases import zero_value
 from lpadp.learning.pacing import Pacing
 from lpadp.learning.task import SLOW_RUNS, DivergenceError, Starts, Task
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback, seconds_since, working_seconds
-from lpadp.mdp.calls import within
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, suggestion, whole_number
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
-from lpadp.mdp.parallel import serial_blas
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution, Status
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import InputError, suggestion, whole_number
+from lpadp.runtime.noise import generator
+from lpadp.runtime.threads import serial_blas
+from lpadp.runtime.time_limits import (
+    Budget,
+    OutOfTime,
+    ProgressCallback,
+    seconds_since,
+    within,
+    working_seconds,
+)
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.policies import greedy
 from lpadp.simulation.replications import Replications, runs_compiled

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from lpadp.lp.highs import LinearProgram
-from lpadp.mdp.arrays import BoolArray, FloatArray
+from lpadp.runtime.arrays import BoolArray, FloatArray
 
 ROUNDING = 2 * float(np.finfo(np.float64).eps)
 _BIG = 100.0

@@ -9,8 +9,8 @@ import scipy.sparse
 
 from lpadp.lp.description import Description
 from lpadp.lp.highs import LinearProgram
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, TooLargeError
 
 ONE = -1
 Form = dict[int, float]

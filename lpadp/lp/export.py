@@ -12,14 +12,14 @@ from lpadp.lp.description import Description, Key, Names
 from lpadp.lp.highs import LARGEST_ENTRY
 from lpadp.lp.mip import MixedProgram
 from lpadp.lp.writing import as_pyomo, members, write_file
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import InputError, SolveError, TooLargeError
-from lpadp.mdp.files import PathLike, check_writable
-from lpadp.mdp.memory import require_memory
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution, Status
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, SolveError, TooLargeError
+from lpadp.runtime.files import PathLike, check_writable
+from lpadp.runtime.memory import require_memory
+from lpadp.runtime.time_limits import Budget
 
 MAX_ENTRIES = 10_000_000
 """The most coefficients in an exported LP. Pyomo takes about 200 bytes for each."""
@@ -89,7 +89,7 @@ class Export(ABC):
         write_file(self.describe(), path)
 
     def solve_changed(self, block: Any, time_limit: float | None) -> Solution:
-        from lpadp.lp.reading import read_block
+        from lpadp.lp.from_pyomo import read_block
 
         budget, (description, variables, constraints) = Budget(time_limit), read_block(block)
         columns, rows = self.names()

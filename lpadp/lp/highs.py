@@ -15,10 +15,10 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import BoolArray, FloatArray
-from lpadp.mdp.errors import SolveError, TooLargeError
-from lpadp.mdp.interrupts import aside
-from lpadp.mdp.memory import require_memory
+from lpadp.runtime.arrays import BoolArray, FloatArray
+from lpadp.runtime.errors import SolveError, TooLargeError
+from lpadp.runtime.interrupts import aside
+from lpadp.runtime.memory import require_memory
 
 SMALLEST_ENTRY = 1e-12
 """HiGHS treats matrix entries up to this size as zero. Callers scale so that they may be."""

@@ -11,10 +11,10 @@ from lpadp.basis import Basis
 from lpadp.basis.terms import HINGE, POWER, Atom, Products, Term
 from lpadp.lp.encoding import ONE, Encoder, Form, combined
 from lpadp.lp.mip import MixedProgram
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.errors import InputError, LpadpError, ModelError
-from lpadp.mdp.listers import takes_time
+from lpadp.mdp.kinds.function_adapters import takes_time
 from lpadp.mdp.model import Model
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, LpadpError, ModelError
 
 Expression = Any
 """A number or a Pyomo expression."""
@@ -124,7 +124,7 @@ class StepProgram:
     def __init__(
         self, block: Any, step: Step, basis: Basis, terminal: Terminal | None, given_state: bool
     ) -> None:
-        from lpadp.lp.reading import Reader
+        from lpadp.lp.from_pyomo import Reader
 
         reader, self.dimension = Reader(block), len(step.state)
         encoder, form = reader.encoder, reader.form

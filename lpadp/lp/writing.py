@@ -11,7 +11,7 @@ import numpy as np
 
 from lpadp.lp.description import Description, Key, Names
 from lpadp.lp.highs import _check
-from lpadp.mdp.files import PathLike, replacing
+from lpadp.runtime.files import PathLike, replacing
 
 _SPELLED = str.maketrans(
     {"^": "_pow", "*": ".", "/": "_over_", "-": "~", "=": "_is_", "[": "(", "]": ")"}

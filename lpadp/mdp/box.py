@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lpadp.mdp.arrays import BoolArray, IntArray
-from lpadp.mdp.memory import count_text, require_memory
+from lpadp.runtime.arrays import BoolArray, IntArray
+from lpadp.runtime.memory import count_text, require_memory
 
 UNBOUNDED = 2**62
 """The upper end of a coordinate that has none."""

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.enumeration import reachable_states
-from lpadp.mdp.errors import whole_number
 from lpadp.mdp.model import Model
 from lpadp.mdp.transitions import transitions
+from lpadp.runtime.errors import whole_number
 
 
 @dataclass(frozen=True)

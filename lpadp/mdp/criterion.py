@@ -4,8 +4,8 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lpadp.mdp.errors import InputError, TooLargeError, suggestion, whole_number
-from lpadp.mdp.memory import count_text
+from lpadp.runtime.errors import InputError, TooLargeError, suggestion, whole_number
+from lpadp.runtime.memory import count_text
 
 MAX_HORIZON = 10_000_000
 _KINDS = ("discounted", "average", "total", "finite")

@@ -8,20 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import deadline, stoppable
-from lpadp.mdp.choices import Choices, expectations
-from lpadp.mdp.errors import InputError, SolveError, suggestion, whole_number
-from lpadp.mdp.extras import frame_of
-from lpadp.mdp.factored import FactoredModel
+from lpadp.mdp.kinds.factored import FactoredModel
+from lpadp.mdp.kinds.sampled import States
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import as_actions
-from lpadp.mdp.sampled import States
-from lpadp.mdp.tabular import TabularMDP
-from lpadp.mdp.totals import check_frame
-from lpadp.mdp.transitions import Transitions, transitions
+from lpadp.mdp.total_rows import check_frame
+from lpadp.mdp.transitions import Choices, Transitions, expectations, transitions
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.errors import InputError, SolveError, suggestion, whole_number
+from lpadp.runtime.extras import frame_of
+from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline, stoppable
 
 if TYPE_CHECKING:
     from lpadp.mdp.solution import Solution

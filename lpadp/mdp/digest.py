@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.mdp.blame import is_users_module
-from lpadp.mdp.inputs import import_for_model
 from lpadp.mdp.model import Model
+from lpadp.runtime.errors import is_users_module
+from lpadp.runtime.input_files import import_for_model
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
 _CACHES = {"_best", "_batches", "_built", "_marks", "_stated_in", "stopped"}

@@ -4,16 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.budget import Budget, Pace
-from lpadp.mdp.compiled import Record, inlined, kernel, record
-from lpadp.mdp.errors import TooLargeError
-from lpadp.mdp.memory import APPROXIMATE, require_memory
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.parallel import batches
 from lpadp.mdp.records import NONE, Dynamics, copy_state
 from lpadp.mdp.state_index import StateIndex, add_states
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import Record, inlined, kernel, record
+from lpadp.runtime.errors import TooLargeError
+from lpadp.runtime.memory import APPROXIMATE, require_memory
+from lpadp.runtime.threads import batches
+from lpadp.runtime.time_limits import Budget, Pace
 
 _STATES_PER_CALL = 1 << 14
 """Kernels cannot be interrupted, so each call is short."""
@@ -23,6 +24,9 @@ _FARTHEST = 2**48
 """A walk ends this far out, before a user's integers overflow."""
 LEFT_OVER = 1e-13
 """Less probability than this left over by a list of outcomes is rounding."""
+MAX_STATES = 5_000_000
+"""The most states to list for a model that is not a table already."""
+MAX_DECISIONS = 50_000_000
 
 
 @inlined
@@ -278,3 +282,33 @@ def all_states(model: Model, limit: int) -> IntArray:
         f"{model.name} has more than {limit:,} states, too many to list; "
         "work with a sample of them, or with lpadp.truncated(model, box)"
     )
+
+
+def table_states(model: Model) -> IntArray:
+    """The states that a policy's table has, or an error that says why it cannot be made."""
+    if isinstance(model, TabularMDP):
+        states = model.box.states()
+    elif model.box is not None and not model.box.is_finite:
+        raise TooLargeError(
+            f"{model.name} has infinitely many states, so no table holds its policy; "
+            "give it capacities, or ask about given states, as "
+            "solution.policy(states) and lpadp decide do"
+        )
+    elif getattr(model, "state_count", 0) > MAX_STATES:
+        raise TooLargeError(f"{model.name} has more than {MAX_STATES:,} states, too many to list")
+    else:
+        try:
+            states = all_states(model, MAX_STATES if model.parallel else MAX_STATES // 10)
+        except TooLargeError as error:
+            if model.horizon is None or model.box is not None:
+                raise
+            raise TooLargeError(
+                f"a table asks about every state at every time, and without its horizon {error}; "
+                "ask about given states, as solution.policy(states, t=t) and lpadp decide do"
+            ) from None
+    count = len(states) * (model.horizon or 1)
+    what, instead = f"a table of {count:,} decisions", "save the solution, and use lpadp decide"
+    if count > MAX_DECISIONS:
+        raise TooLargeError(f"{what} is over the limit of {MAX_DECISIONS:,}; {instead}")
+    require_memory(70 * count + 150 * len(states), what, instead)
+    return states

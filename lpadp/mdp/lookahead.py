@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import Record, inlined, kernel, record
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
 from lpadp.mdp.records import NONE, Dynamics, Values, find_option, write_option
-from lpadp.mdp.transitions import Transitions, transitions
-
-LISTED_STATES = 4096
-"""How many states to list at once for a value function that runs in Python."""
+from lpadp.mdp.transitions import LISTED_STATES, Transitions, transitions
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import Record, inlined, kernel, record
 
 
 class Lookahead(NamedTuple):

@@ -11,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.mdp.arrays import FloatArray, IntArray, as_rows
 from lpadp.mdp.box import Box
-from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, whole_number
-from lpadp.mdp.inputs import note_new_model
-from lpadp.mdp.parallel import Result, batches, core_count, in_parallel
+from lpadp.runtime.arrays import FloatArray, IntArray, as_rows
+from lpadp.runtime.compiled import Record
+from lpadp.runtime.errors import InputError, whole_number
+from lpadp.runtime.input_files import note_new_model
+from lpadp.runtime.threads import Result, batches, core_count, in_parallel
 
 
 class Model(ABC):

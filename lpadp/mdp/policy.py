@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, as_integers
-from lpadp.mdp.compiled import Record, kernel, record
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, Rule, find_option, write_option
-from lpadp.mdp.sampled import SampledModel
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_integers
+from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import InputError
 
 
 class ValueFunction(Protocol):

@@ -6,8 +6,8 @@ Implement one with `@record(TheProtocol)` on a NamedTuple. Methods with a body a
 from abc import abstractmethod
 from typing import Protocol
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import inlined
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import inlined
 
 NONE = -1
 """No option, or no outcome: the state stays as it is."""

@@ -1,22 +1,21 @@
 """What every method returns."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.budget import Trace
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.extras import frame_of, require_extra
-from lpadp.mdp.files import PathLike
-from lpadp.mdp.formulation import Formulation, HasFormulation
+from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.mdp.kinds.truncated import Truncation
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.storing import Given, Stored, rebuilt
-from lpadp.mdp.tabular import TabularMDP
-from lpadp.mdp.truncation import Truncation
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.extras import frame_of, require_extra
+from lpadp.runtime.files import PathLike
+from lpadp.runtime.time_limits import Trace
 
 if TYPE_CHECKING:
     from lpadp.mdp.decisions import ActionValues
@@ -24,6 +23,49 @@ if TYPE_CHECKING:
 Status = Literal["solved", "truncated", "time_limit", "iteration_limit", "interrupted"]
 
 _SHOWN_ATTEMPTS = 8
+
+
+class Formulation(Protocol):
+    """The LP behind a result. It holds what is needed, and builds the LP only when asked."""
+
+    def to_pyomo(self) -> Any: ...
+
+    def write(self, path: PathLike) -> None: ...
+
+    def solve_changed(self, block: Any, time_limit: float | None) -> "Solution": ...
+
+
+class HasFormulation:
+    formulation: Formulation | None
+
+    def _formulation(self) -> Formulation:
+        if self.formulation is None:
+            raise InputError(
+                "this result has no LP behind it; those of solve_alp and solve_exact do"
+            )
+        return self.formulation
+
+    def to_pyomo(self) -> Any:
+        """The LP as a Pyomo `ConcreteModel`, in the user's own units."""
+        return self._formulation().to_pyomo()
+
+    def write_lp(self, path: PathLike) -> None:
+        """Write the LP to a file whose name ends in .lp or .mps."""
+        self._formulation().write(path)
+
+
+@dataclass(frozen=True)
+class Bound(HasFormulation):
+    """No policy does better than `value` from the start state, in the user's sense and units."""
+
+    value: float
+    """Lower for costs, upper for rewards."""
+    proof: str
+    """A short name for the argument."""
+    status: Status = "solved"
+    """Why the search for a tighter bound ended. The bound holds whatever the reason."""
+    formulation: Formulation | None = field(default=None, repr=False, compare=False)
+    """The LP behind `to_pyomo` and `write_lp`, where there is one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +171,7 @@ class Solution(HasFormulation):
     def to_frame(self, states: ArrayLike | None = None, t: int = 0) -> Any:
         """A pandas data frame of states, by default all, with their actions and values by name."""
         from lpadp.mdp.decisions import decisions
-        from lpadp.mdp.listing import table_states
+        from lpadp.mdp.enumeration import table_states
 
         require_extra("pandas")
         asked = table_states(self.model) if states is None else states
@@ -137,7 +179,7 @@ class Solution(HasFormulation):
 
     def save(self, path: PathLike) -> None:
         """Write one file, at exactly this path, that `lpadp.load_solution` reads back."""
-        from lpadp.mdp.saving import write_solution
+        from lpadp.saving.writing import write_solution
 
         write_solution(self, path)
 
@@ -147,7 +189,7 @@ class Solution(HasFormulation):
         A greedy policy looks ahead on the new model, and a table keeps its actions. What was
         proved for the old model, such as the bound, is left out, and the method is "start".
         """
-        from lpadp.mdp.fingerprint import order_difference, outline, outline_difference
+        from lpadp.saving.fingerprint import order_difference, outline, outline_difference
 
         require_model(model)
         if found := outline_difference(model, Stored(outline(self.model), None), shape_only=True):

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import IndexArray, IntArray
-from lpadp.mdp.compiled import kernel, record, signed
-from lpadp.mdp.noise import hash_state
-from lpadp.mdp.parallel import batches
 from lpadp.mdp.records import NONE, copy_state
+from lpadp.runtime.arrays import IndexArray, IntArray
+from lpadp.runtime.compiled import kernel, record, signed
+from lpadp.runtime.noise import hash_state
+from lpadp.runtime.threads import batches
 
 
 @record()

@@ -16,10 +16,10 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from lpadp.mdp.arrays import FloatArray, IntArray, kernel_ready
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.model import Model
+from lpadp.runtime.arrays import FloatArray, IntArray, kernel_ready
+from lpadp.runtime.errors import InputError, whole_number
 
 Role = Literal["value", "policy", "function", "store", "cost"]
 Shape = Sequence[int | None] | None

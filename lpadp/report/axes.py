@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.extras import require_extra
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.extras import require_extra
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

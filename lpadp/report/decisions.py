@@ -10,8 +10,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from lpadp.mdp.decisions import ActionValues, Columns, Decisions
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
 from lpadp.report.summary import model_data, number, plain_table
 
 Found = Sequence[tuple[list[int], Decisions]]

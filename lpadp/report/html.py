@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING
 
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import PathLike, replacing
 from lpadp.report.axes import SIZE, printable
+from lpadp.runtime.extras import require_extra
+from lpadp.runtime.files import PathLike, replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 import numpy as np
 
-from lpadp.formats.policies import action_texts, state_texts
-from lpadp.mdp.errors import InputError, TooLargeError
+from lpadp.formats.policy_tables import action_texts, state_texts
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
 from lpadp.report import stations
 from lpadp.report.axes import BLUE, GREY, SIZE, axes, label
 from lpadp.report.structure import HasGraph, HasLegs, HasMachines, HasQueues, Routing
 from lpadp.report.visits import is_fixed
+from lpadp.runtime.errors import InputError, TooLargeError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

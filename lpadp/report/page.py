@@ -3,27 +3,25 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 
-from lpadp.improvement.solve import PolicyCost
-from lpadp.mdp.bound import Bound
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import stoppable
-from lpadp.mdp.errors import InputError, LpadpError, TooLargeError
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.factored import FactoredModel
-from lpadp.mdp.files import PathLike, check_writable
-from lpadp.mdp.fingerprint import outline, outline_difference
+from lpadp.improvement.search.solve import PolicyCost
+from lpadp.mdp.kinds.factored import FactoredModel
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import heuristics_of
-from lpadp.mdp.solution import Solution
+from lpadp.mdp.solution import Bound, Solution
 from lpadp.mdp.storing import Stored
-from lpadp.mdp.tabular import TabularMDP
 from lpadp.report import sections
 from lpadp.report.html import Markup, Section, write_page
 from lpadp.report.summary import distinct_names
 from lpadp.report.window import Window
+from lpadp.runtime.errors import InputError, LpadpError, TooLargeError
+from lpadp.runtime.extras import require_extra
+from lpadp.runtime.files import PathLike, check_writable
+from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
+from lpadp.saving.fingerprint import outline, outline_difference
 from lpadp.study.compare import Comparison, compare
-from lpadp.study.copies import fits
-from lpadp.study.validate import Validation, validate
+from lpadp.study.validation.copies import fits
+from lpadp.study.validation.validate import Validation, validate
 
 _COMPARE_SECONDS, _VALIDATE_SECONDS = 3.0, 5.0
 """The limits on what a page measures for itself."""

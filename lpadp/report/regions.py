@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.errors import InputError
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.report.axes import BLUE, COLOURS, axes, label, legend_below
 from lpadp.report.structure import concerns, part_title
 from lpadp.report.visits import Points, ask, is_fixed, visits
 from lpadp.report.window import Coordinate, Limits, Window, position
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,18 +4,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lpadp.mdp.bound import Bound
-from lpadp.mdp.budget import Trace
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.solution import Solution
+from lpadp.mdp.solution import Bound, Solution
 from lpadp.report.axes import BLUE, GREEN, GREY, RED, SIZE, axes, label, legend
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import Trace
 from lpadp.study.compare import Comparison
 from lpadp.study.proofs import is_refuted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from lpadp.study.validate import Validation
+    from lpadp.study.validation.validate import Validation
 
 _WIDE_RATIO = 30
 """Figures that differ by more than this factor get a logarithmic scale."""
@@ -124,7 +123,7 @@ def plot_convergence(solution: Solution, ax: "Axes | None" = None, *, trace: int
 
 def plot_errors(validation: "Validation", ax: "Axes | None" = None) -> "Axes":
     """Plot each state's error against its exact value. Dots grow with the policy's visits."""
-    from lpadp.study.validate import Validation
+    from lpadp.study.validation.validate import Validation
 
     if not isinstance(validation, Validation):
         raise InputError(

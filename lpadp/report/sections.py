@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lpadp.formats.policies import policy_table
-from lpadp.mdp.bound import Bound
-from lpadp.mdp.errors import InputError
+from lpadp.formats.policy_tables import policy_table
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.solution import Bound, Solution
 from lpadp.report import results, summary
 from lpadp.report.html import Markup, figure, table
 from lpadp.report.network import drawing_of
@@ -19,9 +17,10 @@ from lpadp.report.validation import bound_rows, mistake_rows
 from lpadp.report.values import Slices, by_spread
 from lpadp.report.visits import is_fixed
 from lpadp.report.window import Window
+from lpadp.runtime.errors import InputError
 from lpadp.study.compare import Comparison
 from lpadp.study.proofs import is_refuted
-from lpadp.study.validate import Validation, own_criterion
+from lpadp.study.validation.validate import Validation, own_criterion
 
 Parts = Iterator[str | Markup]
 

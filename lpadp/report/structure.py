@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.model import Model
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 
 if TYPE_CHECKING:
     import networkx

@@ -11,15 +11,15 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from lpadp.mdp.errors import InputError, suggestion
-from lpadp.mdp.extras import require_extra
-from lpadp.mdp.files import PathLike, check_writable, replacing
 from lpadp.report import html
 from lpadp.report.axes import COLOURS, GREY, RED, axes, label, legend, printable
 from lpadp.report.summary import estimate_data, number, plain_table
+from lpadp.runtime.errors import InputError, suggestion
+from lpadp.runtime.extras import require_extra
+from lpadp.runtime.files import PathLike, check_writable, replacing
 from lpadp.simulation.estimate import Estimate
-from lpadp.study.sweep_points import Point
-from lpadp.study.sweep_result import Sweep, values_text
+from lpadp.study.sweeps.points import Point
+from lpadp.study.sweeps.result import Sweep, values_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

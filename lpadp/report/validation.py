@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lpadp.report.summary import number, plain_table
-from lpadp.study.validate import Validation
+from lpadp.study.validation.validate import Validation
 
 _FIGURES = ("optimum", "gap", "relative_gap", "max_error", "weighted_error", "wrong_share")
 

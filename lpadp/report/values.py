@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.formats.policies import state_texts
-from lpadp.mdp.arrays import FloatArray
+from lpadp.formats.policy_tables import state_texts
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
 from lpadp.report.axes import BLUE, axes, label, legend_below
 from lpadp.report.visits import Points, ask
 from lpadp.report.window import Coordinate, Limits, Window
+from lpadp.runtime.arrays import FloatArray
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lpadp.mdp.arrays import BoolArray, IntArray
-from lpadp.mdp.budget import Budget
 from lpadp.mdp.enumeration import next_states, reachable_states
-from lpadp.mdp.errors import InputError, LpadpError, SolveError
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledPolicy, PolicyWithMemory
-from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.solution import Solution
+from lpadp.runtime.arrays import BoolArray, IntArray
+from lpadp.runtime.errors import InputError, LpadpError, SolveError
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.replications import Replications, runs_compiled
 
 Points = NDArray[Any]

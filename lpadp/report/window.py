@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.formats.policies import state_texts
-from lpadp.mdp.arrays import as_floats
-from lpadp.mdp.errors import InputError, suggestion
-from lpadp.mdp.functions import MDP
-from lpadp.mdp.sampled import SampledModel
+from lpadp.formats.policy_tables import state_texts
+from lpadp.mdp.kinds.functions import MDP
+from lpadp.mdp.kinds.sampled import SampledModel
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
 from lpadp.report.axes import label
 from lpadp.report.visits import Points, reachable, visits
+from lpadp.runtime.arrays import as_floats
+from lpadp.runtime.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     from matplotlib.axis import Axis

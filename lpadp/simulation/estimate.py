@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lpadp.mdp.arrays import FloatArray
+from lpadp.runtime.arrays import FloatArray
 
 _NORMAL_QUANTILE = 1.959963984540054
 LEAST_SAMPLES = 32

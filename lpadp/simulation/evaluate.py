@@ -5,21 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lpadp.exact.following import MOST_STATES, listed_figure
-from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
-from lpadp.mdp.calls import deadline
-from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.errors import positive_number, whole_number
 from lpadp.mdp.model import Model, require_model
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.spending import CostLike, SecondCost
-from lpadp.mdp.workers import Workers, workers_for
-from lpadp.simulation.episodes import Episodes
+from lpadp.mdp.second_costs import CostLike, SecondCost
+from lpadp.runtime.errors import positive_number, whole_number
+from lpadp.runtime.executors import AnyExecutor
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, deadline
 from lpadp.simulation.estimate import CTRL_C, NO_LIMIT, Estimate, undecided, unstable
-from lpadp.simulation.long_run import LongRun
+from lpadp.simulation.measurement import Episodes, LongRun
 from lpadp.simulation.measurement import Measurement as Measurement
 from lpadp.simulation.replications import runs_compiled
-from lpadp.simulation.shared import FULL_BATCH, Simulation
+from lpadp.simulation.shared_runs import FULL_BATCH, Simulation
+from lpadp.simulation.workers import Workers, workers_for
 
 DEFAULT_SECONDS = 300.0
 DEFAULT_STEPS = 2**34

@@ -1,16 +1,36 @@
-"""What simulations under every criterion share: when a figure may be called converged."""
+"""What simulations under every criterion share: when a figure may be called converged.
 
+Average cost, from long independent replications.
+
+Each replication gives one number, its mean after the warm-up, so the interval needs no model of
+the autocorrelation. The runs are cut into 16 to 32 equal blocks, which only serve to tell
+whether they are long enough to have forgotten the start, and whether the cost keeps growing.
+"""
+
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from functools import cached_property
 
 import numpy as np
 
-from lpadp.mdp.arrays import BoolArray, IntArray
-from lpadp.mdp.budget import working_seconds
-from lpadp.simulation.estimate import LEAST_SAMPLES, Estimate, half_width, undecided
-from lpadp.simulation.rare import RareOutcomes, rare_outcomes
+from lpadp.mdp.box import UNBOUNDED
+from lpadp.mdp.kinds.events import EventModel
+from lpadp.mdp.kinds.truncated import free_axes
+from lpadp.mdp.transitions import free_stays, transitions
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.time_limits import working_seconds
+from lpadp.simulation.estimate import (
+    LEAST_SAMPLES,
+    NO_LIMIT,
+    Estimate,
+    half_width,
+    undecided,
+    unstable,
+)
+from lpadp.simulation.rare_costs import RareOutcomes, rare_outcomes
 from lpadp.simulation.replications import Replications
-from lpadp.simulation.shared import Simulation
+from lpadp.simulation.shared_runs import Simulation
 
 TOO_SLOW = "raise time_limit or max_steps, or make the policy and the model faster"
 _RARE = (
@@ -18,6 +38,33 @@ _RARE = (
     "evaluate a finite copy exactly, such as lpadp.truncated(model, box)"
 )
 _FAULT = "the figure leaves out rare outcomes, because trying them failed with {}"
+_LARGEST_BATCH = 16_384
+_LEAST_EPISODES_IF_ALIKE = 8_192
+"""Episodes that all cost the same may yet have rare exceptions."""
+_STAGE_WEIGHT = 1 / 16
+"""A discounted episode runs in stages, over each of which the discount falls by this factor."""
+_LEAST_STAGES = 3
+_LAST_WEIGHT, _LEAST_SCOUTS = 2.0**-64, 32
+"""A few episodes run on until the discount is this small, in case a large cost comes late."""
+_USUAL_STEPS = 64
+_STALLED_STEPS = 1 << 18
+_BLOCKS = 16
+_FIRST_BLOCK = 256
+_LEAST_RUN = _BLOCKS * _FIRST_BLOCK
+_WARM_UP_SHARE = 8
+_MOST_CORRELATION = 0.25
+"""Between neighbouring blocks. A block is then over 2.5 relaxation times, and the warm-up 5."""
+_LEAST_CONSTANT_RUN = 1 << 16
+"""A cost that has never varied may yet have rare jumps."""
+
+# A stable policy's cost can rise for a while too, so growth must last or go far.
+_LINEAR_GROWTH_STEPS = 1 << 22
+_ANY_GROWTH_STEPS = 1 << 24
+_FAR_WHEN_UNBOUNDED, _FAR_WHEN_UNKNOWN = 5_000, 50_000
+_SPAN, _LEAST_SPREAD = 16, 9
+"""Over this factor of time a drift takes runs 16 times as far, and chance alone 4 times."""
+_GROWN_PER_DRAINED = 4
+"""A backlog that only moves from one coordinate to another is not growth."""
 
 
 def is_falling(before: IntArray, after: IntArray) -> BoolArray:
@@ -103,3 +150,291 @@ class Measurement(ABC):
         self.estimate = Estimate(
             mean, width + self.allowance, True, is_done, self.steps, reason=doubt
         )
+
+
+class Episodes(Measurement):
+    def __init__(
+        self, simulation: Simulation, rng: np.random.Generator, precision: float, careful: bool
+    ) -> None:
+        super().__init__(simulation, rng, precision, careful)
+        discount = self._model.discount
+        self._stage = 1
+        if 0 < discount < 1:
+            self._stage = math.ceil(math.log(_STAGE_WEIGHT) / math.log(discount))
+        self._least_steps = (_LEAST_STAGES - 1) * self._stage
+        """Before the stage that may be a discounted episode's last."""
+        self._tail = 0.0
+        """An allowance for the discounted cost after the episodes' end."""
+        self._seconds_each = 0.0
+        is_linear = isinstance(self._model, EventModel) and not self._model.table.any_priced
+        self._may_cost_late = careful and self._model.criterion.kind == "discounted"
+        self._may_cost_late &= not is_linear or simulation.cost is not None
+
+    @property
+    def length(self) -> int:
+        return len(self.samples)
+
+    @property
+    def exposure(self) -> int:
+        return len(self.samples)
+
+    @property
+    def _expected_steps(self) -> int:
+        """Of an episode, or 0 under total cost, where nothing is known of it."""
+        is_discounted = self._model.discount < 1
+        return self._model.horizon or (self._least_steps + 2 * self._stage) * is_discounted
+
+    def _next_count(self) -> int:
+        simulation = self.simulation
+        if not self.length:
+            return simulation.fit_batch(self._expected_steps or _USUAL_STEPS)
+        count = min(self.length, _LARGEST_BATCH)
+        if simulation.calls_python:  # A step of too many runs would outlast the time limit.
+            return int(min(count, max(0.8 * simulation.budget.remaining / self._seconds_each, 1)))
+        return count
+
+    def extend(self) -> Iterator[None]:
+        """Add a batch of episodes."""
+        model, count, began = self._model, self._next_count(), working_seconds()
+        first_draw = self._rng.bit_generator.state
+        runs = self.simulation.start(self._rng, count, model.discount)
+        final: FloatArray | float = 0.0
+        if model.horizon is not None:
+            yield from self._run(runs, model.horizon)
+            if self.simulation.cost is None:
+                final = model.discount**model.horizon * model.terminal(runs.states)
+        elif model.discount < 1:
+            yield from self._run_discounted(runs)
+        elif (added := (yield from self._run_to_the_end(runs))).any():
+            self._give_up(self._sign * added)
+            return
+        self.samples = np.concatenate([self.samples, self._sign * runs.costs + final])
+        count = len(runs.states)
+        self._seconds_each, length = (working_seconds() - began + 1e-9) / count, runs.t
+        self._update()
+        if self._rare is None:
+            starts = np.tile(model.start, (max(count // 4, 1), 1))
+            steps = min(length, 1 / (1 - model.discount)) if model.discount < 1 else length
+            yield from self._try_rare_outcomes(starts, length, count * steps)
+            self._update()
+        if self._may_cost_late:
+            is_late = yield from self._finds_late_cost(runs)
+            self._rare = None if is_late else self._rare
+            self._update()
+            if is_late:
+                self._rng.bit_generator.state = first_draw
+                self.samples, self._tail = np.zeros(0), 0.0
+
+    def _update(self) -> None:
+        alike = np.ptp(self.samples) == 0
+        mean = float(self.samples[0] if alike else self.samples.mean())
+        width = self._tail + (0.0 if alike else half_width(self.samples))
+        self._conclude(mean, width, not alike or self.length >= _LEAST_EPISODES_IF_ALIKE)
+
+    def _give_up(self, added: FloatArray) -> None:
+        """For episodes that do not end, and added these costs in the last half of their time."""
+        mean, added = float(added.mean()), added[added != 0]
+        if np.ptp(np.sign(added)) == 0 or abs(added.mean()) > 2 * half_width(added):
+            self.estimate = unstable(mean, self.steps)
+        else:
+            self.estimate, self._is_stuck = undecided(self.steps, NO_LIMIT), True
+
+    def _run(self, runs: Replications, until: int) -> Iterator[None]:
+        while runs.t < until:
+            self._advance(runs, until, 0 if self.length else self._expected_steps)
+            if not self.estimate.stable:
+                self.estimate = undecided(self.steps, self._unfinished(runs))
+            yield
+
+    def _unfinished(self, runs: Replications) -> str:
+        if self._model.criterion.kind == "total":
+            return f"not every episode had ended after {runs.t:,} steps; {TOO_SLOW}"
+        needed = self._model.horizon or f"about {max(self._expected_steps, runs.t + 1):,}"
+        return f"the first episodes had taken {runs.t:,} of {needed} steps; {TOO_SLOW}"
+
+    def _run_stage(self, runs: Replications) -> Generator[None, None, float]:
+        """Return the size of the mean cost that it adds."""
+        before = runs.costs.copy()
+        yield from self._run(runs, runs.t + self._stage)
+        return abs(float((runs.costs - before[: len(runs.costs)]).mean()))
+
+    def _negligible(self, runs: Replications) -> float:
+        return self.precision / 20 * float(np.abs(runs.costs).mean())
+
+    def _run_discounted(self, runs: Replications) -> Iterator[None]:
+        """Until the last stage adds next to nothing. What follows is about 1/15 of that."""
+        yield from self._run(runs, self._least_steps)
+        while True:
+            added = yield from self._run_stage(runs)
+            # After a stage with no cost at all, a large one may still be on its way.
+            if 0 < added < self._negligible(runs) or self._model.discount**runs.t < _LAST_WEIGHT:
+                self._tail = max(self._tail, added / 4)
+                return
+
+    def _finds_late_cost(self, runs: Replications) -> Generator[None, None, bool]:
+        """Run ever fewer episodes on. If a stage adds much, later episodes include it."""
+        negligible, late, least = self._negligible(runs), 0.0, self._least_steps
+        while self._model.discount**runs.t >= _LAST_WEIGHT:
+            runs.keep(max(len(runs.states) // 2, _LEAST_SCOUTS))
+            late += (added := (yield from self._run_stage(runs)))
+            if added > negligible:
+                self._least_steps = runs.t
+        self._tail, self._may_cost_late = max(self._tail, late), False
+        return self._least_steps > least
+
+    def _run_to_the_end(self, runs: Replications) -> Generator[None, None, FloatArray]:
+        """Until every episode has ended. If they stop ending, return the costs that they add."""
+        box = self._model.box or self._model.limits
+        patience = max(_STALLED_STEPS, 4 * box.size if box is not None and box.is_finite else 0)
+        counts = [-1, -1]
+        while True:
+            costs, states = runs.costs.copy(), runs.states.copy()
+            yield from self._run(runs, max(2 * runs.t, 32))
+            last = runs.states.copy()
+            ended = free_stays(transitions(self._model, last, runs.step()), last).some
+            ended &= (runs.costs == costs) & (last == states).all(axis=1)
+            counts.append(int(ended.sum()))
+            is_stalled = runs.t >= patience and counts[-1] == counts[-3]
+            if ended.all() or (is_stalled and not is_falling(np.abs(states), np.abs(last)).any()):
+                return np.asarray(runs.costs - costs)
+
+
+class LongRun(Measurement):
+    def __init__(
+        self,
+        simulation: Simulation,
+        rng: np.random.Generator,
+        precision: float,
+        careful: bool,
+        count: int,
+    ) -> None:
+        super().__init__(simulation, rng, precision, careful)
+        self._count, self._t, self._has_tried_early = count, 0, False
+        # Slow runs may be cut short before the first full blocks, and still give a rough figure.
+        self._block = 1 if simulation.calls_python else _FIRST_BLOCK
+        self._totals: list[FloatArray] = []
+        self._distances = {0: 0.0}
+        """By time: how far the runs were from the start, where the model has no limit."""
+
+    @cached_property
+    def _runs(self) -> Replications:
+        count = min(self._count, self.simulation.fit_batch(_LEAST_RUN // 2))
+        self._totals.append(np.zeros(count))
+        return self.simulation.start(self._rng, count)
+
+    @property
+    def length(self) -> int:
+        return self._t
+
+    @property
+    def exposure(self) -> float:
+        return self._t * len(self.samples) * (1 - 1 / _WARM_UP_SHARE)
+
+    def extend(self) -> Iterator[None]:
+        """Lengthen the runs by up to a quarter."""
+        runs = self._runs
+        while True:
+            before = runs.states.copy()
+            blocks = yield from self._lengthen(runs)
+            is_settled = self._update(blocks, before)
+            if self._is_time_for_rare_outcomes(is_settled):
+                starts = runs.states[: max(self.simulation.batch // 4, 1)]
+                yield from self._try_rare_outcomes(starts, min(runs.t // 8, _LEAST_RUN), self.steps)
+                self._has_tried_early = not is_settled
+                self._update(blocks, before)
+            if runs.t >= _LEAST_RUN:
+                return
+
+    def _is_time_for_rare_outcomes(self, is_settled: bool) -> bool:
+        """Runs that may not settle within the limit try them early, and again if they do."""
+        if is_settled:
+            return self._rare is None or self._has_tried_early
+        has_figure = bool(self.estimate.stable) and self._t >= _FIRST_BLOCK
+        return self._rare is None and has_figure and self.simulation.budget.has_used(1 / 2)
+
+    def _lengthen(self, runs: Replications) -> Generator[None, None, FloatArray]:
+        """Return each run's mean in each block."""
+        count = max(len(self._totals) + 3, _BLOCKS)
+        for block in range(len(self._totals), count + 1):
+            while runs.t < block * self._block:
+                self._advance(runs, block * self._block, _BLOCKS)
+                self._t = runs.t
+                yield
+            self._totals.append(runs.costs.copy())
+        self._totals = [totals[: len(runs.states)] for totals in self._totals]
+        if count == 2 * _BLOCKS:
+            self._totals, self._block = self._totals[::2], 2 * self._block
+        return self._sign * np.diff(self._totals, axis=0) / self._block
+
+    def _update(self, blocks: FloatArray, before: IntArray) -> bool:
+        """Return whether the runs have forgotten the start."""
+        kept, t = blocks[len(blocks) // _WARM_UP_SHARE :], self._t
+        self.samples = kept.mean(axis=0)
+        mean, width = float(self.samples.mean()), half_width(self.samples)
+        alike = np.ptp(self.samples) == 0
+        if alike:  # With no chance at work, a part of a cycle is the error.
+            width = float(np.ptp(kept)) / 2
+        last, self._distances[t] = float(blocks[-1].mean()), self._distance()
+        if (rises := None if self._model.is_finite else _rises(blocks)) is None:
+            is_settled = bool(t >= _LEAST_RUN and (alike or _is_settled(kept)))
+            tried = bool(np.ptp(blocks) > 0) or t >= _LEAST_CONSTANT_RUN
+            doubt = f"runs of {t:,} steps had not forgotten the start; {TOO_SLOW}"
+            self._conclude(mean, width, is_settled and tried, "" if is_settled else doubt)
+            return is_settled
+        if rises[-1] * last > 0 and self._has_run_away(rises[-1] / rises[0], before):
+            self.estimate = unstable(last, self.steps)
+        else:
+            trend = "rising" if rises[-1] > 0 else "falling"
+            payoff = self._model.payoff if self.simulation.cost is None else "cost"
+            self.estimate = undecided(
+                self.steps,
+                f"the {payoff} per step was {last:.4g} and still {trend} after {t:,} steps; "
+                "raise time_limit or max_steps, or start from a more typical state",
+            )
+        return False
+
+    def _distance(self) -> float:
+        model = self._model
+        distances = np.abs(self._runs.states - model.start)
+        if model.box is not None:
+            distances = distances[:, (model.box.upper >= UNBOUNDED) & ~free_axes(model)]
+        return float(distances.max(axis=1, initial=0).mean())
+
+    def _has_run_away(self, acceleration: float, before: IntArray) -> bool:
+        """`acceleration` is 4 for a cost that grows like t, and 2 for one that grows like √t."""
+        model, t, sizes = self._model, self._t, np.abs(self._runs.states)
+        changes = sizes.mean(axis=0) - np.abs(model.start)
+        if (is_falling(np.abs(before[: len(sizes)]), sizes) & (changes < 0)).any():
+            return False
+        if changes[changes > 0].sum() < -_GROWN_PER_DRAINED * changes[changes < 0].sum():
+            return False
+        earlier = max(each for each in self._distances if each <= t // _SPAN)
+        if self._distances[t] <= _LEAST_SPREAD * self._distances[earlier]:
+            return False
+        far = self._distances[t] >= (
+            _FAR_WHEN_UNKNOWN if model.box is None else _FAR_WHEN_UNBOUNDED
+        )
+        if acceleration > 3 and (far or t >= _LINEAR_GROWTH_STEPS):
+            return True
+        return acceleration > 1 and t >= _ANY_GROWTH_STEPS
+
+
+def _rises(blocks: FloatArray) -> FloatArray | None:
+    """The changes in cost over the last three doublings of time, if all clearly go one way."""
+    count = len(blocks)
+    windows = [blocks[count >> k + 1 : count >> k].mean(axis=0) for k in (3, 2, 1, 0)]
+    changes = np.diff(windows, axis=0)
+    rises: FloatArray = changes.mean(axis=1)
+    noise = np.array([half_width(change) for change in changes]) + 1e-9 * np.abs(blocks).max()
+    return rises if (rises > noise).all() or (rises < -noise).all() else None
+
+
+def _is_settled(blocks: FloatArray) -> bool:
+    """Whether the blocks show no trend, and are long beside the chain's memory."""
+    half = len(blocks) // 2
+    trend = blocks[half:].mean(axis=0) - blocks[:half].mean(axis=0)
+    if abs(trend.mean()) > 1.5 * half_width(trend) + 1e-9 * np.abs(blocks).max():
+        return False
+    noise = blocks - blocks.mean(axis=1, keepdims=True)
+    spread = np.mean(noise**2)
+    return bool(np.mean(noise[1:] * noise[:-1]) <= _MOST_CORRELATION * spread)

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats, scratch
-from lpadp.mdp.compiled import Record, record, signed
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.implicit_actions import UnlistedModel
+from lpadp.mdp.kinds.sampled import SampledModel
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.lookahead import IndexedValues, best_option, look_ahead
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator, scramble, stream_keys, uniform
 from lpadp.mdp.policy import (
     CompiledPolicy,
     CompiledValue,
@@ -20,10 +19,11 @@ from lpadp.mdp.policy import (
     ValueFunction,
 )
 from lpadp.mdp.records import NONE, Dynamics, Rule
-from lpadp.mdp.sampled import SampledModel
 from lpadp.mdp.storing import Given, Stored
-from lpadp.mdp.tabular import TabularMDP
-from lpadp.mdp.unlisted import UnlistedModel
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, scratch
+from lpadp.runtime.compiled import Record, record, signed
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.noise import generator, scramble, stream_keys, uniform
 
 _LOW_BITS = (1 << 16) - 1
 

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray, private_copy
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.calls import check_deadlines
-from lpadp.mdp.compiled import Record, kernel
-from lpadp.mdp.errors import InputError
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import stream_keys, uniform
 from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, GivenAction, PolicyWithMemory, as_actions
 from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state, write_option
-from lpadp.mdp.sampled import SampledModel
-from lpadp.mdp.spending import SecondCost
+from lpadp.mdp.second_costs import SecondCost
+from lpadp.runtime.arrays import FloatArray, IntArray, private_copy
+from lpadp.runtime.compiled import Record, kernel
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.noise import stream_keys, uniform
+from lpadp.runtime.time_limits import Budget, check_deadlines
 
 _INTERLEAVED = 16
 _CALL_SECONDS = 0.05

@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.budget import Budget, OutOfTime, ProgressCallback
-from lpadp.mdp.calls import stoppable, within
-from lpadp.mdp.engines import AnyExecutor
 from lpadp.mdp.enumeration import Search
-from lpadp.mdp.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
-from lpadp.mdp.factored import FactoredModel
-from lpadp.mdp.methods import Method, own_methods
+from lpadp.mdp.hooks import Method, own_methods
+from lpadp.mdp.kinds.factored import FactoredModel
+from lpadp.mdp.kinds.sampled import HasPostDecision, SampledModel
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.sampled import HasPostDecision, SampledModel
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
+from lpadp.runtime.executors import AnyExecutor
+from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable, within
 
 if TYPE_CHECKING:
     from lpadp.study.racing import Racing

@@ -5,16 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from lpadp.exact.result import ExactSolution
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import deadline
-from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.errors import InputError, positive_number, whole_number
-from lpadp.mdp.extras import frame_of
+from lpadp.exact.solution import ExactSolution
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, heuristics_of
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.workers import workers_for
+from lpadp.runtime.errors import InputError, positive_number, whole_number
+from lpadp.runtime.executors import AnyExecutor
+from lpadp.runtime.extras import frame_of
+from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline
 from lpadp.simulation.estimate import Estimate, half_width
 from lpadp.simulation.evaluate import (
     DEFAULT_SECONDS,
@@ -22,6 +20,7 @@ from lpadp.simulation.evaluate import (
     Evaluation,
     measurements,
 )
+from lpadp.simulation.workers import workers_for
 
 if TYPE_CHECKING:
     import pandas

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from lpadp.mdp.bound import Bound
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Solution
+from lpadp.mdp.solution import Bound, Solution
 from lpadp.simulation.estimate import Estimate
 
 _HALF_WIDTHS = 2.0

@@ -6,22 +6,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lpadp.improvement.knockout import Knockout
-from lpadp.improvement.race import Entrant
-from lpadp.improvement.search import Search
-from lpadp.improvement.solve import heuristic_entrants, short_of_time, solution_of, until_stopped
-from lpadp.improvement.trivial import myopic, trivial_rules
-from lpadp.mdp.bound import Bound, ProvesBound
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import within
-from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.errors import InputError, ModelError, SolveError
-from lpadp.mdp.factored import FactoredModel
-from lpadp.mdp.methods import Method
+from lpadp.improvement.search.race import Entrant
+from lpadp.improvement.search.schedule import Search
+from lpadp.improvement.search.solve import (
+    heuristic_entrants,
+    short_of_time,
+    solution_of,
+    until_stopped,
+)
+from lpadp.improvement.simple_rules import myopic, trivial_rules
+from lpadp.mdp.hooks import Method, ProvesBound
+from lpadp.mdp.kinds.factored import FactoredModel
+from lpadp.mdp.kinds.sampled import HasPostDecision
 from lpadp.mdp.model import Model
-from lpadp.mdp.noise import generator
-from lpadp.mdp.sampled import HasPostDecision
-from lpadp.mdp.solution import Attempt, Solution, Status
-from lpadp.mdp.workers import workers_for
+from lpadp.mdp.solution import Attempt, Bound, Solution, Status
+from lpadp.runtime.errors import InputError, ModelError, SolveError
+from lpadp.runtime.executors import AnyExecutor
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, ProgressCallback, within
+from lpadp.simulation.workers import workers_for
 from lpadp.study.proofs import with_tightest
 
 _RIVAL_SHARE, _DEFAULT_RIVAL_SECONDS = 0.05, 1.5

@@ -5,16 +5,14 @@ import importlib
 from dataclasses import replace
 from typing import Any
 
-from lpadp.mdp.bound import Bound, ProvesBound
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.calls import one_call, stoppable
-from lpadp.mdp.engines import AnyExecutor
-from lpadp.mdp.errors import InputError, SolveError, suggestion
-from lpadp.mdp.interrupts import watching
-from lpadp.mdp.methods import Method, own_methods
+from lpadp.mdp.hooks import Method, ProvesBound, own_methods
 from lpadp.mdp.model import Model, require_model
-from lpadp.mdp.noise import generator
-from lpadp.mdp.solution import Solution
+from lpadp.mdp.solution import Bound, Solution
+from lpadp.runtime.errors import InputError, SolveError, suggestion
+from lpadp.runtime.executors import AnyExecutor
+from lpadp.runtime.interrupts import watching
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, ProgressCallback, one_call, stoppable
 from lpadp.study.proofs import checked_against, with_tightest
 
 _GUARD_SECONDS, _GUARD_STEPS = 0.5, 1 << 20
@@ -81,8 +79,8 @@ METHODS: dict[str, Method] = {
     "aggregation": _imported("lpadp.aggregation.solve", "solve_aggregate"),
     "exact": _by_exact,
     "bellman": _by_bellman,
-    "improvement": _imported("lpadp.improvement.solve", "improve"),
-    "direct-search": _imported("lpadp.improvement.direct", "direct_search"),
+    "improvement": _imported("lpadp.improvement.search.solve", "improve"),
+    "direct-search": _imported("lpadp.improvement.direct_search", "direct_search"),
     "avi": _imported("lpadp.learning", "value_iteration"),
     "q-learning": _imported("lpadp.learning", "q_learning"),
     "sarsa": _imported("lpadp.learning", "sarsa"),

@@ -9,11 +9,11 @@ import numpy as np
 from lpadp.basis.value import LinearValue
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.mdp.box import Box
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.fingerprint import order_difference
+from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.runtime.errors import InputError
+from lpadp.saving.fingerprint import order_difference
 from lpadp.simulation.policies import greedy
 from lpadp.study.proofs import with_tightest
 
@@ -29,7 +29,7 @@ _OPTION = {
 def start_option(model: Model, method: str, start: Any) -> dict[str, Any]:
     """The keyword that gives a solution, or a saved one's path, to a method."""
     if isinstance(start, str | os.PathLike):
-        from lpadp.formats.solutions import read_solution
+        from lpadp.saving.reading import read_solution
 
         start = _moved(read_solution(start, model, (), changed=True), model)
     elif not isinstance(start, Solution):

@@ -4,10 +4,10 @@ import numpy as np
 
 from lpadp.basis import Indicator, PiecewiseLinear
 from lpadp.learning import Linear, Store, Table, harmonic
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import whole_number
-from lpadp.mdp.sampled import SampledModel, States
+from lpadp.mdp.kinds.sampled import SampledModel, States
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats
+from lpadp.runtime.errors import whole_number
 
 
 class AssetSelling(SampledModel):

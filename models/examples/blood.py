@@ -12,14 +12,14 @@ from lpadp.learning import LearnedSolution, Monotone, harmonic
 from lpadp.learning.task import Walk
 from lpadp.learning.training import Settings, Snapshot, task_for, train
 from lpadp.lp.highs import LinearProgram, Outcome
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
-from lpadp.mdp.calls import stoppable
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, whole_number
-from lpadp.mdp.methods import Method
+from lpadp.mdp.hooks import Method
+from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.policy import Policy
-from lpadp.mdp.sampled import SampledModel, States
 from lpadp.mdp.storing import Stored
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.errors import InputError, whole_number
+from lpadp.runtime.time_limits import stoppable
 
 TYPES = ("O-", "A-", "B-", "AB-", "O+", "A+", "B+", "AB+")
 """The bits of a type's position are its antigens: A, B and RhD."""

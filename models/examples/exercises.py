@@ -6,10 +6,10 @@ import numpy as np
 
 from lpadp.basis import Polynomial
 from lpadp.learning import Linear, Store
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.errors import whole_number
-from lpadp.mdp.functions import MDP
-from lpadp.mdp.tabular import TabularMDP
+from lpadp.mdp.kinds.functions import MDP
+from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.errors import whole_number
 
 State = tuple[int, ...]
 Outcomes = list[tuple[float, State, float]]

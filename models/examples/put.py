@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 
 from lpadp.basis import Indicator, PiecewiseLinear, Polynomial
 from lpadp.learning import Linear, StoppingRule, Store, fit_stopping
-from lpadp.mdp.arrays import FloatArray, IntArray, as_floats
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import positive_number, whole_number
-from lpadp.mdp.noise import generator
+from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.policy import Policy
-from lpadp.mdp.sampled import SampledModel, States
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats
+from lpadp.runtime.errors import positive_number, whole_number
+from lpadp.runtime.noise import generator
 from lpadp.simulation.estimate import Estimate, half_width
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from lpadp.learning import Store, Table, harmonic
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import whole_number
-from lpadp.mdp.noise import generator
-from lpadp.mdp.sampled import SampledModel, States
+from lpadp.mdp.kinds.sampled import SampledModel, States
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import whole_number
+from lpadp.runtime.noise import generator
 
 
 def _place(states: States) -> States:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lpadp.learning import Store, Table, harmonic
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.functions import MDP
+from lpadp.mdp.kinds.functions import MDP
+from lpadp.runtime.arrays import FloatArray, IntArray
 
 Board = tuple[int, ...]
 PASS = 9

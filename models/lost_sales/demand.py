@@ -8,7 +8,7 @@ import pydantic
 from numpy.typing import ArrayLike
 
 from lpadp.formats.schema import Fields
-from lpadp.mdp.arrays import FloatArray
+from lpadp.runtime.arrays import FloatArray
 
 MAX_UNITS = 2_000_000
 """The most stock that a model may plan for. Its tables have an entry for each level."""

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, scratch
-from lpadp.mdp.compiled import Record, record, signed
 from lpadp.mdp.records import Dynamics, Rule, Values, copy_state
 from lpadp.models.lost_sales.demand import Demand
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, scratch
+from lpadp.runtime.compiled import Record, record, signed
 
 _SALES_BITS = 32
 _SALES_MASK = (1 << _SALES_BITS) - 1

@@ -9,20 +9,20 @@ import numpy as np
 import pydantic
 from numpy.typing import ArrayLike
 
-from lpadp.alp.sampling import Visits
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Basis, Decay, Polynomial
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Positive
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, TooLargeError
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.storing import Stored
 from lpadp.models.lost_sales.demand import MAX_UNITS, Demand
 from lpadp.models.lost_sales.dynamics import Shelf, with_scratch
 from lpadp.models.lost_sales.rules import BaseStockPolicy, best_parameters
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.compiled import Record
+from lpadp.runtime.errors import InputError, ModelError, TooLargeError
+from lpadp.simulation.samplers import Visits
 
 _Units = Annotated[int, pydantic.Field(ge=0, le=MAX_UNITS)]
 

@@ -6,14 +6,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.compiled import Record, record
-from lpadp.mdp.errors import InputError, whole_number
-from lpadp.mdp.noise import generator
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Rule
 from lpadp.mdp.storing import Stored
 from lpadp.models.lost_sales.dynamics import Shelf
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.compiled import Record, record
+from lpadp.runtime.errors import InputError, whole_number
+from lpadp.runtime.noise import generator
 from lpadp.simulation.replications import Replications
 
 if TYPE_CHECKING:

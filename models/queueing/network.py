@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from lpadp.alp.sampling import Geometric
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Polynomial
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, Positive
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.bound import Bound
 from lpadp.mdp.box import Box
-from lpadp.mdp.budget import Budget
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, Overloaded, positive_number, suggestion
-from lpadp.mdp.events import Event, EventModel, Option
+from lpadp.mdp.kinds.events import Event, EventModel, Option
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import CompiledPolicy
+from lpadp.mdp.solution import Bound
 from lpadp.mdp.storing import Stored
 from lpadp.models.queueing.rules import FifoPolicy, IndexPolicy
 from lpadp.models.queueing.topology import Queue, Topology
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.errors import InputError, ModelError, Overloaded, positive_number, suggestion
+from lpadp.runtime.time_limits import Budget
+from lpadp.simulation.samplers import Geometric
 
 if TYPE_CHECKING:
     import networkx

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, as_floats
-from lpadp.mdp.compiled import Fixed, Record, fixed, index, inlined, record, select
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.events import EventTable
+from lpadp.mdp.kinds.events import EventTable
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Rule
 from lpadp.mdp.storing import Stored
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats
+from lpadp.runtime.compiled import Fixed, Record, fixed, index, inlined, record, select
+from lpadp.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from lpadp.models.queueing.network import QueueingNetwork

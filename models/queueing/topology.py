@@ -10,9 +10,9 @@ import numpy as np
 import pydantic
 
 from lpadp.formats.schema import Fields, NonNegative, Positive, Probability
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.errors import InputError, Overloaded, TooLargeError, suggestion
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.errors import InputError, Overloaded, TooLargeError, suggestion
 
 MAX_QUEUES, MAX_CAPACITY = 2_000, 10**12
 _ROUNDING, _FULL_LOAD = 1e-9, 1 - 1e-12

@@ -15,12 +15,12 @@ import scipy.sparse
 
 from lpadp.lp.description import Description
 from lpadp.lp.export import Export, Solved, check_size
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.errors import InputError
 from lpadp.mdp.solution import Solution, Status
 from lpadp.models.revenue.prices import BidPricePolicy, affine_value, reserves_for
 from lpadp.models.revenue.solution import RevenueSolution
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import Budget, ProgressCallback
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue

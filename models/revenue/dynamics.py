@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import Record, record, signed
 from lpadp.mdp.records import NONE, Dynamics, Rule, Values, copy_state
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import Record, record, signed
 
 
 @record(Dynamics)

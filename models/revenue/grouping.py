@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray
+from lpadp.runtime.arrays import FloatArray, IntArray
 
 _LEGS_PLACED = 1500
 """Over all restarts."""

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.mdp import files
-from lpadp.mdp.arrays import BoolArray, FloatArray
-from lpadp.mdp.errors import InputError
-from lpadp.mdp.memory import require_memory
 from lpadp.models.revenue.network import MAX_SEATS, ROUNDING, check_size
+from lpadp.runtime import files
+from lpadp.runtime.arrays import BoolArray, FloatArray
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.memory import require_memory
 
 HUB = 0
 MAX_BYTES = 256 << 20

@@ -9,10 +9,10 @@ import numpy as np
 import pydantic
 
 from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.errors import InputError, suggestion
 from lpadp.models.revenue.hub_format import incidence, read_arrays
 from lpadp.models.revenue.network import MAX_SEATS, NetworkRevenue, check_size
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import InputError, suggestion
 
 _Filled = pydantic.Field(min_length=1)
 

@@ -9,20 +9,9 @@ from numpy.typing import ArrayLike
 
 from lpadp.alp import AlpSuggestion, PyomoOracle, Visits
 from lpadp.basis import Polynomial
-from lpadp.mdp.arrays import (
-    BoolArray,
-    FloatArray,
-    IntArray,
-    as_floats,
-    as_integers,
-    kernel_ready,
-    scratch,
-)
 from lpadp.mdp.box import Box
-from lpadp.mdp.compiled import Record
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.errors import InputError, ModelError, TooLargeError, whole_number
-from lpadp.mdp.methods import Method
+from lpadp.mdp.hooks import Method
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import Policy
 from lpadp.mdp.storing import Stored
@@ -32,6 +21,17 @@ from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, first_come
 from lpadp.models.revenue.separable import fits, solve_piecewise_linear
 from lpadp.models.revenue.step import selling_step
 from lpadp.models.revenue.subnetworks import solve_subnetworks
+from lpadp.runtime.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    as_floats,
+    as_integers,
+    kernel_ready,
+    scratch,
+)
+from lpadp.runtime.compiled import Record
+from lpadp.runtime.errors import InputError, ModelError, TooLargeError, whole_number
 
 MAX_PROBABILITIES = 20_000_000
 """The limit on periods × itineraries."""

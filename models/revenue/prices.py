@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray, kernel_ready
-from lpadp.mdp.compiled import Record, kernel, record, signed
-from lpadp.mdp.errors import InputError, whole_number
 from lpadp.mdp.policy import CompiledPolicy, CompiledValue
 from lpadp.mdp.records import Rule, Values
 from lpadp.mdp.storing import Stored
 from lpadp.models.revenue.dynamics import Bookings
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, kernel_ready
+from lpadp.runtime.compiled import Record, kernel, record, signed
+from lpadp.runtime.errors import InputError, whole_number
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue

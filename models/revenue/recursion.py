@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import BoolArray, FloatArray, IntArray, kernel_ready
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.compiled import inlined, kernel
-from lpadp.mdp.parallel import in_parallel
 from lpadp.models.revenue.prices import Term, strides_of
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
+from lpadp.runtime.compiled import inlined, kernel
+from lpadp.runtime.threads import in_parallel
+from lpadp.runtime.time_limits import Budget
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue

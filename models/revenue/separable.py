@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse
 
-from lpadp.mdp.arrays import FloatArray
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.errors import TooLargeError, positive_number
-from lpadp.mdp.parallel import in_parallel, serial_blas
 from lpadp.mdp.solution import Status
 from lpadp.models.revenue.prices import BidPricePolicy, tabled_value
 from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
 from lpadp.models.revenue.solution import RevenueSolution
+from lpadp.runtime.arrays import FloatArray
+from lpadp.runtime.errors import TooLargeError, positive_number
+from lpadp.runtime.threads import in_parallel, serial_blas
+from lpadp.runtime.time_limits import Budget, ProgressCallback
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lpadp.mdp.arrays import IntArray
-from lpadp.mdp.budget import Budget, ProgressCallback
-from lpadp.mdp.errors import positive_number, whole_number
-from lpadp.mdp.noise import generator
 from lpadp.mdp.solution import Status
 from lpadp.models.revenue.grouping import best_groups
 from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, Term, tabled_value
 from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
 from lpadp.models.revenue.separable import FareSplit
 from lpadp.models.revenue.solution import RevenueSolution
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.errors import positive_number, whole_number
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget, ProgressCallback
 from lpadp.simulation.replications import Replications
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from lpadp.models import examples
 
 @pytest.fixture(autouse=True)
 def less_work(monkeypatch):
-    monkeypatch.setattr("lpadp.aggregation.simulated._SLOW_CALLS", 4_000)
-    monkeypatch.setattr("lpadp.aggregation.simulated._BATCHED_CALLS", 500_000)
+    monkeypatch.setattr("lpadp.aggregation.refinement.simulated._SLOW_CALLS", 4_000)
+    monkeypatch.setattr("lpadp.aggregation.refinement.simulated._BATCHED_CALLS", 500_000)
 
 
 @functools.cache

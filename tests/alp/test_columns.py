@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp.alp import Geometric
-from lpadp.alp.pricing import Centre, Columns, Penalty
+from lpadp.alp.columns.pricing import Centre, Columns, Penalty
 from lpadp.basis import Decay, Indicator, Polynomial
 from lpadp.models import ControlledQueue
 

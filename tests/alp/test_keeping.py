@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp import CostBudget
-from lpadp.alp import keeping
+from lpadp.alp import budget_policy
 from lpadp.basis import Indicator, Polynomial
 
 kinds, seeds = st.sampled_from(["discounted", "average", "finite"]), st.integers(0, 999)
@@ -32,12 +32,12 @@ def spent(case, policy):
 
 @pytest.fixture
 def many_states(monkeypatch):
-    monkeypatch.setattr(keeping, "_FEW_STATES", 1)
+    monkeypatch.setattr(budget_policy, "_FEW_STATES", 1)
 
 
 @pytest.fixture
 def unlistable(monkeypatch, many_states):
-    monkeypatch.setattr(keeping, "exact_cost", lambda *given, **options: None)
+    monkeypatch.setattr(budget_policy, "exact_cost", lambda *given, **options: None)
 
 
 @given(kinds, seeds, st.sampled_from([1, -1]), st.integers(1, 2))

@@ -8,7 +8,7 @@ import pytest
 import lpadp
 from lpadp.alp import Geometric
 from lpadp.basis import Polynomial
-from lpadp.mdp.budget import CompileClock
+from lpadp.runtime.time_limits import CompileClock
 
 
 @pytest.fixture
@@ -16,8 +16,8 @@ def clock(monkeypatch):
     """It moves only when the test says so."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(CompileClock, "seconds", 0.0)
-    monkeypatch.setattr("lpadp.mdp.compiled.CompileClock", SimpleNamespace())
-    monkeypatch.setattr("lpadp.mdp.budget.time", clock)
+    monkeypatch.setattr("lpadp.runtime.compiled.CompileClock", SimpleNamespace())
+    monkeypatch.setattr("lpadp.runtime.time_limits.time", clock)
     return clock
 
 

@@ -12,12 +12,13 @@ import pytest
 from typer.testing import CliRunner
 
 import lpadp
-from lpadp.alp import Geometric, sample
+from lpadp.alp import Geometric, constraint_states
 from lpadp.cli import app
-from lpadp.mdp import lending, listed, parallel
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.compiled import kernel
-from lpadp.mdp.interrupts import aside, watching
+from lpadp.mdp.kinds import function_cache, functions
+from lpadp.runtime import threads
+from lpadp.runtime.compiled import kernel
+from lpadp.runtime.interrupts import aside, watching
+from lpadp.runtime.time_limits import Budget
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +93,7 @@ def test_a_slow_policy_table_is_left_as_it_was(monkeypatch, tmp_path):
         press()
         aside(lambda: released.wait(60))
 
-    monkeypatch.setattr("lpadp.formats.policies._cell", endless)
+    monkeypatch.setattr("lpadp.formats.policy_tables._cell", endless)
     (tmp_path / "table").write_text("old")
     result = run("solve", "single-queue", "--method=alp", "--out=plan", "--policy-out=table")
     released.set()
@@ -102,8 +103,8 @@ def test_a_slow_policy_table_is_left_as_it_was(monkeypatch, tmp_path):
 
 def test_a_double_tap_does_not_lose_the_solution(press_at, monkeypatch):
     press_at("Solving the LP")
-    monkeypatch.setattr("lpadp.mdp.interrupts._ECHO_SECONDS", 600)
-    monkeypatch.setattr("lpadp.mdp.files.os.fsync", press)
+    monkeypatch.setattr("lpadp.runtime.interrupts._ECHO_SECONDS", 600)
+    monkeypatch.setattr("lpadp.runtime.files.os.fsync", press)
     assert run("solve", "criss-cross-il", "--method=alp", "--out=plan").exit_code == 0
     assert lpadp.load_solution("plan").status == "interrupted"
 
@@ -165,7 +166,7 @@ def test_ctrl_c_leaves_the_compiler_to_finish(monkeypatch):
 
 
 def test_a_thread_that_waits_for_the_compiler_does_not_hold_the_caller(monkeypatch):
-    monkeypatch.setattr(parallel, "core_count", lambda: 2)
+    monkeypatch.setattr(threads, "core_count", lambda: 2)
     released, finished = threading.Event(), []
 
     def work(rows):
@@ -174,7 +175,7 @@ def test_a_thread_that_waits_for_the_compiler_does_not_hold_the_caller(monkeypat
         finished.append(aside(lambda: released.wait(60)))
 
     with pytest.raises(KeyboardInterrupt):
-        parallel.in_parallel(work, 2)
+        threads.in_parallel(work, 2)
     released.set()
     assert not finished
 
@@ -182,7 +183,7 @@ def test_a_thread_that_waits_for_the_compiler_does_not_hold_the_caller(monkeypat
 def test_ctrl_c_waits_for_an_import(monkeypatch, tmp_path):
     (tmp_path / "fragile.py").write_text("import signal\nsignal.raise_signal(2)\nwhole = True\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("lpadp.mdp.interrupts._IMPORT_SECONDS", 60)
+    monkeypatch.setattr("lpadp.runtime.interrupts._IMPORT_SECONDS", 60)
     released = threading.Event()
     with pytest.raises(KeyboardInterrupt), watching():
         __import__("fragile")
@@ -206,17 +207,17 @@ def test_ctrl_c_between_compiled_code_and_a_python_model_is_raised(capfd):
     model = lpadp.MDP(lambda x: [0], lambda x, a: [(1.0, (x[0] + 1,), 1.0)], 0, discount=0.9)
     with model.dynamics():
         pass
-    worker = lending._idle[-1]
+    worker = functions._idle[-1]
     # Both calls come from C, so the signal is pending when the callback begins.
     answers = list(map(operator.call, [_thread.interrupt_main, worker.callback], [2, 0]))
-    assert answers[1] == listed.RAISED
+    assert answers[1] == function_cache.RAISED
     assert isinstance(worker.raised.pop(), KeyboardInterrupt) and not capfd.readouterr().err
 
 
 def test_a_sample_in_batches_is_the_same_and_a_time_limit_cuts_it(monkeypatch):
     model, sampler = lpadp.load("criss-cross-il", discount=0.9), Geometric(0.9)
     whole = lpadp.solve_alp(model, states=sampler, samples=5000)
-    monkeypatch.setattr(sample, "_BATCH", 2000)
+    monkeypatch.setattr(constraint_states, "_BATCH", 2000)
     batched = lpadp.solve_alp(model, states=sampler, samples=5000, time_limit=1e6)
     assert np.array_equal(batched.states, whole.states)
     assert batched.objective == pytest.approx(whole.objective)

@@ -51,7 +51,7 @@ def test_replications_survive_a_killed_worker(client):
 
 
 def test_a_short_wait_for_a_result_does_not_lose_the_cluster(client, monkeypatch):
-    monkeypatch.setattr("lpadp.mdp.workers._POLL_SECONDS", 0.0005)
+    monkeypatch.setattr("lpadp.simulation.workers._POLL_SECONDS", 0.0005)
     model = small_network(criterion="average")
     rule = model.heuristics()["c-mu"]
     alone = lpadp.evaluate(model, rule, 0.02, exact=False)
@@ -59,7 +59,7 @@ def test_a_short_wait_for_a_result_does_not_lose_the_cluster(client, monkeypatch
 
 
 def test_a_race_survives_a_killed_worker(client, monkeypatch):
-    monkeypatch.setattr("lpadp.improvement.search._DEFAULT_WORK", 0.3)
+    monkeypatch.setattr("lpadp.improvement.search.schedule._DEFAULT_WORK", 0.3)
     model = small_network(discount=0.9)
     options = {"exclude": ["exact", "aggregation", "alp"], "prove": False}
     with killing_a_worker(client, 5, PIECES):

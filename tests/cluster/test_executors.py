@@ -23,9 +23,9 @@ from reference import (
 import lpadp
 from lpadp.alp import Geometric
 from lpadp.basis import Polynomial
-from lpadp.mdp.parallel import in_parallel
 from lpadp.mdp.policy import heuristics_of
 from lpadp.models.examples import AmericanPut
+from lpadp.runtime.threads import in_parallel
 
 FEW = {"precision": 0.05, "exact": False, "max_steps": 600_000}
 
@@ -191,7 +191,7 @@ def test_a_scan_in_shards_proves_the_same_bound(options):
 
 @pytest.mark.parametrize("options", [{"discount": 0.9}, {"criterion": "average"}, {"horizon": 5}])
 def test_a_race_has_the_same_verdicts(options, monkeypatch):
-    monkeypatch.setattr("lpadp.improvement.search._DEFAULT_WORK", 0.3)
+    monkeypatch.setattr("lpadp.improvement.search.schedule._DEFAULT_WORK", 0.3)
     model, inline = small_network(**options), Inline()
     routes = {"exclude": ["exact", "aggregation", "alp"], "prove": False}
     shared = lpadp.solve(model, executor=inline, **routes)
@@ -306,11 +306,11 @@ def test_a_stop_cancels_the_tasks_and_keeps_the_best_so_far(use, status, monkeyp
     def before(number):
         if number > answered:
             if status == "time_limit":
-                monkeypatch.setattr("lpadp.mdp.budget.Budget.remaining", 0.0)
+                monkeypatch.setattr("lpadp.runtime.time_limits.Budget.remaining", 0.0)
             pending.append(Unanswered(status == "interrupted"))
             return pending[-1]
 
-    monkeypatch.setattr("lpadp.mdp.workers._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("lpadp.simulation.workers._PATIENCE_SECONDS", 0)
     model, executor = lpadp.load("criss-cross-bl"), Inline(2, before)
     if use == "evaluate":
         found = lpadp.evaluate(model, model.heuristics()["fifo"], 1e-5, executor=executor)

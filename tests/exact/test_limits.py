@@ -9,9 +9,9 @@ import scipy.sparse
 import lpadp
 from lpadp.aggregation import Grid, Hard, Soft
 from lpadp.alp import Geometric, Uniform, Visits
-from lpadp.mdp import memory
 from lpadp.mdp.box import Box
 from lpadp.mdp.enumeration import forecast_count
+from lpadp.runtime import memory
 
 
 def queue(**criterion):
@@ -67,7 +67,7 @@ TOO_LARGE = {
 
 @pytest.fixture
 def gigabyte(monkeypatch):
-    for module in ("lpadp.mdp.memory", "lpadp.exact.tabulate"):
+    for module in ("lpadp.runtime.memory", "lpadp.exact.tabulate"):
         monkeypatch.setattr(f"{module}.memory_limit", lambda: 1e9)
 
 
@@ -92,9 +92,9 @@ def test_a_huge_box_for_functions_is_refused_from_the_first_states(gigabyte, mon
 
 @pytest.mark.parametrize("endless", ["actions", "outcomes"])
 def test_an_endless_list_is_cut_off(endless, monkeypatch):
-    monkeypatch.setattr("lpadp.mdp.listed._OPTION_ROOM", 1 << 12)
-    monkeypatch.setattr("lpadp.mdp.listed._OUTCOME_WORDS", 1 << 16)
-    monkeypatch.setattr("lpadp.mdp.lending._idle", [])
+    monkeypatch.setattr("lpadp.mdp.kinds.function_cache._OPTION_ROOM", 1 << 12)
+    monkeypatch.setattr("lpadp.mdp.kinds.function_cache._OUTCOME_WORDS", 1 << 16)
+    monkeypatch.setattr("lpadp.mdp.kinds.functions._idle", [])
     actions, outcomes = (10**12 if endless == name else 1 for name in ("actions", "outcomes"))
     model = lpadp.MDP(
         actions=lambda state: range(actions),

@@ -145,7 +145,7 @@ def test_a_truncated_policy_works_on_beyond_its_box():
 
 
 def test_an_unsettled_truncation_offers_no_optimum(monkeypatch):
-    monkeypatch.setattr("lpadp.mdp.memory.memory_limit", lambda: 2e7)
+    monkeypatch.setattr("lpadp.runtime.memory.memory_limit", lambda: 2e7)
     solution = lpadp.solve_exact(lpadp.load("criss-cross-bh"))
     assert (solution.status, solution.gain, solution.bound) == ("iteration_limit", None, None)
     assert solution.truncation.change > 0.01

@@ -228,7 +228,7 @@ def test_each_array_of_an_archive_changed(folder, key):
     ],
 )
 def test_a_false_or_huge_header_is_refused_unread(folder, monkeypatch, kind, shape, size, message):
-    monkeypatch.setattr("lpadp.mdp.memory.memory_limit", lambda: 2e7)
+    monkeypatch.setattr("lpadp.runtime.memory.memory_limit", lambda: 2e7)
     path, header = folder / "m.npz", {"descr": kind, "fortran_order": False, "shape": shape}
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as file, file.open("P.npy", "w") as array:
         np.lib.format.write_array_header_1_0(array, header)

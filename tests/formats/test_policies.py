@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import lpadp
 from lpadp.cli import app
-from lpadp.formats.policies import write_columns
+from lpadp.formats.policy_tables import write_columns
 
 WRITTEN = {
     "NA": "NA",

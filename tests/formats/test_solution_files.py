@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from saving_cases import contents, own_queue, refused, rewrite, table
 
 import lpadp
-from lpadp.mdp import saving
+from lpadp.saving import writing
 
 SAMPLES = Path(__file__).with_name("saved")
 WANTED = json.loads((SAMPLES / "1" / "decisions.json").read_text())
@@ -45,7 +45,7 @@ def test_a_stored_sample_gives_its_decisions(name):
 
 
 def test_each_version_has_samples():
-    assert {int(folder.name) for folder in SAMPLES.iterdir()} == {*range(1, saving.VERSION + 1)}
+    assert {int(folder.name) for folder in SAMPLES.iterdir()} == {*range(1, writing.VERSION + 1)}
 
 
 def test_foreign_files_are_named_for_what_they_are(path):
@@ -66,7 +66,7 @@ def test_foreign_files_are_named_for_what_they_are(path):
 
 def test_a_newer_file_or_a_changed_array_is_refused(path):
     header, arrays = contents(SAMPLES / "1" / "network-alp.npz")
-    rewrite(path, {"version": saving.VERSION + 1}, {})
+    rewrite(path, {"version": writing.VERSION + 1}, {})
     refused("upgrade lpadp", path)
     np.savez(path, **{**arrays, "a0": arrays["a0"] + 1})
     refused("checksum", path)
@@ -127,7 +127,7 @@ def use_forged(path, name, rng):
         node, key = rng.choice(list(places(header)))
         node[key] = copy.deepcopy(rng.choice(JUNK))
     else:
-        key = rng.choice(sorted(arrays.keys() - {saving.HEADER, saving.CHECKSUM}))
+        key = rng.choice(sorted(arrays.keys() - {writing.HEADER, writing.CHECKSUM}))
         with np.errstate(all="ignore"):
             arrays[key] = damaged(arrays[key], rng)
     rewrite(path, header, arrays)

@@ -9,9 +9,9 @@ from saving_cases import airline, assert_same, own_queue, refused, round_trip, t
 
 import lpadp
 from lpadp import aggregation, basis, learning
-from lpadp.formats.kinds import KINDS, class_of
 from lpadp.improvement.cautious import cautious
 from lpadp.models import ControlledQueue, LostSales, QueueingNetwork, examples
+from lpadp.saving.kinds import KINDS, class_of
 
 QUICK = {"iterations": 2, "runs": 16}
 FAMILY = """
@@ -35,7 +35,7 @@ class Desk(ControlledQueue):
 
 def with_policy(model, policy):
     """As a race returns a heuristic."""
-    from lpadp.improvement.solve import no_value
+    from lpadp.improvement.search.solve import no_value
 
     fields = {"method": "heuristics", "status": "solved", "seconds": 0.0, "iterations": 0}
     return lpadp.Solution(model=model, value=no_value, policy=policy, **fields)

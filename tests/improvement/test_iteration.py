@@ -7,8 +7,8 @@ from reference import random_arrays, stationary
 import lpadp
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Indicator, Polynomial, linear_value
-from lpadp.improvement.iteration import PolicyIteration, variables_of
-from lpadp.mdp.budget import Budget
+from lpadp.improvement.search.recipe import PolicyIteration, variables_of
+from lpadp.runtime.time_limits import Budget
 
 STATES = np.arange(8)[:, None]
 

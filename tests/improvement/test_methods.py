@@ -18,8 +18,8 @@ from reference import (
 import lpadp
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Decay, Function, Indicator, Polynomial
-from lpadp.improvement.trial import Course, Trial
-from lpadp.mdp.budget import Budget
+from lpadp.improvement.search.trial import Course, Trial
+from lpadp.runtime.time_limits import Budget
 
 P, COSTS = service_arrays()
 LEVELS = np.arange(13)
@@ -193,8 +193,8 @@ def test_bad_input_gets_a_clear_error(call, message):
 
 
 def test_the_myopic_policys_flat_value_is_not_its_value_function():
-    from lpadp.improvement.solve import myopic, solution_of
-    from lpadp.mdp.budget import Budget
+    from lpadp.improvement.search.solve import myopic, solution_of
+    from lpadp.runtime.time_limits import Budget
 
     model = lpadp.TabularMDP(np.full((2, 2, 2), 0.5), [[1, 2], [4, 3]], discount=0.5)
     solution = solution_of(model, myopic(model), [], "solved", Budget(None))

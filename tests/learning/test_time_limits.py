@@ -9,7 +9,7 @@ from realvalued_cases import Dam, earnings, lattice_optimum, one_at_a_time
 
 import lpadp
 from lpadp import learning
-from lpadp.mdp.budget import CompileClock
+from lpadp.runtime.time_limits import CompileClock
 
 METHODS = ["aggregation", "avi", "q-learning", "api-lstd", "actor-critic", "rollout"]
 
@@ -18,11 +18,11 @@ METHODS = ["aggregation", "avi", "q-learning", "api-lstd", "actor-critic", "roll
 def use_clock(monkeypatch):
     """One unit of time passes with each entry of a list."""
     monkeypatch.setattr(CompileClock, "seconds", 0.0)
-    monkeypatch.setattr("lpadp.mdp.compiled.CompileClock", types.SimpleNamespace())
+    monkeypatch.setattr("lpadp.runtime.compiled.CompileClock", types.SimpleNamespace())
 
     def use(calls, seconds):
         clock = types.SimpleNamespace(perf_counter=lambda: seconds * len(calls))
-        monkeypatch.setattr("lpadp.mdp.budget.time", clock)
+        monkeypatch.setattr("lpadp.runtime.time_limits.time", clock)
         return clock.perf_counter
 
     return use

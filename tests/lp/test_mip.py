@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp.lp.description import Description
+from lpadp.lp.from_pyomo import Reader, read_block
 from lpadp.lp.mip import MixedProgram
-from lpadp.lp.reading import Reader, read_block
 
 
 def binary_program(objective, matrix, lower, upper, **options):

@@ -15,7 +15,7 @@ import scipy.sparse
 
 import lpadp
 from lpadp.basis import Polynomial
-from lpadp.mdp.transport import packed, unpacked
+from lpadp.runtime.transport import packed, unpacked
 
 
 def paying(outcomes, **options):

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import lpadp
-from lpadp.mdp.compiled import inlined, kernel
-from lpadp.mdp.kernel_cache import _FilePerSignature
+from lpadp.runtime.compiled import inlined, kernel
+from lpadp.runtime.kernel_cache import _FilePerSignature
 
-HEADER = "from lpadp.mdp.compiled import inlined, kernel\n"
+HEADER = "from lpadp.runtime.compiled import inlined, kernel\n"
 # `max` and `round` come from Numba's own library, which is compiled through `jit` as well.
 OUTER = """from lpadp.inner import inner
 @kernel

@@ -1,4 +1,4 @@
-from lpadp.mdp.transport import packed, unpacked
+from lpadp.runtime.transport import packed, unpacked
 
 MODEL_FILE = """
 import functools

@@ -218,7 +218,7 @@ def test_sharing_fronts_among_cores_changes_nothing(monkeypatch):
     _, alone = iterate(QueueingNetwork(queues), [1, 1, 1], 20, 3)
     monkeypatch.setattr(sweeps, "_BATCH", 4)
     monkeypatch.setattr(sweeps, "_BATCHES_PER_CORE", 2)
-    monkeypatch.setattr("lpadp.mdp.parallel.core_count", lambda: 3)
+    monkeypatch.setattr("lpadp.runtime.threads.core_count", lambda: 3)
     _, shared = iterate(QueueingNetwork(queues), [1, 1, 1], 20, 3)
     np.testing.assert_allclose(shared.values, alone.values, rtol=1e-13)
 

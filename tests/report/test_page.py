@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import lpadp
 from lpadp.cli import app
-from lpadp.improvement.solve import no_value
+from lpadp.improvement.search.solve import no_value
 from lpadp.models.examples import AmericanPut, Inventory
 
 NETWORK = """model = "queueing-network"

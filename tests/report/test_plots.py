@@ -15,8 +15,8 @@ from report_cases import NAMES, criss_cross, machine
 
 import lpadp
 from lpadp import report
-from lpadp.mdp.budget import Trace
 from lpadp.report.axes import label, legend
+from lpadp.runtime.time_limits import Trace
 
 
 @pytest.fixture

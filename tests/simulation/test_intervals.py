@@ -228,8 +228,8 @@ def test_an_unstable_figure_has_the_sign_that_it_ends_with(sense, slope):
 
 
 def test_a_load_just_below_1_is_not_unstable(monkeypatch):
-    monkeypatch.setattr("lpadp.simulation.long_run._LINEAR_GROWTH_STEPS", 2**16)
-    monkeypatch.setattr("lpadp.simulation.long_run._ANY_GROWTH_STEPS", 2**17)
+    monkeypatch.setattr("lpadp.simulation.measurement._LINEAR_GROWTH_STEPS", 2**16)
+    monkeypatch.setattr("lpadp.simulation.measurement._ANY_GROWTH_STEPS", 2**17)
     model = QueueingNetwork(
         [{"name": "q", "server": "A", "arrival_rate": 0.9999, "service_rate": 1}]
     )
@@ -250,7 +250,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
-        monkeypatch.setattr("lpadp.mdp.budget.CompileClock", SimpleNamespace(seconds=0.0))
+        monkeypatch.setattr("lpadp.runtime.time_limits.CompileClock", SimpleNamespace(seconds=0.0))
 
     def policy(self, for_call, for_state):
         clock = self

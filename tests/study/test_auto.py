@@ -16,7 +16,7 @@ from reference import (
 )
 
 import lpadp
-from lpadp.mdp.budget import Budget
+from lpadp.runtime.time_limits import Budget
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SEARCH_ALONE = ["exact", "alp", "aggregation"]

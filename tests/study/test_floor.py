@@ -10,7 +10,7 @@ from reference import optimal_values, random_arrays, service_actions, service_ou
 
 import lpadp
 from lpadp.improvement.hints import Hints
-from lpadp.mdp.budget import CompileClock
+from lpadp.runtime.time_limits import CompileClock
 
 ONLY_RULES = ["exact", "alp", "aggregation", "improvement"]
 
@@ -129,9 +129,9 @@ def slow_model(monkeypatch):
     """Each call of its outcomes takes 10 ms, on a clock that nothing else moves."""
     calls = itertools.count(1)
     monkeypatch.setattr(CompileClock, "seconds", 0.0)
-    monkeypatch.setattr("lpadp.mdp.compiled.CompileClock", type("Unused", (), {}))
+    monkeypatch.setattr("lpadp.runtime.compiled.CompileClock", type("Unused", (), {}))
     clock = type("Clock", (), {"now": 0.0, "perf_counter": staticmethod(lambda: clock.now)})
-    monkeypatch.setattr("lpadp.mdp.budget.time", clock)
+    monkeypatch.setattr("lpadp.runtime.time_limits.time", clock)
 
     def outcomes(state, action):
         clock.now = next(calls) / 100

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lpadp
-from lpadp.mdp.budget import Budget
+from lpadp.runtime.time_limits import Budget
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 
 import lpadp
 from lpadp.improvement.knockout import Knockout
-from lpadp.improvement.search import Search
-from lpadp.mdp.budget import OutOfTime
+from lpadp.improvement.search.schedule import Search
+from lpadp.runtime.time_limits import OutOfTime
 from lpadp.study.solve import METHODS
 
 CRITERIA = [{"discount": 0.9}, {"criterion": "average"}, {"horizon": 20}, {"criterion": "total"}]

@@ -59,7 +59,7 @@ def test_a_table_carries_over_to_a_new_capacity(tmp_path):
 
 
 def test_a_race_begins_with_the_start_and_can_be_repeated(tmp_path, monkeypatch):
-    monkeypatch.setattr("lpadp.improvement.search._DEFAULT_WORK", 1.0)
+    monkeypatch.setattr("lpadp.improvement.search.schedule._DEFAULT_WORK", 1.0)
     model, options = lpadp.load("criss-cross-bm"), {"prove": False}
     options["exclude"] = ["exact", "alp", "aggregation"]
     lpadp.solve(model, "improvement", candidate=1).save(tmp_path / "plan.npz")

@@ -25,8 +25,8 @@ from lpadp.cli import app
 from lpadp.mdp.digest import model_digest
 from lpadp.mdp.policy import heuristics_of
 from lpadp.report.sweeps import plot_sweep
-from lpadp.study.sweep_grid import grid
-from lpadp.study.sweep_store import Store
+from lpadp.study.sweeps.store import Store
+from lpadp.study.sweeps.sweep import grid
 
 SAMPLE = Path(__file__).parent / "samples" / "version-1.sweep.jsonl"
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -108,7 +108,7 @@ def test_a_failed_point_is_tried_again(monkeypatch):
         raise lpadp.SolveError("no luck")
 
     with monkeypatch.context() as patch:
-        patch.setattr("lpadp.study.sweep_points.solve", fail)
+        patch.setattr("lpadp.study.sweeps.points.solve", fail)
         result = run("steady.py", "--vary", "cost=1")
     assert (result.exit_code, "no luck" in result.stdout) == (1, True)
     assert run("steady.py", "--vary", "cost=1").exit_code == 0
@@ -133,7 +133,7 @@ def test_a_refuted_bound_is_withheld_and_a_truncated_point_is_shown_and_kept(mon
         solution = lpadp.solve(*arguments, **options)
         return dataclasses.replace(solution, status="truncated", bound=9.0)
 
-    monkeypatch.setattr("lpadp.study.sweep_points.solve", solve)
+    monkeypatch.setattr("lpadp.study.sweeps.points.solve", solve)
     result = run("steady.py", "--vary", "cost=1")
     assert (result.exit_code, "(truncated)" in result.stdout) == (0, True)
     again = lpadp.sweep("steady.py", {"cost": [1]}, store="steady.sweep.jsonl")

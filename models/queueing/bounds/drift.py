@@ -3,8 +3,8 @@
 import numpy as np
 import scipy.sparse
 
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
+from lpadp.runtime.arrays import FloatArray, IntArray
 
 Sparse = scipy.sparse.csr_array
 

@@ -5,9 +5,9 @@ It saves about a third of the sweeps. No proof depends on it.
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.compiled import kernel
 from lpadp.models.queueing.bounds.region import Region, portions
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import kernel
 
 _GROWTH_POWER = 2.3
 """Values grow as the square of the state, and a little faster as the rim moves away."""

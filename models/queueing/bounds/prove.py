@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.bound import Bound
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.budget import Budget
-from lpadp.mdp.errors import SolveError, TooLargeError
-from lpadp.mdp.solution import Status
+from lpadp.mdp.solution import Bound, Status
 from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
 from lpadp.models.queueing.bounds.quadratic import QuadraticExport, quadratic_bound
 from lpadp.models.queueing.bounds.search import Search
+from lpadp.runtime.errors import SolveError, TooLargeError
+from lpadp.runtime.time_limits import Budget
 
 
 class _Reach(NamedTuple):

@@ -15,9 +15,9 @@ import scipy.sparse
 
 from lpadp.lp.description import Description
 from lpadp.lp.export import Export, check_size
-from lpadp.mdp.arrays import FloatArray, IntArray
 from lpadp.models.queueing.bounds.drift import Drift, Sparse, picker
 from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
+from lpadp.runtime.arrays import FloatArray, IntArray
 
 _JOINT_OPTIONS = 128
 """The LP has a row for most pairs of the teams' joint options."""

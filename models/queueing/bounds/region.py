@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import kernel, record
 from lpadp.models.queueing.bounds.flows import Flows
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import kernel, record
 
 _STATES_PER_CALL = 250_000
 _LARGEST_LIMIT = 8192

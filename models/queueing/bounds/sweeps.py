@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IntArray
-from lpadp.mdp.compiled import kernel, record
-from lpadp.mdp.parallel import Result, in_parallel
 from lpadp.models.queueing.bounds.flows import ROUNDING
 from lpadp.models.queueing.bounds.region import Region
 from lpadp.models.queueing.bounds.truncation import Truncation
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import kernel, record
+from lpadp.runtime.threads import Result, in_parallel
 
 _BATCH = 256
 _BATCHES_PER_CORE = 64

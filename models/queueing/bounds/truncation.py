@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.arrays import FloatArray, IndexArray, IntArray
-from lpadp.mdp.compiled import inlined, kernel, record
 from lpadp.models.queueing.bounds.flows import Flows
 from lpadp.models.queueing.bounds.region import Region, portions
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import inlined, kernel, record
 
 
 @record()

@@ -1,0 +1,1 @@
+"""Generation of basis functions, as new columns of the LP."""

@@ -1,0 +1,1 @@
+"""Searches for the most violated row over all states and actions."""

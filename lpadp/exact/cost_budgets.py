@@ -1,0 +1,196 @@
+"""The exact LP with budgets, by decomposition (Dantzig and Wolfe 1960).
+
+Every occupancy is a mixture of those of deterministic policies. A small LP mixes the policies
+found so far and prices the budgets. Dynamic programming at those prices gives the next policy and
+a proved bound, far faster than a solver would solve the whole LP.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lpadp.exact.finite import Algorithm, solve_tables
+from lpadp.exact.iteration import Limits
+from lpadp.exact.numbering import Space
+from lpadp.exact.occupancy import OccupancyExport, OccupancySolution, Pairs
+from lpadp.exact.table import Table
+from lpadp.lp import LinearProgram
+from lpadp.mdp.model import Model
+from lpadp.mdp.second_costs import CostBudget
+from lpadp.mdp.solution import Status
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError, SolveError
+
+_PRECISION = 1e-9
+FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e13
+"""On overspending, where costs and spending have both been scaled to about 1."""
+_STEEPEST, _LEAST_SHARE = 1e7, 1e-11
+"""What HiGHS can take. Under a larger penalty the costs are scaled down."""
+_OVERSPENT = 1e-5
+
+
+class OverBudget(SolveError):
+    """No policy stays within the budgets."""
+
+
+@dataclass(frozen=True)
+class _Mixture:
+    shares: FloatArray
+    prices: FloatArray
+    figures: FloatArray
+    """Its cost, and what it spends of each budget."""
+    is_within: bool
+
+
+def budget_units(limits: FloatArray, spending: FloatArray) -> FloatArray:
+    """Each budget's size. For one of about 0, the least that an action spends (a row) sets it."""
+    sizes = np.abs(spending)
+    least = sizes.min(axis=1, where=sizes > 0, initial=np.inf)
+    least = np.maximum(np.where(least < np.inf, least, 1.0), 1e-14 * sizes.max(axis=1))
+    return np.asarray(np.maximum(np.abs(limits), np.where(limits == 0, 1.0, 1e-4) * least))
+
+
+def cheapest_mixture(
+    figures: FloatArray, limits: FloatArray, units: FloatArray, penalty: float
+) -> _Mixture:
+    """Of policies, each a column with its cost and its spending. Overspending has a penalty."""
+    cost_unit = (np.abs(figures[0]).max() or 1.0) * max(penalty / _STEEPEST, 1.0)
+    scaled, count = figures / np.append(cost_unit, units)[:, None], len(limits)
+    # A policy that spends a budget many times over can have only a small share.
+    most = 1 / np.maximum(np.abs(scaled).max(axis=0), 1.0)
+    program = LinearProgram(
+        np.append(most * scaled[0], np.full(count, min(penalty, _STEEPEST))),
+        lower=0.0,
+        primal_feasibility_tolerance=_PRECISION / 10,
+        dual_feasibility_tolerance=_PRECISION / 10,
+    )
+    program.add_rows(np.hstack([most * scaled[1:], -np.eye(count)]), upper=limits / units)
+    program.add_rows(np.append(np.maximum(most, _LEAST_SHARE), np.zeros(count))[None], 1.0, 1.0)
+    outcome = program.solve()
+    shares = most * np.maximum(outcome.values[:-count], 0)
+    mixed = figures @ (shares := shares / shares.sum())
+    prices = np.maximum(-outcome.row_duals[:count], 0) * cost_unit / units
+    return _Mixture(shares, prices, mixed, bool((mixed[1:] <= limits + _PRECISION * units).all()))
+
+
+class _Decomposition:
+    def __init__(self, pairs: Pairs, algorithm: Algorithm, limits: Limits) -> None:
+        self._pairs, self._algorithm, self._limits = pairs, algorithm, limits
+        self.policies: list[IntArray] = []
+        self._figures: list[FloatArray] = []
+        self._values = np.zeros(pairs.tables[0].count)
+        self._penalty, self.units = FIRST_PENALTY, budget_units(pairs.limits, pairs.spending)
+        self.bound: float | None = None
+        self.best: _Mixture | None = None
+
+    def run(self) -> Status:
+        limits, mixture = self._limits, None
+        prices = np.zeros(len(self._pairs.limits))
+        while True:
+            status, figures = self._price(prices)
+            weights = np.append(1.0, prices)
+            gain = np.inf if mixture is None else weights @ (mixture.figures - figures)
+            is_best = gain <= _PRECISION * (weights @ np.abs(figures))
+            if is_best and mixture is not None and status == "solved":
+                if mixture.is_within:
+                    return status
+                self._raise_penalty(mixture)
+            found = np.transpose(self._figures)
+            mixture = cheapest_mixture(found, self._pairs.limits, self.units, self._penalty)
+            prices, self.best = mixture.prices, mixture if mixture.is_within else self.best
+            limits.budget.report(
+                "Solving exactly", f"{len(self.policies)} policies, prices {prices}"
+            )
+            if status in ("time_limit", "interrupted") or (is_best and status != "solved"):
+                return status
+            if limits.budget.spent or len(self.policies) >= limits.rounds:
+                return "time_limit" if limits.budget.spent else "iteration_limit"
+
+    def _price(self, prices: FloatArray) -> tuple[Status, FloatArray]:
+        """Add the best policy at these prices, and return its cost and spending."""
+        pairs, model = self._pairs, self._pairs.model
+        if model.criterion.kind == "total":  # Or a policy could idle at the end and spend for ever.
+            prices = np.maximum(prices, 1e-12 / np.maximum(pairs.spending.max(axis=1), 1e-100))
+        tables = [
+            Table(table.rows, table.starts, table.costs + charges, width=table.width)
+            for table, charges in zip(
+                pairs.tables, pairs.by_period(prices @ pairs.spending), strict=True
+            )
+        ]
+        limits = replace(self._limits, rounds=np.inf)
+        answer = solve_tables(
+            model, pairs.spaces, tables, self._algorithm, lambda space: self._values.copy(), limits
+        )
+        least, values = answer.at(pairs.start), answer.values[: len(self._values)]
+        if not np.isfinite(least):
+            raise SolveError("no policy has a finite total of both the cost and the second cost")
+        if (proved := answer.least_at(pairs.start)) is not None:
+            bound = float(proved - prices @ pairs.limits)
+            self.bound = bound if self.bound is None else max(self.bound, bound)
+        self._values = np.where(np.isfinite(values), values, 0.0)
+        policy = pairs.firsts + answer.actions[:, 0]
+        flows = pairs.occupancy(pairs.taking(policy))
+        self._figures.append(np.append(pairs.costs @ flows, pairs.spending @ flows))
+        self.policies.append(policy)
+        return answer.status, self._figures[-1]
+
+    def _raise_penalty(self, mixture: _Mixture) -> None:
+        if self._penalty >= _LARGEST_PENALTY:
+            pairs = zip(mixture.figures[1:], self._pairs.limits, strict=True)
+            nearest = ", and ".join(f"{spent:.7g} against {limit:.7g}" for spent, limit in pairs)
+            raise OverBudget(f"no policy stays within the budget: the nearest spends {nearest}")
+        self._penalty *= _PENALTY_GROWTH
+
+
+def solve_constrained(
+    model: Model,
+    spaces: list[Space],
+    budgets: list[CostBudget],
+    algorithm: Algorithm,
+    limits: Limits,
+) -> OccupancySolution:
+    pairs = Pairs(model, spaces, budgets, limits.budget)
+    if model.criterion.kind == "total":
+        ends = pairs.ends()
+        can_end_free = np.isin(pairs.owners[ends], pairs.owners[ends & ~pairs.spending.any(axis=0)])
+        if (pairs.spending < 0).any() or not can_end_free.all():
+            raise InputError(
+                "under total cost, a second cost cannot be negative, and must be 0 once the "
+                "process has ended"
+            )
+    search = _Decomposition(pairs, algorithm, limits)
+    try:
+        status = search.run()
+    except KeyboardInterrupt:
+        status = "interrupted"
+    except SolveError:
+        if search.best is None or not limits.budget.spent:
+            raise
+        status = "time_limit"
+    if (best := search.best) is None:
+        if status == "interrupted":
+            raise KeyboardInterrupt
+        reason = status.replace("_", " ")
+        raise SolveError(f"the solve stopped ({reason}) before it had a policy within the budget")
+    chosen = {n: pairs.taking(search.policies[n]) for n in np.flatnonzero(best.shares).tolist()}
+    solution = pairs.solution(
+        np.sum([best.shares[n] * pairs.occupancy(each) for n, each in chosen.items()], axis=0),
+        chosen[int(best.shares.argmax())],
+        method="exact",
+        status=status,
+        iterations=len(search.policies),
+        bound=None if search.bound is None else model.sign * search.bound,
+        prices=best.prices,
+        seconds=limits.budget.elapsed,
+    )
+    if (solution.spending > pairs.limits + _OVERSPENT * search.units).any():
+        raise SolveError(
+            "no stationary policy from the start state keeps the budget as the LP's mixture of "
+            "policies does; solve with a discount or a horizon"
+        )
+    is_gain = model.criterion.kind == "average" and status == "solved"
+    return replace(
+        solution,
+        gain=solution.objective if is_gain else None,
+        formulation=OccupancyExport(model, spaces, solution.policy, budgets),
+    )

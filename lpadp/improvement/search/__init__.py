@@ -1,0 +1,1 @@
+"""The search for a better policy, which fits value functions and tests them by simulation."""

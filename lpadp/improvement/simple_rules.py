@@ -1,0 +1,117 @@
+"""The rules that anyone would try first. A solve must do no worse than these."""
+
+import contextlib
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lpadp.improvement.bases import zero_value
+from lpadp.improvement.search.race import Entrant
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import CompiledPolicy
+from lpadp.mdp.records import NONE, Dynamics, Rule
+from lpadp.mdp.storing import Stored
+from lpadp.runtime.arrays import IntArray
+from lpadp.runtime.compiled import Record, record
+from lpadp.runtime.errors import InputError, ModelError
+from lpadp.runtime.noise import generator
+from lpadp.simulation.policies import RandomPolicy, greedy, random_actions
+from lpadp.simulation.replications import Replications
+
+_MOST_FIXED_ACTIONS = 12
+_RUNS, _STEPS, _DRAWS = 2, 4, 32
+"""Actions are gathered by so many draws in each state of a few short random runs."""
+
+
+@record(Rule)
+class _Nearest(NamedTuple):
+    action: IntArray
+
+    def choose(
+        self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
+    ) -> int:
+        width = len(self.action) // dynamics.parts()
+        first, end = dynamics.options(state, part)
+        best, least = NONE, 0
+        for option in range(first, end):
+            if dynamics.available(state, option):
+                distance = 0
+                for entry in range(width):
+                    label = dynamics.label(state, option, entry)
+                    distance += abs(label - self.action[part * width + entry])
+                if best == NONE or distance < least:
+                    best, least = option, distance
+        return best
+
+
+class FixedPolicy(CompiledPolicy):
+    """Always takes one action or, where that is not available, the first of those nearest to it."""
+
+    saved_as = "policy/fixed"
+
+    def __init__(self, model: Model, action: ArrayLike) -> None:
+        self.model = model
+        self.action = np.array(action, np.int64).reshape(model.action_size)
+
+    def compiled(self) -> Record:
+        return _Nearest(self.action)
+
+    def decide(self, states: IntArray, memory: IntArray, t: int) -> IntArray:
+        if (menu := getattr(self.model, "menu", None)) is None:
+            return super().decide(states, memory, t)
+        counts, offered = menu(states, t)
+        owners = np.repeat(np.arange(len(states)), counts)
+        order = np.lexsort((np.abs(offered - self.action).sum(axis=1), owners))
+        return np.asarray(offered[order[np.cumsum(counts) - counts]])
+
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model, "action": self.action}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        return cls(stored.model, stored.integers("action", [stored.model.action_size]))
+
+    def __repr__(self) -> str:
+        return f"<policy that always takes {self.model.action_name(self.action)}, or the nearest>"
+
+
+def myopic(model: Model, route: str = "improvement") -> Entrant:
+    call = "lpadp.greedy(model, lambda states, t=0: 0 * states[:, 0])"
+    return Entrant("myopic", route, greedy(model, zero_value(model)), None, call)
+
+
+def _usual_actions(model: Model) -> IntArray:
+    """Zero, and a spread of the actions near the start. They are the same for every seed."""
+    rng, found = generator(0, "usual actions"), []
+    runs = Replications(model, RandomPolicy(model), rng, _RUNS)
+    for t in range(min(_STEPS, model.horizon or _STEPS)):
+        runs.advance(t) if t else None
+        found.append(random_actions(model, np.repeat(runs.states, _DRAWS, axis=0), rng, t))
+    actions = np.unique(np.concatenate(found), axis=0)
+    spread = np.linspace(0, len(actions) - 1, _MOST_FIXED_ACTIONS).round().astype(np.int64)
+    others = actions[np.unique(spread)]
+    return np.vstack([0 * actions[0], others[others.any(axis=1)]])
+
+
+def trivial_rules(model: Model, route: str) -> list[Entrant]:
+    """Fixed actions, and the random and the myopic policy, with the quickest to simulate first."""
+    rules = []
+    try:
+        actions = _usual_actions(model) if model.lists_actions or hasattr(model, "menu") else ()
+    except ModelError:
+        raise
+    except InputError:  # The menu is too long, and every one of these rules needs it.
+        return []
+    for action in actions:
+        call = f"lpadp.FixedPolicy(model, {action.tolist()})"
+        name = f"always {model.action_name(action)}"
+        rules.append(Entrant(name, route, FixedPolicy(model, action), None, call))
+    return rules + plain_rules(model, route)
+
+
+def plain_rules(model: Model, route: str) -> list[Entrant]:
+    rules = [Entrant("random", route, RandomPolicy(model), None, "lpadp.RandomPolicy(model)")]
+    with contextlib.suppress(InputError):  # Some models can take no decision without a fit.
+        rules.append(myopic(model, route))
+    return rules

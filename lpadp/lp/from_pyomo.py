@@ -1,0 +1,110 @@
+"""From Pyomo to arrays. Importing this module imports Pyomo, which takes a second.
+
+Pyomo's own HiGHS interfaces can report "optimal" for a model whose rows HiGHS refused, so its
+models are compiled here and solved through our checked adapter.
+"""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+import scipy.sparse
+from pyomo.common.errors import PyomoException
+from pyomo.core.expr import numeric_expr
+from pyomo.repn.plugins.standard_form import LinearStandardFormCompiler, StandardFormFormat
+
+from lpadp.lp.description import Description
+from lpadp.lp.encoding import ONE, Encoder, Form, combined, is_constant
+from lpadp.runtime.errors import InputError
+
+_MOST_POWER = 4
+
+
+def domain_of(variable: Any) -> tuple[float, float, bool]:
+    """The bounds, and whether the variable is integer."""
+    if not (variable.is_integer() or variable.is_continuous()):
+        raise InputError(f"the domain of {variable.name} must be an interval of reals or integers")
+    lower, upper = variable.bounds
+    lower, upper = -math.inf if lower is None else lower, math.inf if upper is None else upper
+    if variable.is_integer():
+        return float(np.ceil(lower - 1e-9)), float(np.floor(upper + 1e-9)), True
+    return float(lower), float(upper), False
+
+
+def read_block(block: Any) -> tuple[Description, list[Any], list[Any]]:
+    """A linear Pyomo model as arrays, with each column's variable and each row's constraint."""
+    if not isinstance(block, pyo.Block) or not block.is_constructed():
+        raise InputError(f"expected a Pyomo ConcreteModel, not {block!r}")
+    try:
+        form = LinearStandardFormCompiler().write(
+            block, format=StandardFormFormat.MIXED_STANDARD_FORM, set_sense=None
+        )
+    except (PyomoException, ValueError, TypeError) as error:
+        raise InputError(f"the Pyomo model cannot be used: {error}") from error
+    if len(form.objectives) > 1:
+        raise InputError("the Pyomo model has several active objectives; deactivate all but one")
+    domains = np.reshape([domain_of(variable) for variable in form.columns], (-1, 3))
+    sides = np.array([row.bound_type for row in form.rows], np.int64)
+    limits = np.array(form.rhs, np.float64)
+    description = Description(
+        objective=form.c.toarray().sum(axis=0).astype(np.float64),
+        matrix=scipy.sparse.csr_array(form.A, dtype=np.float64),
+        row_lower=np.where(sides <= 0, limits, -np.inf),
+        row_upper=np.where(sides >= 0, limits, np.inf),
+        lower=domains[:, 0],
+        upper=domains[:, 1],
+        maximise=any(objective.sense == pyo.maximize for objective in form.objectives),
+        offset=float(sum(form.c_offset)),
+        integer=domains[:, 2].astype(np.bool_),
+    )
+    return description, list(form.columns), [row.constraint for row in form.rows]
+
+
+class Reader:
+    """Turns expressions in a block's variables into linear forms, with the help of `encoder`."""
+
+    def __init__(self, block: Any) -> None:
+        description, variables, _ = read_block(block)
+        self.encoder = Encoder(description.well_scaled())
+        self._forms = {id(v): (v, {column: 1.0}) for column, v in enumerate(variables)}
+        """Each entry keeps its expression alive, so that its id is never used again."""
+
+    def form(self, expression: Any) -> Form:
+        if isinstance(expression, numbers.Real | np.bool_):
+            if not math.isfinite(expression):
+                raise InputError(f"a number is {expression}")
+            return {ONE: float(expression)} if expression else {}
+        if not isinstance(expression, numeric_expr.NumericValue):
+            raise InputError(f"{expression} is neither a number nor a numeric Pyomo expression")
+        if id(expression) not in self._forms:
+            self._forms[id(expression)] = expression, self._new_form(expression)
+        return self._forms[id(expression)][1]
+
+    def _new_form(self, node: Any) -> Form:
+        encoder = self.encoder
+        if not node.is_potentially_variable() or (node.is_variable_type() and node.fixed):
+            return self.form(pyo.value(node))
+        if node.is_variable_type():
+            lower, upper, integer = domain_of(node)
+            return {encoder.column(lower, upper, integer, integer): 1.0}
+        parts = [self.form(argument) for argument in node.args]
+        if node.is_named_expression_type() or isinstance(node, numeric_expr.SumExpression):
+            return combined((1, part) for part in parts)
+        if isinstance(node, numeric_expr.NegationExpression):
+            return combined([(-1, parts[0])])
+        if isinstance(node, numeric_expr.ProductExpression):
+            return encoder.product(*parts)
+        if isinstance(node, numeric_expr.AbsExpression):
+            return combined([(2, encoder.positive_part(parts[0])), (-1, parts[0])])
+        last = parts[-1].get(ONE, 0.0) if is_constant(parts[-1]) else 0.0
+        if isinstance(node, numeric_expr.DivisionExpression) and last:
+            return combined([(1 / last, parts[0])])
+        if isinstance(node, numeric_expr.PowExpression) and last in range(1, _MOST_POWER + 1):
+            return functools.reduce(encoder.product, [parts[0]] * int(last))
+        raise InputError(
+            f"a MIP cannot state {node}; it can state sums, products, abs, positive_part and "
+            f"whole powers up to {_MOST_POWER}"
+        )

@@ -1,0 +1,1 @@
+"""The kinds of model: each is one way to state the dynamics."""

@@ -1,0 +1,1 @@
+"""Saved solutions: writing, reading, and telling whether a model is the one that was solved."""

@@ -1,0 +1,168 @@
+"""What a file holds in place of a user's own function: its table, or enough to recognise it."""
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lpadp.mdp.kinds.sampled import HasPostDecision, SampledModel, States
+from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import PolicyWithMemory
+from lpadp.mdp.storing import Given, Stored
+from lpadp.mdp.transitions import Choices, transitions
+from lpadp.runtime.arrays import as_points
+from lpadp.runtime.errors import InputError, whole_number
+from lpadp.saving.fingerprint import first_unequal
+
+MOST_STATES, MOST_ENTRIES = 250_000, 20_000_000
+_SAMPLED_STATES = 256
+_ROLES = {"value": "value function", "cost": "second cost"}
+
+
+def name_of(thing: object) -> str:
+    return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+class Tabulated:
+    """A function of a finite box's states. `table` is by time, or for all times, then by state."""
+
+    saved_as = "function/table"
+
+    def __init__(self, model: Model, table: NDArray[Any], name: str) -> None:
+        self.model, self.table, self.__name__ = model, table, name
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> NDArray[Any]:
+        box, last = self.model.box, len(self.table) - 1
+        assert box is not None
+        if whole_number("t", t, 0) > last > 0:
+            raise InputError(f"{self.__name__} is known at t = 0 to {last}, not at {t}")
+        offsets = self.model.as_states(states) - box.lower
+        return np.asarray(self.table[min(t, last), np.ravel_multi_index(offsets.T, box.shape)])
+
+    def stored(self) -> dict[str, Any]:
+        return {"table": self.table, "name": self.__name__}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        box, table = stored.solved.box, stored.array("table", kinds="biufU")
+        if box is None or table.shape[1:2] != (box.size,) or not len(table):
+            raise InputError("table must have an entry for each state")
+        return cls(stored.solved, table, stored.get("name", str))
+
+    def __repr__(self) -> str:
+        return f"<table of {self.__name__}>"
+
+
+def _answer(
+    function: Any, role: str, arguments: Sequence[NDArray[Any]], t: int | None
+) -> NDArray[Any]:
+    """The result of calling it as its role is called."""
+    copies = [each.copy() for each in arguments]
+    if role == "policy":
+        function = getattr(function, "action_probabilities", function)
+    if t is not None and role == "value":
+        return np.asarray(function(*copies, t))
+    timed = t is not None and "t" in inspect.signature(function).parameters
+    return np.asarray(function(*copies, t=t) if timed else function(*copies))
+
+
+def _agree(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    if one.size != other.size or one.shape[:1] != other.shape[:1]:
+        return False
+    if {one.dtype.kind, other.dtype.kind} <= set("biuf"):
+        return first_unequal(one.ravel().astype(float), other.ravel().astype(float)) is None
+    return np.array_equal(one.ravel().astype(str), other.ravel().astype(str))
+
+
+def _times(model: Model, given: Given) -> Sequence[int | None]:
+    is_timed = model.horizon is not None and given.role in ("value", "policy", "cost")
+    return range(model.horizon or 1) if is_timed else [None]
+
+
+def tabulated(model: Model, given: Given) -> Tabulated | None:
+    """None if the states cannot be listed, or if the answers depend on more than the state."""
+    box, thing, times = model.box, given.thing, _times(model, given)
+    if box is None or (box.size > MOST_STATES and not isinstance(model, TabularMDP)):
+        return None
+    draws = hasattr(thing, "action_probabilities") or isinstance(thing, PolicyWithMemory)
+    if draws or given.role == "cost" or isinstance(model, HasPostDecision):
+        return None
+    try:
+        width = _answer(thing, given.role, [model.start[None]], times[0]).size
+        if width * box.size * len(times) > MOST_ENTRIES:
+            return None
+        states = box.states()
+        rows = [_answer(thing, given.role, [states], t) for t in times]
+        again = _answer(thing, given.role, [states], times[0])
+        if given.role == "value" and model.horizon is not None:
+            rows.append(np.reshape(model.terminal(states), again.shape))
+        table = np.stack(rows)
+    except Exception:  # It may be stated only for the states that the start leads to.
+        return None
+    fits = table.dtype.kind in "biufU" and table.shape[1:2] == (len(states),)
+    return Tabulated(model, table, name_of(thing)) if fits and _agree(rows[0], again) else None
+
+
+def _inputs(model: Model, given: Given, states: States) -> list[list[NDArray[Any]]]:
+    """The arguments that it may take. A function of post-decision states takes no others."""
+    states = states[:: 1 + len(states) // _SAMPLED_STATES]
+    inputs = [[states], [model.start[None]]]
+    if given.role == "cost" or isinstance(model, HasPostDecision):
+        with contextlib.suppress(InputError):
+            if isinstance(model, SampledModel):
+                counts, actions = model.menu(states, 0)
+                owners = np.repeat(np.arange(len(states)), counts)
+            else:
+                listed = transitions(model, states)
+                choices, firsts = Choices.of(listed), listed.option_start[:-1]
+                held = listed.labels[firsts.reshape(len(states), -1)[:, 1:]]
+                owners, actions = choices.owners, choices.within(held)
+            some = slice(None, None, 1 + len(owners) // (8 * _SAMPLED_STATES))
+            before, actions = states[owners[some]], actions[some].copy()
+            if isinstance(model, HasPostDecision) and given.role != "cost":
+                return [*inputs, [as_points(model.post_decision(before, actions, 0), "states")]]
+            return [[before, model.for_user(actions)]]
+    return inputs
+
+
+def description(model: Model, given: Given, states: States) -> dict[str, Any]:
+    """Its name, and its answers at some of `states` where they are the same every time."""
+    if given.role == "store":
+        raise InputError(
+            f"this solution keeps its values in a {name_of(given.thing)} store, which is not data, "
+            f"and the states of {model.name} cannot be listed in its place; to save a solution, "
+            "learn on a basis or in one of the built-in tables"
+        )
+    calls, times = [], _times(model, given)
+    for arguments in _inputs(model, given, states):
+        for t in dict.fromkeys([times[0], times[len(times) // 2], times[-1]]):
+            with contextlib.suppress(Exception):
+                first, second = (_answer(given.thing, given.role, arguments, t) for _ in range(2))
+                if _agree(first, second):
+                    result = first if first.dtype.kind in "biuf" else first.astype(str)
+                    calls.append({"arguments": arguments, "t": t, "result": result})
+    return {"role": given.role, "name": name_of(given.thing), "calls": calls}
+
+
+def is_described(function: object, saved: Stored) -> bool:
+    """Whether it gives the answers in this `description` or, if there are none, has its name."""
+    calls = [each.section("calls") for each in saved.each("calls")]
+    for call in calls:
+        arguments = [each.array("arguments") for each in call.each("arguments")]
+        t, role = call.whole("t") if call.has("t") else None, saved.get("role", str)
+        result = call.array("result", kinds="biufU")
+        try:
+            if not _agree(_answer(function, role, arguments, t), result):
+                return False
+        except Exception:
+            return False
+    return bool(calls) or name_of(function) == saved.get("name", str)
+
+
+def described(saved: Stored) -> str:
+    role = saved.get("role", str)
+    return f"the {_ROLES.get(role, role)} {saved.get('name', str)!r}"

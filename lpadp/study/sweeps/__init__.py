@@ -1,0 +1,1 @@
+"""What-if studies over a grid of a model's numbers."""

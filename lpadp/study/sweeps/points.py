@@ -1,0 +1,137 @@
+"""One point of a sweep, and the work that gives it."""
+
+import errno
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lpadp.formats.changes import Number
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import heuristics_of
+from lpadp.runtime.errors import InputError, Overloaded, TooLargeError, explained
+from lpadp.runtime.input_files import files_read_by
+from lpadp.runtime.time_limits import ProgressCallback
+from lpadp.runtime.transport import unpacked
+from lpadp.simulation.estimate import Estimate
+from lpadp.study.compare import compare
+from lpadp.study.proofs import checked_against
+from lpadp.study.solve import solve
+from lpadp.study.sweeps.behaviour import users_code
+
+Status = Literal[
+    "solved", "truncated", "time_limit", "iteration_limit", "unstable", "invalid", "failed"
+]
+_SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EAGAIN)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a point's result depends on, besides its model."""
+
+    method: str
+    time_limit: float | None
+    seed: int
+    precision: float
+    heuristics: bool
+    release: str
+    """Of lpadp."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """The result at one combination of values, in the model's own sense and units."""
+
+    values: dict[str, Number]
+    status: Status
+    """The solve's own, unless the model or the policy is unstable, or there is no policy."""
+    method: str | None = None
+    policy_value: Estimate | None = None
+    bound: float | None = None
+    objective: float | None = None
+    seconds: float | None = None
+    heuristics: dict[str, Estimate] = field(default_factory=dict)
+    message: str = ""
+
+    @property
+    def figure(self) -> str:
+        return self.status if self.policy_value is None else self.policy_value.brief
+
+    @property
+    def shortfall(self) -> str:
+        """Such as " (time limit)", where the solve gave a policy without proving its figure."""
+        is_short = self.status in ("truncated", "time_limit", "iteration_limit")
+        return f" ({self.status.replace('_', ' ')})" * is_short
+
+    @staticmethod
+    def of_error(values: dict[str, Number], error: BaseException) -> "Point":
+        message = explained(error)
+        if not isinstance(error, InputError) or _is_lack_of_resources(error):
+            return Point(values, "failed", message=message)
+        is_overloaded = isinstance(error, Overloaded)
+        return Point(values, "unstable" if is_overloaded else "invalid", message=message)
+
+
+def _is_lack_of_resources(error: BaseException) -> bool:
+    """Within a user's code it arrives as a fault of the model, which it is not."""
+    if isinstance(error, MemoryError | TooLargeError) or getattr(error, "errno", 0) in _SHORTAGES:
+        return True
+    return error.__cause__ not in (None, error) and _is_lack_of_resources(error.__cause__)
+
+
+def _plain(figure: float | None) -> float | None:
+    return None if figure is None else float(figure)
+
+
+Solved = tuple[Point | None, dict[str, str | None]]
+"""None if it was interrupted, and the files that the model's functions have read."""
+
+
+def solve_point(
+    model: Model | bytes,
+    values: dict[str, Number],
+    settings: Settings,
+    progress: ProgressCallback | None = None,
+) -> Solved:
+    """Bytes are a model that this sweep pickled for its worker."""
+    try:
+        model = model if isinstance(model, Model) else unpacked(model)
+        assert isinstance(model, Model)
+        return _point(model, values, settings, progress), files_read_by(users_code(model))
+    except KeyboardInterrupt:
+        return None, {}
+    except (Exception, SystemExit) as error:
+        return Point.of_error(values, error), {}
+
+
+def _point(
+    model: Model, values: dict[str, Number], settings: Settings, progress: ProgressCallback | None
+) -> Point | None:
+    seed, precision = settings.seed, settings.precision
+    solution = solve(
+        model, settings.method, time_limit=settings.time_limit, seed=seed, progress=progress
+    )
+    if solution.status == "interrupted":
+        return None
+    rivals = heuristics_of(model) if settings.heuristics else {}
+    # Every point has the same seed, and so the same random numbers.
+    policies = {"the policy": solution, **rivals}
+    found = compare(model, policies, precision, seed, exact=True, progress=progress)
+    if found.interrupted:
+        return None
+    checked = checked_against(solution, [found[name] for name in policies])
+    is_unstable = found["the policy"].stable is False
+    remarks = [
+        "the policy that was found is unstable" * is_unstable,
+        found["the policy"].reason,
+        *checked.notes,
+    ]
+    return Point(
+        values,
+        "unstable" if is_unstable else solution.status,
+        solution.method,
+        found["the policy"],
+        _plain(checked.bound),
+        _plain(solution.objective),
+        solution.seconds,
+        {name: found[name] for name in rivals},
+        "; ".join(filter(None, remarks)),
+    )

@@ -1,0 +1,1 @@
+"""An approximation beside the exact answer."""
