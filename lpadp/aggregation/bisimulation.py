@@ -270,7 +270,7 @@ def _table(model: Model) -> tuple[IntArray, Matrix, FloatArray]:
         return model.box.states(), model.transition_matrix, model.costs
     if model.varies_with_time:
         raise InputError(f"{model.name} varies with time, and a bisimulation may not")
-    states = listed_states(model, _MOST_STATES if model.parallel else _MOST_STATES // 20)
+    states = listed_states(model, _MOST_STATES if model.is_compiled else _MOST_STATES // 20)
     if states is None:
         raise TooLargeError(f"{model.name} has too many states to list, as a bisimulation must")
     pairs = Pairs.of(Options.of(model, states))

@@ -34,7 +34,7 @@ def listed_states(model: Model, limit: int | None = None) -> IntArray | None:
         return None
     if model.varies_with_time:  # What the start leads to at one time says nothing of the others.
         return None
-    most = _LISTED_COMPILED if model.parallel else _LISTED_PYTHON
+    most = _LISTED_COMPILED if model.is_compiled else _LISTED_PYTHON
     states, complete = reachable_states(model, limit or most)
     return states if complete else None
 

@@ -146,7 +146,7 @@ def solve_aggregate(
         aggregation=solved.aggregation,
         reduced_gain=solved.gain,
         rounds=tuple(rounds),
-        notes=(budget.too_short(model.parallel),)
+        notes=(budget.too_short(model.is_compiled),)
         * (solved.status == "time_limit" and not solved.iterations),
         history=budget.trace("rough figure of each refinement"),
         seconds=0.0,

@@ -145,7 +145,7 @@ class Source:
     ) -> list[IntArray]:
         """Where a model is too slow for the sampler, every state of a few runs stands in."""
         model, weighs_by_place = self._model, np.ndim(self._relevance) > 0  # type: ignore[arg-type]
-        if budget.is_unlimited or model.parallel or weighs_by_place:
+        if budget.is_unlimited or model.is_compiled or weighs_by_place:
             return self._drawn(sampler, count, rng, budget)
         policy, walked = self.walker, None
         if self.has_walked:

@@ -1,7 +1,7 @@
 """Greedy decisions by MIP: as a policy, and as the search for violated rows at sampled states."""
 
 import math
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +10,6 @@ from lpadp.alp.constraint_states import Sample
 from lpadp.alp.generation import TOLERANCE, Finding
 from lpadp.alp.oracles.pyomo_mip import violation_factors
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.basis import Basis
 from lpadp.basis.base import basis_in
 from lpadp.lp.step import StepPrograms
 from lpadp.mdp.model import Model
@@ -22,11 +21,6 @@ from lpadp.simulation.policies import discount_in, stand_in_discount
 
 _MOST_REMEMBERED = 1_000_000
 _STATES_AT_ONCE = 16
-
-
-@runtime_checkable
-class DecidesByMip(Protocol):
-    def programs(self, basis: Basis) -> StepPrograms: ...
 
 
 def no_action(model: Model, state: IntArray) -> ModelError:
@@ -78,11 +72,11 @@ class MipPolicy:
     def restored(cls, stored: Stored) -> Self:
         model, basis = stored.model, basis_in(stored, "basis")
         form = basis.closed_form(model.dimension)
-        if form is None or not isinstance(model, DecidesByMip):
+        if form is None or (programs := model.programs(basis)) is None:
             raise InputError(f"{model.name} cannot decide by MIP on {basis}")
         shape = [model.horizon] * bool(model.horizon) + [len(form.terms)]
         weights = stored.floats("weights", shape)
-        return cls(model, model.programs(basis), weights, discount_in(stored))
+        return cls(model, programs, weights, discount_in(stored))
 
     def __repr__(self) -> str:
         return f"<greedy policy by MIP on {self._programs.basis}>"
@@ -96,9 +90,10 @@ class MipScan:
     def __init__(
         self, problem: BellmanRows, sample: Sample, rng: np.random.Generator, budget: Budget
     ) -> None:
-        assert isinstance(problem.model, DecidesByMip)
         self._problem, self._budget = problem, budget
-        self._programs = problem.model.programs(problem.basis)
+        programs = problem.model.programs(problem.basis)
+        assert programs is not None
+        self._programs = programs
         self._places = rng.permutation(np.unique(np.c_[sample.times, sample.states], axis=0))
 
     def search(

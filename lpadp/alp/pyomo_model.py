@@ -14,11 +14,11 @@ from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.lp.step import StepFunction, StepPrograms, Terminal, stated
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.hooks import Method
 from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
 from lpadp.mdp.kinds.implicit_actions import Consequences, UnlistedModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
+from lpadp.mdp.solution import Method
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.runtime.errors import InputError, ModelError, checked_sense
 from lpadp.runtime.time_limits import current_call

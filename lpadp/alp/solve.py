@@ -13,9 +13,9 @@ from lpadp.alp.cost_budgets import PricedRows, PricedScan, PriceSign
 from lpadp.alp.export import AlpExport
 from lpadp.alp.generation import Constrained, Generation, RowFinder
 from lpadp.alp.master import Master, Unbounded
-from lpadp.alp.mip_policy import DecidesByMip, MipScan
+from lpadp.alp.mip_policy import MipScan
 from lpadp.alp.oracles.elimination import elimination_for
-from lpadp.alp.oracles.oracle import OffersOracle, Oracle, Search
+from lpadp.alp.oracles.oracle import Oracle, Search
 from lpadp.alp.refitting import refitted
 from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.alp.scan import Scan, pilot_rows, shards_of
@@ -27,6 +27,7 @@ from lpadp.alp.thinning import affordable
 from lpadp.basis import Polynomial
 from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.hooks import offers
 from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.second_costs import CostBudget, as_list
@@ -99,18 +100,18 @@ def solve_alp(
         raise InputError(f"{wants_list[0]} works on listed states, so it takes no oracle")
     if basis is not None or columns is None:
         basis = suggestion_for(model).basis if basis is None else as_basis(basis)
-    cannot_list_all = not model.lists_actions and isinstance(states, str | AllStates)
+    cannot_list_all = not model.has_dynamics and isinstance(states, str | AllStates)
     if cannot_list_all and isinstance(model, SampledModel):
         raise InputError(f"{model.name} can only be simulated, so its states cannot all be listed")
-    wants_search = cannot_list_all or (model.lists_actions and states is None and samples is None)
+    wants_search = cannot_list_all or (model.has_dynamics and states is None and samples is None)
     if oracle is None and basis is not None and wants_search and not wants_list:
         oracle = _own_oracle(model, basis, criterion)
     own_relevance = oracle is not None and states is None and relevance is None
-    if states is None and oracle is not None and model.lists_actions:
+    if states is None and oracle is not None and model.has_dynamics:
         states, samples = Visits(), samples or _PILOT_SAMPLES
     elif states is None:
         states = suggestion_for(model).sampler
-    if not model.lists_actions and isinstance(states, Sampler) and not cannot_list_all:
+    if not model.has_dynamics and isinstance(states, Sampler) and not cannot_list_all:
         usual = _SAMPLES_BY_SIMULATOR if isinstance(model, SampledModel) else _SAMPLES_BY_MIP
         samples = usual if samples is None else samples
     source = Source(model, states, samples, "start" if own_relevance else relevance)
@@ -155,9 +156,7 @@ def _relevance_with_budget(
 
 
 def _own_oracle(model: Model, basis: Basis, criterion: Criterion) -> Oracle | None:
-    if isinstance(model, OffersOracle):
-        return model.oracle()
-    return elimination_for(model, basis, criterion)
+    return model.oracle() or elimination_for(model, basis, criterion)
 
 
 def _criterion(model: Model, discount: float | None) -> Criterion:
@@ -216,7 +215,7 @@ class _Job:
         for _ in range(1 + (1 if self.budgets else _MOST_DOUBLINGS) * can_draw_more):
             sample = source.draw(rng, budget)
             weighted = source.weighted(sample)
-            if self.oracle is None and not isinstance(self.model, DecidesByMip):
+            if self.oracle is None and not offers(self.model, "programs"):
                 plain = BellmanRows(self.model, self.basis or Polynomial(1), self.criterion)
                 kept = affordable(plain, sample, budget, _FITS_FOR_COLUMNS if self.columns else 1)
                 sample, weighted = source.cut(sample, weighted, kept)
@@ -299,7 +298,7 @@ class _Job:
         elif self.violation_budget is not None:
             finder = smoothed = Smoothed(scan(), self.violation_budget)
             first_rows = smoothed.fixed_rows
-        elif isinstance(model, DecidesByMip) and self.decisions is None:
+        elif offers(model, "programs") and self.decisions is None:
             finder = MipScan(problem, sample, rng, budget)
         else:
             finder = scan()

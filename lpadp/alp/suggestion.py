@@ -1,7 +1,6 @@
 """What a model knows about its own approximate LP."""
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 from lpadp.basis import Basis, Indicator, PiecewiseLinear, Polynomial
 from lpadp.basis.base import Terms
@@ -25,15 +24,10 @@ class AlpSuggestion:
     """For an average-cost model, a discount whose stand-in tends to give a better policy."""
 
 
-@runtime_checkable
-class SuggestsAlp(Protocol):
-    def suggest_alp(self) -> AlpSuggestion: ...
-
-
 def suggestion_for(model: Model) -> AlpSuggestion:
     """The model's own suggestion, or a generic one."""
-    if isinstance(model, SuggestsAlp):
-        return model.suggest_alp()
+    if (own := model.suggest_alp()) is not None:
+        return own
     if isinstance(model, TabularMDP):
         count = model.state_count
         if count <= _TABULAR_COLUMNS:

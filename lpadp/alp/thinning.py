@@ -24,7 +24,7 @@ def affordable(
     `fits` is about how many LPs will be solved on these states.
     """
     model = problem.model
-    is_compiled = model.parallel and problem.basis.closed_form(model.dimension) is not None
+    is_compiled = model.is_compiled and problem.basis.closed_form(model.dimension) is not None
     if budget.is_unlimited or is_compiled:
         return None
     order = np.random.default_rng(0).permutation(len(sample))

@@ -9,46 +9,18 @@ terms that hold it, with it left out. Terms on two coordinates give slopes by a 
 product. The cost of a change is then about d for a quadratic, not d².
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from lpadp.basis.terms import Products, factor_value
 from lpadp.mdp.records import Values
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
-from lpadp.runtime.compiled import Fixed, assume, fixed, index, record, signed
+from lpadp.runtime.compiled import Fixed, fixed, index, record, signed
+from lpadp.runtime.intrinsics import LANES, assume, short_dot
 
-_LANES = 4
 _TABLE_ENTRIES = 1 << 20
 _MOST_LEVELS = 512
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _dot(typing_context: Any, left: Any, right: Any) -> Any:
-    """Over the length of `left`, a multiple of _LANES. LLVM's own SIMD loops suit longer ones."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.DoubleType(), _LANES)
-        arrays = [
-            context.make_array(kind)(context, builder, array)
-            for kind, array in zip(signature.args, arguments, strict=True)
-        ]
-        total = cgutils.alloca_once_value(builder, vector([0.0] * _LANES))
-        count = arrays[0].nitems
-        with cgutils.for_range(builder, builder.udiv(count, count.type(_LANES))) as loop:
-            starts = [builder.bitcast(array.data, vector.as_pointer()) for array in arrays]
-            one, other = (builder.load(builder.gep(s, [loop.index]), align=8) for s in starts)
-            builder.store(builder.fadd(builder.load(total), builder.fmul(one, other)), total)
-        a, b, c, d = (
-            builder.extract_element(builder.load(total), ir.IntType(32)(i)) for i in range(_LANES)
-        )
-        return builder.fadd(builder.fadd(a, c), builder.fadd(b, d))
-
-    return types.float64(left, right), generate
 
 
 @record(Values)
@@ -115,7 +87,7 @@ class WeightedTerms(NamedTuple):
 
     def paired(self, slot: int) -> float:
         if len(self.pairs_only) or slot < len(self.pairs):
-            return float(_dot(self.pairs[slot], self.shared))
+            return float(short_dot(self.pairs[slot], self.shared))
         return 0.0
 
     def slope(self, slot: int) -> float:
@@ -197,13 +169,13 @@ class Layout:
         if 16 * len(pairs) < paired_slots**2:  # Too sparse for a dot product to pay.
             pairs, paired_slots = pairs[:0], 0
         self._pair_terms = pairs
-        self._pair_shape = (paired_slots, -(-paired_slots // _LANES) * _LANES)
+        self._pair_shape = (paired_slots, -(-paired_slots // LANES) * LANES)
         self._pair_slots = np.array([[slots[f] for f in terms[k]] for k in pairs], int).reshape(
             -1, 2
         )
 
         ranks = max(slots.values(), default=-1) // dimension + 1
-        self._slot_count = ranks * dimension + _LANES
+        self._slot_count = ranks * dimension + LANES
         linked = np.setdiff1d(np.flatnonzero(orders >= 2), pairs)
         self._link(ranks * dimension, {k: [slots[f] for f in terms[k]] for k in linked.tolist()})
 

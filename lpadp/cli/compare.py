@@ -23,19 +23,19 @@ def _read_policies(
     model: "Model", names: list[str] | None
 ) -> tuple[list[str], dict[str, "Solution"], dict[str, "AnyPolicy"]]:
     """The methods to run, the saved solutions and the rules that the arguments name."""
-    from lpadp.mdp.policy import heuristics_of
     from lpadp.study.solve import methods_for
 
-    known_rules, known_methods = heuristics_of(model), ["auto", *methods_for(model)]
+    known_rules, known_methods = model.heuristics(), ["auto", *methods_for(model)]
     methods, saved, rules = [], dict[str, "Solution"](), {}
     for name in names or ["auto", *known_rules]:
         if name.casefold() in known_rules:
             rules[name.casefold()] = known_rules[name.casefold()]
         elif name.casefold() in known_methods:
             methods.append(name.casefold())
-        elif name.startswith("priority:") and hasattr(model, "priority"):
-            order = name.removeprefix("priority:").split(",")
-            rules[name] = model.priority([queue.strip() for queue in order])
+        elif name.startswith("priority:") and (
+            rule := model.priority([queue.strip() for queue in name.partition(":")[2].split(",")])
+        ):
+            rules[name] = rule
         elif os.path.exists(name) or name.casefold().endswith(".npz"):
             saved[name] = lpadp.load_solution(name, model)
         else:

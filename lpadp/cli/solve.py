@@ -51,7 +51,6 @@ def solve(
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         outputs.check(model)
         from lpadp.mdp.enumeration import table_states
-        from lpadp.mdp.policy import heuristics_of
         from lpadp.report import summary
         from lpadp.study.proofs import checked_against
 
@@ -81,7 +80,7 @@ def solve(
             {solution.method: solution},
             precision,
             seed,
-            lambda: heuristics_of(model) if heuristics else {},
+            lambda: model.heuristics() if heuristics else {},
             loser_precision=min(3 * precision, 0.99),
             executor=executor,
             progress=progress,

@@ -33,11 +33,10 @@ def validate(
         outputs = check_files({"--report": report}, instance)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         outputs.check(model)
-        from lpadp.mdp.hooks import own_methods
         from lpadp.report import summary, validation
 
         # "auto" would solve a small model exactly, which leaves nothing to judge.
-        method = method or next(iter(own_methods(model)), "alp")
+        method = method or next(iter(model.methods()), "alp")
         shared: dict[str, Any] = {"seed": seed, "progress": progress}
         solution = stopping.solved(
             watch, model, method, time_limit=time_limit, executor=executor, **shared

@@ -228,7 +228,7 @@ def _is_endless(model: Model) -> bool:
 
 def _usual_limit(model: Model) -> int:
     box = model.box or model.limits
-    count = getattr(model, "state_count", np.inf if box is None else box.size)
+    count = model.state_count or (np.inf if box is None else box.size)
     return MOST_STATES if count <= MOST_STATES else _STATES_ON_TRIAL
 
 

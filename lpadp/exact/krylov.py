@@ -20,9 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpadp.exact.problem import Successors
-from lpadp.mdp.kinds.sparse_rows import short_loop
 from lpadp.runtime.arrays import FloatArray, IndexArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
+from lpadp.runtime.intrinsics import short_loop
 from lpadp.runtime.threads import in_parallel
 from lpadp.runtime.time_limits import Budget
 

@@ -294,6 +294,7 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
     """
 
     saved_as = "policy/randomised"
+    remembers = False
 
     def __init__(
         self, model: Model, schedule: Schedule, table: scipy.sparse.csr_array, actions: IntArray

@@ -7,9 +7,10 @@ import numpy as np
 import scipy
 
 from lpadp.exact.problem import Choices, Problem, Successors, Sweep
-from lpadp.mdp.kinds.sparse_rows import short_loop, sparse_rows, stochastic
+from lpadp.mdp.kinds.sparse_rows import sparse_rows, stochastic
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
+from lpadp.runtime.intrinsics import short_loop
 from lpadp.runtime.threads import in_parallel
 
 _ENTRIES_PER_THREAD = 120_000

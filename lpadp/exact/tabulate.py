@@ -32,7 +32,7 @@ _LISTED_BYTES = 400
 
 def patience(model: Model) -> int:
     """How many states take about a second to list."""
-    return _COMPILED_PATIENCE if model.parallel else _PYTHON_PATIENCE
+    return _COMPILED_PATIENCE if model.is_compiled else _PYTHON_PATIENCE
 
 
 def most_listed() -> int:
@@ -87,7 +87,7 @@ def finite_space(model: Model, budget: Budget) -> Space | None:
         needed = size * (16 + 4 * model.parts + 8 * model.action_size)
         require_memory(needed, f"the {count_text(size)} states of {model.name}", APPROXIMATE)
         return Space(model.box)
-    require_listed(model, getattr(model, "state_count", 0))
+    require_listed(model, model.state_count or 0)
     search = Search(model, *asked_of(model).values())
     if not model.is_finite and seems_endless(model, search, patience(model), budget):
         return None
@@ -274,6 +274,6 @@ def tabulate(
 
 def problem_of(model: Model, space: Space, budget: Budget, t: int = 0) -> Problem:
     """The cheapest form to sweep: a box needs no stored matrix."""
-    if space.box is None or isinstance(model, TabularMDP) or not model.parallel:
+    if space.box is None or isinstance(model, TabularMDP) or not model.is_compiled:
         return tabulate(model, space, budget, t=t)
     return Lattice(model, space, t)

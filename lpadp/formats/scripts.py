@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from numba.core.dispatcher import Dispatcher
-
 from lpadp.formats.changes import (
     CRITERION_KEYS,
     BadKey,
@@ -22,30 +20,15 @@ from lpadp.formats.changes import (
     split_criterion,
 )
 from lpadp.mdp.model import Model
-from lpadp.runtime.errors import InputError, blaming, is_users_file, suggestion
+from lpadp.runtime.errors import InputError, blaming, suggestion
 from lpadp.runtime.input_files import forget_outdated_modules
+from lpadp.runtime.numba_internals import users_functions_uncached
 
 Factory = Callable[..., Any]
 
 _BUILDER = re.compile(
     r"(MDP|Model|Simulator|lpadp\.load|from_graph|from_gymnasium|truncated|with_criterion)'?$"
 )
-
-
-@contextlib.contextmanager
-def _without_numba_cache() -> Iterator[None]:
-    """Numba's cache finds a function by its module's name, and would fail on the next run."""
-    usual = Dispatcher.enable_caching
-
-    def enable_caching(function: Any) -> None:
-        if not is_users_file(function.py_func.__code__.co_filename):
-            usual(function)
-
-    Dispatcher.enable_caching = enable_caching
-    try:
-        yield
-    finally:
-        Dispatcher.enable_caching = usual
 
 
 @contextlib.contextmanager
@@ -60,7 +43,7 @@ def _as_script(path: Path) -> Iterator[None]:
     sys.argv, sys.dont_write_bytecode = [str(path)], True
     sys.path.insert(0, str(folder))
     try:
-        with _without_numba_cache():
+        with users_functions_uncached():
             yield
     finally:
         sys.argv, sys.dont_write_bytecode = before

@@ -56,7 +56,7 @@ def _summed(
         return [block_sum(slice(first, first + _BLOCK)) for first in firsts[some]]
 
     total, firsts = np.zeros((rows.count + 1, rows.count + 1)), range(0, count, _BLOCK)
-    at_once = core_count() if rows.model.parallel else 1
+    at_once = core_count() if rows.model.is_compiled else 1
     with serial_blas():
         for turn in range(0, len(firsts), at_once):
             budget.check()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 from lpadp.basis import Basis
 from lpadp.mdp.model import Model
@@ -29,10 +28,5 @@ class Hints:
     tunable: Tunable | None = None
 
 
-@runtime_checkable
-class SuggestsImprovement(Protocol):
-    def suggest_improvement(self) -> Hints: ...
-
-
 def hints_for(model: Model) -> Hints:
-    return model.suggest_improvement() if isinstance(model, SuggestsImprovement) else Hints()
+    return model.suggest_improvement() or Hints()

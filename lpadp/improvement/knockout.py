@@ -50,7 +50,7 @@ class _Record:
 
 def _first_length(model: Model, budget: Budget) -> int:
     """Under total cost, short runs favour a rule that never ends, so they are a last resort."""
-    if model.criterion.kind == "total" and model.lists_actions:
+    if model.criterion.kind == "total" and model.has_dynamics:
         seconds = _FIRST_RUNS * _TELLING_LENGTH * model.seconds_per_state()
         return _TELLING_LENGTH if seconds < budget.limit / 4 else _FIRST_LENGTH
     return model.horizon or _FIRST_LENGTH

@@ -100,7 +100,7 @@ class Risks:
             with within(own):
                 runs = int(min(max(own.limit / self._seconds_per_run, 2), _RUNS))
                 simulation, starts = Simulation(model, policy), np.tile(model.start, (runs, 1))
-                simulation.batch, steps = 2 * runs, _COMPILED_STEPS if model.parallel else 1
+                simulation.batch, steps = 2 * runs, _COMPILED_STEPS if model.is_compiled else 1
                 work = rare_outcomes(simulation, rng, starts, self._length, steps, _LOOKS, _COMMON)
                 while True:
                     budget.check()

@@ -98,7 +98,7 @@ def trivial_rules(model: Model, route: str) -> list[Entrant]:
     """Fixed actions, and the random and the myopic policy, with the quickest to simulate first."""
     rules = []
     try:
-        actions = _usual_actions(model) if model.lists_actions or hasattr(model, "menu") else ()
+        actions = _usual_actions(model) if model.has_dynamics or hasattr(model, "menu") else ()
     except ModelError:
         raise
     except InputError:  # The menu is too long, and every one of these rules needs it.

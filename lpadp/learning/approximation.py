@@ -17,7 +17,8 @@ from lpadp.learning.steps import StepSize
 from lpadp.learning.stores import Linear, Store, Table
 from lpadp.learning.task import Task, Walk
 from lpadp.learning.training import Snapshot
-from lpadp.mdp.kinds.sampled import HasPostDecision, States
+from lpadp.mdp.hooks import offers
+from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
@@ -44,8 +45,8 @@ def store_for(model: Model, given: Any, post_decision: bool, step: StepSize | No
     """The given store, the model's own, or a table with this step if the model is tabular."""
     if given is not None:
         return as_store(given)
-    if (own := getattr(model, "suggest_store", None)) is not None:
-        return as_store(own(post_decision))
+    if (own := model.suggest_store(post_decision)) is not None:
+        return as_store(own)
     if isinstance(model, TabularMDP):
         return Table(step)
     return Linear(Polynomial(2) if post_decision else suggestion_for(model).basis)
@@ -55,8 +56,7 @@ def exploration_for(
     model: Model, given: Exploration | AnyPolicy | None, usual: Exploration | None = None
 ) -> Exploration | AnyPolicy:
     """The given rule or policy, the model's own, or the usual one, which is ε-greedy."""
-    own = getattr(model, "suggest_exploration", None)
-    return given or (own and own()) or usual or _USUAL
+    return given or model.suggest_exploration() or usual or _USUAL
 
 
 class Move(NamedTuple):
@@ -90,7 +90,7 @@ class Approximation:
 
     def __init__(self, task: Task, store: Store, post_decision: bool = False) -> None:
         model = task.model
-        if post_decision and not (isinstance(model, HasPostDecision) and model.parts == 1):
+        if post_decision and not (offers(model, "post_decision") and model.parts == 1):
             raise InputError(f"{model.name} has no post-decision states")
         self.task, self.model, self.post_decision = task, model, post_decision
         periods = 1 if model.horizon is None else model.horizon + post_decision
@@ -115,7 +115,6 @@ class Approximation:
             self.store(t).update(points, self.model.sign * targets)
 
     def _left(self, states: States, actions: IntArray, t: int) -> States:
-        assert isinstance(self.model, HasPostDecision)
         return as_points(self.model.post_decision(states, actions, t), "post-decision states")
 
     def _offered(self, options: Options) -> States:

@@ -6,7 +6,6 @@ import statistics
 
 import numpy as np
 
-from lpadp.mdp.hooks import own_methods
 from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
@@ -38,7 +37,7 @@ class Pacing:
         """What a simulated model's step takes for one state and one draw."""
         self._budget, self._rng = budget, generator(seed, "pacing")
         self._scenarios: Scenarios | None = None
-        self.is_active = not (model.parallel or budget.is_unlimited or own_methods(model))
+        self.is_active = not (model.is_compiled or budget.is_unlimited or model.methods())
         if self.is_active:
             self.step_seconds = self.call_seconds = budget.limit
             with contextlib.suppress(OutOfTime), within(budget.share(_PILOT_SHARE), 0.1):
@@ -104,7 +103,7 @@ class Pacing:
         """As many of the usual number of states as can be drawn in a share of the time."""
         model = self.model
         if not self.is_active:
-            return sampler.draw(model, _POOL if model.parallel else _PYTHON_POOL, rng)
+            return sampler.draw(model, _POOL if model.is_compiled else _PYTHON_POOL, rng)
         states, budget = model.start[None].copy(), self._budget.share(_POOL_SHARE)
         with contextlib.suppress(OutOfTime), within(budget):
             for count in (_PYTHON_POOL >> 9, _PYTHON_POOL >> 6, _PYTHON_POOL >> 3, _PYTHON_POOL):

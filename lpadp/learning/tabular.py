@@ -76,7 +76,7 @@ class _Learner:
     def __init__(self, task: Task, table: QTable) -> None:
         self.task, self.model, self.table = task, task.model, table
         self.is_compiled = (
-            self.model.lists_actions and self.model.horizon is None and task.discount < 1
+            self.model.has_dynamics and self.model.horizon is None and task.discount < 1
         )
 
     def iterate(self) -> None:
@@ -185,7 +185,7 @@ def q_learning(
     keys = learned_on.dimension + (model.horizon is not None)
     table = QTable(keys, learned_on.parts, model.action_size, update, task.rng, first, bool(double))
     learner = _Learner(task, table)
-    if learner.is_compiled and model.parallel:
+    if learner.is_compiled and model.is_compiled:
         task.runs = settings.get("runs") or max(_STEPS_PER_ITERATION // task.length, 1)
 
     def snapshot() -> Snapshot:

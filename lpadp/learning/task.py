@@ -72,7 +72,7 @@ class Task:
         # Each period is fitted to one state of each path, so there the first fit needs many.
         share = _FIRST_FIT_SHARE if self.looks_around else _ITERATION_SHARE
         self._affordable = pacing.steps_in(share) / self.length if runs is None else None
-        if pacing.is_active and model.lists_actions and self._affordable is not None:
+        if pacing.is_active and model.has_dynamics and self._affordable is not None:
             # Only the states that are new take time, and a pilot meets few of them.
             self._affordable = min(self._affordable, _FIRST_STEPS / self.length)
         self.iteration, self.steps, self.spent = 1, 0, 0.0

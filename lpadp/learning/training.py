@@ -319,7 +319,7 @@ def train(
         notes=tuple(
             notes
             if notes or done or status == "interrupted"
-            else [budget.too_short(model.parallel)]
+            else [budget.too_short(model.is_compiled)]
         ),
         history=budget.trace("rough figure at each checkpoint"),
         **result._replace(policy=pacing.handed_over(result.policy))._asdict(),

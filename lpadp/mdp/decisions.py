@@ -211,7 +211,7 @@ def take_actions(solution: "Solution", states: States, t: int) -> Decisions:
 
 def _listed(model: Model, states: States, actions: IntArray, t: int) -> Transitions:
     """Every option or, where they are too many to list, the one that is taken."""
-    if not model.lists_actions:
+    if not model.has_dynamics:
         with contextlib.suppress(InputError):
             return transitions(model, states, t=t)
         return transitions(model, states, actions, t)

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
+import numba
 import numpy as np
 
 from lpadp.mdp.model import Model
@@ -78,7 +79,9 @@ def _numba_parts(value: Any) -> list[Any]:
     """For a typed container, an instance of a jitclass, or a type such as `int64`."""
     if hasattr(value, "__len__"):
         return [dict(value) if hasattr(value, "keys") else list(value)]
-    kind: Any = getattr(value, "_numba_type_", None)
+    kind: Any = None
+    with contextlib.suppress(ValueError):
+        kind = numba.typeof(value)
     if hasattr(kind, "struct"):
         return [{name: getattr(value, name) for name in kind.struct}, kind.methods, kind.jit_props]
     return [str(value)]

@@ -159,7 +159,7 @@ def next_states(
 
     None if that is more than `limit` states, or time runs out.
     """
-    pace = Pace(_STATES_PER_CALL, _STATES_PER_CALL if model.parallel else _FIRST_CALL)
+    pace = Pace(_STATES_PER_CALL, _STATES_PER_CALL if model.is_compiled else _FIRST_CALL)
     index = StateIndex.empty(model.dimension, 2 * len(states))
     scratch, done = np.empty(model.dimension, np.int64), 0
     while done < len(states):
@@ -294,11 +294,11 @@ def table_states(model: Model) -> IntArray:
             "give it capacities, or ask about given states, as "
             "solution.policy(states) and lpadp decide do"
         )
-    elif getattr(model, "state_count", 0) > MAX_STATES:
+    elif (model.state_count or 0) > MAX_STATES:
         raise TooLargeError(f"{model.name} has more than {MAX_STATES:,} states, too many to list")
     else:
         try:
-            states = all_states(model, MAX_STATES if model.parallel else MAX_STATES // 10)
+            states = all_states(model, MAX_STATES if model.is_compiled else MAX_STATES // 10)
         except TooLargeError as error:
             if model.horizon is None or model.box is not None:
                 raise

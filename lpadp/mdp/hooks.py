@@ -1,30 +1,160 @@
-"""Methods that a family brings with it."""
+"""All that a model may offer beyond its dynamics. Each hook is optional."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol, runtime_checkable
+from __future__ import annotations
 
-from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Bound, Solution
-from lpadp.runtime.time_limits import Budget
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-Method = Callable[..., Solution]
-"""Called as method(model, time_limit=, seed=, progress=, **options)."""
+import numpy as np
+
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+
+if TYPE_CHECKING:
+    import networkx
+
+    from lpadp.alp.oracles.oracle import Oracle
+    from lpadp.alp.suggestion import AlpSuggestion
+    from lpadp.basis import Basis
+    from lpadp.improvement.hints import Hints
+    from lpadp.learning.exploration import Exploration
+    from lpadp.lp.step import StepPrograms
+    from lpadp.mdp.kinds.events import EventModel
+    from lpadp.mdp.kinds.factored import FactoredModel
+    from lpadp.mdp.kinds.implicit_actions import UnlistedModel
+    from lpadp.mdp.kinds.sampled import SampledModel, States
+    from lpadp.mdp.kinds.tabular import TabularMDP
+    from lpadp.mdp.model import Model
+    from lpadp.mdp.policy import AnyPolicy
+    from lpadp.mdp.solution import Bound, Solution
+    from lpadp.runtime.time_limits import Budget
 
 
-@runtime_checkable
-class HasMethods(Protocol):
-    def methods(self) -> Mapping[str, Method]:
-        """The family's own methods by lower-case name. The first is the one that "auto" takes."""
+class Hooks:
+    """What a model may tell the methods. Each default says that it has nothing to offer."""
 
+    # Forms of the same model that some methods can use. A form has the model's own states,
+    # actions and costs. It may be the model itself, or one that the model builds.
 
-def own_methods(model: Model) -> dict[str, Method]:
-    return dict(model.methods()) if isinstance(model, HasMethods) else {}
+    def as_table(self) -> TabularMDP | None:
+        """The model as a stored transition matrix, whose states and actions are 0, 1, 2, …"""
+        return None
 
+    def as_events(self) -> EventModel | None:
+        """The model as events that each move the state by a fixed vector."""
+        return None
 
-@runtime_checkable
-class ProvesBound(Protocol):
+    def as_factored(self) -> FactoredModel | None:
+        """The model as coordinates that each move on their own, given a few others."""
+        return None
+
+    def as_simulator(self) -> SampledModel | None:
+        """The model as a step that is given its noise, where no probabilities are known."""
+        return None
+
+    def as_implicit(self) -> UnlistedModel | None:
+        """The model as a search for the best action, where the actions cannot be listed."""
+        return None
+
+    # What a family knows about solving itself.
+
+    def heuristics(self) -> Mapping[str, AnyPolicy]:
+        """The usual policies, by name. `solve` races them, and `compare` shows them."""
+        return {}
+
+    def priority(self, order: Sequence[str | int]) -> AnyPolicy | None:
+        """The policy that serves in this order, which the command line calls "priority:a,b"."""
+        return None
+
+    def methods(self) -> Mapping[str, Callable[..., Solution]]:
+        """The family's own methods by lower-case name. The first is the one that "auto" takes.
+
+        Each is called as method(model, time_limit=, seed=, progress=, **options).
+        """
+        return {}
+
     def prove_bound(self, budget: Budget) -> Bound | None:
-        """The best bound found by the time limit or Ctrl-C, or None if there is no proof.
+        """The best bound on the optimum that it can prove by the time limit or Ctrl-C.
 
         With no time limit, the effort is small and the result is the same in every run.
         """
+        return None
+
+    def suggest_alp(self) -> AlpSuggestion | None:
+        """The basis, sampler and discount that suit its approximate LP."""
+        return None
+
+    def oracle(self) -> Oracle | None:
+        """The search for violated rows that `solve_alp` uses when given no states, or "all"."""
+        return None
+
+    def programs(self, basis: Basis) -> StepPrograms | None:
+        """The MIPs that choose a greedy action in a given state."""
+        return None
+
+    def suggest_improvement(self) -> Hints | None:
+        """The bases and the tunable heuristic from which the search for a policy starts."""
+        return None
+
+    def suggest_store(self, post_decision: bool) -> Any:
+        """Where a learning method should keep its values: a store, a basis or a regressor."""
+        return None
+
+    def suggest_exploration(self) -> Exploration | AnyPolicy | None:
+        """How a learning method should choose actions while it learns."""
+        return None
+
+    def post_decision(self, states: States, actions: IntArray, t: int) -> States:
+        """What each state (n, d) and action (n, k) leave, (n, p), before chance acts.
+
+        The next state's distribution must depend on nothing else. The default keeps both whole.
+        """
+        return np.hstack([states, actions])
+
+    def smaller_copy(self, max_states: int) -> tuple[Model, str] | None:
+        """For `validate`: a like model within so many states, and what it has: "3 machines"."""
+        return None
+
+    def graph(self) -> networkx.Graph[Any] | None:
+        """The network to draw. A node may have a `label` and a `pos`, and an edge a `label`."""
+        return None
+
+
+def offers(model: Hooks, hook: str) -> bool:
+    """Whether a model has a hook of its own by this name, such as "prove_bound"."""
+    return hook in vars(model) or getattr(type(model), hook) is not getattr(Hooks, hook)
+
+
+# A model with the attributes of one of these gets a drawing of that kind.
+
+
+class Routing(Protocol):
+    names: list[str]
+    servers: dict[str, list[int]]
+    arrival_rates: FloatArray
+    service_rates: FloatArray
+    holding_costs: FloatArray
+    capacities: IntArray
+    routing: FloatArray
+    leaving: FloatArray
+
+    def loads(self) -> dict[str, float]: ...
+
+
+@runtime_checkable
+class HasQueues(Protocol):
+    topology: Routing
+
+
+@runtime_checkable
+class HasLegs(Protocol):
+    capacities: IntArray
+    incidence: BoolArray
+    fares: FloatArray
+
+    @property
+    def probabilities(self) -> FloatArray: ...
+
+
+@runtime_checkable
+class HasMachines(Protocol):
+    neighbours: list[list[int]]

@@ -159,7 +159,7 @@ def look_ahead(
     out = Lookahead.empty(model, len(states))
     if isinstance(value, StagedValueFunction):
         value = value.at_time(t + 1)
-    if isinstance(value, CompiledValue) and model.lists_actions:
+    if isinstance(value, CompiledValue) and model.has_dynamics:
         given = actions is not None
         if actions is not None:
             out.actions[:] = actions

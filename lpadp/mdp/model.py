@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
@@ -13,14 +13,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
+from lpadp.mdp.hooks import Hooks
 from lpadp.runtime.arrays import FloatArray, IntArray, as_rows
 from lpadp.runtime.compiled import Record
-from lpadp.runtime.errors import InputError, whole_number
+from lpadp.runtime.errors import InputError, ModelError, whole_number
 from lpadp.runtime.input_files import note_new_model
 from lpadp.runtime.threads import Result, batches, core_count, in_parallel
 
 
-class Model(ABC):
+class Model(Hooks, ABC):
     """A Markov decision problem whose states are vectors of d integers.
 
     A subclass states its dynamics once, as the record that `dynamics` gives. LP rows,
@@ -47,10 +48,18 @@ class Model(ABC):
     """The number of independent parts in a decision."""
     varies_with_time: bool = False
     """Whether actions or outcomes depend on the time."""
-    parallel: bool = True
-    """False when the dynamics call Python, so that more threads would not help."""
     lists_actions: bool = True
-    """False when the actions are too many to list, so that only `dynamics_for` works."""
+    """False when a state's actions are too many to list."""
+    lists_outcomes: bool = True
+    """False when an action's outcomes cannot be listed with their true probabilities."""
+    has_dynamics: bool = True
+    """Whether kernels can run it. Without `dynamics`, it needs `as_simulator` or `as_implicit`."""
+    is_compiled: bool = True
+    """False when the dynamics call Python, so that methods should ask for far fewer states."""
+    state_count: int | None = None
+    """How many states it has, where it can tell without listing them."""
+    is_numbered: bool = False
+    """Whether the states are just numbers 0, 1, 2, …, whose order and distance mean nothing."""
     saved_kinds: Sequence[Any] = ()
     """The classes of its own policies and value functions, for loading a saved solution."""
 
@@ -58,9 +67,22 @@ class Model(ABC):
         note_new_model()
         return super().__new__(cls)
 
-    @abstractmethod
     def dynamics(self) -> AbstractContextManager[Record]:
-        """A `Dynamics` record for the calling thread. Leaving turns a `Fault` into a ModelError."""
+        """A `Dynamics` record for the calling thread. Leaving turns a `Fault` into a ModelError.
+
+        For a model that has none, the error names the methods that need none.
+        """
+        if not self.lists_outcomes:
+            raise InputError(
+                f"this needs the probabilities of {self.name}, which can only be simulated; "
+                "use a learning method, or solve_alp or solve_aggregate on sampled states"
+            )
+        if not self.lists_actions:
+            raise InputError(
+                f"this needs a list of each state's actions, which {self.name} does not have; "
+                "use solve_alp and evaluate, or state the model with lpadp.MDP"
+            )
+        raise ModelError(f"{type(self).__name__} must define dynamics(), which gives its record")
 
     def dynamics_for(
         self, states: IntArray, actions: IntArray, t: int
@@ -144,6 +166,11 @@ class Model(ABC):
     def is_finite(self) -> bool:
         """Whether the states are known to be finitely many."""
         return self.box is not None and self.box.is_finite
+
+    @functools.cached_property
+    def parallel(self) -> bool:
+        """Whether more threads would help, which they do not where the dynamics call Python."""
+        return self.is_compiled
 
     def with_criterion(
         self,

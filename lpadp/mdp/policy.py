@@ -1,7 +1,7 @@
 """The protocols of policies and value functions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -70,6 +70,12 @@ class CompiledPolicy(ABC):
     @abstractmethod
     def compiled(self) -> Record:
         """A `Rule` record with scratch of its own."""
+
+    @property
+    def remembers(self) -> bool:
+        """Whether its actions depend on the past. One that draws keeps only its random key."""
+        first = self.memory(self.model.start[None], np.random.default_rng(0))
+        return first.size > 0 and not randomises(self)
 
     def memory(self, states: IntArray, rng: np.random.Generator) -> IntArray:
         """The first memory of replications that start in these states, one row each."""
@@ -152,11 +158,11 @@ def as_actions(model: Model, states: IntArray, actions: ArrayLike, t: int = 0) -
     return batch
 
 
-@runtime_checkable
-class HasHeuristics(Protocol):
-    def heuristics(self) -> Mapping[str, AnyPolicy]:
-        """The usual policies for a model, by name."""
+def randomises(policy: AnyPolicy) -> bool:
+    """Whether it declares that it draws its actions, or states their probabilities."""
+    return bool(getattr(policy, "randomises", hasattr(policy, "action_probabilities")))
 
 
-def heuristics_of(model: Model) -> dict[str, AnyPolicy]:
-    return dict(model.heuristics()) if isinstance(model, HasHeuristics) else {}
+def remembers(policy: AnyPolicy) -> bool:
+    """Whether it declares that its actions depend on the past, or has a memory to update."""
+    return bool(getattr(policy, "remembers", isinstance(policy, PolicyWithMemory)))

@@ -1,5 +1,6 @@
 """What every method returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 Status = Literal["solved", "truncated", "time_limit", "iteration_limit", "interrupted"]
 
 _SHOWN_ATTEMPTS = 8
+
+Method = Callable[..., "Solution"]
+"""Called as method(model, time_limit=, seed=, progress=, **options)."""
 
 
 class Formulation(Protocol):

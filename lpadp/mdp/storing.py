@@ -78,7 +78,7 @@ class Stored:
     @property
     def model(self) -> Model:
         """The piece's own model, which may have a stand-in criterion."""
-        return self.get("model", Model)  # type: ignore[type-abstract]
+        return self.get("model", Model)
 
     def has(self, key: str) -> bool:
         return self.fields.get(key) is not None

@@ -10,12 +10,12 @@ import networkx as nx
 import numpy as np
 
 from lpadp.formats.policy_tables import action_texts, state_texts
+from lpadp.mdp.hooks import HasLegs, HasMachines, HasQueues, Routing
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
 from lpadp.report import stations
 from lpadp.report.axes import BLUE, GREY, SIZE, axes, label
-from lpadp.report.structure import HasGraph, HasLegs, HasMachines, HasQueues, Routing
 from lpadp.report.visits import is_fixed
 from lpadp.runtime.errors import InputError, TooLargeError
 
@@ -195,8 +195,8 @@ def _of_table(model: TabularMDP, solution: Solution | None) -> Drawing:
 def drawing_of(subject: Model | Solution) -> Drawing:
     solution = subject if isinstance(subject, Solution) else None
     require_model(model := subject.model if isinstance(subject, Solution) else subject)
-    if isinstance(model, HasGraph) and callable(model.graph):
-        return _of_graph(model.graph(), "The model's graph.")
+    if callable(model.graph) and (graph := model.graph()) is not None:
+        return _of_graph(graph, "The model's graph.")
     if isinstance(model, HasQueues):
         return _of_queues(model.topology)
     if isinstance(model, HasLegs):

@@ -7,7 +7,6 @@ from lpadp.improvement.search.solve import PolicyCost
 from lpadp.mdp.kinds.factored import FactoredModel
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model, require_model
-from lpadp.mdp.policy import heuristics_of
 from lpadp.mdp.solution import Bound, Solution
 from lpadp.mdp.storing import Stored
 from lpadp.report import sections
@@ -76,7 +75,7 @@ def _quick_states(model: Model) -> int:
     """How many states an exact solve gets through in a moment."""
     if isinstance(model, FactoredModel):  # Every state can lead to every other.
         return _FACTORED_STATES
-    return _STATES if model.parallel else _PYTHON_STATES
+    return _STATES if model.is_compiled else _PYTHON_STATES
 
 
 def _is_quick(model: Model) -> bool:
@@ -85,7 +84,7 @@ def _is_quick(model: Model) -> bool:
             len(model.rows.entries) * (model.horizon or 1) <= _TABLE_ENTRIES
             and model.state_count <= 5 * _STATES
         )
-    return model.lists_actions and fits(model, _quick_states(model))
+    return model.has_dynamics and fits(model, _quick_states(model))
 
 
 def _require_values(solution: Solution) -> None:
@@ -95,7 +94,7 @@ def _require_values(solution: Solution) -> None:
 
 
 def _quick_comparison(model: Model, solutions: Mapping[str, Solution], seed: int) -> Comparison:
-    rules = heuristics_of(model)
+    rules = model.heuristics()
     policies = dict(
         zip(
             distinct_names([*solutions, *rules]),
@@ -123,7 +122,7 @@ def _quick_validation(solution: Solution, seed: int) -> Validation:
         raise InputError("this solution comes from exact DP itself")
     if solution.prices is not None:
         raise InputError("exact DP would ignore this solution's budgets")
-    if not model.lists_actions:
+    if not model.has_dynamics:
         raise InputError("exact DP needs every action and its probabilities")
     _require_values(solution)
     try:

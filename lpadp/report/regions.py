@@ -98,7 +98,7 @@ class Regions:
             raise InputError(
                 "this policy remembers or draws, so a state does not settle its action"
             )
-        most = (_LEVELS if is_slice else _LEVELS // 2) if model.lists_actions else _COARSE_LEVELS
+        most = (_LEVELS if is_slice else _LEVELS // 2) if model.has_dynamics else _COARSE_LEVELS
         levels = {} if across is None else {across: window.levels(across, most, ylim)}
         levels[along] = window.levels(along, most if levels else 4 * most, xlim)
         points, actions = window.seen, visits(solution).actions

@@ -7,8 +7,8 @@ import networkx as nx
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
+from lpadp.mdp.hooks import Routing
 from lpadp.report.axes import BLUE, GREEN, GREY, RED, label
-from lpadp.report.structure import Routing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

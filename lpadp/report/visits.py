@@ -51,7 +51,7 @@ def is_fixed(solution: Solution) -> bool:
 
 def _times(solution: Solution) -> list[int]:
     model = solution.model
-    steps = _STEPS if model.parallel and runs_compiled(model, solution.policy) else _PYTHON_STEPS
+    steps = _STEPS if model.is_compiled and runs_compiled(model, solution.policy) else _PYTHON_STEPS
     if model.horizon is not None:
         steps = model.horizon
     elif model.discount < 1:
@@ -69,7 +69,7 @@ def visits(solution: Solution) -> Visits:
         raise InputError(f"this plot needs a Solution, not a {type(solution).__name__}")
     if solution not in _KEPT:
         model, budget = solution.model, Budget(_SECONDS)
-        count = _RUNS if model.lists_actions else _SLOW_RUNS
+        count = _RUNS if model.has_dynamics else _SLOW_RUNS
         runs = Replications(model, solution.policy, generator(0, "plotted visits"), count)
         points, actions, costs = [], [], []
         for t in _times(solution):
@@ -118,7 +118,7 @@ def ask(model: Model, function: Callable[..., Any], points: Points) -> tuple[Boo
     for t in np.unique(points[:, -1]).astype(int).tolist():
         call = functools.partial(function, t=t) if model.horizon else function
         rows = np.flatnonzero(points[:, -1] == t)
-        waiting = np.array_split(rows, 1 + len(rows) // (1024 if model.lists_actions else 16))
+        waiting = np.array_split(rows, 1 + len(rows) // (1024 if model.has_dynamics else 16))
         while waiting:
             if budget.spent:
                 raise SolveError("the solution is too slow to ask at so many states")

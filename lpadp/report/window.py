@@ -82,14 +82,14 @@ class Window:
     @cached_property
     def _listed(self) -> tuple[Points, bool]:
         model = self.solution.model
-        return reachable(model) if model.lists_actions else (self.seen, False)
+        return reachable(model) if model.has_dynamics else (self.seen, False)
 
     @cached_property
     def can_slice(self) -> bool:
         """Whether enough states are known for a slice. If not, plots show the visited ones."""
         if self.at is not None or not self._has_gaps:
             return True
-        is_flat = len(self.names) <= 2 and self.solution.model.lists_actions
+        is_flat = len(self.names) <= 2 and self.solution.model.has_dynamics
         points, is_all = self._listed
         is_dense = len(points) >= _DENSE_SHARE * np.prod(np.ptp(points, axis=0) + 1.0)
         return is_flat or (is_all and bool(is_dense))

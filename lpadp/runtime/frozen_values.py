@@ -27,7 +27,8 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def _outside_values(function: types.FunctionType) -> list[Any]:
+def outside_values(function: types.FunctionType) -> list[Any]:
+    """Its defaults, and the values of the outer variables and globals that it may read."""
     values = list(function.__defaults__ or ())
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # Not yet assigned.
@@ -53,7 +54,7 @@ def held_values(value: Any, callers: tuple[Any, ...] = ()) -> Hashable:
         return repr(value) if isinstance(value, int | float | str | np.generic) else None
     if value in callers or not is_users_module(value.__module__):
         return None
-    outside = [held_values(each, (*callers, value)) for each in _outside_values(value.py_func)]
+    outside = [held_values(each, (*callers, value)) for each in outside_values(value.py_func)]
     held = tuple(each for each in outside if each is not None)
     # At first sight, it may have been compiled with other values, in this run or in a cached one.
     if _last_seen.get(value, ()) != held:
@@ -69,7 +70,7 @@ def _within(value: Any) -> list[Any]:
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, types.FunctionType):
-        return _outside_values(value) if is_users_module(value.__globals__.get("__name__")) else []
+        return outside_values(value) if is_users_module(value.__globals__.get("__name__")) else []
     owners = [each for each in type(value).__mro__ if is_users_module(each.__module__)]
     if not (owners or callable(value)) or isinstance(value, type):
         return []

@@ -1,85 +1,211 @@
-"""Compiled kernels on disk. A cache that is missing, full or damaged costs only compile time."""
+"""Compiled kernels on disk. A cache that is missing, full or damaged costs only compile time.
+
+Numba's own cache watches only a kernel's file, and numbers its entries in an index that two
+processes can spoil. Here a file's name is a digest of all the code and constants that went into
+it, whichever package they came from, so a file never goes stale and needs no index.
+"""
 
 import contextlib
 import functools
 import hashlib
+import inspect
+import io
+import os
 import pickle
-import re
+import sys
+import types
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from numba.core import caching
+import numba
+import numpy as np
+from numba.core.caching import CompileResultCacheImpl, NullCache
+from numba.core.environment import Environment
 from numba.core.runtime import rtsys
+from numba.core.serialize import NumbaPickler
+
+from lpadp.runtime.frozen_values import outside_values
+
+_LIBRARIES = {"numba", "numpy", "llvmlite", *sys.stdlib_module_names}
+_COMPILER_FILES = ("numba_internals.py", "kernel_cache.py")
+_KEPT_PER_KERNEL = 200
+_CHECKSUM_BYTES = 4
+_UNKNOWN = " at 0x"
+"""Marks an object that no other process could recognise, as an address in its `repr` does."""
+
+
+class _Source(NamedTuple):
+    """One ingredient of compiled code: a text that stands for it, and what it refers to."""
+
+    text: str
+    refers_to: Iterable[Any] = ()
+
+
+_first_seen: dict[int, tuple[Any, _Source]] = {}
+
+
+def _code_text(code: types.CodeType) -> str:
+    constants = [_code_text(c) if inspect.iscode(c) else repr(c) for c in code.co_consts]
+    return f"{code.co_code.hex()} {code.co_names} {code.co_argcount} {constants}"
 
 
 @functools.cache
-def _source_digest() -> str:
-    """A digest of every file with compiled code. Constants that kernels read must live in one."""
-    package = Path(__file__).parents[1]
-    families = package / "models" if (package / "models").is_dir() else package.parent / "models"
-    files = [path for folder in (package, families) for path in folder.rglob("*.py")]
-    declares = re.compile(rb"\n@(kernel|inlined|record|intrinsic|register_model)")
-    sources = sorted(set(filter(declares.search, map(Path.read_bytes, files))))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
+def _file_digest(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    return _UNKNOWN
 
 
-def _checksum(content: bytes) -> bytes:
-    return zlib.crc32(content).to_bytes(4)
+def _source_now(value: Any) -> _Source:
+    if isinstance(value, np.ndarray):
+        return _Source(f"{value.dtype} {value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}")
+    if isinstance(value, tuple):
+        return _Source(f"tuple of {len(value)}", (type(value), *value))
+    package = str(getattr(value, "__module__", "")).partition(".")[0]
+    if inspect.ismodule(value) or (package in _LIBRARIES and hasattr(value, "__name__")):
+        return _Source(f"{package}.{value.__name__}")
+    if inspect.isfunction(value):
+        # Outside code may use more of its file than its names show, as through `overload`.
+        file = "" if package == "lpadp" else _file_digest(value.__code__.co_filename)
+        return _Source(_code_text(value.__code__) + file, outside_values(value))
+    if hasattr(value, "__wrapped__"):
+        if getattr(value, "overloads", None) and id(value) not in _first_seen:
+            return _Source(_UNKNOWN)  # Its constants may have changed since it was compiled.
+        options = getattr(value, "targetoptions", {}).items()
+        settings = [(name, sorted(x) if isinstance(x, set) else x) for name, x in options]
+        return _Source(str(settings), [value.__wrapped__])
+    if isinstance(value, type):
+        facts = ("__name__", "_fields", "_field_defaults", "__members__", "class_type")
+        methods = vars(value).get("__compiled_methods__", {})
+        text = str([*(getattr(value, fact, None) for fact in facts), *methods])
+        return _Source(text, list(methods.values()))
+    return _Source(repr(value))
 
 
-class _FilePerSignature(caching.IndexDataCacheFile):  # type: ignore[misc]
-    """Numba numbers its files in an index, where two processes can give two kernels one number.
-
-    A file starts with a checksum, since damaged machine code would load and run.
-    """
-
-    def _path(self, key: Any) -> Path:
-        digest = hashlib.sha256(f"{self._source_stamp} {self._version} {key}".encode())
-        name = f"{self._index_name.removesuffix('.nbi')}.{digest.hexdigest()[:24]}.nbc"
-        return Path(self._cache_path, name)
-
-    def save(self, key: Any, data: Any) -> None:
-        content = self._dump((key, data))
-        with self._open_for_write(self._path(key)) as file:
-            file.write(_checksum(content) + content)
-
-    def load(self, key: Any) -> Any:
-        try:
-            saved = self._path(key).read_bytes()
-        except OSError:
-            return None
-        checksum, content = saved[:4], saved[4:]
-        if not content or checksum != _checksum(content):
-            return None
-        saved_key, data = pickle.loads(content)
-        return data if saved_key == key else None
+def _source_at_first(value: Any) -> _Source:
+    """As it was before anything was compiled from it, since Numba freezes what it reads."""
+    if id(value) not in _first_seen:
+        _first_seen[id(value)] = value, _source_now(value)
+    return _first_seen[id(value)][1]
 
 
-class _KeyedCache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's cache watches only a kernel's own file; this one is keyed on all of them."""
+def _digest(roots: Iterable[Any], source_of: Callable[[Any], _Source]) -> str:
+    """Of the roots and all that they refer to. It is empty if one of those is unknown."""
+    texts, waiting, places = list[str](), list(roots), dict[int, int]()
+    while waiting:
+        value = waiting.pop()
+        if callable(value) and id(value) in places:
+            texts.append(f"as in {places[id(value)]}")
+            continue
+        places[id(value)] = len(texts)
+        source = source_of(value)
+        texts.append(source.text)
+        waiting += source.refers_to
+    whole = "\n".join(texts)
+    return "" if _UNKNOWN in whole else hashlib.sha256(whole.encode()).hexdigest()[:24]
 
-    def __init__(self, function: Callable[..., Any], is_covered: Callable[[Any], bool]) -> None:
-        super().__init__(function)
-        name, self._is_covered = self._impl.filename_base, is_covered
-        self._cache_file = _FilePerSignature(self.cache_path, name, _source_digest())
+
+def _record_classes(kinds: Iterable[Any]) -> list[type]:
+    """The classes of the records among some Numba types, and of the records within those."""
+    found: list[type] = []
+    for kind in kinds:
+        if isinstance(kind, numba.types.BaseTuple):
+            found += [kind.instance_class] if hasattr(kind, "instance_class") else []
+            found += _record_classes(kind.types)
+    return found
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """With a checksum in front, since damaged machine code would load and run."""
+    draft = path.with_suffix(f".{os.urandom(6).hex()}")
+    try:
+        draft.write_bytes(zlib.crc32(content).to_bytes(_CHECKSUM_BYTES) + content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_checked(path: Path) -> bytes | None:
+    try:
+        saved = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = saved[:_CHECKSUM_BYTES], saved[_CHECKSUM_BYTES:]
+    return content if content and int.from_bytes(checksum) == zlib.crc32(content) else None
+
+
+def _dumps(compiled: Any, classes: list[type]) -> bytes:
+    """The result names no module of the user's, which its reader might be unable to import."""
+
+    class Pickler(NumbaPickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> int | None:
+            return classes.index(value) if isinstance(value, type) and value in classes else None
+
+        def reducer_override(self, value: Any) -> Any:
+            if not isinstance(value, Environment):
+                return super().reducer_override(value)
+            rebuild, (_, *rest) = value.__reduce__()
+            return rebuild, (__name__, *rest)
+
+    Pickler(file := io.BytesIO(), protocol=5).dump(compiled)
+    return file.getvalue()
+
+
+def _loads(content: bytes, classes: list[type]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> type:
+            return classes[number]
+
+    return Unpickler(io.BytesIO(content)).load()
+
+
+class KernelCache(NullCache):  # type: ignore[misc]
+    """The files of one kernel, one for each signature. Numba calls it under its compiler lock."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._name = function, function.__qualname__
+
+    @functools.cached_property
+    def _storage(self) -> Any:
+        """Numba's choice of a folder, and its way to turn compiled code into plain data."""
+        with contextlib.suppress(RuntimeError):  # It found no folder that it may write to.
+            return CompileResultCacheImpl(self._function)
+        return None
+
+    def _key(self, signature: Any, context: Any, source_of: Callable[[Any], _Source]) -> str:
+        compiler = [_file_digest(str(Path(__file__).with_name(name))) for name in _COMPILER_FILES]
+        versions = numba.__version__, np.__version__, sys.version
+        target = context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
+        setting = str((compiler, versions, target, self._name, list(map(str, signature))))
+        return _digest([setting, self._function, *_record_classes(signature)], source_of)
+
+    def _path(self, key: str) -> Path:
+        module = Path(self._function.__code__.co_filename).stem
+        name = f"{module}.{self._function.__name__.strip('<>')}.{key}.nbc"
+        return Path(self._storage.locator.get_cache_path(), name)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        key = self._key(signature, context, _source_at_first)
+        # Machine code is linked by name, so two versions of a kernel must not share one.
+        self._function.__qualname__ = f"_{key}.{self._name}"
+        if not (key and self._storage and (content := read_checked(self._path(key)))):
+            return None
         # Numba would first import all that it needs to compile, which takes longer than a small
-        # solve. Finished code needs only the runtime, and a compilation does its own imports.
+        # solve. Finished code needs only the runtime.
         rtsys.initialize(context)
-        return self._load_overload(signature, context)
+        return self._storage.rebuild(context, _loads(content, _record_classes(signature)))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if all(map(self._is_covered, signature)):
-            with contextlib.suppress(OSError):
-                super().save_overload(signature, compiled)
-
-
-def cache_for(function: Callable[..., Any], is_covered: Callable[[Any], bool]) -> Any:
-    """`is_covered` says whether an argument's type has all its compiled code in our own files."""
-    try:
-        return _KeyedCache(function, is_covered)
-    except RuntimeError:  # Numba found no folder that it may write to.
-        return caching.NullCache()
+        key = self._key(signature, compiled.target_context, _source_at_first)
+        is_current = key == self._key(signature, compiled.target_context, _source_now)
+        if not (key and is_current and self._storage) or compiled.library.has_dynamic_globals:
+            return
+        content = _dumps(self._storage.reduce(compiled), _record_classes(signature))
+        with contextlib.suppress(OSError):
+            (path := self._path(key)).parent.mkdir(parents=True, exist_ok=True)
+            write_checked(path, content)
+            versions = sorted(path.parent.glob(self._path("*").name), key=os.path.getmtime)
+            for old in versions[:-_KEPT_PER_KERNEL]:
+                old.unlink()

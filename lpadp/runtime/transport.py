@@ -11,23 +11,20 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
-from numba.core.dispatcher import Dispatcher
+from numba.extending import is_jitted
 
 from lpadp.runtime.errors import InputError, is_users_module
 from lpadp.runtime.forking import lock_for_this_process
 from lpadp.runtime.frozen_values import held_values
+from lpadp.runtime.numba_internals import reduce_dispatcher
 
 _opening, _packing = lock_for_this_process(), lock_for_this_process()
 _CACHED: Any = type(functools.cache(len))
-_CODE = FunctionType, Dispatcher, _CACHED
+_CODE = FunctionType, _CACHED
 
 
 def _cached(function: Any, options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
-
-
-def _dispatcher(kind: Any, states: dict[str, Any]) -> Any:
-    return kind._rebuild(**states)
 
 
 def _is_plain_class(kind: type) -> bool:
@@ -67,7 +64,7 @@ def _pickled(value: object, shared: Sequence[object], with_modules: bool, isolat
             if isinstance(each, type) and sys.modules.get(each.__module__) in registered:
                 return NotImplemented  # By name: a copy that came back would rewrite the class.
             is_module = isinstance(each, ModuleType)
-            if is_module or isinstance(each, _CODE):
+            if is_module or is_jitted(each) or isinstance(each, _CODE):
                 name = each.__name__ if is_module else each.__module__
                 if not is_users_module(name):
                     return super().reducer_override(each)
@@ -75,11 +72,8 @@ def _pickled(value: object, shared: Sequence[object], with_modules: bool, isolat
                     send_by_value(name)
             if isinstance(each, _CACHED):  # In a model file, it has no name to be found by.
                 return _cached, (each.__wrapped__, each.cache_parameters())
-            if isinstance(each, Dispatcher):
-                # A process that has met this identifier would use the copy that it has.
-                states = each._reduce_states()
-                states["uuid"] += f" {hash(held_values(each))}"
-                return _dispatcher, (type(each), states)
+            if is_jitted(each):
+                return reduce_dispatcher(each, hash(held_values(each)))
             return super().reducer_override(each)
 
     file = io.BytesIO()

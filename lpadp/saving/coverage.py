@@ -41,7 +41,7 @@ def _affordable(model: Model, probes: Probes) -> int:
         some = probes.states[probes.times == (t := int(probes.times[-1]))]
         some = some[:: 1 + len(some) // 16]
         outcomes = len(transitions(model, some, t=t).next_states) / len(some)
-    limit = _OUTCOMES if model.parallel else _PYTHON_OUTCOMES
+    limit = _OUTCOMES if model.is_compiled else _PYTHON_OUTCOMES
     return 1 + int(limit / (outcomes + _OUTCOMES_PER_STATE))
 
 
@@ -113,7 +113,7 @@ def _reachable(model: Model, probes: Probes, most: int) -> States:
                 return rng.permutation(search.states)
         states = np.concatenate([search.states, states])
     # Compiled code checks no index, so it sees only states that the start is known to lead to.
-    far = [] if model.parallel else list(_leaps(model, states))
+    far = [] if model.is_compiled else list(_leaps(model, states))
     return np.concatenate([*far, rng.permutation(states)[: spread // 4]])
 
 

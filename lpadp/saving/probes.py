@@ -40,7 +40,7 @@ class _Explorer:
 
     def __init__(self, model: Model) -> None:
         self.model, self.outcomes, self.options, self.listed = model, 0, 0, 0
-        limit = _OUTCOMES if model.parallel else _PYTHON_OUTCOMES
+        limit = _OUTCOMES if model.is_compiled else _PYTHON_OUTCOMES
         self.limit = _SLOW_OUTCOMES if getattr(model, "is_slow", False) else limit
 
     def step(self, states: States, t: int, seen: list[States]) -> tuple[IntArray, States]:

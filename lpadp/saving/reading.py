@@ -21,7 +21,7 @@ from lpadp.mdp.kinds.events import EventModel
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.kinds.truncated import Truncation, truncated
 from lpadp.mdp.model import Model, require_model
-from lpadp.mdp.policy import ValueFunction, heuristics_of
+from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.second_costs import as_list
 from lpadp.mdp.solution import Occupancy, Solution, Status
 from lpadp.mdp.storing import Given, Stored, kind_of
@@ -207,7 +207,7 @@ def _offered(model: Model, winner: object) -> Iterator[Any]:
     from lpadp.improvement.hints import hints_for
     from lpadp.learning.approximation import store_for
 
-    rules = heuristics_of(model)
+    rules = model.heuristics()
     yield from (rules[name] for name in sorted(rules, key=lambda name: name != winner))
     stores = [store_for(model, None, after) for after in (False, True)]
     parts = [*stores, suggestion_for(model).basis, *hints_for(model).bases]

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.mdp.kinds.sampled import HasPostDecision, SampledModel, States
+from lpadp.mdp.hooks import offers
+from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import PolicyWithMemory
@@ -89,7 +90,7 @@ def tabulated(model: Model, given: Given) -> Tabulated | None:
     if box is None or (box.size > MOST_STATES and not isinstance(model, TabularMDP)):
         return None
     draws = hasattr(thing, "action_probabilities") or isinstance(thing, PolicyWithMemory)
-    if draws or given.role == "cost" or isinstance(model, HasPostDecision):
+    if draws or given.role == "cost" or offers(model, "post_decision"):
         return None
     try:
         width = _answer(thing, given.role, [model.start[None]], times[0]).size
@@ -111,7 +112,7 @@ def _inputs(model: Model, given: Given, states: States) -> list[list[NDArray[Any
     """The arguments that it may take. A function of post-decision states takes no others."""
     states = states[:: 1 + len(states) // _SAMPLED_STATES]
     inputs = [[states], [model.start[None]]]
-    if given.role == "cost" or isinstance(model, HasPostDecision):
+    if given.role == "cost" or offers(model, "post_decision"):
         with contextlib.suppress(InputError):
             if isinstance(model, SampledModel):
                 counts, actions = model.menu(states, 0)
@@ -123,7 +124,7 @@ def _inputs(model: Model, given: Given, states: States) -> list[list[NDArray[Any
                 owners, actions = choices.owners, choices.within(held)
             some = slice(None, None, 1 + len(owners) // (8 * _SAMPLED_STATES))
             before, actions = states[owners[some]], actions[some].copy()
-            if isinstance(model, HasPostDecision) and given.role != "cost":
+            if offers(model, "post_decision") and given.role != "cost":
                 return [*inputs, [as_points(model.post_decision(before, actions, 0), "states")]]
             return [[before, model.for_user(actions)]]
     return inputs

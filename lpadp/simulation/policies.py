@@ -219,6 +219,7 @@ class RandomPolicy(CompiledPolicy):
 
     saved_as = "policy/random"
 
+    randomises = True
     is_uniform = True
     """Tells exact evaluation the probabilities."""
 

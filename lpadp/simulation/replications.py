@@ -93,7 +93,7 @@ def _trace(
 
 def runs_compiled(model: Model, policy: AnyPolicy) -> bool:
     is_compiled = isinstance(policy, CompiledPolicy) and model.same_dynamics(policy.model)
-    return is_compiled and model.lists_actions
+    return is_compiled and model.has_dynamics
 
 
 class _PythonPolicy:

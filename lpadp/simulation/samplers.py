@@ -144,7 +144,7 @@ class Visits(Sampler):
     spacing: int = 10
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
-        if model.horizon is not None and (model.varies_with_time or not model.lists_actions):
+        if model.horizon is not None and (model.varies_with_time or not model.has_dynamics):
             return np.concatenate(self.draw_periods(model, count, rng))[:count]  # None can go on.
         spacing = whole_number("spacing", self.spacing)
         if spacing > _MAX_SPACING:
@@ -246,7 +246,7 @@ class AllStates(Sampler):
     @staticmethod
     def _limit(model: Model) -> int:
         # Searching a Python model for more states than this would take minutes.
-        return min(20_000_000 if model.parallel else 1_000_000, MAX_ENTRIES // model.dimension)
+        return min(20_000_000 if model.is_compiled else 1_000_000, MAX_ENTRIES // model.dimension)
 
 
 def as_shares(weights: ArrayLike, count: int, name: str) -> FloatArray:

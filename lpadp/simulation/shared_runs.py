@@ -38,7 +38,7 @@ Looks = tuple[IntArray, IntArray]
 
 def can_be_split(model: Model, policy: Any) -> bool:
     """A Python function may keep a state, such as a generator, which copies would repeat."""
-    value = policy.value if type(policy) is GreedyPolicy and model.lists_actions else None
+    value = policy.value if type(policy) is GreedyPolicy and model.has_dynamics else None
     is_staged = isinstance(value, StagedValue) and value.basis.closed_form(model.dimension)
     if is_staged or runs_compiled(model, policy):
         return True
@@ -75,7 +75,7 @@ class Simulation:
 
     @property
     def calls_python(self) -> bool:
-        is_compiled = self.model.parallel and runs_compiled(self.model, self.policy)
+        is_compiled = self.model.is_compiled and runs_compiled(self.model, self.policy)
         return not is_compiled or self.cost is not None
 
     def fit_batch(self, steps: int) -> int:

@@ -11,12 +11,12 @@ import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.enumeration import Search
-from lpadp.mdp.hooks import Method, own_methods
+from lpadp.mdp.hooks import offers
 from lpadp.mdp.kinds.factored import FactoredModel
-from lpadp.mdp.kinds.sampled import HasPostDecision, SampledModel
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Solution
+from lpadp.mdp.solution import Method, Solution
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable, within
@@ -51,7 +51,7 @@ def solve_automatically(
 ) -> Solution:
     """The best policy that the routes not in `exclude` find in the time."""
     budget, seed = Budget(time_limit, progress), whole_number("seed", seed, 0)
-    routes = _allowed([*own_methods(model), *ROUTES], exclude)
+    routes = _allowed([*model.methods(), *ROUTES], exclude)
     method = _only_method(model, routes, options)
     if start is not None and not (method is None and isinstance(start, Solution)):
         reason = f"but {model.name} has a method that takes none" if method else f"not {start!r}"
@@ -68,7 +68,7 @@ def solve_automatically(
         found = methods[method](model, time_limit=seconds, seed=seed, progress=progress, **options)
         return racing().unless_beaten(found)
     exact = None
-    if "exact" in routes and model.lists_actions:
+    if "exact" in routes and model.has_dynamics:
         try:
             exact = exact_if_it_fits(model, budget, progress, routes == ["exact"], start)
         except (TooLargeError, SolveError) as error:
@@ -84,14 +84,14 @@ def solve_automatically(
 
 def _only_method(model: Model, routes: list[str], options: dict[str, Any]) -> str | None:
     """The one method to use in place of a race, if any. It gets the options."""
-    if routes[0] in own_methods(model):
+    if routes[0] in model.methods():
         return routes[0]
     if isinstance(model, SampledModel):
         if not options:
             return None
-        options.setdefault("post_decision", isinstance(model, HasPostDecision))
+        options.setdefault("post_decision", offers(model, "post_decision"))
         return "api-lstd"
-    if not model.lists_actions:  # Each decision is too slow for a race.
+    if not model.has_dynamics:  # Each decision is too slow for a race.
         if "alp" not in routes:
             raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
         return "alp"
@@ -106,7 +106,7 @@ def untested(model: Model, exclude: Iterable[str] | str | None, budget: Budget) 
     """For Ctrl-C before any route has a policy: the first heuristic, or the myopic policy."""
     from lpadp.study.racing import Racing
 
-    routes = _allowed([*own_methods(model), *ROUTES], exclude)
+    routes = _allowed([*model.methods(), *ROUTES], exclude)
     try:
         return Racing(model, {}, routes, 0, False, budget, None).untested("interrupted")
     except InputError:  # Such a model can take no decision without a fit.
@@ -159,7 +159,7 @@ def _state_count(model: Model, most: float, budget: Budget) -> float:
     """Infinite where the states are not known to be finitely many."""
     if model.box is not None:
         return model.box.size
-    if known := getattr(model, "state_count", 0):
+    if known := model.state_count:
         return float(min(known, 10**300))
     if model.limits is not None and model.limits.size <= most:
         return model.limits.size

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lpadp.exact.solution import ExactSolution
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, heuristics_of
+from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.errors import InputError, positive_number, whole_number
 from lpadp.runtime.executors import AnyExecutor
@@ -98,7 +98,7 @@ def compare(
     The limits are for each policy. Ctrl-C ends the whole comparison with what it has.
     `executor` shares each policy's replications among its workers, with no effect on the result.
     """
-    given = heuristics_of(model) if policies is None else policies
+    given = model.heuristics() if policies is None else policies
     if not isinstance(given, Mapping) or not given:
         raise InputError("give the policies to compare as a dict, by name")
     max_steps = whole_number("max_steps", max_steps)

@@ -15,11 +15,10 @@ from lpadp.improvement.search.solve import (
     until_stopped,
 )
 from lpadp.improvement.simple_rules import myopic, trivial_rules
-from lpadp.mdp.hooks import Method, ProvesBound
+from lpadp.mdp.hooks import offers
 from lpadp.mdp.kinds.factored import FactoredModel
-from lpadp.mdp.kinds.sampled import HasPostDecision
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Attempt, Bound, Solution, Status
+from lpadp.mdp.solution import Attempt, Bound, Method, Solution, Status
 from lpadp.runtime.errors import InputError, ModelError, SolveError
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
@@ -86,7 +85,7 @@ class Racing:
             return replace(found, status="interrupted")
         best = contest.winner(None) or incumbent
         is_beaten = best is not incumbent and contest.beats(best, incumbent)
-        notes = (budget.too_short(model.parallel),) * _is_untried(found)
+        notes = (budget.too_short(model.is_compiled),) * _is_untried(found)
         if not (is_beaten and self._is_confirmed(best, found, seconds)):
             return replace(found, seconds=budget.elapsed, notes=found.notes or notes)
         status: Status = "time_limit" if found.status == "time_limit" else "solved"
@@ -122,7 +121,7 @@ class Racing:
     def _can_improve(self) -> bool:
         """Fits know nothing of time, and on a factored model they are far slower than its LP."""
         model = self.model
-        is_suited = model.lists_actions and not isinstance(model, FactoredModel)
+        is_suited = model.has_dynamics and not isinstance(model, FactoredModel)
         return is_suited and not model.varies_with_time
 
     @property
@@ -186,7 +185,7 @@ class Racing:
     def _knockout(self) -> Solution:
         """Gather a policy from each route, and drop losers early."""
         model, budget = self.model, self.budget
-        steps = _KNOCKOUT_STEPS if model.parallel else _KNOCKOUT_STEPS >> 6
+        steps = _KNOCKOUT_STEPS if model.is_compiled else _KNOCKOUT_STEPS >> 6
         workers = workers_for(self.executor, model, budget)
         contest = Knockout(model, self.seed, budget, steps, workers)
 
@@ -215,7 +214,7 @@ class Racing:
 
     def _prove(self, seconds: float) -> None:
         """The proof ends early where more time would not help, and the search gets the rest."""
-        if self.prove and isinstance(self.model, ProvesBound):
+        if self.prove and offers(self.model, "prove_bound"):
             self.budget.check()
             budget = Budget(min(seconds, self.budget.remaining) + 1e-9, self.progress)
             if (bound := self.model.prove_bound(budget)) is not None:
@@ -241,11 +240,11 @@ class Racing:
         """Each rival's route, method, share of the time and options."""
         model = self.model
         has_grid = model.dimension <= _MOST_GRID_DIMENSIONS or "improvement" not in self.routes
-        if model.lists_actions:
+        if model.has_dynamics:
             return [("alp", "alp", share, {})] + [("aggregation",) * 2 + (share, {})] * has_grid
         # A family that says how to store its values knows more than a grid does.
-        grid = 0.0 if not has_grid else 0.2 if hasattr(model, "suggest_store") else 0.5
-        options = {"post_decision": isinstance(model, HasPostDecision)}
+        grid = 0.0 if not has_grid else 0.2 if offers(model, "suggest_store") else 0.5
+        options = {"post_decision": offers(model, "post_decision")}
         learner = "improvement", "api-lstd", 0.75 - grid, options
         return [("aggregation", "aggregation", grid, {})] * has_grid + [learner]
 

@@ -5,9 +5,9 @@ import importlib
 from dataclasses import replace
 from typing import Any
 
-from lpadp.mdp.hooks import Method, ProvesBound, own_methods
+from lpadp.mdp.hooks import offers
 from lpadp.mdp.model import Model, require_model
-from lpadp.mdp.solution import Bound, Solution
+from lpadp.mdp.solution import Bound, Method, Solution
 from lpadp.runtime.errors import InputError, SolveError, suggestion
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.interrupts import watching
@@ -96,7 +96,7 @@ _WITH_EXECUTOR = {"auto", "alp", "improvement"}
 
 def methods_for(model: Model) -> dict[str, Method]:
     """The methods for any model, and those of its family."""
-    return METHODS | own_methods(model)
+    return METHODS | dict(model.methods())
 
 
 def method_named(model: Model, method: str) -> str:
@@ -113,7 +113,7 @@ def bound(
     """The best bound on the optimum that the model can prove for itself, if it can prove any."""
     require_model(model)
     budget = Budget(time_limit, progress)
-    return model.prove_bound(budget) if isinstance(model, ProvesBound) else None
+    return model.prove_bound(budget)
 
 
 def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
@@ -121,7 +121,7 @@ def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
     model = solution.model
     is_exact = solution.gain is not None and solution.bound is not None
     is_done = is_exact or solution.proof is not None or solution.status == "interrupted"
-    if is_done or not isinstance(model, ProvesBound):
+    if is_done or not offers(model, "prove_bound"):
         return solution
     try:
         proved = model.prove_bound(budget)
@@ -197,7 +197,7 @@ def solve(
             from lpadp.study.starting import start_option
 
             options |= start_option(model, name, start)
-        if name in _WITH_EXECUTOR and name not in own_methods(model):
+        if name in _WITH_EXECUTOR and name not in model.methods():
             options["executor"] = executor
         if name == "auto":
             solver = _imported("lpadp.study.auto", "solve_automatically")

@@ -13,9 +13,9 @@ from lpadp.learning.task import Walk
 from lpadp.learning.training import Settings, Snapshot, task_for, train
 from lpadp.lp.highs import LinearProgram, Outcome
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.hooks import Method
 from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.policy import Policy
+from lpadp.mdp.solution import Method
 from lpadp.mdp.storing import Stored
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.errors import InputError, whole_number

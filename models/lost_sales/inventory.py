@@ -119,7 +119,7 @@ class LostSales(Model):
         return True
 
     @property
-    def state_count(self) -> int:
+    def state_count(self) -> int:  # type: ignore[override]
         """How many states the start leads to."""
         if not self.max_order:
             return 1

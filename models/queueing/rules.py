@@ -14,8 +14,9 @@ from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import Rule
 from lpadp.mdp.storing import Stored
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats
-from lpadp.runtime.compiled import Fixed, Record, fixed, index, inlined, record, select
+from lpadp.runtime.compiled import Fixed, Record, fixed, index, inlined, record
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.intrinsics import select
 
 if TYPE_CHECKING:
     from lpadp.models.queueing.network import QueueingNetwork

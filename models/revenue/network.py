@@ -11,9 +11,9 @@ from lpadp.alp import AlpSuggestion, PyomoOracle, Visits
 from lpadp.basis import Polynomial
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.hooks import Method
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import Policy
+from lpadp.mdp.solution import Method
 from lpadp.mdp.storing import Stored
 from lpadp.models.revenue.affine import solve_affine, solve_deterministic
 from lpadp.models.revenue.dynamics import Bookings

@@ -23,7 +23,6 @@ from reference import (
 import lpadp
 from lpadp.alp import Geometric
 from lpadp.basis import Polynomial
-from lpadp.mdp.policy import heuristics_of
 from lpadp.models.examples import AmericanPut
 from lpadp.runtime.threads import in_parallel
 
@@ -61,7 +60,7 @@ def assert_same_comparison(model, policies, executor=None):
 )
 def test_each_familys_policies_are_simulated_alike(name):
     model = lpadp.load(name)
-    assert_same_comparison(model, {**heuristics_of(model), "random": lpadp.RandomPolicy(model)})
+    assert_same_comparison(model, {**model.heuristics(), "random": lpadp.RandomPolicy(model)})
 
 
 def test_a_memory_may_grow_in_some_pieces_only():

@@ -265,7 +265,7 @@ def test_a_limit_far_from_the_start_is_noticed_and_compiling_is_not(tmp_path):
 
     model = tandem(150)
     with_policy(model, lpadp.RandomPolicy(model)).save(tmp_path / "plan")
-    assert lpadp.load_solution(tmp_path / "plan", tandem(150, numba.njit)).model.parallel
+    assert lpadp.load_solution(tmp_path / "plan", tandem(150, numba.njit)).model.is_compiled
     refused(r", 150\), action 0 has other", tmp_path / "plan", tandem(151))
 
 

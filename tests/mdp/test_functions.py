@@ -17,7 +17,7 @@ def test_plain_and_compiled_functions_give_the_same_model():
         solution = lpadp.solve_alp(model, Indicator(13), "all")
         np.testing.assert_allclose(solution.value(np.arange(13)), exact)
         estimates.append(lpadp.evaluate(model, solution.policy).mean)
-    assert model.parallel
+    assert model.is_compiled
     assert estimates[0] == pytest.approx(estimates[1])
 
 
@@ -147,7 +147,7 @@ def test_a_changed_number_is_seen_through_numba():
 
     actions = numba.njit(lambda s: [0, 1])
     model = lpadp.MDP(actions, numba.njit(lambda s, a: [(1.0, s, price(a))]), 0, discount=0.5)
-    assert model.parallel and lpadp.solve(model).value([[0]]) == pytest.approx(8)
+    assert model.is_compiled and lpadp.solve(model).value([[0]]) == pytest.approx(8)
     fee, prices[1] = 0.0, 2.0
     assert lpadp.solve(model).value([[0]]) == pytest.approx(4)
 

@@ -23,7 +23,6 @@ from typer.testing import CliRunner
 import lpadp
 from lpadp.cli import app
 from lpadp.mdp.digest import model_digest
-from lpadp.mdp.policy import heuristics_of
 from lpadp.report.sweeps import plot_sweep
 from lpadp.study.sweeps.store import Store
 from lpadp.study.sweeps.sweep import grid
@@ -322,7 +321,7 @@ def test_a_change_in_a_module_that_is_imported_late_is_noticed(monkeypatch):
 )
 def test_a_digest_depends_on_the_numbers_and_not_on_use(name, key):
     used, same, other = (lpadp.load(name, changes={key: value}) for value in (3, 3, 4))
-    heuristics_of(used)
+    used.heuristics()
     with used.dynamics():
         pass
     assert model_digest(used) == model_digest(same) != model_digest(other)

@@ -94,7 +94,7 @@ class GridRefiner(Refiner):
 
     def _first_grid(self, trial: Trial) -> Grid:
         size: float = min(self.most, _FIRST_NODES)
-        if not self.model.parallel:
+        if not self.model.is_compiled:
             affordable = self.budget.remaining * len(trial.states) / trial.seconds
             size = min(size, max(_FIRST_GRID_SHARE * affordable, 2))
             self._probes = _PROBE_SHARE * affordable / self.model.dimension
@@ -104,7 +104,7 @@ class GridRefiner(Refiner):
         model, began = self.model, working_seconds()
         probes = int(min(max(self._probes, _FEWEST_PROBES), PROBES))
         finer = finer_grid(self._grid, model, last.value, trial, size, self.most, probes, self.rng)
-        if not model.parallel:
+        if not model.is_compiled:
             self._probes = probes * _PROBE_SHARE * self.budget.limit / seconds_since(began)
             if finer is None and probes < PROBES:  # A few probes may miss what there is to gain.
                 self._probes = 4 * probes

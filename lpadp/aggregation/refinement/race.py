@@ -33,7 +33,7 @@ class Round:
 class Race:
     def __init__(self, model: Model, seed: int, budget: Budget) -> None:
         self._model, self._seed, self._budget = model, seed, budget
-        self._is_paced = not (model.parallel or budget.is_unlimited)
+        self._is_paced = not (model.is_compiled or budget.is_unlimited)
         self.leader: Solved | None = None
         self.rounds: list[Round] = []
         self._leading: Trial | None = None
@@ -55,7 +55,7 @@ class Race:
     @cached_property
     def _effort(self) -> int:
         outcomes = 1 + int(outcomes_per_state(self._model, self._random.states))
-        return outcomes * (1 if self._model.parallel else _PYTHON_SLOWDOWN)
+        return outcomes * (1 if self._model.is_compiled else _PYTHON_SLOWDOWN)
 
     @property
     def leading(self) -> Trial:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -67,12 +66,6 @@ class Oracle(ABC):
     def mean_features(self, basis: Basis) -> FloatArray | None:
         """Each column's mean under the oracle's own relevance. None means the start state."""
         return None
-
-
-@runtime_checkable
-class OffersOracle(Protocol):
-    def oracle(self) -> Oracle:
-        """The search that `solve_alp` uses when it is given no states, or "all"."""
 
 
 class Search:

@@ -12,7 +12,7 @@ from lpadp.improvement.search.race import Entrant
 from lpadp.improvement.search.schedule import Search
 from lpadp.improvement.simple_rules import myopic, plain_rules
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, Policy, heuristics_of
+from lpadp.mdp.policy import AnyPolicy, Policy
 from lpadp.mdp.solution import Attempt, Solution, Status
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Given, Stored
@@ -25,7 +25,7 @@ from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, Trace
 def heuristic_entrants(model: Model) -> list[Entrant]:
     return [
         Entrant(name, "heuristics", policy, None, f"model.heuristics()[{name!r}]")
-        for name, policy in heuristics_of(model).items()
+        for name, policy in model.heuristics().items()
     ]
 
 
@@ -132,7 +132,7 @@ def short_of_time(solution: Solution, budget: Budget, has_tried: bool) -> Soluti
     if not (budget.spent or solution.status == "time_limit") or (has_tried and solution.attempts):
         return solution
     what = "try anything but simple rules" if solution.attempts else "measure any policy"
-    note = budget.too_short(solution.model.parallel, what)
+    note = budget.too_short(solution.model.is_compiled, what)
     return replace(solution, notes=(note, *solution.notes))
 
 

@@ -14,8 +14,9 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, Rule, Values
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray, as_floats
-from lpadp.runtime.compiled import Fixed, Record, assume, fixed, index, record, select, signed
+from lpadp.runtime.compiled import Fixed, Record, fixed, index, record, signed
 from lpadp.runtime.errors import ModelError
+from lpadp.runtime.intrinsics import assume, select
 
 _GUIDE_CELLS = 2048
 
@@ -313,6 +314,9 @@ class EventModel(Model):
         """The coordinates that cost nothing and have no end, which a good policy may let grow."""
         free: BoolArray = (self.table.unit_costs == 0) & (self.box.upper >= UNBOUNDED)
         return free
+
+    def as_events(self) -> Self:
+        return self
 
     def same_dynamics(self, other: Model) -> bool:
         if not isinstance(other, EventModel):

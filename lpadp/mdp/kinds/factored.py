@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -323,6 +323,7 @@ class FactoredModel(Model):
         self.box = Box(self.start, np.array(levels, np.int64) - 1)
         if start is not None:
             self.start = self.as_states(as_integers(start, "start").reshape(1, -1))[0]
+        self.lists_outcomes = self.box.size <= MAX_LISTED_STATES
         self._tables = self._compile()
 
     def _compile(self) -> FactoredDynamics:
@@ -336,7 +337,6 @@ class FactoredModel(Model):
             raise TooLargeError(
                 f"the tables have {size:,} entries in all; the limit is {MAX_TABLE_ENTRIES:,}"
             )
-        listable = self.box.size <= MAX_LISTED_STATES
         return FactoredDynamics(
             as_integers(list(self.actions), "the actions' labels"),
             Lookup.of([local.scope for local in tables], levels),
@@ -346,7 +346,7 @@ class FactoredModel(Model):
             Lookup.of([term.scope for term in terms], levels),
             self.sign * np.concatenate([np.zeros(0), *(term.table.ravel() for term in terms)]),
             offsets([len(group) for group in payoffs]),
-            self.box.states() if listable else np.zeros((0, len(levels)), np.int64),
+            self.box.states() if self.lists_outcomes else np.zeros((0, len(levels)), np.int64),
             *own_scratch(len(levels)),
         )
 
@@ -361,6 +361,9 @@ class FactoredModel(Model):
                 f"{MAX_LISTED_STATES:,}. The approximate LP needs none, given a built-in basis "
                 "and any criterion but the total"
             ) from None
+
+    def as_factored(self) -> Self:
+        return self
 
     def same_dynamics(self, other: Model) -> bool:
         return isinstance(other, FactoredModel) and other._tables is self._tables

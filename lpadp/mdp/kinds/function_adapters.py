@@ -10,11 +10,12 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.extending import intrinsic, overload
-from numba.np.unsafe.ndarray import to_fixed_tuple
+from numba.extending import overload
 
 from lpadp.mdp.kinds import function_cache
+from lpadp.runtime.compiled import fixed
 from lpadp.runtime.errors import ModelError
+from lpadp.runtime.intrinsics import as_tuple, pointer
 from lpadp.runtime.time_limits import check_deadlines
 
 UserFunction = Callable[..., Any]
@@ -116,29 +117,30 @@ class Functions:
         actions, outcomes = self.actions, self.outcomes
         actions_timed, outcomes_timed = self.actions_timed, self.outcomes_timed
         dimension, action_size, sign = self.dimension, self.action_size, self.sign
+        state_like = fixed(dimension)
 
         @numba.njit  # type: ignore[untyped-decorator]
         def list_state(address: int) -> int:
-            header = numba.carray(_pointer(address), function_cache.NEXT_STATES + 1, np.int64)
+            header = numba.carray(pointer(address), function_cache.NEXT_STATES + 1, np.int64)
             option_room, outcome_room = (
                 header[function_cache.OPTION_ROOM],
                 header[function_cache.OUTCOME_ROOM],
             )
-            key = numba.carray(_pointer(header[function_cache.KEY]), dimension + 1, np.int64)
+            key = numba.carray(pointer(header[function_cache.KEY]), dimension + 1, np.int64)
             labels = numba.carray(
-                _pointer(header[function_cache.LABELS]), (option_room, action_size), np.int64
+                pointer(header[function_cache.LABELS]), (option_room, action_size), np.int64
             )
-            costs = numba.carray(_pointer(header[function_cache.COSTS]), option_room, np.float64)
+            costs = numba.carray(pointer(header[function_cache.COSTS]), option_room, np.float64)
             starts = numba.carray(
-                _pointer(header[function_cache.OUTCOME_START]), option_room + 1, np.int64
+                pointer(header[function_cache.OUTCOME_START]), option_room + 1, np.int64
             )
             chances = numba.carray(
-                _pointer(header[function_cache.PROBABILITIES]), outcome_room, np.float64
+                pointer(header[function_cache.PROBABILITIES]), outcome_room, np.float64
             )
             next_states = numba.carray(
-                _pointer(header[function_cache.NEXT_STATES]), (outcome_room, dimension), np.int64
+                pointer(header[function_cache.NEXT_STATES]), (outcome_room, dimension), np.int64
             )
-            state, t = to_fixed_tuple(key, dimension), key[dimension]
+            state, t = as_tuple(key, state_like), key[dimension]
             option = header[function_cache.STORED]
             outcome = starts[option]
             for action in actions(state, t) if actions_timed else actions(state):
@@ -167,14 +169,6 @@ class Functions:
                 return function_cache.RAISED
 
         return numba.cfunc("int64(int64)")(lister)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _pointer(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), generate
 
 
 def _put(row: Any, value: Any) -> None:

@@ -2,17 +2,15 @@
 
 import copyreg
 import ctypes
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from lpadp.mdp.records import NONE, Dynamics, Fault, Values, copy_state
 from lpadp.mdp.state_index import StateIndex
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.compiled import record
+from lpadp.runtime.intrinsics import call_address
 
 SUM_TOLERANCE = 1e-5
 """How far probabilities may sum from 1. It admits float32 rounding; rows are then rescaled."""
@@ -35,18 +33,6 @@ NO_ACTION, REPEATED_ACTION, BAD_PROBABILITY, BAD_SUM, BAD_COST, OUTSIDE = range(
 # The entries of `header`.
 STORED, FIRST_OPTION, END_OPTION, FAULT, FAULTY_OPTION, OPTION_ROOM, OUTCOME_ROOM = range(7)
 KEY, LABELS, COSTS, OUTCOME_START, PROBABILITIES, NEXT_STATES = range(7, 13)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _call(typing_context: Any, address: Any, argument: Any) -> Any:
-    """Call a `Lister` by its address, which is data, so that kernels stay cacheable."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(64)
-        function = builder.inttoptr(arguments[0], ir.FunctionType(word, [word]).as_pointer())
-        return builder.call(function, [arguments[1]])
-
-    return types.int64(types.int64, types.int64), generate
 
 
 @record(Dynamics)
@@ -105,12 +91,12 @@ class Listed(NamedTuple):
     def store(self) -> int:
         """List, check and keep the state in `key`, and return its number."""
         full = self.known.filled[0] == _STATE_ROOM
-        count = NO_ROOM if full else _call(self.lister, self.header_address)
+        count = NO_ROOM if full else call_address(self.lister, self.header_address)
         if count == NO_ROOM:
             self.known.filled[0] = self.header[STORED] = 0
             for slot in range(len(self.known.slots)):
                 self.known.slots[slot] = 0
-            count = _call(self.lister, self.header_address)
+            count = call_address(self.lister, self.header_address)
         first = self.header[STORED]
         self.header[FAULT] = NO_ACTION if count == 0 else min(count, 0)
         for option in range(first, first + count):

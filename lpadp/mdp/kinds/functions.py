@@ -143,7 +143,7 @@ def _compiles(functions: Functions) -> bool:
         return False
     try:
         machine_code(functions)
-    except numba.core.errors.NumbaError as error:
+    except numba.NumbaError as error:
         warnings.warn(f"the model runs at Python speed, because: {error}", stacklevel=3)
         return False
     return True
@@ -209,7 +209,7 @@ class MDP(StatedModel):
         self._functions = Functions(
             actions, outcomes, *timed, self.dimension, self.action_size, self.sign, limits
         )
-        self.parallel = _compiles(self._functions)
+        self.is_compiled = _compiles(self._functions)
 
     @property
     def is_finite(self) -> bool:
@@ -231,7 +231,7 @@ class MDP(StatedModel):
 
     @contextlib.contextmanager
     def dynamics(self) -> Iterator[Record]:
-        with borrowed(self._functions, self.parallel) as loan:
+        with borrowed(self._functions, self.is_compiled) as loan:
             try:
                 yield loan.store
             except Fault:
@@ -242,7 +242,7 @@ class MDP(StatedModel):
 
     def seconds_per_state(self) -> float:
         """The median along a short random walk, which a busy machine hardly changes."""
-        if self.parallel:
+        if self.is_compiled:
             return 0.0
         rng, state, taken = generator(0, "timing"), self.start, list[float]()
         with self.dynamics() as store:

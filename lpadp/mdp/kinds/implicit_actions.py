@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.state_index import StateIndex
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.runtime.compiled import Record
-from lpadp.runtime.errors import InputError
 
 
 class Consequences(NamedTuple):
@@ -29,7 +28,8 @@ class Consequences(NamedTuple):
 
 class UnlistedModel(Model):
     lists_actions = False
-    parallel = False
+    has_dynamics = False
+    is_compiled = False
 
     @abstractmethod
     def consequences(self, states: IntArray, actions: IntArray, t: int) -> Consequences: ...
@@ -41,11 +41,8 @@ class UnlistedModel(Model):
     def random_actions(self, states: IntArray, rng: np.random.Generator, t: int) -> IntArray:
         """An available action (n, k) in each state, by any distribution."""
 
-    def dynamics(self) -> AbstractContextManager[Record]:
-        raise InputError(
-            f"this needs a list of each state's actions, which {self.name} does not have; "
-            "use solve_alp and evaluate, or state the model with lpadp.MDP"
-        )
+    def as_implicit(self) -> Self:
+        return self
 
     def dynamics_for(
         self, states: IntArray, actions: IntArray, t: int

@@ -3,8 +3,7 @@
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,7 +13,6 @@ from lpadp.mdp.kinds.function_adapters import UserFunction, integers, takes_time
 from lpadp.mdp.kinds.stated import StatedModel
 from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_floats, as_rows
-from lpadp.runtime.compiled import Record
 from lpadp.runtime.errors import InputError, ModelError, whole_number
 from lpadp.runtime.frozen_values import refresh
 from lpadp.runtime.noise import generator
@@ -36,8 +34,9 @@ class SampledModel(Model):
     """
 
     start: States
-    lists_actions = False  # Not to kernels, that is.
-    parallel = False
+    lists_outcomes = False
+    has_dynamics = False
+    is_compiled = False
     samples: int = 32
     """The number of draws behind an expectation."""
     is_slow: bool = False
@@ -132,20 +131,8 @@ class SampledModel(Model):
     def as_states(self, states: ArrayLike) -> States:
         return as_rows(states, "states", self.dimension, real=self.start.dtype.kind == "f")
 
-    def dynamics(self) -> AbstractContextManager[Record]:
-        raise InputError(
-            f"this needs the probabilities of {self.name}, which can only be simulated; "
-            "use a learning method, or solve_alp or solve_aggregate on sampled states"
-        )
-
-
-@runtime_checkable
-class HasPostDecision(Protocol):
-    def post_decision(self, states: States, actions: IntArray, t: int) -> States:
-        """What each state (n, d) and action (n, k) leave, (n, p), before chance acts.
-
-        The next state's distribution must depend on nothing else.
-        """
+    def as_simulator(self) -> Self:
+        return self
 
 
 class Simulator(SampledModel, StatedModel):
@@ -188,7 +175,7 @@ class Simulator(SampledModel, StatedModel):
         refresh(actions, step, post_decision, terminal)
         self.action_shape = tuple(np.shape(self._offered(self.start.tolist(), 0)[0])[:1])
         if post_decision is not None:
-            self.post_decision = self._post_decision_states
+            self.post_decision = self._post_decision_states  # type: ignore[method-assign]
 
     @property
     def distinct_periods(self) -> int:

@@ -4,43 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # It loads scipy.sparse on first use, which a small solve never needs.
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from lpadp.runtime.arrays import FloatArray, kernel_ready
 from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.intrinsics import prefetch
 from lpadp.runtime.memory import require_memory
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(typing_context: Any, array: Any, position: Any) -> Any:
-    """Ask the processor to load an entry. A position out of range does no harm."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
-        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), byte)
-        builder.call(call, [address, word(0), word(3), word(1)])  # To read, keep, and as data.
-        return context.get_dummy_value()
-
-    return types.none(array, types.int64), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def short_loop(typing_context: Any) -> Any:
-    """Keep the enclosing loop as written. Over a few entries, SIMD and unrolling only cost time."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
-        builder.call(nothing, [], attrs=("convergent", "nounwind"))
-        return context.get_dummy_value()
-
-    return types.none(), generate
 
 
 @record()
@@ -61,11 +31,11 @@ class SparseRows(NamedTuple):
     def prefetch(self, row: int) -> None:
         """One policy's rows lie too far apart for the processor to foresee them."""
         first, last = np.int64(self.starts[row]), np.int64(self.starts[row + 1]) - 1
-        _prefetch(self.entries, first)
-        _prefetch(self.entries, (first + last) // 2)
-        _prefetch(self.entries, last)
-        _prefetch(self.columns, first)
-        _prefetch(self.columns, last)
+        prefetch(self.entries, first)
+        prefetch(self.entries, (first + last) // 2)
+        prefetch(self.entries, last)
+        prefetch(self.columns, first)
+        prefetch(self.columns, last)
 
 
 @record()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
@@ -131,6 +131,8 @@ class TabularMDP(Model):
     copied: after changing either, build a new model.
     """
 
+    is_numbered = True
+    state_count: int
     box: Box
     costs: FloatArray
     """(S, A), to be minimised: rewards have their sign changed."""
@@ -239,6 +241,9 @@ class TabularMDP(Model):
 
     def terminal(self, states: IntArray) -> FloatArray:
         return np.broadcast_to(self._terminal, self.state_count)[states[:, 0]]
+
+    def as_table(self) -> Self:
+        return self
 
     def same_dynamics(self, other: Model) -> bool:
         if not isinstance(other, TabularMDP) or other.rows is self.rows:

@@ -126,7 +126,7 @@ class ClampedModel(Model):
         self.stopped = np.zeros((2, model.dimension), np.int64)
         """The longest move that each lower and each upper face has stopped so far."""
         self.name, self.criterion, self.sense = model.name, model.criterion, model.sense
-        self.start, self.parts, self.parallel = model.start, model.parts, model.parallel
+        self.start, self.parts, self.is_compiled = model.start, model.parts, model.is_compiled
         self.action_shape, self.action_type = model.action_shape, model.action_type
         self.varies_with_time = model.varies_with_time
 

@@ -6,7 +6,6 @@ from typing import Literal
 
 from lpadp.formats.changes import Number
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import heuristics_of
 from lpadp.runtime.errors import InputError, Overloaded, TooLargeError, explained
 from lpadp.runtime.input_files import files_read_by
 from lpadp.runtime.time_limits import ProgressCallback
@@ -111,7 +110,7 @@ def _point(
     )
     if solution.status == "interrupted":
         return None
-    rivals = heuristics_of(model) if settings.heuristics else {}
+    rivals = model.heuristics() if settings.heuristics else {}
     # Every point has the same seed, and so the same random numbers.
     policies = {"the policy": solution, **rivals}
     found = compare(model, policies, precision, seed, exact=True, progress=progress)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -23,12 +22,6 @@ _TIMES = 10
 """Under a horizon, states × times may be this many times the limit on states."""
 
 
-@runtime_checkable
-class HasSmallerCopy(Protocol):
-    def smaller_copy(self, max_states: int) -> tuple[Model, str]:
-        """A like model with at most so many states, and what it has: "a lead time of 3"."""
-
-
 @dataclass(frozen=True)
 class Copy:
     model: Model
@@ -41,7 +34,7 @@ class Copy:
 def fits(model: Model, limit: int) -> bool:
     """Whether there are at most `limit` states, and not too many times that over a horizon."""
     horizon = model.horizon or 1
-    counted = getattr(model, "state_count", None) if model.box is None else model.box.size
+    counted = model.state_count if model.box is None else model.box.size
     if counted is not None:
         return bool(counted <= limit and counted * horizon <= _TIMES * limit)
     if model.horizon is None:
@@ -84,15 +77,15 @@ def _truncated(model: Model, limit: int) -> Copy | None:
 
 def listable_copy(model: Model, max_states: int | None) -> Copy:
     """The model itself if its states can be listed, or else a smaller copy."""
-    whole, small = (WHOLE_STATES, COPY_STATES) if model.parallel else (PYTHON_STATES,) * 2
+    whole, small = (WHOLE_STATES, COPY_STATES) if model.is_compiled else (PYTHON_STATES,) * 2
     if max_states is not None:
         whole = small = whole_number("max_states", max_states)
     # A table is listed already, and a range of its state numbers would mean nothing.
     if isinstance(model, TabularMDP) or fits(model, whole):
         return Copy(model)
     each_time = max(min(small, _TIMES * small // (model.horizon or 1)), 1)
-    if isinstance(model, HasSmallerCopy):
-        if fits((copy := Copy(*model.smaller_copy(each_time))).model, small):
+    if (own := model.smaller_copy(each_time)) is not None:
+        if fits((copy := Copy(*own)).model, small):
             return copy
     elif (cut := _truncated(model, each_time)) is not None:
         return cut
