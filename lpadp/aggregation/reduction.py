@@ -14,12 +14,12 @@ from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import ModelError, SolveError
 from lpadp.runtime.memory import require_memory
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 TOLERANCE = 1e-8
 _LEAST_SECONDS = 1e-3

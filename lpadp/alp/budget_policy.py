@@ -16,11 +16,10 @@ from lpadp.exact.solve import solve_exact
 from lpadp.mdp.enumeration import all_states
 from lpadp.mdp.model import Model
 from lpadp.mdp.second_costs import CostBudget
-from lpadp.mdp.solution import Status
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import LpadpError, SolveError
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, deadline
+from lpadp.runtime.time_limits import Budget, OutOfTime, Status, deadline
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.evaluate import Evaluation, measurements
 from lpadp.simulation.replications import Replications

@@ -15,10 +15,9 @@ import numpy as np
 
 from lpadp.alp.master import Master
 from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.mdp.solution import Status
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import SolveError
-from lpadp.runtime.time_limits import Budget, OutOfTime
+from lpadp.runtime.time_limits import Budget, OutOfTime, Status
 
 TOLERANCE = 1e-9
 """A row may be violated by this share of the size of its terms."""

@@ -17,9 +17,9 @@ from lpadp.exact.table import Table
 from lpadp.lp import LinearProgram
 from lpadp.mdp.model import Model
 from lpadp.mdp.second_costs import CostBudget
-from lpadp.mdp.solution import Status
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError
+from lpadp.runtime.time_limits import Status
 
 _PRECISION = 1e-9
 FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e13

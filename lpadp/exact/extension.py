@@ -11,10 +11,10 @@ from lpadp.exact.iteration import Limits
 from lpadp.exact.lookup import TablePolicy
 from lpadp.exact.solution import name_states
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.errors import SolveError, TooLargeError
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 _SETTLED = 1 - 1 / GROWTH
 """A state within this share of the way to the faces has as much room as the start had on the box

@@ -24,10 +24,10 @@ from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.events import EventModel
 from lpadp.mdp.kinds.truncated import ClampedModel, Truncation, cut_faces
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.errors import NeverEnds, SolveError, TooLargeError
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 TOLERANCE = 5e-4
 _FIRST_SHARE, _LAST_SECONDS = 0.1, 0.6

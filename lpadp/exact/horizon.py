@@ -17,12 +17,11 @@ from lpadp.exact.tabulate import (
 )
 from lpadp.mdp.enumeration import Search, next_states
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Status
 from lpadp.mdp.state_index import StateIndex
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import ModelError, SolveError
 from lpadp.runtime.memory import require_memory
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 
 def _layers(model: Model, horizon: int, budget: Budget) -> list[Space] | None:

@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from lpadp.exact.problem import Problem, Sweep
-from lpadp.mdp.solution import Occupancy, Status
+from lpadp.mdp.solution import Occupancy
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 ROUNDING = 8 * float(np.finfo(np.float64).eps)
 """The relative error that is allowed for in one backup."""

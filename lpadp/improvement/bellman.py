@@ -16,11 +16,11 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction, as_actions
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError, positive_number, whole_number
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable
+from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, Status, stoppable
 from lpadp.simulation.policies import greedy
 
 _HALVINGS = 5

@@ -14,7 +14,7 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import InputError, suggestion, whole_number
 from lpadp.runtime.noise import generator
@@ -23,6 +23,7 @@ from lpadp.runtime.time_limits import (
     Budget,
     OutOfTime,
     ProgressCallback,
+    Status,
     seconds_since,
     within,
     working_seconds,

@@ -14,12 +14,12 @@ from lpadp.lp.mip import MixedProgram
 from lpadp.lp.writing import as_pyomo, members, write_file
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError
 from lpadp.runtime.files import PathLike, check_writable
 from lpadp.runtime.memory import require_memory
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 MAX_ENTRIES = 10_000_000
 """The most coefficients in an exported LP. Pyomo takes about 200 bytes for each."""

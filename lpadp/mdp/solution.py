@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,12 +16,11 @@ from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.extras import frame_of, require_extra
 from lpadp.runtime.files import PathLike
-from lpadp.runtime.time_limits import Trace
+from lpadp.runtime.time_limits import Status, Trace
 
 if TYPE_CHECKING:
     from lpadp.mdp.decisions import ActionValues
 
-Status = Literal["solved", "truncated", "time_limit", "iteration_limit", "interrupted"]
 
 _SHOWN_ATTEMPTS = 8
 

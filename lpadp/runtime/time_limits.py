@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from lpadp.runtime.errors import SolveError, positive_number
 from lpadp.runtime.interrupts import watching
@@ -57,6 +57,33 @@ ProgressCallback = Callable[[Progress], None]
 
 class OutOfTime(Exception):
     """Unwinds to a method's driver, which returns the best that it has."""
+
+
+Status = Literal["solved", "truncated", "time_limit", "iteration_limit", "interrupted"]
+
+
+@dataclass
+class Ending:
+    """Why some work ended. The work may set a status of its own, such as "iteration_limit"."""
+
+    status: Status = "solved"
+
+
+@contextlib.contextmanager
+def until_stopped(has_result: Callable[[], object] = lambda: True) -> Iterator[Ending]:
+    """Run a block until it ends, raises `OutOfTime` or meets Ctrl-C, and go on with what it has.
+
+    Where `has_result()` is false there is nothing to go on with, and Ctrl-C is passed on.
+    """
+    ending = Ending()
+    try:
+        yield ending
+    except OutOfTime:
+        ending.status = "time_limit"
+    except KeyboardInterrupt:
+        if not has_result():
+            raise
+        ending.status = "interrupted"
 
 
 class CompileClock:

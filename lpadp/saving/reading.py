@@ -23,12 +23,12 @@ from lpadp.mdp.kinds.truncated import Truncation, truncated
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.second_costs import as_list
-from lpadp.mdp.solution import Occupancy, Solution, Status
+from lpadp.mdp.solution import Occupancy, Solution
 from lpadp.mdp.storing import Given, Stored, kind_of
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import InputError, TooLargeError
 from lpadp.runtime.files import PathLike, check_ordinary, reading
-from lpadp.runtime.time_limits import Trace, stoppable
+from lpadp.runtime.time_limits import Status, Trace, stoppable
 from lpadp.saving import user_functions, writing
 from lpadp.saving.fingerprint import criterion_in, difference, fingerprint, outline_difference
 from lpadp.saving.kinds import class_of

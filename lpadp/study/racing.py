@@ -18,11 +18,11 @@ from lpadp.improvement.simple_rules import myopic, trivial_rules
 from lpadp.mdp.hooks import offers
 from lpadp.mdp.kinds.factored import FactoredModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Attempt, Bound, Method, Solution, Status
+from lpadp.mdp.solution import Attempt, Bound, Method, Solution
 from lpadp.runtime.errors import InputError, ModelError, SolveError
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, ProgressCallback, within
+from lpadp.runtime.time_limits import Budget, ProgressCallback, Status, within
 from lpadp.simulation.workers import workers_for
 from lpadp.study.proofs import with_tightest
 

@@ -15,12 +15,12 @@ import scipy.sparse
 
 from lpadp.lp.description import Description
 from lpadp.lp.export import Export, Solved, check_size
-from lpadp.mdp.solution import Solution, Status
+from lpadp.mdp.solution import Solution
 from lpadp.models.revenue.prices import BidPricePolicy, affine_value, reserves_for
 from lpadp.models.revenue.solution import RevenueSolution
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import InputError
-from lpadp.runtime.time_limits import Budget, ProgressCallback
+from lpadp.runtime.time_limits import Budget, ProgressCallback, Status
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse
 
-from lpadp.mdp.solution import Status
 from lpadp.models.revenue.prices import BidPricePolicy, tabled_value
 from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
 from lpadp.models.revenue.solution import RevenueSolution
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import TooLargeError, positive_number
 from lpadp.runtime.threads import in_parallel, serial_blas
-from lpadp.runtime.time_limits import Budget, ProgressCallback
+from lpadp.runtime.time_limits import Budget, ProgressCallback, Status
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lpadp.mdp.solution import Status
 from lpadp.models.revenue.grouping import best_groups
 from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, Term, tabled_value
 from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
@@ -19,7 +18,7 @@ from lpadp.models.revenue.solution import RevenueSolution
 from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.errors import positive_number, whole_number
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, ProgressCallback
+from lpadp.runtime.time_limits import Budget, ProgressCallback, Status
 from lpadp.simulation.replications import Replications
 
 if TYPE_CHECKING:

@@ -32,11 +32,17 @@ from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
-from lpadp.mdp.solution import Status
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError, TooLargeError, whole_number
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, within, working_seconds
+from lpadp.runtime.time_limits import (
+    Budget,
+    OutOfTime,
+    Status,
+    seconds_since,
+    within,
+    working_seconds,
+)
 
 _UNVISITED = 0.02
 """The weight that is spread evenly, so that no state goes without."""

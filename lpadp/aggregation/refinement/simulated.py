@@ -24,7 +24,6 @@ from lpadp.exact.solve import solve_exact
 from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.solution import Status
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Stored
 from lpadp.runtime.arrays import FloatArray, IntArray, kernel_ready
@@ -32,7 +31,14 @@ from lpadp.runtime.errors import InputError, TooLargeError
 from lpadp.runtime.memory import require_memory
 from lpadp.runtime.noise import generator
 from lpadp.runtime.threads import batches
-from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, within, working_seconds
+from lpadp.runtime.time_limits import (
+    Budget,
+    OutOfTime,
+    Status,
+    seconds_since,
+    within,
+    working_seconds,
+)
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.policies import greedy
 from lpadp.simulation.scenarios import Paths, Scenarios, follow, path_shape, wander

@@ -9,10 +9,9 @@ from lpadp.aggregation.error_bounds import residuals
 from lpadp.aggregation.outcomes import distinct
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.solution import Status
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, seconds_since, working_seconds
+from lpadp.runtime.time_limits import Budget, Status, seconds_since, working_seconds
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.replications import Replications
 

@@ -16,10 +16,9 @@ from lpadp.alp.scan import Scan, Shards, pilot_rows
 from lpadp.basis import Basis
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Status
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError, TooLargeError
-from lpadp.runtime.time_limits import Budget, OutOfTime
+from lpadp.runtime.time_limits import Budget, OutOfTime, Status
 
 MAX_CHOSEN = 500
 _OVERSHOOT = 1.55

@@ -13,13 +13,13 @@ from lpadp.improvement.search.schedule import Search
 from lpadp.improvement.simple_rules import myopic, plain_rules
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
-from lpadp.mdp.solution import Attempt, Solution, Status
+from lpadp.mdp.solution import Attempt, Solution
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import InputError, SolveError, positive_number, whole_number
 from lpadp.runtime.executors import AnyExecutor
-from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, Trace, stoppable
+from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, Status, Trace, stoppable
 
 
 def heuristic_entrants(model: Model) -> list[Entrant]:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.solution import Bound, Status
+from lpadp.mdp.solution import Bound
 from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
 from lpadp.models.queueing.bounds.quadratic import QuadraticExport, quadratic_bound
 from lpadp.models.queueing.bounds.search import Search
 from lpadp.runtime.errors import SolveError, TooLargeError
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 
 class _Reach(NamedTuple):

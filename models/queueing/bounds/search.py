@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lpadp.mdp.solution import Status
 from lpadp.models.queueing.bounds.flows import Flows
 from lpadp.models.queueing.bounds.guess import first_values
 from lpadp.models.queueing.bounds.region import Region, Shape
 from lpadp.models.queueing.bounds.sweeps import ValueIteration
 from lpadp.models.queueing.bounds.truncation import bytes_per_state, truncate
 from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, Status
 
 MEMORY = 1.7e9
 """The most bytes for one region."""
