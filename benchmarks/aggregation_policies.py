@@ -13,8 +13,8 @@ import numpy as np
 
 import lpadp
 from lpadp.aggregation import Automatic, Grid
-from lpadp.aggregation.error_bounds import residuals
 from lpadp.mdp.policy import as_actions
+from lpadp.mdp.residuals import residuals
 from lpadp.models.lost_sales import LostSales
 from lpadp.runtime.noise import generator
 from lpadp.simulation.estimate import half_width

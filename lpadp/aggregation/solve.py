@@ -9,7 +9,6 @@ import numpy as np
 
 from lpadp.aggregation.baselines import extension, fit_trend, leaks, relative_weights
 from lpadp.aggregation.disaggregation import listed_states
-from lpadp.aggregation.error_bounds import ErrorBound, bound_over
 from lpadp.aggregation.lifted import CheckedBaseline, LiftedValue
 from lpadp.aggregation.reduced_models import SharedAction
 from lpadp.aggregation.reduction import Reduction, Solved
@@ -22,9 +21,10 @@ from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, ValueFunction
+from lpadp.mdp.residuals import ErrorBound, proved_errors
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import InputError
+from lpadp.runtime.errors import InputError, TooLargeError, whole_number
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable, within
 from lpadp.simulation.policies import greedy
@@ -160,6 +160,15 @@ def solve_aggregate(
     return replace(solution, seconds=budget.elapsed)
 
 
+@stoppable
+def error_bound(solution: Solution, limit: int = 20_000_000) -> ErrorBound:
+    """The bound for any solution of a model with at most `limit` states."""
+    model = solution.model
+    if (states := listed_states(model, whole_number("limit", limit))) is None:
+        raise TooLargeError(f"the states of {model.name} cannot be listed in {limit:,}")
+    return proved_errors(model, solution.value, solution.policy, states)
+
+
 def _aggregate(model: Model, scheme: Scheme, seed: int) -> Aggregation:
     if not isinstance(scheme, Scheme):
         raise InputError(f"scheme must be one such as Hard(labels) or Grid(axes), not {scheme!r}")
@@ -200,6 +209,6 @@ def _with_bound(solution: AggregateSolution, solved: Solved) -> AggregateSolutio
     states = listed_states(model)
     if states is None or len(states) * (model.horizon or 0) > _MOST_RESIDUALS:
         return solution
-    error = bound_over(solution, states)
+    error = proved_errors(model, solution.value, solution.policy, states)
     optimum = error.optimum if math.isfinite(error.optimum) else None
     return replace(solution, error=error, bound=optimum)

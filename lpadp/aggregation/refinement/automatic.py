@@ -16,7 +16,6 @@ from lpadp.aggregation.baselines import (
     relative_weights,
 )
 from lpadp.aggregation.disaggregation import Members, listed_states
-from lpadp.aggregation.error_bounds import residuals
 from lpadp.aggregation.quadratic import Quadratic
 from lpadp.aggregation.reduction import Reduction, Solved, unsolved
 from lpadp.aggregation.refinement.knots import PROBES, finer_grid, first_grid, on_valid_states
@@ -32,6 +31,7 @@ from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.residuals import residuals
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError, TooLargeError, whole_number
 from lpadp.runtime.noise import generator

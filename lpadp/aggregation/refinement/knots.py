@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lpadp.aggregation.error_bounds import residuals
 from lpadp.aggregation.lifted import LiftedValue
 from lpadp.aggregation.outcomes import Options, distinct
 from lpadp.aggregation.refinement.trial import Trial
@@ -17,6 +16,7 @@ from lpadp.aggregation.schemes.soft import ByDistance
 from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.residuals import residuals
 from lpadp.mdp.transitions import transitions
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.errors import ModelError

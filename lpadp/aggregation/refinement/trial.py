@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpadp.aggregation.error_bounds import residuals
 from lpadp.aggregation.outcomes import distinct
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
+from lpadp.mdp.residuals import residuals
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, Status, seconds_since, working_seconds
