@@ -1,9 +1,5 @@
-"""Problem families. Each uses only the public model protocol."""
+"""The bundled families. They import only documented names, as an outside family would."""
 
-from lpadp.models.controlled_queue import ControlledQueue
-from lpadp.models.lost_sales import LostSales
-from lpadp.models.queueing import Queue, QueueingNetwork
-from lpadp.models.revenue import NetworkRevenue
-from lpadp.models.sysadmin import SysAdmin
+import lazy_loader
 
-__all__ = ["ControlledQueue", "LostSales", "NetworkRevenue", "Queue", "QueueingNetwork", "SysAdmin"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,5 @@
-"""The only code that talks to HiGHS."""
+"""Linear programs, solved by HiGHS and exported to Pyomo. No other package talks to HiGHS."""
 
-from lpadp.lp.highs import LinearProgram, Outcome
+import lazy_loader
 
-__all__ = ["LinearProgram", "Outcome"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,1 +1,5 @@
-"""What every method runs on: errors, files, memory, time limits, Ctrl-C, threads, compilation."""
+"""What families and methods run on: compilation, arrays, errors, time limits and threads."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

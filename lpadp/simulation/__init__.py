@@ -1,1 +1,5 @@
-"""Greedy policies, simulation and confidence intervals."""
+"""Greedy policies, simulation, confidence intervals, and choosing among policies."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

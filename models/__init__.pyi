@@ -1,0 +1,12 @@
+from . import controlled_queue as controlled_queue
+from . import examples as examples
+from . import lost_sales as lost_sales
+from . import queueing as queueing
+from . import revenue as revenue
+from . import sysadmin as sysadmin
+from .controlled_queue import ControlledQueue as ControlledQueue
+from .lost_sales import LostSales as LostSales
+from .queueing import Queue as Queue
+from .queueing import QueueingNetwork as QueueingNetwork
+from .revenue import NetworkRevenue as NetworkRevenue
+from .sysadmin import SysAdmin as SysAdmin
