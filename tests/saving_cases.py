@@ -76,7 +76,6 @@ def assert_same(loaded, solution):
     for name in ("weights", "prices", "values"):
         np.testing.assert_equal(getattr(loaded, name), getattr(solution, name))
     assert loaded.describe() == solution.describe()
-    assert loaded.repeat == getattr(solution, "repeat", None)
     assert repr(loaded.truncation) == repr(solution.truncation)
     np.testing.assert_equal(*(s.occupancy and vars(s.occupancy) for s in (loaded, solution)))
 

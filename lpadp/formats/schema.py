@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 
@@ -16,6 +16,8 @@ Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 COMMON_KEYS = ("model", "description", "criterion", "discount", "horizon")
 _LARGEST = 1e100
+
+Checked = TypeVar("Checked", bound="Fields")
 
 
 def _entries(value: Any) -> Iterable[Any]:
@@ -31,8 +33,13 @@ class Instance:
     fields: Mapping[str, Any]
     """The file's keys, less the common ones."""
     path: Path
+    """The instance file. Paths in its fields are relative to its folder."""
     criterion_keywords: Mapping[str, Any]
     """`discount`, `horizon` and `criterion`, after the user's overrides. Empty if none is given."""
+
+    def read(self, table: type[Checked], also: tuple[str, ...] = ()) -> Checked:
+        """The file's keys, checked against a family's table. `also` names keys to suggest."""
+        return table.read(self.fields, also=(*COMMON_KEYS, *also))
 
 
 class Fields(pydantic.BaseModel):

@@ -10,11 +10,11 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import scipy
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.model import Model
@@ -62,16 +62,18 @@ def matrix_data(matrix: "scipy.sparse.csr_array") -> dict[str, Any]:
 
 
 class Stored:
-    """What `stored()` gave, with checked access. `solved` is the solution's model."""
+    """What `stored()` gave. Each method checks an entry, and names its key in an InputError."""
 
     def __init__(self, fields: object, solved: Model | None, is_new: bool = False) -> None:
         if not isinstance(fields, Mapping):
             raise InputError(f"a table of keys is needed, not a {type(fields).__name__}")
-        self.fields, self._solved, self.is_new = fields, solved, is_new
-        """Whether that is another model than the piece was made for."""
+        self.fields, self._solved = fields, solved
+        self.is_new = is_new
+        """Whether `solved` is another model than the piece was made for."""
 
     @property
     def solved(self) -> Model:
+        """The model of the solution that the piece belongs to."""
         assert self._solved is not None
         return self._solved
 
@@ -81,14 +83,17 @@ class Stored:
         return self.get("model", Model)
 
     def has(self, key: str) -> bool:
+        """Whether the key is there, and is not None."""
         return self.fields.get(key) is not None
 
     def get(self, key: str, kind: type[Kind]) -> Kind:
+        """The entry, which must be of this class."""
         if not isinstance(found := self.fields.get(key), kind):
             raise InputError(f"{key} must be a {kind.__name__}, not a {type(found).__name__}")
         return found
 
     def section(self, key: str) -> "Stored":
+        """A dictionary, with the same checked access."""
         return Stored(self.get(key, dict), self._solved)
 
     def each(self, key: str) -> list["Stored"]:
@@ -96,11 +101,13 @@ class Stored:
         return [Stored({key: entry}, self._solved) for entry in self.get(key, list)]
 
     def texts(self, key: str) -> list[str]:
+        """A list of texts."""
         if not all(isinstance(text, str) for text in self.get(key, list)):
             raise InputError(f"{key} must be a list of texts")
         return self.get(key, list)
 
     def number(self, key: str, least: float = -math.inf, most: float = math.inf) -> float:
+        """A number within these limits. With none, it may also be NaN."""
         found = self.fields.get(key)
         is_free = (least, most) == (-math.inf, math.inf)
         if not isinstance(found, int | float) or not (is_free or least <= found <= most):
@@ -108,11 +115,12 @@ class Stored:
         return float(found)
 
     def whole(self, key: str, least: int = 0, most: int = UNBOUNDED) -> int:
+        """A whole number within these limits."""
         self.number(key, least, most)
         return whole_number(key, self.fields[key], least)
 
     def array(self, key: str, shape: Shape = None, kinds: str = "biuf") -> NDArray[Any]:
-        """None in `shape` stands for any length."""
+        """An array of one of NumPy's `kinds` of type. None in `shape` stands for any length."""
         found = self.get(key, np.ndarray)
         fits = shape is None or (
             found.ndim == len(shape)
@@ -124,6 +132,7 @@ class Stored:
         return found
 
     def floats(self, key: str, shape: Shape, finite: bool = True) -> FloatArray:
+        """An `array` of real numbers, ready for kernels."""
         found = kernel_ready(self.array(key, shape, "f"), np.float64)
         if finite and not np.isfinite(found).all():
             raise InputError(f"{key} must be finite")
@@ -132,6 +141,7 @@ class Stored:
     def integers(
         self, key: str, shape: Shape, least: int = -UNBOUNDED, most: int = UNBOUNDED
     ) -> IntArray:
+        """An `array` of integers within these limits, ready for kernels."""
         found = self.array(key, shape, "biu")
         if found.size and not least <= int(found.min()) <= int(found.max()) <= most:
             raise InputError(f"{key} must lie between {least} and {most}")
@@ -154,6 +164,7 @@ class Stored:
         return scipy.sparse.csr_array((data, columns, starts), shape)
 
     def box(self, key: str, dimension: int | None = None) -> Box | None:
+        """A box, by default of the solved model's dimension, or None if the key is absent."""
         if not self.has(key):
             return None
         part, shape = self.section(key), [dimension or self.solved.dimension]
@@ -172,10 +183,40 @@ class Stored:
         return found
 
     def generator(self, key: str) -> np.random.Generator:
-        """From `rng.bit_generator.state`."""
+        """A random generator, from what was its `rng.bit_generator.state`."""
         rng = np.random.default_rng(0)
         rng.bit_generator.state = self.get(key, dict)
         return rng
+
+
+class FunctionTable:
+    """A function of a finite box's states. `table` is by time, or for all times, then by state."""
+
+    saved_as = "function/table"
+
+    def __init__(self, model: Model, table: NDArray[Any], name: str) -> None:
+        self.model, self.table, self.__name__ = model, table, name
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> NDArray[Any]:
+        box, last = self.model.box, len(self.table) - 1
+        assert box is not None
+        if whole_number("t", t, 0) > last > 0:
+            raise InputError(f"{self.__name__} is known at t = 0 to {last}, not at {t}")
+        offsets = self.model.as_states(states) - box.lower
+        return np.asarray(self.table[min(t, last), np.ravel_multi_index(offsets.T, box.shape)])
+
+    def stored(self) -> dict[str, Any]:
+        return {"table": self.table, "name": self.__name__}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        box, table = stored.solved.box, stored.array("table", kinds="biufU")
+        if box is None or table.shape[1:2] != (box.size,) or not len(table):
+            raise InputError("table must have an entry for each state")
+        return cls(stored.solved, table, stored.get("name", str))
+
+    def __repr__(self) -> str:
+        return f"<table of {self.__name__}>"
 
 
 def is_variant(one: Model, other: Model) -> bool:

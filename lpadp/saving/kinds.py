@@ -1,67 +1,64 @@
-"""The kinds of piece that a saved solution may hold. A file can name these and no others."""
+"""The classes that a saved solution may name.
 
-import pkgutil
+A file gives only a name, which is compared with the `saved_as` of the classes in a fixed list of
+modules. So it cannot choose what is imported or called.
+"""
+
+import importlib
+from collections.abc import Iterable
+from importlib import metadata
 from typing import Any
 
 from lpadp.mdp.model import Model
-from lpadp.runtime.errors import InputError
 
-# Each is imported when it is needed, to keep the others out of the start-up.
-KINDS = {
-    "basis/function": "basis.base:Function",
-    "basis/product": "basis.base:Product",
-    "basis/selection": "basis.base:Selection",
-    "basis/sum": "basis.base:Sum",
-    "basis/terms": "basis.base:NamedTerms",
-    "cost/second": "mdp.second_costs:SecondCost",
-    "function/bins": "aggregation.schemes.bins:BinNumbers",
-    "function/blocks": "aggregation.bisimulation:BlockNumbers",
-    "function/features": "aggregation.schemes.bins:BinFeatures",
-    "function/labels": "aggregation.schemes.hard:Labels",
-    "function/table": "saving.user_functions:Tabulated",
-    "membership/cells": "aggregation.schemes.bins:ByCell",
-    "membership/grid": "aggregation.schemes.grid:Grid",
-    "membership/keys": "aggregation.schemes.hard:ByKey",
-    "membership/matrix": "aggregation.membership:StoredMembership",
-    "membership/nearest": "aggregation.schemes.soft:ByDistance",
-    "numbering/keys": "learning.stores:Numbering",
-    "numbering/states": "exact.numbering:Schedule",
-    "policy/cautious": "improvement.cautious:CautiousPolicy",
-    "policy/fixed": "improvement.simple_rules:FixedPolicy",
-    "policy/greedy": "simulation.policies:GreedyPolicy",
-    "policy/interpolated": "aggregation.refinement.simulated:InterpolatedPolicy",
-    "policy/mip": "alp.mip_policy:MipPolicy",
-    "policy/on-scenarios": "simulation.scenarios:PolicyOnScenarios",
-    "policy/priced": "alp.cost_budgets:PricedPolicy",
-    "policy/random": "simulation.policies:RandomPolicy",
-    "policy/randomised": "exact.lookup:RandomisedPolicy",
-    "policy/table": "exact.lookup:TablePolicy",
-    "store/beliefs": "learning.beliefs:CorrelatedBeliefs",
-    "store/linear": "learning.stores:Linear",
-    "store/locally-linear": "learning.beliefs:LocallyLinear",
-    "store/monotone": "learning.beliefs:Monotone",
-    "store/table": "learning.stores:Table",
-    "value/backed-up": "improvement.rollout:BackedUpValue",
-    "value/baseline": "aggregation.lifted:CheckedBaseline",
-    "value/checked": "simulation.policies:CheckedValue",
-    "value/factors": "learning.learned_factors:LearnedFactors",
-    "value/learned": "learning.approximation:Approximation",
-    "value/lifted": "aggregation.lifted:LiftedValue",
-    "value/linear": "basis.value:LinearValue",
-    "value/none": "improvement.search.solve:NoValue",
-    "value/of-policy": "improvement.search.solve:PolicyCost",
-    "value/quadratic": "aggregation.quadratic:Quadratic",
-    "value/simulated": "improvement.rollout:SimulatedValue",
-    "value/staged": "basis.value:StagedValue",
-    "value/table": "exact.lookup:TableValue",
-}
+# They are imported in turn until one has the class, so the light and common ones come first.
+MODULES = (
+    "lpadp.mdp.storing",
+    "lpadp.mdp.second_costs",
+    "lpadp.basis.base",
+    "lpadp.basis.value",
+    "lpadp.simulation.policies",
+    "lpadp.exact.numbering",
+    "lpadp.exact.lookup",
+    "lpadp.simulation.scenarios",
+    "lpadp.improvement.cautious",
+    "lpadp.improvement.simple_rules",
+    "lpadp.improvement.rollout",
+    "lpadp.aggregation.membership",
+    "lpadp.aggregation.lifted",
+    "lpadp.aggregation.quadratic",
+    "lpadp.aggregation.schemes.grid",
+    "lpadp.aggregation.schemes.hard",
+    "lpadp.aggregation.schemes.bins",
+    "lpadp.aggregation.schemes.soft",
+    "lpadp.aggregation.bisimulation",
+    "lpadp.learning.stores",
+    "lpadp.learning.beliefs",
+    "lpadp.learning.approximation",
+    "lpadp.learning.learned_factors",
+    "lpadp.aggregation.refinement.simulated",
+    "lpadp.improvement.search.solve",
+    "lpadp.alp.cost_budgets",
+    "lpadp.alp.mip_policy",
+)
 
 
-def class_of(kind: str, model: Model) -> Any:
-    """One of `KINDS`, or of the classes that the model lists in `saved_kinds`."""
-    if kind in KINDS:
-        return pkgutil.resolve_name(f"lpadp.{KINDS[kind]}")
-    for own in model.saved_kinds:
-        if own.saved_as == kind:
-            return own
-    raise InputError(f"this lpadp knows no such kind for {model.name}; a newer one may")
+def _first_named(name: str, members: Iterable[Any]) -> Any:
+    classes = (member for member in members if isinstance(member, type))
+    return next((each for each in classes if vars(each).get("saved_as") == name), None)
+
+
+def _defined_in(modules: Iterable[str], name: str) -> Any:
+    imported = map(importlib.import_module, modules)
+    return _first_named(name, (member for each in imported for member in vars(each).values()))
+
+
+def piece_class(kind: str, model: Model) -> Any:
+    """The class of this name among the model's `saved_kinds` or in `MODULES`, or None."""
+    return _first_named(kind, model.saved_kinds) or _defined_in(MODULES, kind)
+
+
+def family_class(family: str) -> Any:
+    """The model class of this name, in the module of the entry point of this name, or None."""
+    entries = metadata.entry_points(group="lpadp.families", name=family)
+    return _defined_in([entry.module for entry in entries], family)

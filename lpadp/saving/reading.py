@@ -31,9 +31,9 @@ from lpadp.runtime.files import PathLike, check_ordinary, reading
 from lpadp.runtime.time_limits import Status, Trace, stoppable
 from lpadp.saving import user_functions, writing
 from lpadp.saving.fingerprint import criterion_in, difference, fingerprint, outline_difference
-from lpadp.saving.kinds import class_of
+from lpadp.saving.kinds import family_class, piece_class
 from lpadp.saving.probes import Probes, probes_of
-from lpadp.saving.writing import family_class, model_data
+from lpadp.saving.writing import model_data
 from lpadp.simulation.policies import RandomPolicy
 
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
@@ -67,7 +67,7 @@ def restored_model(saved: Stored) -> Model:
     elif (kind := family_class(family)) is None:
         raise Unmatched(f"it is for the family {family!r}; install the package that provides it")
     else:
-        model = kind.restored(parameters, **criterion)  # type: ignore[attr-defined]
+        model = kind.restored(parameters, **criterion)
     box = saved.box("box", model.dimension)
     if isinstance(model, EventModel) and box and not np.array_equal(box.upper, model.box.upper):
         model = truncated(model, box)
@@ -260,7 +260,11 @@ class _Reader:
         if kind == "method":
             owner = stored.fields["of"]
             return getattr(owner, owner.saved_methods[stored.get("name", str)])
-        return self._own(stored) if kind == "own" else class_of(kind, model).restored(stored)
+        if kind == "own":
+            return self._own(stored)
+        if (found := piece_class(kind, model)) is None:
+            raise InputError(f"this lpadp knows no such kind for {model.name}; a newer one may")
+        return found.restored(stored)
 
     def _own(self, stored: Stored) -> Any:
         name = stored.get("name", str)

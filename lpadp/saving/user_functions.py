@@ -3,22 +3,23 @@
 import contextlib
 import inspect
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from lpadp.mdp.hooks import offers
 from lpadp.mdp.kinds.sampled import SampledModel, States
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import PolicyWithMemory
-from lpadp.mdp.storing import Given, Stored
+from lpadp.mdp.storing import FunctionTable, Given, Stored
 from lpadp.mdp.transitions import Choices, transitions
 from lpadp.runtime.arrays import as_points
-from lpadp.runtime.errors import InputError, whole_number
+from lpadp.runtime.errors import InputError
 from lpadp.saving.fingerprint import first_unequal
 
+Tabulated = FunctionTable
 MOST_STATES, MOST_ENTRIES = 250_000, 20_000_000
 _SAMPLED_STATES = 256
 _ROLES = {"value": "value function", "cost": "second cost"}
@@ -26,36 +27,6 @@ _ROLES = {"value": "value function", "cost": "second cost"}
 
 def name_of(thing: object) -> str:
     return str(getattr(thing, "__name__", type(thing).__name__))
-
-
-class Tabulated:
-    """A function of a finite box's states. `table` is by time, or for all times, then by state."""
-
-    saved_as = "function/table"
-
-    def __init__(self, model: Model, table: NDArray[Any], name: str) -> None:
-        self.model, self.table, self.__name__ = model, table, name
-
-    def __call__(self, states: ArrayLike, t: int = 0) -> NDArray[Any]:
-        box, last = self.model.box, len(self.table) - 1
-        assert box is not None
-        if whole_number("t", t, 0) > last > 0:
-            raise InputError(f"{self.__name__} is known at t = 0 to {last}, not at {t}")
-        offsets = self.model.as_states(states) - box.lower
-        return np.asarray(self.table[min(t, last), np.ravel_multi_index(offsets.T, box.shape)])
-
-    def stored(self) -> dict[str, Any]:
-        return {"table": self.table, "name": self.__name__}
-
-    @classmethod
-    def restored(cls, stored: Stored) -> Self:
-        box, table = stored.solved.box, stored.array("table", kinds="biufU")
-        if box is None or table.shape[1:2] != (box.size,) or not len(table):
-            raise InputError("table must have an entry for each state")
-        return cls(stored.solved, table, stored.get("name", str))
-
-    def __repr__(self) -> str:
-        return f"<table of {self.__name__}>"
 
 
 def _answer(
@@ -84,7 +55,7 @@ def _times(model: Model, given: Given) -> Sequence[int | None]:
     return range(model.horizon or 1) if is_timed else [None]
 
 
-def tabulated(model: Model, given: Given) -> Tabulated | None:
+def tabulated(model: Model, given: Given) -> FunctionTable | None:
     """None if the states cannot be listed, or if the answers depend on more than the state."""
     box, thing, times = model.box, given.thing, _times(model, given)
     if box is None or (box.size > MOST_STATES and not isinstance(model, TabularMDP)):
@@ -105,7 +76,7 @@ def tabulated(model: Model, given: Given) -> Tabulated | None:
     except Exception:  # It may be stated only for the states that the start leads to.
         return None
     fits = table.dtype.kind in "biufU" and table.shape[1:2] == (len(states),)
-    return Tabulated(model, table, name_of(thing)) if fits and _agree(rows[0], again) else None
+    return FunctionTable(model, table, name_of(thing)) if fits and _agree(rows[0], again) else None
 
 
 def _inputs(model: Model, given: Given, states: States) -> list[list[NDArray[Any]]]:

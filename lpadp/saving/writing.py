@@ -2,12 +2,10 @@
 
 import dataclasses
 import hashlib
-import importlib
 import json
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from lpadp.runtime.files import PathLike, check_writable, replacing
 from lpadp.runtime.time_limits import stoppable
 from lpadp.saving import user_functions
 from lpadp.saving.fingerprint import fingerprint, outline
+from lpadp.saving.kinds import family_class
 from lpadp.saving.probes import Probes, probes_of
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 VERSION = 1
 HEADER, CHECKSUM = "lpadp_solution", "checksum"
 FIGURES = ("gain", "objective", "bound", "error_bound", "violation", "reduced_gain")
-TEXTS = ("proof", "winner", "repeat", "algorithm")
+TEXTS = ("proof", "winner", "algorithm")
 ARRAYS = ("weights", "prices", "gains", "spending", "spending_half_width", "parameters")
 _MOST_COMPRESSED_BYTES = 8 << 20
 
@@ -43,15 +42,6 @@ def checksum(arrays: Mapping[str, NDArray[Any]]) -> NDArray[np.uint8]:
         digest.update(f"{name} {array.dtype.str} {list(array.shape)}\n".encode())
         digest.update(array.ravel().view(np.uint8).data)
     return np.frombuffer(digest.digest(), np.uint8)
-
-
-def family_class(family: str) -> type[Model] | None:
-    """The model class of that `saved_as`, in the module of the entry point of that name."""
-    for entry in metadata.entry_points(group="lpadp.families", name=family):
-        for member in vars(importlib.import_module(entry.module)).values():
-            if isinstance(member, type) and vars(member).get("saved_as") == family:
-                return member
-    return None
 
 
 def model_data(model: Model) -> dict[str, Any] | None:

@@ -1,5 +1,7 @@
 import importlib
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -11,9 +13,20 @@ import lpadp
 from lpadp import aggregation, basis, learning
 from lpadp.improvement.cautious import cautious
 from lpadp.models import ControlledQueue, LostSales, QueueingNetwork, examples
-from lpadp.saving.kinds import KINDS, class_of
+from lpadp.saving.kinds import piece_class
 
 QUICK = {"iterations": 2, "runs": 16}
+KINDS_OF_VERSION_1 = {
+    "basis": "function product selection sum terms",
+    "cost": "second",
+    "function": "bins blocks features labels table",
+    "membership": "cells grid keys matrix nearest",
+    "numbering": "keys states",
+    "policy": "cautious fixed greedy interpolated mip on-scenarios priced random randomised table",
+    "store": "beliefs linear locally-linear monotone table",
+    "value": "backed-up baseline checked factors learned lifted "
+    "linear none of-policy quadratic simulated staged table",
+}
 FAMILY = """
 from lpadp.models import ControlledQueue
 
@@ -61,8 +74,15 @@ def fitted(network):
     )
 
 
-def test_each_kind_has_the_name_that_its_class_writes():
-    assert all(class_of(kind, None).saved_as == kind for kind in KINDS)
+def test_each_kind_that_was_ever_written_or_that_a_class_writes_can_be_read():
+    kinds = {f"{a}/{b}" for a, names in KINDS_OF_VERSION_1.items() for b in names.split()}
+    root = Path(lpadp.__file__).parent
+    for path in root.rglob("*.py"):
+        if path.relative_to(root).parts[0] != "models":
+            kinds.update(re.findall(r'^ +saved_as = "(.+)"', path.read_text("utf-8"), re.MULTILINE))
+    model = own_queue()
+    assert [kind for kind in kinds if piece_class(kind, model) is None] == []
+    assert all(piece_class(kind, model).saved_as == kind for kind in kinds)
 
 
 @pytest.mark.parametrize("criterion", [{"discount": 0.9}, {"horizon": 3, "terminal": range(6)}])
