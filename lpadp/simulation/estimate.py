@@ -15,16 +15,20 @@ NO_LIMIT = (
 )
 
 
-def half_width(samples: FloatArray) -> float:
-    """Of the 95% Student interval for the mean of independent samples, 2 or more of them."""
-    z, freedom = _NORMAL_QUANTILE, len(samples) - 1
-    # Fisher's expansion, good to 1e-4 from 30 on, mostly spares a slow import.
-    quantile = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+def student_quantile(count: int) -> float:
+    """How many standard errors make a 95% half-width, for the mean of `count` samples."""
+    z, freedom = _NORMAL_QUANTILE, count - 1
     if freedom < 29:
         from scipy.special import stdtrit
 
-        quantile = float(stdtrit(freedom, 0.975))
-    return quantile * float(samples.std(ddof=1)) / math.sqrt(len(samples))
+        return float(stdtrit(freedom, 0.975))
+    # Fisher's expansion, good to 1e-4 from 30 on, mostly spares a slow import.
+    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+
+
+def half_width(samples: FloatArray) -> float:
+    """Of the 95% Student interval for the mean of independent samples, 2 or more of them."""
+    return student_quantile(len(samples)) * float(samples.std(ddof=1)) / math.sqrt(len(samples))
 
 
 @dataclass(frozen=True)

@@ -67,28 +67,48 @@ def _simulate(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount:
             runs.times[run], runs.weights[run] = t, weight
 
 
+class Observations(NamedTuple):
+    """What n runs showed at each of m times."""
+
+    states: IntArray
+    """(n, m, d)."""
+    actions: IntArray
+    """(n, m, k), or (n, m, 0) where they were not asked for."""
+    costs: FloatArray
+    """(n, m): each run's cost up to then."""
+
+    @staticmethod
+    def joined(parts: Sequence["Observations"], axis: int) -> "Observations":
+        """Of more runs (axis 0), or of more times (axis 1)."""
+        return Observations._make(np.concatenate(each, axis) for each in zip(*parts, strict=True))
+
+    def by_time(self) -> IntArray:
+        """The states (m · n, d): those of all runs at the first time, then at the second, …"""
+        return self.states.swapaxes(0, 1).reshape(-1, self.states.shape[2])
+
+    def by_run(self) -> tuple[IntArray, IntArray]:
+        """The states (n · m, d) and actions (n · m, k): all of the first run, then the second, …"""
+        count = self.costs.size
+        return self.states.reshape(count, -1), self.actions.reshape(count, -1)
+
+
 @kernel
 def _trace(
-    dynamics: Dynamics,
-    rule: Rule,
-    runs: _Runs,
-    times: IntArray,
-    discount: float,
-    states: IntArray,
-    actions: IntArray,
+    dynamics: Dynamics, rule: Rule, runs: _Runs, times: IntArray, discount: float, out: Observations
 ) -> None:
-    """Advance a rule with no memory, and note each run's state and action at each time."""
-    for look in range(len(times)):
-        t = times[look]
+    """Advance a rule with no memory, and observe each run at each time."""
+    for column in range(len(times)):
+        t = times[column]
         _simulate(dynamics, rule, runs, t, discount)
         for run in range(len(runs.keys)):
             state, memory = runs.states[run], runs.memory[run]
-            copy_state(state, states[run, look])
+            copy_state(state, out.states[run, column])
+            out.costs[run, column] = runs.costs[run]
             dynamics.open(state, t)
             rule.enter(dynamics, state, t, memory)
             for part in range(dynamics.parts()):
                 option = rule.choose(dynamics, state, t, memory, part)
-                write_option(dynamics, state, part, option, actions[run, look])
+                write_option(dynamics, state, part, option, out.actions[run, column])
 
 
 def runs_compiled(model: Model, policy: AnyPolicy) -> bool:
@@ -176,7 +196,8 @@ class Replications:
     ) -> None:
         self._cost, self._spent = cost, np.zeros(count)
         self._can_shrink = not isinstance(policy, PolicyWithMemory)
-        self.model, self.t, self._discount = model, t, discount
+        self.model, self._discount = model, discount
+        self.t = self._first_time = t
         keys = np.resize(stream_keys(rng, streams or count), count)
         states = np.tile(model.start, (count, 1)) if starts is None else starts.copy()
         policy_rng = np.random.default_rng(rng.integers(2**63))
@@ -216,6 +237,22 @@ class Replications:
         """Each run's discounted cost so far."""
         return self._runs.costs if self._cost is None else self._spent
 
+    def totals(self) -> FloatArray:
+        """A copy of `costs`, with the terminal values if the runs are at the horizon."""
+        model = self.model
+        if self.t != model.horizon or self._cost is not None:
+            return self.costs.copy()
+        weight = model.sign * self._discount ** (self.t - self._first_time)
+        return self.costs + weight * model.terminal(self.states)
+
+    def run_to(self, until: int, budget: Budget | None = None) -> FloatArray:
+        """Move all runs to time `until`, and return their `totals`. It may raise `OutOfTime`."""
+        while self.t < until:
+            if budget is not None:
+                budget.check()
+            self.advance(until)
+        return self.totals()
+
     def step(self) -> IntArray:
         """Take one step, and return its actions, (n, k)."""
         states, t, weights = self.states.copy(), self.t, self._runs.weights.copy()
@@ -254,42 +291,30 @@ class Replications:
 
         self._on_all_cores(self._policy, simulate, until)
 
-    def trace(self, times: IntArray) -> tuple[IntArray, IntArray]:
-        """Move toward rising `times` in one short call, looking at each one that is reached.
+    def trace(self, times: IntArray, with_actions: bool) -> Observations:
+        """Move toward rising `times` in one short call, and observe at those reached, if any."""
+        policy, model, count = self._policy, self.model, len(self.states)
+        is_plain = with_actions and not self._runs.memory.size and self._cost is None
+        if isinstance(policy, CompiledPolicy) and is_plain and times[0] <= self.t + self._stride:
+            near = times[: np.searchsorted(times, self.t + self._stride, side="right")].copy()
+            seen = Observations(
+                np.empty((count, len(near), model.dimension), np.int64),
+                np.empty((count, len(near), model.action_size), np.int64),
+                np.empty((count, len(near))),
+            )
 
-        Returns the states (n, looks, d) and their actions (n, looks, k). There may be no look.
-        """
-        policy, count = self._policy, len(self.states)
-        if isinstance(policy, _PythonPolicy) or self._runs.memory.size:
-            if self.t < times[0]:
-                self.advance(int(times[0]))
-            looks = int(np.searchsorted(times, self.t, side="right"))
-            taken = np.zeros((count, 1, self.model.action_size), np.int64)
-            if looks:
-                taken[:, 0] = self.actions()
-            return np.repeat(self.states[:, None], looks, 1), np.repeat(taken, looks, 1)
-        near = times[: np.searchsorted(times, self.t + self._stride, side="right")].copy()
-        states = np.empty((count, len(near), self.model.dimension), np.int64)
-        actions = np.empty((count, len(near), self.model.action_size), np.int64)
+            def observe(dynamics: Record, rule: Record, runs: _Runs, rows: slice) -> None:
+                own = Observations._make(array[rows] for array in seen)
+                _trace(dynamics, rule, runs, near, self._discount, own)
 
-        def look(dynamics: Record, rule: Record, runs: _Runs, rows: slice) -> None:
-            _trace(dynamics, rule, runs, near, self._discount, states[rows], actions[rows])
-
-        if len(near):
-            self._on_all_cores(policy, look, int(near[-1]))
-        else:
+            self._on_all_cores(policy, observe, int(near[-1]))
+            return seen
+        if self.t < times[0]:
             self.advance(int(times[0]))
-        return states, actions
-
-    def look_at(self, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
-        """A `trace` through all the times."""
-        seen, done = [], 0
-        while done < len(times):
-            budget.check()
-            seen.append(self.trace(times[done:]))
-            done += seen[-1][0].shape[1]
-        states, actions = (np.concatenate(arrays, axis=1) for arrays in zip(*seen, strict=True))
-        return states, actions
+        reached = int(np.searchsorted(times, self.t, side="right"))
+        actions = np.zeros((count, model.action_size if with_actions else 0), np.int64)
+        now = self.states, self.actions() if with_actions and reached else actions, self.costs
+        return Observations._make(np.repeat(array[:, None], reached, axis=1) for array in now)
 
     def _sample_step(self, model: SampledModel) -> None:
         """Take the actions that the memory holds."""

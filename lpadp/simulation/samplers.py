@@ -1,4 +1,4 @@
-"""Where an approximate LP's constraints come from."""
+"""Samples of states: from distributions, and from the visits of a policy."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,12 +18,60 @@ from lpadp.runtime.errors import InputError, TooLargeError, whole_number
 from lpadp.runtime.memory import count_text, require_memory
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.policies import RandomPolicy
-from lpadp.simulation.replications import Replications
+from lpadp.simulation.replications import Observations, Replications
 
 MAX_ENTRIES = 500_000_000
 """The most states × coordinates in a sample, which is 4 GB."""
 MAX_PERIODS = 200_000
 _MAX_SPACING = 1_000_000
+WARM_UP_SHARE = 8
+"""Under average cost, the first of so many equal parts of a run does not count."""
+
+
+def observe(
+    runs: Replications,
+    times: ArrayLike,
+    budget: Budget | None = None,
+    *,
+    with_actions: bool = False,
+    may_stop_early: bool = False,
+) -> Observations:
+    """Advance the runs through rising `times`, and note their states and costs at each.
+
+    Once `budget` is spent it raises `OutOfTime` or, if it `may_stop_early`, returns the
+    observations so far, of which there is at least one.
+    """
+    seen, left = list[Observations](), np.asarray(times, np.int64)
+    while len(left):
+        if budget is not None and not may_stop_early:
+            budget.check()
+        elif budget is not None and budget.spent and seen:
+            break
+        latest = runs.trace(left, with_actions)
+        if reached := latest.costs.shape[1]:
+            seen.append(latest)
+            left = left[reached:]
+    return Observations.joined(seen, axis=1)
+
+
+def spaced_times(spacing: int, count: int, rng: np.random.Generator) -> IntArray:
+    """Times about `spacing` apart, with uneven gaps so that a periodic chain shows each phase."""
+    return np.cumsum(rng.integers(1, 2 * spacing, count))
+
+
+def weighted_times(model: Model, length: int, count: int) -> IntArray:
+    """`count` rising times before `length`, as dense as the criterion's weight on each time."""
+    # Offsets by the golden ratio make the gaps uneven, as in `spaced_times`.
+    shares = (np.arange(count) + np.arange(count) ** 2 * 0.618034 % 1) / count
+    if model.criterion.kind == "average":
+        times = length * (1 + (WARM_UP_SHARE - 1) * shares) / WARM_UP_SHARE
+    elif model.criterion.kind == "total":
+        times = length**shares - 1  # Runs end at an unknown time, so every scale is observed.
+    elif 0 < model.discount < 1:
+        times = np.log1p(shares * (model.discount**length - 1)) / math.log(model.discount)
+    else:
+        times = length * shares
+    return np.asarray(times).astype(np.int64)
 
 
 def require_sample(model: Model, count: int) -> None:
@@ -149,31 +197,26 @@ class Visits(Sampler):
         spacing = whole_number("spacing", self.spacing)
         if spacing > _MAX_SPACING:
             raise TooLargeError(f"spacing is {spacing:,}, and the limit is {_MAX_SPACING:,}")
-        looks = math.ceil(count / 256)
+        per_run = math.ceil(count / 256)
         if model.discount < 1:
-            looks = min(looks, math.ceil(5 / (1 - model.discount) / spacing))
-        # Uneven gaps, so that a periodic chain shows all its phases.
-        times = np.cumsum(rng.integers(1, 2 * spacing, looks)).tolist()
-        return np.concatenate(self._states_at(model, times, math.ceil(count / looks), rng))[:count]
+            per_run = min(per_run, math.ceil(5 / (1 - model.discount) / spacing))
+        times = spaced_times(spacing, per_run, rng)
+        runs = self._start(model, math.ceil(count / per_run), per_run, rng)
+        return observe(runs, times).by_time()[:count]
 
     def draw_periods(self, model: Model, count: int, rng: np.random.Generator) -> list[IntArray]:
         if model.horizon is None:
             return [self.draw(model, count, rng)]
-        return self._states_at(
-            model, range(sampled_periods(model)), math.ceil(count / model.horizon), rng
-        )
+        periods = sampled_periods(model)
+        runs = self._start(model, math.ceil(count / periods), periods, rng)
+        return np.split(observe(runs, np.arange(periods)).by_time(), periods)
 
-    def _states_at(
-        self, model: Model, times: Sequence[int], count: int, rng: np.random.Generator
-    ) -> list[IntArray]:
-        require_sample(model, count * len(times))
+    def _start(
+        self, model: Model, runs: int, per_run: int, rng: np.random.Generator
+    ) -> Replications:
+        require_sample(model, runs * per_run)
         policy = RandomPolicy(model) if self.policy is None else self.policy
-        runs, visited = Replications(model, policy, rng, count), []
-        for t in times:
-            while runs.t < t:
-                runs.advance(t)
-            visited.append(runs.states.copy())
-        return visited
+        return Replications(model, policy, rng, runs)
 
 
 @dataclass(frozen=True)
@@ -184,14 +227,9 @@ class Walks(Visits):
     budget: Budget | None = None
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
-        require_sample(model, count)
-        policy = RandomPolicy(model) if self.policy is None else self.policy
-        runs = Replications(model, policy, rng, self.runs)
-        visited = [runs.states.copy()]
-        while len(visited) * self.runs < count and not (self.budget and self.budget.spent):
-            runs.advance(runs.t + 1)
-            visited.append(runs.states.copy())
-        return np.concatenate(visited)[:count]
+        steps = math.ceil(count / self.runs)
+        runs = self._start(model, self.runs, steps, rng)
+        return observe(runs, np.arange(steps), self.budget, may_stop_early=True).by_time()[:count]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from lpadp.mdp.second_costs import SecondCost
 from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.time_limits import Budget, OutOfTime, working_seconds
 from lpadp.simulation.policies import GreedyPolicy
-from lpadp.simulation.replications import Replications, Snapshot, runs_compiled
+from lpadp.simulation.replications import Observations, Replications, Snapshot, runs_compiled
+from lpadp.simulation.samplers import observe
 from lpadp.simulation.workers import Held, Workers
 
 LEAST_SECONDS = 0.03
@@ -32,8 +33,6 @@ _PYTHON_GRAIN = 16
 FULL_BATCH = 512
 """A call to Python costs as much as a thousand steps, so each serves this many runs."""
 _TRIAL_STEPS, _QUICK_STEP_SECONDS = 24, 0.002
-
-Looks = tuple[IntArray, IntArray]
 
 
 def can_be_split(model: Model, policy: Any) -> bool:
@@ -137,16 +136,16 @@ class Simulation:
 
 def _carry_on(
     subject: _Subject, snapshot: Snapshot, discount: float, until: int, times: IntArray
-) -> tuple[Snapshot, Looks | None, float]:
-    """The task: advance some runs, looking at `times`. It also tells the seconds that it took."""
+) -> tuple[Snapshot, Observations | None, float]:
+    """The task: advance some runs, observing at `times`. It also tells the seconds that it took."""
     began, unused = working_seconds(), np.random.default_rng(0)
     count = len(snapshot.spent)
     runs = Replications(subject.model, subject.policy, unused, count, discount, cost=subject.cost)
     runs.restore(snapshot)
-    looks = runs.look_at(times, Budget(None)) if len(times) else None
+    seen = observe(runs, times, with_actions=True) if len(times) else None
     while runs.t < until:
         runs.advance(until)
-    return runs.snapshot(), looks, max(working_seconds() - began, 0.0)
+    return runs.snapshot(), seen, max(working_seconds() - began, 0.0)
 
 
 class _Shared(Replications):
@@ -173,14 +172,13 @@ class _Shared(Replications):
             with self._timed():
                 super().advance(until)
 
-    def trace(self, times: IntArray) -> Looks:
+    def trace(self, times: IntArray, with_actions: bool) -> Observations:
         pieces, reach = self._plan(int(times[-1]))
-        if not pieces or reach < times[0]:
+        if not (pieces and with_actions) or reach < times[0]:
             with self._timed():
-                return super().trace(times)
+                return super().trace(times, with_actions)
         near = times[times <= reach]
-        states, actions = zip(*self._send(pieces, int(near[-1]), near), strict=True)
-        return np.concatenate(states), np.concatenate(actions)
+        return Observations.joined(self._send(pieces, int(near[-1]), near), axis=0)
 
     def _plan(self, until: int) -> tuple[int, int]:
         """The number of tasks, which may be 0, and the time that they are to reach."""
@@ -202,11 +200,11 @@ class _Shared(Replications):
             (held, (self.snapshot(slice(*ends)), self._discount, until, times))
             for ends in pairwise([*edges, count])
         ]
-        snapshots, looks, seconds = zip(*self._workers.map(_carry_on, calls), strict=True)
+        snapshots, seen, seconds = zip(*self._workers.map(_carry_on, calls), strict=True)
         if self._workers.rounds > 1:  # The first is all overhead.
             self._simulation.record(sum(seconds), count * (until - self.t))
         self.restore(Snapshot.joined(snapshots))
-        return list(looks)
+        return list(seen)
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:

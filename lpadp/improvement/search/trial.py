@@ -23,6 +23,7 @@ from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.replications import Replications
+from lpadp.simulation.samplers import observe
 from lpadp.simulation.shared_runs import Simulation
 from lpadp.simulation.workers import Workers
 
@@ -42,7 +43,7 @@ def _run_by_run(states: IntArray, actions: IntArray) -> _Piece:
 
 def look_at(runs: Replications, times: IntArray, budget: Budget) -> tuple[IntArray, IntArray]:
     """The states (n · looks, d) and actions of runs at rising times, run by run."""
-    return _run_by_run(*runs.look_at(times, budget))
+    return observe(runs, times, budget, with_actions=True).by_run()
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,9 @@ class Trial:
             warm_up = course.looks * course.spacing
         # Uneven gaps, so that a periodic chain shows all its phases.
         gaps = [self._rng.integers(1, 2 * course.spacing, course.looks) for _ in range(count)]
-        seen = self._runs.look_at(self._runs.t + warm_up + np.cumsum(gaps), course.budget)
+        seen = observe(
+            self._runs, self._runs.t + warm_up + np.cumsum(gaps), course.budget, with_actions=True
+        )[:2]
         states, actions = (np.split(array, count, axis=1) for array in seen)
         return list(map(_run_by_run, states, actions))
 
