@@ -14,9 +14,9 @@ from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
+from lpadp.mdp.storing import FunctionTable
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError
-from lpadp.saving.user_functions import Tabulated
 from lpadp.simulation.policies import greedy
 
 _LEAST_COST_WEIGHT = 1e-12
@@ -95,7 +95,7 @@ class SoftPolicy:
             assert isinstance(model, TabularMDP)
             scores = self.weights.reshape(-1, *model.costs.shape)
             table = np.where(model.costs < np.inf, scores, np.inf).argmin(axis=2)
-            return Tabulated(model, table, "the likeliest actions")
+            return FunctionTable(model, table, "the likeliest actions")
         discount = model.discount or 1.0
         scales = np.maximum(self.weights[:, :1], _LEAST_COST_WEIGHT) * discount
         weights = model.sign * self.weights[:, 1:] / scales

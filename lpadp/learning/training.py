@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -108,7 +108,7 @@ class LearnedSolution(Solution):
     """The policy's score and the cumulative cost or reward, at ever wider intervals."""
     chosen: Checkpoint
     """The last checkpoint, unless an earlier one was clearly better."""
-    post_decision_value: ValueFunction | None = None
+    post_decision_value: ValueFunction | None = field(default=None, metadata={"saved_as": "value"})
     """The value of the state after the decision, where the method learned one."""
 
     def details(self) -> list[str]:

@@ -1,15 +1,17 @@
-"""List a model's states."""
+"""Count and list a model's states, and say whether that can be done."""
 
+import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state
-from lpadp.mdp.state_index import StateIndex, add_states
-from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.mdp.state_index import StateIndex, add_states, extended, sorted_distinct, states_in
+from lpadp.mdp.transitions import LEFT_OVER as LEFT_OVER
+from lpadp.runtime.arrays import FloatArray, IntArray, States
 from lpadp.runtime.compiled import Record, inlined, kernel, record
 from lpadp.runtime.errors import TooLargeError
 from lpadp.runtime.memory import APPROXIMATE, require_memory
@@ -22,8 +24,6 @@ _FIRST_CALL = 8
 _NEWEST_STATES, _MOST_WALKS = 256, 5
 _FARTHEST = 2**48
 """A walk ends this far out, before a user's integers overflow."""
-LEFT_OVER = 1e-13
-"""Less probability than this left over by a list of outcomes is rounding."""
 MAX_STATES = 5_000_000
 """The most states to list for a model that is not a table already."""
 MAX_DECISIONS = 50_000_000
@@ -112,7 +112,7 @@ def _grown(index: StateIndex, capacity: int) -> StateIndex:
     return grown
 
 
-class Search:
+class StateSearch:
     """A breadth-first search of the states that the start leads to, which can be resumed."""
 
     def __init__(self, model: Model, *others: IntArray) -> None:
@@ -125,7 +125,7 @@ class Search:
 
     @property
     def states(self) -> IntArray:
-        return self.index.states[: self.index.filled[0]]
+        return states_in(self.index)
 
     def run(self, limit: int, budget: Budget | None = None, outcomes: int = UNBOUNDED) -> bool:
         """Go on to `limit` states, so many `outcomes` or the end of time. True if that is all."""
@@ -145,9 +145,12 @@ class Search:
         return True
 
 
+Search = StateSearch
+
+
 def reachable_states(model: Model, limit: int) -> tuple[IntArray, bool]:
     """Up to `limit` states that the start leads to, nearest first, and whether that is all."""
-    search = Search(model)
+    search = StateSearch(model)
     complete = search.run(limit)
     return search.states.copy(), complete
 
@@ -174,6 +177,45 @@ def next_states(
                 return None
             index = _grown(index, min(limit, 4 * len(index.states)))
     return index
+
+
+def layers(
+    model: Model,
+    limit: int,
+    budget: Budget | None = None,
+    others: Mapping[int, IntArray] | None = None,
+    widest: int = UNBOUNDED,
+) -> Iterator[StateIndex]:
+    """The states that the start can lead to at each time, from 0 to the horizon.
+
+    It ends early when time runs out, or before the layers after the first come to more than
+    `limit` states in all or `widest` in one. It also sets out from any `others`, by time.
+    """
+    others = others or {}
+    layer = StateIndex.of(np.concatenate([model.start[None], others.get(0, model.start[None])]))
+    yield layer
+    for t in range(model.horizon or 0):
+        room = min(limit, widest)
+        if (following := next_states(model, states_in(layer), t, room, budget)) is None:
+            return
+        layer = extended(following, others[t + 1]) if t + 1 in others else following
+        if len(states_in(layer)) > room:
+            return
+        limit -= len(states_in(layer))
+        yield layer
+
+
+def sampled_layers(
+    model: Model, width: int, rng: np.random.Generator
+) -> Iterator[tuple[States, bool]]:
+    """For each time from 0 to the horizon: up to `width` states that the start can lead to, in
+    random order, and whether none has been left out so far. It suits a simulator too."""
+    states, is_all = model.start[None], True
+    for t in range(model.horizon or 0):
+        after = sorted_distinct(model.list_transitions(states, t=t).next_states)[0]
+        yield states, is_all
+        states, is_all = rng.permutation(after)[:width], is_all and len(after) <= width
+    yield states, is_all
 
 
 @record()
@@ -270,14 +312,57 @@ def forecast_count(states: IntArray, limits: Box) -> float:
     return float(len(states) * 8 ** min(eightfolds.min(), 100))
 
 
+def known_count(model: Model) -> float | None:
+    """How many states there are, perhaps infinitely many, if that is known without a search."""
+    return model.state_count if model.box is None else model.box.size
+
+
+def most_states(model: Model) -> float:
+    """An upper limit on the number of states that takes no search. It may be infinite."""
+    if (count := known_count(model)) is not None:
+        return count
+    return math.inf if model.limits is None else model.limits.size
+
+
+def can_search(model: Model) -> bool:
+    """Whether the states that one leads to can be listed, which every search here needs."""
+    return model.has_dynamics and model.lists_outcomes
+
+
+def listed_states(model: Model, limit: float, budget: Budget | None = None) -> IntArray | None:
+    """The model's box in C order or, where it has none, the states that the start leads to.
+
+    None if they are more than `limit`, if time runs out, or if no one search can find them.
+    """
+    if (known_count(model) or 0) > limit:
+        return None
+    if model.box is not None:
+        return model.box.states()
+    # What the start leads to at one time says nothing of the other times.
+    if model.varies_with_time or not can_search(model):
+        return None
+    search = StateSearch(model)
+    return search.states.copy() if search.run(int(limit), budget) else None
+
+
+def fits(model: Model, limit: int, over_time: int) -> bool:
+    """Whether there are at most `limit` states at any one time and, under a horizon, at most
+    `over_time` pairs of a state and a time."""
+    if (count := known_count(model)) is not None:
+        return count <= limit and count * (model.horizon or 1) <= over_time
+    if model.horizon is None:
+        return reachable_states(model, limit)[1]
+    return sum(1 for _ in layers(model, over_time, widest=limit)) > model.horizon
+
+
 def all_states(model: Model, limit: int) -> IntArray:
     """The model's box in C order or, where it has none, the states that the start leads to."""
-    if model.box is None:
+    if (known_count(model) or 0) <= limit:
+        if model.box is not None:
+            return model.box.states()
         states, complete = reachable_states(model, limit)
         if complete:
             return states
-    elif model.box.size <= limit:
-        return model.box.states()
     raise TooLargeError(
         f"{model.name} has more than {limit:,} states, too many to list; "
         "work with a sample of them, or with lpadp.truncated(model, box)"
@@ -286,8 +371,8 @@ def all_states(model: Model, limit: int) -> IntArray:
 
 def table_states(model: Model) -> IntArray:
     """The states that a policy's table has, or an error that says why it cannot be made."""
-    if isinstance(model, TabularMDP):
-        states = model.box.states()
+    if (table := model.as_table()) is not None:
+        states = table.box.states()
     elif model.box is not None and not model.box.is_finite:
         raise TooLargeError(
             f"{model.name} has infinitely many states, so no table holds its policy; "

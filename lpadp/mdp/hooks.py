@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States
 
 if TYPE_CHECKING:
     import networkx
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from lpadp.improvement.hints import Hints
     from lpadp.learning.exploration import Exploration
     from lpadp.lp.step import StepPrograms
+    from lpadp.mdp.box import Box
     from lpadp.mdp.kinds.events import EventModel
     from lpadp.mdp.kinds.factored import FactoredModel
     from lpadp.mdp.kinds.implicit_actions import UnlistedModel
-    from lpadp.mdp.kinds.sampled import SampledModel, States
+    from lpadp.mdp.kinds.sampled import SampledModel
     from lpadp.mdp.kinds.tabular import TabularMDP
     from lpadp.mdp.model import Model
     from lpadp.mdp.policy import AnyPolicy
@@ -109,6 +110,10 @@ class Hooks:
         The next state's distribution must depend on nothing else. The default keeps both whole.
         """
         return np.hstack([states, actions])
+
+    def within(self, box: Box) -> Model | None:
+        """Its own copy in a smaller box. Without one, `truncated` stops moves at the faces."""
+        return None
 
     def smaller_copy(self, max_states: int) -> tuple[Model, str] | None:
         """For `validate`: a like model within so many states, and what it has: "3 machines"."""

@@ -14,7 +14,14 @@ from numpy.typing import ArrayLike, NDArray
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.hooks import Hooks
-from lpadp.runtime.arrays import FloatArray, IntArray, as_rows
+from lpadp.mdp.transitions import (
+    Choices,
+    Transitions,
+    availability_from_dynamics,
+    random_actions_from_dynamics,
+    transitions_from_dynamics,
+)
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_rows
 from lpadp.runtime.compiled import Record
 from lpadp.runtime.errors import InputError, ModelError, whole_number
 from lpadp.runtime.input_files import note_new_model
@@ -56,10 +63,16 @@ class Model(Hooks, ABC):
     """Whether kernels can run it. Without `dynamics`, it needs `as_simulator` or `as_implicit`."""
     is_compiled: bool = True
     """False when the dynamics call Python, so that methods should ask for far fewer states."""
+    is_slow: bool = False
+    """True where each simulated step is a call of Python, so that batches should be small."""
     state_count: int | None = None
     """How many states it has, where it can tell without listing them."""
     is_numbered: bool = False
     """Whether the states are just numbers 0, 1, 2, …, whose order and distance mean nothing."""
+    action_count: int | None = None
+    """How many actions it has, where they are just the numbers 0, 1, 2, …"""
+    state_names: Sequence[str] | None = None
+    """What each state is called, where the states are numbered and have names."""
     saved_kinds: Sequence[Any] = ()
     """The classes of its own policies and value functions, for loading a saved solution."""
 
@@ -89,6 +102,24 @@ class Model(Hooks, ABC):
     ) -> AbstractContextManager[Record]:
         """Dynamics that need answer only for these states with these actions (n, k), at time t."""
         return self.dynamics()
+
+    def list_transitions(
+        self, states: IntArray, actions: IntArray | None = None, t: int = 0
+    ) -> Transitions:
+        """Every option of checked states with its outcomes, or only one action (n, k) in each."""
+        return transitions_from_dynamics(self, states, actions, t)
+
+    def list_choices(self, states: IntArray, t: int = 0) -> Choices:
+        """Every option of checked states, without its outcomes."""
+        return Choices.of(self.list_transitions(states, t=t))
+
+    def allows(self, states: IntArray, actions: IntArray, t: int) -> BoolArray:
+        """Whether each checked state's action (n, k) is available."""
+        return availability_from_dynamics(self, states, actions, t)
+
+    def random_actions(self, states: IntArray, rng: np.random.Generator, t: int = 0) -> IntArray:
+        """An available action (n, k) in each checked state, drawn uniformly if they are listed."""
+        return random_actions_from_dynamics(self, states, rng, t)
 
     def terminal(self, states: IntArray) -> FloatArray:
         """The value of each state at the horizon, in the user's sense."""
@@ -161,6 +192,16 @@ class Model(Hooks, ABC):
     def payoff(self) -> str:
         """The word "cost" or "reward"."""
         return "cost" if self.sense == "min" else "reward"
+
+    @property
+    def distinct_periods(self) -> int:
+        """How many periods may differ from one another."""
+        return (self.horizon or 1) if self.varies_with_time else 1
+
+    @property
+    def free_axes(self) -> BoolArray:
+        """The coordinates that cost nothing and have no end, which a good policy may let grow."""
+        return np.zeros(self.dimension, np.bool_)
 
     @property
     def is_finite(self) -> bool:

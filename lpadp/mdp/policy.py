@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.records import NONE, Dynamics, Rule, find_option, write_option
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_integers
+from lpadp.mdp.records import Dynamics, Rule, find_option, write_option
+from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError
 
@@ -125,16 +124,6 @@ class GivenAction(NamedTuple):
         return find_option(dynamics, state, part, memory)
 
 
-@kernel
-def _mark_available(
-    dynamics: Dynamics, states: IntArray, t: int, actions: IntArray, available: BoolArray
-) -> None:
-    for row in range(len(states)):
-        dynamics.open(states[row], t)
-        for part in range(dynamics.parts()):
-            available[row] &= find_option(dynamics, states[row], part, actions[row]) != NONE
-
-
 def as_actions(model: Model, states: IntArray, actions: ArrayLike, t: int = 0) -> IntArray:
     """One available action for each checked state, with shape (n, k), or an error naming both."""
     batch = as_integers(actions, "a policy's actions")
@@ -143,12 +132,7 @@ def as_actions(model: Model, states: IntArray, actions: ArrayLike, t: int = 0) -
         shape = (len(states), *model.action_shape)
         raise InputError(f"a policy must return actions of shape {shape}, not {batch.shape}")
     batch = batch.reshape(wanted)
-    if isinstance(model, SampledModel):
-        available = model.allows(states, batch, t)
-    else:
-        available = np.ones(len(states), np.bool_)
-        with model.dynamics_for(states, batch, t) as dynamics:
-            _mark_available(dynamics, states, t, batch, available)
+    available = model.allows(states, batch, t)
     if not available.all():
         row = np.argmin(available)
         raise InputError(

@@ -184,6 +184,21 @@ def find_option(dynamics: Dynamics, state: IntArray, part: int, action: IntArray
 
 
 @inlined
+def random_option(dynamics: Dynamics, state: IntArray, part: int, uniform: float) -> int:
+    """The available option of a part that `uniform`, from [0, 1), selects among equals."""
+    first, end = dynamics.options(state, part)
+    count = 0
+    for option in range(first, end):
+        count += dynamics.available(state, option)
+    skip = int(count * uniform)
+    for option in range(first, end):
+        skip -= dynamics.available(state, option)
+        if skip < 0:
+            return option
+    return NONE
+
+
+@inlined
 def write_option(
     dynamics: Dynamics, state: IntArray, part: int, option: int, action: IntArray
 ) -> None:

@@ -1,11 +1,12 @@
-"""A hash table that numbers states in the order in which they are added."""
+"""Distinct rows and their numbers, by a hash table that kernels can use too."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lpadp.mdp.records import NONE, copy_state
-from lpadp.runtime.arrays import IndexArray, IntArray
+from lpadp.runtime.arrays import IndexArray, IntArray, kernel_ready
 from lpadp.runtime.compiled import kernel, record, signed
 from lpadp.runtime.noise import hash_state
 from lpadp.runtime.threads import batches
@@ -13,6 +14,8 @@ from lpadp.runtime.threads import batches
 
 @record()
 class StateIndex(NamedTuple):
+    """Numbers states in the order in which they are added."""
+
     states: IntArray
     """(capacity, d), of which the first `filled[0]` rows are in use."""
     filled: IntArray
@@ -78,3 +81,44 @@ def state_numbers(index: StateIndex, states: IntArray) -> IntArray:
     for few in batches(len(states)):
         _find_all(index, states[few], numbers[few])
     return numbers
+
+
+def states_in(index: StateIndex) -> IntArray:
+    """A view of the states that it holds, in the order of their numbers."""
+    return index.states[: index.filled[0]]
+
+
+def extended(index: StateIndex, states: IntArray) -> StateIndex:
+    """The index with these states added: itself or, if they might not fit, a larger copy."""
+    needed = int(index.filled[0]) + len(states)
+    if needed > len(index.states):
+        index = StateIndex.of(states_in(index), 2 * needed)
+    add_states(index, states)
+    return index
+
+
+def distinct(rows: NDArray[Any]) -> tuple[NDArray[Any], IntArray]:
+    """The distinct rows in order of first appearance, and each row's number among them."""
+    if rows.dtype.kind == "f":  # Real rows are compared by their bits, with −0 made 0.
+        found, numbers = distinct(kernel_ready(rows + 0.0, np.float64).view(np.int64))
+        return found.view(np.float64), numbers
+    rows = kernel_ready(rows, np.int64)
+    index = StateIndex.of(rows)
+    return states_in(index).copy(), state_numbers(index, rows)
+
+
+def sorted_distinct(keys: NDArray[Any]) -> tuple[NDArray[Any], IntArray]:
+    """The distinct rows of (n, k), or entries of (n,), in order, and each key's number among them.
+
+    This is `np.unique(keys, axis=0, return_inverse=True)`, which is many times slower on rows.
+    """
+    if keys.ndim == 2 and keys.size and keys.dtype.kind in "if":
+        found, numbers = distinct(keys)
+        order = np.lexsort(found.T[::-1])
+        return found[order], np.argsort(order)[numbers]
+    if keys.size and keys.dtype.kind == "i" and 0 <= keys.min() <= keys.max() < 4 * len(keys):
+        used = np.bincount(keys) > 0  # Counting is far quicker than sorting.
+        numbers = keys.astype(np.int64, copy=False) if used.all() else (np.cumsum(used) - 1)[keys]
+        return np.flatnonzero(used), numbers
+    found, numbers = np.unique(keys, axis=0 if keys.ndim > 1 else None, return_inverse=True)
+    return found, numbers.reshape(-1)

@@ -1,23 +1,57 @@
-"""The options and outcomes of a batch of states, listed in arrays."""
+"""The options and outcomes of a batch of states, listed in arrays.
+
+Ask the model for them: `list_transitions`, `list_choices`, `allows` and `random_actions`. The
+functions here that end in `from_dynamics` are how a model with dynamics answers.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import scipy  # It loads scipy.sparse on first use, which a small solve never needs.
 
-from lpadp.mdp.kinds.sampled import SampledModel, States
-from lpadp.mdp.model import Model
-from lpadp.mdp.records import Dynamics, copy_state, find_option
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
-from lpadp.runtime.compiled import inlined, kernel
+from lpadp.mdp.records import NONE, Dynamics, copy_state, find_option, random_option, write_option
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States
+from lpadp.runtime.compiled import Record, inlined, kernel
 from lpadp.runtime.errors import TooLargeError
 from lpadp.runtime.memory import require_memory
+from lpadp.runtime.noise import stream_keys, uniform
+
+if TYPE_CHECKING:
+    from lpadp.mdp.model import Model
 
 _NO_CHANCE = 1e-9
+LEFT_OVER = 1e-13
+"""Less probability than this left over by a list of outcomes is rounding."""
 LISTED_STATES = 4096
 """How many states to list at once for a value function that runs in Python."""
 MAX_ENTRIES = 100_000_000
 """The most pairs × entries of a state and an action."""
+
+
+def owners_of(starts: IntArray) -> IntArray:
+    """For runs laid end to end that begin at these offsets: each item's run."""
+    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+
+
+def runs(counts: IntArray) -> tuple[IntArray, IntArray]:
+    """For runs of these lengths laid end to end: each item's run, and its place in the run."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def combinations(sizes: IntArray) -> tuple[IntArray, IntArray]:
+    """Every way to take one option from each of a state's groups, which have `sizes` (n, groups).
+
+    Return each combination's state (m,) and its options (m, groups), numbered through all groups.
+    """
+    firsts = np.cumsum(sizes).reshape(sizes.shape) - sizes
+    owners, ranks = runs(sizes.prod(axis=1))
+    chosen = firsts[owners]
+    for group in reversed(range(sizes.shape[1])):
+        ranks, places = np.divmod(ranks, sizes[owners, group])
+        chosen[:, group] += places
+    return owners, chosen
 
 
 class Transitions(NamedTuple):
@@ -47,6 +81,91 @@ class Transitions(NamedTuple):
     def first_outcomes(self) -> IntArray:
         """(n + 1,): where each state's outcomes begin."""
         return self.outcome_start[self.first_options()]
+
+    def group_firsts(self) -> IntArray:
+        """(n, groups): each group's first option."""
+        return self.option_start[:-1].reshape(-1, self.groups)
+
+    def group_sizes(self) -> IntArray:
+        """(n, groups): how many options each group has."""
+        return np.diff(self.option_start).reshape(-1, self.groups)
+
+    def option_owners(self) -> IntArray:
+        """(options,): the row of each option's state."""
+        return owners_of(self.first_options())
+
+    def outcome_owners(self) -> IntArray:
+        """(outcomes,): the row of each outcome's state."""
+        return owners_of(self.first_outcomes())
+
+    def decided(self) -> BoolArray:
+        """(options,): whether each belongs to a part, and so is not a state's first."""
+        is_decided = np.ones(len(self.costs), np.bool_)
+        is_decided[self.first_options()[:-1]] = False
+        return is_decided
+
+    def action_costs(self) -> FloatArray:
+        """(n,): the cost of each state's action, where only one is listed."""
+        return np.add.reduceat(self.costs, self.first_options()[:-1])
+
+    def actions(self, chosen: IntArray) -> IntArray:
+        """The actions (m, k) that take these options (m, groups)."""
+        return self.labels[chosen[:, 1:]].reshape(-1, (self.groups - 1) * self.labels.shape[1])
+
+    def least(self, scores: FloatArray) -> FloatArray:
+        """(n, groups): the least of each group's scores, given one for each option."""
+        return np.minimum.reduceat(scores, self.option_start[:-1]).reshape(-1, self.groups)
+
+    def excess(self, scores: FloatArray) -> FloatArray:
+        """(options,): how far each option's score is above the least in its group."""
+        return scores - np.repeat(self.least(scores), np.diff(self.option_start))
+
+    def matrix(self, columns: IntArray | None = None, width: int = 0) -> "scipy.sparse.csr_array":
+        """The probabilities, with a row for each option.
+
+        Each outcome has a column of its own, or else the one in `columns`, of `width` in all.
+        """
+        if columns is None:
+            width = len(self.probabilities)
+            columns = np.arange(width)
+        entries = self.probabilities, columns, self.outcome_start
+        return scipy.sparse.csr_array(entries, shape=(len(self.costs), width))
+
+
+class Choices(NamedTuple):
+    """A row for each available option of each part of each state, in that order."""
+
+    owners: IntArray
+    parts: IntArray
+    labels: IntArray
+    """(m, entries per part)."""
+
+    @staticmethod
+    def of(listed: Transitions) -> "Choices":
+        owners, groups = np.divmod(owners_of(listed.option_start), listed.groups)
+        return Choices(owners[groups > 0], groups[groups > 0] - 1, listed.labels[groups > 0])
+
+    @staticmethod
+    def among(actions: IntArray, count: int) -> "Choices":
+        """The same whole actions (A, k) in each of `count` states."""
+        owners = np.repeat(np.arange(count), len(actions))
+        return Choices(owners, np.zeros_like(owners), np.tile(actions, (count, 1)))
+
+    def sizes(self) -> IntArray:
+        """(n, parts): how many options each part has."""
+        parts = self.parts.max(initial=0) + 1
+        return np.bincount(self.owners * parts + self.parts).reshape(-1, parts)
+
+    def are_in(self, actions: IntArray) -> BoolArray:
+        """Whether each option belongs to its state's action (n, k)."""
+        by_part = actions.reshape(len(actions), -1, self.labels.shape[1])
+        return np.asarray((by_part[self.owners, self.parts] == self.labels).all(axis=1))
+
+    def within(self, actions: IntArray) -> IntArray:
+        """Whole actions (m, k): each state's action, with one part changed to the option."""
+        whole = actions.reshape(len(actions), -1, self.labels.shape[1])[self.owners]
+        whole[np.arange(len(whole)), self.parts] = self.labels
+        return whole.reshape(len(whole), -1)
 
 
 @inlined
@@ -99,31 +218,9 @@ def _list(
     return options, outcomes
 
 
-def _sampled(
-    model: SampledModel, states: IntArray, actions: IntArray | None, t: int
+def transitions_from_dynamics(
+    model: "Model", states: IntArray, actions: IntArray | None, t: int
 ) -> Transitions:
-    """Draws stand for each action's outcomes. There is no background."""
-    counts = np.ones(len(states), np.int64)
-    if actions is None:
-        counts, actions = model.menu(states, t)
-    after, own_costs = model.sampled_outcomes(np.repeat(states, counts, axis=0), actions, t)
-    option_start = np.append(0, np.cumsum(np.column_stack([np.ones_like(counts), counts])))
-    is_action = np.ones(option_start[-1], np.bool_)
-    is_action[option_start[:-1:2]] = False
-    labels, costs = np.zeros((len(is_action), model.action_size), np.int64), 0.0 * is_action
-    labels[is_action], costs[is_action] = actions, own_costs
-    chances = model.scenario_chances(t)
-    outcome_start = np.append(0, np.cumsum(is_action * len(chances)))
-    chances = np.tile(chances, len(actions))
-    return Transitions(2, option_start, labels, costs, outcome_start, chances, after)
-
-
-def transitions(
-    model: Model, states: IntArray, actions: IntArray | None = None, t: int = 0
-) -> Transitions:
-    """List every option of checked states, or only those of one checked action (n, k) in each."""
-    if isinstance(model, SampledModel):
-        return _sampled(model, states, actions, t)
     groups = model.parts + 1
     chosen = np.zeros((0, model.action_size), np.int64) if actions is None else actions
     options = outcomes = 0
@@ -147,6 +244,79 @@ def transitions(
         require_memory(8 * words, f"the outcomes of {len(states):,} states", "use fewer states")
 
 
+@kernel
+def _mark_available(
+    dynamics: Dynamics, states: IntArray, t: int, actions: IntArray, available: BoolArray
+) -> None:
+    for row in range(len(states)):
+        dynamics.open(states[row], t)
+        for part in range(dynamics.parts()):
+            available[row] &= find_option(dynamics, states[row], part, actions[row]) != NONE
+
+
+def availability_from_dynamics(
+    model: "Model", states: IntArray, actions: IntArray, t: int
+) -> BoolArray:
+    available = np.ones(len(states), np.bool_)
+    with model.dynamics_for(states, actions, t) as dynamics:
+        _mark_available(dynamics, states, t, actions, available)
+    return available
+
+
+@kernel
+def _draw_actions(
+    dynamics: Dynamics, states: IntArray, t: int, keys: IntArray, actions: IntArray
+) -> None:
+    for row in range(len(states)):
+        dynamics.open(states[row], t)
+        for part in range(dynamics.parts()):
+            draw = uniform(keys[row], t * dynamics.parts() + part)
+            option = random_option(dynamics, states[row], part, draw)
+            write_option(dynamics, states[row], part, option, actions[row])
+
+
+def random_actions_from_dynamics(
+    model: "Model", states: IntArray, rng: np.random.Generator, t: int
+) -> IntArray:
+    keys = stream_keys(rng, len(states))
+    actions = np.empty((len(states), model.action_size), np.int64)
+
+    def work(dynamics: Record, rows: slice) -> None:
+        _draw_actions(dynamics, states[rows], t, keys[rows], actions[rows])
+
+    model.spread_in_batches(work, len(states), grain=4096)
+    return actions
+
+
+def transitions(
+    model: "Model", states: IntArray, actions: IntArray | None = None, t: int = 0
+) -> Transitions:
+    return model.list_transitions(states, actions, t)
+
+
+class Moves(NamedTuple):
+    """Each state's expected cost under one action, and all its outcomes, even that of staying."""
+
+    costs: FloatArray
+    owners: IntArray
+    chances: FloatArray
+    next_states: IntArray
+
+
+def moves_of(model: "Model", states: IntArray, actions: IntArray, t: int) -> Moves:
+    """Under one checked action in each state."""
+    listed = model.list_transitions(states, actions, t)
+    owners = listed.outcome_owners()
+    left = 1 - np.bincount(owners, listed.probabilities, len(states))
+    stays = np.flatnonzero(left > LEFT_OVER)
+    return Moves(
+        listed.action_costs(),
+        np.concatenate([owners, stays]),
+        np.concatenate([listed.probabilities, left[stays]]),
+        np.concatenate([listed.next_states, states[stays]]),
+    )
+
+
 class FreeStays(NamedTuple):
     """For each state: whether some listed action surely stays there for free, and if all do."""
 
@@ -159,50 +329,13 @@ class FreeStays(NamedTuple):
 def free_stays(listed: Transitions, states: IntArray) -> FreeStays:
     """Under total cost, such an action ends the process."""
     count, options = len(states), np.arange(len(listed.costs))
-    own_states = np.repeat(states, np.diff(listed.first_outcomes()), axis=0)
-    leaving = (listed.next_states != own_states).any(axis=1)
+    leaving = (listed.next_states != states[listed.outcome_owners()]).any(axis=1)
     still = listed.costs == 0
-    still[np.repeat(options, np.diff(listed.outcome_start))[leaving]] = False
+    still[owners_of(listed.outcome_start)[leaving]] = False
     picks = np.maximum.reduceat(np.where(still, options, -1), listed.option_start[:-1])
     picks = picks.reshape(count, -1)
     every = np.logical_and.reduceat(still, listed.first_options()[:-1])
-    return FreeStays(picks.min(axis=1) >= 0, every, listed.labels[picks[:, 1:]].reshape(count, -1))
-
-
-class Choices(NamedTuple):
-    """A row for each option of each part of each state."""
-
-    owners: IntArray
-    parts: IntArray
-    labels: IntArray
-    """(m, entries per part)."""
-
-    @staticmethod
-    def of(listed: Transitions) -> "Choices":
-        owners, groups = _places(listed)
-        return Choices(owners[groups > 0], groups[groups > 0] - 1, listed.labels[groups > 0])
-
-    @staticmethod
-    def among(actions: IntArray, count: int) -> "Choices":
-        """The same whole actions (A, k) in each of `count` states."""
-        owners = np.repeat(np.arange(count), len(actions))
-        return Choices(owners, np.zeros_like(owners), np.tile(actions, (count, 1)))
-
-    def are_in(self, actions: IntArray) -> BoolArray:
-        """Whether each option belongs to its state's action (n, k)."""
-        by_part = actions.reshape(len(actions), -1, self.labels.shape[1])
-        return np.asarray((by_part[self.owners, self.parts] == self.labels).all(axis=1))
-
-    def within(self, actions: IntArray) -> IntArray:
-        """Whole actions (m, k): each state's action, with one part changed to the option."""
-        whole = actions.reshape(len(actions), -1, self.labels.shape[1])[self.owners]
-        whole[np.arange(len(whole)), self.parts] = self.labels
-        return whole.reshape(len(whole), -1)
-
-
-def _places(listed: Transitions) -> tuple[IntArray, IntArray]:
-    groups = np.repeat(np.arange(len(listed.option_start) - 1), np.diff(listed.option_start))
-    return np.divmod(groups, listed.groups)
+    return FreeStays(picks.min(axis=1) >= 0, every, listed.actions(picks))
 
 
 def expectations(
@@ -212,7 +345,7 @@ def expectations(
 
     The other parts take the options that are marked in `held`, one for each part.
     """
-    owners, groups = _places(listed)
+    owners, groups = np.divmod(owners_of(listed.option_start), listed.groups)
     decided, count = groups > 0, len(owners)
     anchors = np.flatnonzero(decided)[held].reshape(len(states), -1)
     own = owners[decided]
@@ -224,7 +357,7 @@ def expectations(
         kept = shares[anchors]
         return np.asarray(fixed + (kept.sum(axis=1)[own] - kept[own, groups[decided] - 1]))
 
-    sources = np.repeat(np.arange(count), np.diff(listed.outcome_start))
+    sources = owners_of(listed.outcome_start)
     later = function(listed.next_states) if len(sources) else np.zeros(0)
     with np.errstate(invalid="ignore"):
         means = totals(np.bincount(sources, listed.probabilities * later, count).astype(float))
@@ -236,26 +369,20 @@ def expectations(
     return totals(listed.costs), means
 
 
-def all_actions(model: Model, states: IntArray, t: int = 0) -> tuple[IntArray, IntArray]:
+def all_actions(model: "Model", states: IntArray, t: int = 0) -> tuple[IntArray, IntArray]:
     """Every available action (m, k) of checked states, after the row of the state of each."""
     all_owners, blocks = [], []
     room = limit = MAX_ENTRIES // (model.dimension + model.action_size)
     for first in range(0, len(states), LISTED_STATES):
-        listed = transitions(model, states[first : first + LISTED_STATES], t=t)
-        starts = listed.option_start[:-1].reshape(-1, listed.groups)[:, 1:]
-        counts = np.diff(listed.option_start).reshape(-1, listed.groups)[:, 1:]
-        if (total := counts.prod(axis=1, dtype=np.float64).sum()) > room:
+        choices = model.list_choices(states[first : first + LISTED_STATES], t)
+        sizes = choices.sizes()
+        if (total := sizes.prod(axis=1, dtype=np.float64).sum()) > room:
             raise TooLargeError(
                 f"the states have more than {limit:,} actions in all, too many to list; use "
                 "fewer states, or decisions="
             )
         room -= int(total)
-        sizes = counts.prod(axis=1)
-        owners = np.repeat(np.arange(len(sizes)), sizes)
-        ranks, parts = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners], []
-        for part in reversed(range(model.parts)):
-            ranks, digit = np.divmod(ranks, counts[owners, part])
-            parts.append(listed.labels[starts[owners, part] + digit])
+        owners, chosen = combinations(sizes)
         all_owners.append(first + owners)
-        blocks.append(np.hstack(parts[::-1]))
+        blocks.append(choices.labels[chosen].reshape(len(owners), -1))
     return np.concatenate(all_owners), np.concatenate(blocks)

@@ -12,6 +12,8 @@ FloatArray = NDArray[np.float64]
 BoolArray = NDArray[np.bool_]
 # Unsigned, so that kernels skip the test for a negative index.
 IndexArray = NDArray[np.uint32]
+States = NDArray[Any]
+"""(n, d): int64, or float64 where the model's start state is."""
 
 
 def kernel_ready(array: ArrayLike, dtype: type[np.generic]) -> NDArray[Any]:

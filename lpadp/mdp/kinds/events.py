@@ -311,7 +311,6 @@ class EventModel(Model):
 
     @property
     def free_axes(self) -> BoolArray:
-        """The coordinates that cost nothing and have no end, which a good policy may let grow."""
         free: BoolArray = (self.table.unit_costs == 0) & (self.box.upper >= UNBOUNDED)
         return free
 

@@ -13,6 +13,7 @@ from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, Fault, Rule, Values, copy_state, find_option
+from lpadp.mdp.transitions import Choices
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats, as_integers, scratch
 from lpadp.runtime.compiled import Record, index, kernel, record, signed
 from lpadp.runtime.errors import ModelError, TooLargeError, checked_sense
@@ -361,6 +362,9 @@ class FactoredModel(Model):
                 f"{MAX_LISTED_STATES:,}. The approximate LP needs none, given a built-in basis "
                 "and any criterion but the total"
             ) from None
+
+    def list_choices(self, states: IntArray, t: int = 0) -> Choices:
+        return Choices.among(self._tables.labels[:, None], len(states))
 
     def as_factored(self) -> Self:
         return self

@@ -1,9 +1,6 @@
 """Adapters from a user's two functions, plain or under Numba, to a `Lister`."""
 
-import inspect
-import operator
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,39 +10,13 @@ from numba import types
 from numba.extending import overload
 
 from lpadp.mdp.kinds import function_cache
+from lpadp.mdp.user_calls import UserFunction, integers, takes_time
 from lpadp.runtime.compiled import fixed
 from lpadp.runtime.errors import ModelError
 from lpadp.runtime.intrinsics import as_tuple, pointer
 from lpadp.runtime.time_limits import check_deadlines
 
-UserFunction = Callable[..., Any]
-
-
-def takes_time(function: UserFunction, usual: int) -> bool:
-    """Whether a function has an argument for the time after its `usual` ones."""
-    try:
-        parameters = inspect.signature(getattr(function, "py_func", function)).parameters.values()
-    except ValueError:  # Some built-in functions have no signature.
-        return False
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    extra = positional[usual : usual + 1]
-    return any(p.default is p.empty or p.name == "t" for p in extra)
-
-
-def integers(value: Any, length: int, what: str) -> tuple[int, ...]:
-    """A state or an action as a tuple. A lone integer counts as a tuple of one."""
-    entries = value if hasattr(value, "__len__") else (value,)
-    try:
-        numbers = tuple(map(operator.index, entries))
-    except TypeError:
-        whole = all(
-            isinstance(e, (int, float, np.integer, np.floating, np.bool_)) and e % 1 == 0
-            for e in entries
-        )
-        numbers = tuple(map(int, entries)) if whole else ()
-    if len(numbers) != length or not -(2**62) < min(numbers) <= max(numbers) < 2**62:
-        raise ModelError(f"{what} must be {length} integer{'s' * (length > 1)}, not {value!r}")
-    return numbers
+__all__ = ["Functions", "takes_time"]
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,11 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds import function_cache
-from lpadp.mdp.kinds.function_adapters import Functions, UserFunction, takes_time
+from lpadp.mdp.kinds.function_adapters import Functions
 from lpadp.mdp.kinds.stated import StatedModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Fault
+from lpadp.mdp.user_calls import UserFunction, with_time
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.runtime.compiled import Record
 from lpadp.runtime.errors import InputError, ModelError
@@ -193,7 +194,9 @@ class MDP(StatedModel):
     ) -> None:
         if not (callable(actions) and callable(outcomes)):
             raise InputError("actions and outcomes must be functions")
-        timed = takes_time(actions, 1), takes_time(outcomes, 2)
+        timed_actions, timed_outcomes = with_time(actions, 1), with_time(outcomes, 2)
+        timed = timed_actions is not None, timed_outcomes is not None
+        actions, outcomes = timed_actions or actions, timed_outcomes or outcomes
         super().__init__(name, sense, Criterion.of(discount, horizon, criterion), start, any(timed))
         self._terminal = terminal
         self._names = super().coordinate_names if coordinate_names is None else coordinate_names

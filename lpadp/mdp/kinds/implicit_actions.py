@@ -9,7 +9,7 @@ import numpy as np
 from lpadp.mdp.kinds import function_cache
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.state_index import StateIndex
+from lpadp.mdp.state_index import StateIndex, sorted_distinct
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.runtime.compiled import Record
 
@@ -38,8 +38,13 @@ class UnlistedModel(Model):
     def greedy(self, value: ValueFunction, discount: float) -> Policy: ...
 
     @abstractmethod
-    def random_actions(self, states: IntArray, rng: np.random.Generator, t: int) -> IntArray:
+    def random_actions(self, states: IntArray, rng: np.random.Generator, t: int = 0) -> IntArray:
         """An available action (n, k) in each state, by any distribution."""
+
+    def allows(self, states: IntArray, actions: IntArray, t: int) -> BoolArray:
+        pairs, numbers = sorted_distinct(np.hstack([states, actions]))
+        size = self.dimension
+        return self.consequences(pairs[:, :size], pairs[:, size:], t).available[numbers]
 
     def as_implicit(self) -> Self:
         return self
@@ -49,9 +54,9 @@ class UnlistedModel(Model):
     ) -> AbstractContextManager[Record]:
         """A store in which each state has just the available actions that are given for it."""
         size = self.dimension
-        pairs = np.unique(np.hstack([states, actions]), axis=0)
+        pairs = sorted_distinct(np.hstack([states, actions]))[0]
         found = self.consequences(pairs[:, :size], pairs[:, size:], t)
-        distinct, owners = np.unique(pairs[:, :size], axis=0, return_inverse=True)
+        distinct, owners = sorted_distinct(pairs[:, :size])
         kept = found.available
         store = function_cache.Listed(
             lister=0,
@@ -60,7 +65,7 @@ class UnlistedModel(Model):
             header=np.zeros(function_cache.NEXT_STATES + 1, np.int64),
             key=np.zeros(size + 1, np.int64),
             known=StateIndex.of(kernel_ready(np.pad(distinct, ((0, 0), (0, 1))), np.int64)),
-            option_start=np.searchsorted(owners.ravel()[kept], np.arange(len(distinct) + 1)),
+            option_start=np.searchsorted(owners[kept], np.arange(len(distinct) + 1)),
             labels=kernel_ready(pairs[kept, size:], np.int64),
             costs=found.costs[kept],
             outcome_start=np.arange(kept.sum() + 1) * found.probabilities.shape[1],

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.function_adapters import UserFunction, integers, takes_time
 from lpadp.mdp.kinds.stated import StatedModel
 from lpadp.mdp.model import Model
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_floats, as_rows
+from lpadp.mdp.transitions import Choices, Transitions, runs
+from lpadp.mdp.user_calls import UserFunction, integers, with_time
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States, as_floats, as_rows
 from lpadp.runtime.errors import InputError, ModelError, whole_number
 from lpadp.runtime.frozen_values import refresh
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import check_deadlines, seconds_since, working_seconds
 
-States = NDArray[Any]
-"""(n, d): int64, or float64 where the model's start state is."""
+__all__ = ["SampledModel", "Simulator", "States"]
 
 _CALL_SECONDS, _FIRST_ROWS = 0.25, 4
 _rows_at_once = weakref.WeakKeyDictionary[type, int]()
@@ -39,8 +39,6 @@ class SampledModel(Model):
     is_compiled = False
     samples: int = 32
     """The number of draws behind an expectation."""
-    is_slow: bool = False
-    """True where each state of a batch takes a call of its own, so that batches should be small."""
     weighted_draws: Sequence[tuple[NDArray[Any], FloatArray]] = ()
     """In a method's own copy: each period's draws and probabilities, in place of `scenarios`."""
 
@@ -76,14 +74,36 @@ class SampledModel(Model):
         """The probabilities of the draws behind an expectation."""
         return self._draws(t)[1] if self.weighted_draws else np.full(self.samples, 1 / self.samples)
 
+    def list_transitions(
+        self, states: States, actions: IntArray | None = None, t: int = 0
+    ) -> Transitions:
+        """Draws stand for each action's outcomes. There is no background."""
+        counts = np.ones(len(states), np.int64)
+        if actions is None:
+            counts, actions = self.menu(states, t)
+        after, own_costs = self.sampled_outcomes(np.repeat(states, counts, axis=0), actions, t)
+        option_start = np.append(0, np.cumsum(np.column_stack([np.ones_like(counts), counts])))
+        is_action = np.ones(option_start[-1], np.bool_)
+        is_action[option_start[:-1:2]] = False
+        labels = np.zeros((len(is_action), self.action_size), np.int64)
+        costs = np.zeros(len(is_action))
+        labels[is_action], costs[is_action] = actions, own_costs
+        chances = self.scenario_chances(t)
+        outcome_start = np.append(0, np.cumsum(is_action * len(chances)))
+        chances = np.tile(chances, len(actions))
+        return Transitions(2, option_start, labels, costs, outcome_start, chances, after)
+
+    def list_choices(self, states: States, t: int = 0) -> Choices:
+        counts, offered = self.menu(states, t)
+        owners = runs(counts)[0]
+        return Choices(owners, np.zeros_like(owners), np.asarray(offered, np.int64))
+
     def allows(self, states: States, actions: IntArray, t: int) -> BoolArray:
-        """Whether each state's action (n, k) is available."""
         counts, offered = self.menu(states, t)
         same = (offered == np.repeat(actions, counts, axis=0)).all(axis=1)
         return np.asarray(np.logical_or.reduceat(same, np.cumsum(counts) - counts))
 
-    def random_actions(self, states: States, rng: np.random.Generator, t: int) -> IntArray:
-        """One of each state's actions, (n, k), drawn uniformly."""
+    def random_actions(self, states: States, rng: np.random.Generator, t: int = 0) -> IntArray:
         counts, offered = self.menu(states, t)
         return np.asarray(offered[np.cumsum(counts) - counts + rng.integers(counts)])
 
@@ -162,11 +182,17 @@ class Simulator(SampledModel, StatedModel):
         terminal: UserFunction | float = 0.0,
         name: str = "model",
     ) -> None:
-        given = [(actions, 1), (step, 3)] + [(post_decision, 2)] * (post_decision is not None)
-        if not all(callable(function) for function, _ in given):
+        if not (
+            callable(actions)
+            and callable(step)
+            and (post_decision is None or callable(post_decision))
+        ):
             raise InputError("actions, step and post_decision must be functions")
         self.samples, self._terminal = whole_number("samples", samples), terminal
-        self._timed = {f: takes_time(f, usual) for f, usual in given if f is not None}
+        self._timed: dict[UserFunction, bool] = {}
+        actions, step = self._noting_time(actions, 1), self._noting_time(step, 3)
+        if post_decision is not None:
+            post_decision = self._noting_time(post_decision, 2)
         timed, real = any(self._timed.values()), np.asarray(start).dtype.kind == "f"
         super().__init__(
             name, sense, Criterion.of(discount, horizon, criterion), start, timed, real
@@ -181,10 +207,17 @@ class Simulator(SampledModel, StatedModel):
     def distinct_periods(self) -> int:
         return super().distinct_periods if self.varies_with_time else 1
 
+    def _noting_time(self, function: UserFunction, usual: int) -> UserFunction:
+        timed = with_time(function, usual)
+        self._timed[timed or function] = timed is not None
+        return timed or function
+
     def _call(self, function: Callable[..., Any], t: int, state: list[Any], *more: Any) -> Any:
         check_deadlines()
         try:
-            return function(tuple(state), *more, *[t] * self._timed.get(function, False))
+            if self._timed.get(function):
+                return function(tuple(state), *more, t)
+            return function(tuple(state), *more)
         except Exception as error:
             place = f"state {tuple(state)}" + (f", action {more[0]}" if more else "")
             raise ModelError(f"{place}: {type(error).__name__}: {error}") from error

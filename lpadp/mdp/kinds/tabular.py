@@ -133,6 +133,7 @@ class TabularMDP(Model):
 
     is_numbered = True
     state_count: int
+    action_count: int
     box: Box
     costs: FloatArray
     """(S, A), to be minimised: rewards have their sign changed."""

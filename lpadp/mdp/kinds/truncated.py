@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.kinds.events import EventModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Dynamics, Rule, Values, copy_state
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_integers, scratch
@@ -173,7 +172,7 @@ class ClampedModel(Model):
 
 def free_axes(model: Model) -> BoolArray:
     """The coordinates that are known to cost nothing and have no end."""
-    return model.free_axes if isinstance(model, EventModel) else np.zeros(model.dimension, np.bool_)
+    return model.free_axes
 
 
 def cut_faces(model: Model, smaller: Model) -> BoolArray:
@@ -182,6 +181,18 @@ def cut_faces(model: Model, smaller: Model) -> BoolArray:
         assert isinstance(smaller, ClampedModel)
         return smaller.stopped > 0
     return np.array([smaller.box.lower > model.box.lower, smaller.box.upper < model.box.upper])
+
+
+def stopped_moves(model: Model, smaller: Model) -> IntArray:
+    """(2, d): the longest move that each face has stopped, or just 1 for a cut face of a box."""
+    if model.box is None and isinstance(smaller, ClampedModel):
+        return smaller.stopped
+    return cut_faces(model, smaller).astype(np.int64)
+
+
+def cut_box(model: Model) -> Box | None:
+    """The box at whose faces a model's moves are stopped, if it is such a copy."""
+    return model.limits if isinstance(model, ClampedModel) else None
 
 
 def as_box(model: Model, box: Box | ArrayLike) -> Box:
@@ -211,4 +222,4 @@ def truncated(model: Model, box: Box | ArrayLike) -> Model:
     In any other, each coordinate of the next state stops at the box's face.
     """
     limits = as_box(model, box)
-    return model.within(limits) if isinstance(model, EventModel) else ClampedModel(model, limits)
+    return model.within(limits) or ClampedModel(model, limits)
