@@ -14,14 +14,9 @@ import lpadp
 def costs_by_limit(model, limits, precision):
     """Every policy is measured on the same fresh random numbers."""
     lpadp.solve(model, prove=False)  # So that no run pays for compiling.
-    measured = {}
     for limit in limits:
         solution = lpadp.solve(model, time_limit=limit, prove=False)
-        if solution.repeat not in measured:
-            measured[solution.repeat] = lpadp.evaluate(
-                model, solution.policy, precision, FRESH_SEED
-            )
-        estimate = measured[solution.repeat]
+        estimate = lpadp.evaluate(model, solution.policy, precision, FRESH_SEED)
         print(
             f"{limit:5g} s: {estimate}, {solution.status} in {solution.seconds:.1f} s", flush=True
         )

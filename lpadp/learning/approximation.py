@@ -261,7 +261,7 @@ class Approximation:
     def discount(self) -> float:
         return self.task.discount
 
-    def action_values(self, states: States, actions: IntArray, t: int) -> FloatArray:
+    def decision_values(self, states: States, actions: IntArray, t: int) -> FloatArray:
         """What decisions on post-decision values compare, in the user's sense."""
         listed = transitions(self.model, states, actions, t)
         costs = np.add.reduceat(listed.costs, listed.first_options()[:-1])

@@ -90,7 +90,7 @@ class LearnedFactors:
         costs = np.append(np.where(entries.tried, entries.costs, np.nan), np.nan)
         return StateIndex.of(np.column_stack([groups, entries.labels])), costs
 
-    def action_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
+    def decision_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
         """The factor of each checked state's action (n, k), or NaN if it was never tried."""
         (index, costs), parts = self._by_option, self.model.parts
         asked = (self._rows(states, t)[:, None] * parts + np.arange(parts)).ravel()

@@ -252,10 +252,10 @@ def _options(
 ) -> tuple[Choices, FloatArray]:
     """A learner that keeps a figure for each action is asked for that."""
     learner = getattr(solution.policy, "__self__", None)
-    if learner is None or not hasattr(learner, "action_values"):
+    if learner is None or not hasattr(learner, "decision_values"):
         return _weighed(solution, states, actions, t)
     choices = _choices(solution.model, states, actions, t)
-    return choices, learner.action_values(states[choices.owners], choices.within(actions), t)
+    return choices, learner.decision_values(states[choices.owners], choices.within(actions), t)
 
 
 def _chances(policy: Any, taken: Decisions, choices: Choices) -> FloatArray | None:

@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 class Hooks:
     """What a model may tell the methods. Each default says that it has nothing to offer."""
 
+    def terminal(self, states: IntArray) -> FloatArray:
+        """The value of each state at the horizon, in the user's sense."""
+        return np.zeros(len(states))
+
     # Forms of the same model that some methods can use. A form has the model's own states,
     # actions and costs. It may be the model itself, or one that the model builds.
 
@@ -119,9 +123,15 @@ class Hooks:
         """For `validate`: a like model within so many states, and what it has: "3 machines"."""
         return None
 
+    # How to draw it.
+
     def graph(self) -> networkx.Graph[Any] | None:
-        """The network to draw. A node may have a `label` and a `pos`, and an edge a `label`."""
+        """The network to draw. The page on reports lists the attributes that it may have."""
         return None
+
+    def part_coordinates(self, part: int) -> Sequence[int]:
+        """The coordinates that a part of the decision acts on. Its plot shows them first."""
+        return ()
 
 
 def offers(model: Hooks, hook: str) -> bool:

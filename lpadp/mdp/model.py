@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from abc import ABC
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from lpadp.mdp.transitions import (
     random_actions_from_dynamics,
     transitions_from_dynamics,
 )
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_rows
+from lpadp.runtime.arrays import BoolArray, IntArray, as_rows
 from lpadp.runtime.compiled import Record
 from lpadp.runtime.errors import InputError, ModelError, whole_number
 from lpadp.runtime.input_files import note_new_model
@@ -73,6 +73,12 @@ class Model(Hooks, ABC):
     """How many actions it has, where they are just the numbers 0, 1, 2, …"""
     state_names: Sequence[str] | None = None
     """What each state is called, where the states are numbered and have names."""
+    takes_any_vector: bool = True
+    """False where a user's functions may fail at a vector that lies between states."""
+    clock_rate: float = 1.0
+    """Steps per unit of time, for a model that is uniformised from continuous time."""
+    part_noun: str = ""
+    """What a part of the decision is, such as "server", for the titles of plots."""
     saved_kinds: Sequence[Any] = ()
     """The classes of its own policies and value functions, for loading a saved solution."""
 
@@ -121,10 +127,6 @@ class Model(Hooks, ABC):
         """An available action (n, k) in each checked state, drawn uniformly if they are listed."""
         return random_actions_from_dynamics(self, states, rng, t)
 
-    def terminal(self, states: IntArray) -> FloatArray:
-        """The value of each state at the horizon, in the user's sense."""
-        return np.zeros(len(states))
-
     def same_dynamics(self, other: "Model") -> bool:
         """Whether a rule compiled for `other` can run on this model."""
         return other is self
@@ -162,6 +164,24 @@ class Model(Hooks, ABC):
     def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
         """What an option (n, entries per part) is called there, in each state."""
         return row_texts(labels)
+
+    def level_names(self, coordinate: int) -> Sequence[str] | None:
+        """What the levels 0, 1, … of a coordinate are called, or None if they are just numbers."""
+        return None
+
+    def level_numbers(self, coordinate: int) -> Mapping[str, int] | None:
+        """The level that each name stands for, or None if levels are read as numbers."""
+        names = self.level_names(coordinate)
+        return None if names is None else {name: level for level, name in enumerate(names)}
+
+    def state_texts(self, states: IntArray) -> list[str]:
+        """Each state (n, d) as one cell of a table."""
+        return row_texts(states, self.level_names(0))
+
+    def action_texts(self, states: IntArray, actions: IntArray) -> list[str]:
+        """The action in each state, (n,) or (n, k), as one cell of a table."""
+        rows = np.reshape(actions, (len(states), self.action_size)).astype(np.int64)
+        return self.option_texts(states, rows) if self.parts == 1 else row_texts(rows)
 
     @property
     def dimension(self) -> int:

@@ -1,8 +1,8 @@
 """The protocols of policies and value functions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +12,15 @@ from lpadp.mdp.records import Dynamics, Rule, find_option, write_option
 from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import Budget
+
+if TYPE_CHECKING:
+    from lpadp.mdp.solution import Solution
 
 
 class ValueFunction(Protocol):
+    """A value function is any function of this form."""
+
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         """The value of each state of a batch, in the user's sense."""
 
@@ -23,7 +29,8 @@ class CompiledValue(ABC):
     """A value function that kernels can call."""
 
     @abstractmethod
-    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray: ...
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        """The value of each state of a batch, in the user's sense."""
 
     @abstractmethod
     def compiled(self) -> Record:
@@ -41,6 +48,14 @@ class StagedValueFunction(ABC):
 
 
 class Policy(Protocol):
+    """A policy is any function of this form. It may declare more about itself, as attributes:
+
+    - `remembers`: its actions depend on the past. A `PolicyWithMemory` need not say so.
+    - `randomises`: it draws its actions. One with `action_probabilities` need not say so.
+    - `is_stateless`: it keeps nothing between calls, so that copies of it act alike.
+    - `discount`: it is greedy under this discount, which may stand in for the model's criterion.
+    """
+
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         """The action in each state of a batch, with shape (n,) or (n, k)."""
 
@@ -61,10 +76,55 @@ class PolicyWithMemory(Protocol):
         """The memory after one transition."""
 
 
+@runtime_checkable
+class MixesActions(Protocol):
+    """A policy that draws from a list of actions, with probabilities that it states."""
+
+    @property
+    def actions(self) -> IntArray:
+        """The action behind each column of `action_probabilities`."""
+
+    @property
+    def mixed_count(self) -> int:
+        """In how many states it draws between two or more."""
+
+    def action_probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        """Shape (n, A)."""
+
+
+@runtime_checkable
+class ValuesActions(Protocol):
+    """A policy, or the object whose method it is, that decides by a figure of its own."""
+
+    def decision_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
+        """That figure for each checked state's action (n, k), in the user's sense."""
+
+
+@runtime_checkable
+class Extendable(Protocol):
+    """The policy of a truncated solve that can be carried on."""
+
+    def extended(
+        self, solution: "Solution", asked: Mapping[int, IntArray], budget: Budget
+    ) -> "Solution":
+        """The solution, solved further if the states asked about at each time need that."""
+
+
+class ActionChances(NamedTuple):
+    """The m actions that a policy may take in a batch of states. A state's rows are adjacent."""
+
+    owners: IntArray
+    """(m,): the row of each action's state."""
+    actions: IntArray
+    """(m, k)."""
+    chances: FloatArray
+
+
 class CompiledPolicy(ABC):
     """A policy that runs inside kernels."""
 
     model: Model
+    """The model whose states and actions it knows."""
 
     @abstractmethod
     def compiled(self) -> Record:
@@ -80,7 +140,12 @@ class CompiledPolicy(ABC):
         """The first memory of replications that start in these states, one row each."""
         return np.zeros((len(states), 0), np.int64)
 
+    def action_chances(self, states: IntArray, t: int) -> ActionChances | None:
+        """For one that randomises: what it may do in these checked states, and how often."""
+        return None
+
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        """The action in each state of a batch, with shape (n,) or (n, k)."""
         batch = self.model.as_states(states)
         memory = np.zeros((len(batch), 0), np.int64)
         return self.model.for_user(self.decide(batch, memory, self.model.as_time(t)))
@@ -150,3 +215,13 @@ def randomises(policy: AnyPolicy) -> bool:
 def remembers(policy: AnyPolicy) -> bool:
     """Whether it declares that its actions depend on the past, or has a memory to update."""
     return bool(getattr(policy, "remembers", isinstance(policy, PolicyWithMemory)))
+
+
+def is_stateless(policy: AnyPolicy) -> bool:
+    """Whether it is known to keep nothing between calls but the memory that it is handed."""
+    return isinstance(policy, CompiledPolicy) or bool(getattr(policy, "is_stateless", False))
+
+
+def lookahead_discount(policy: object) -> float | None:
+    """The discount that a greedy policy or a value function declares, if it declares one."""
+    return getattr(policy, "discount", None)

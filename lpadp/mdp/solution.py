@@ -1,6 +1,6 @@
 """What every method returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -148,7 +148,7 @@ class Solution(HasFormulation):
     @property
     def values(self) -> FloatArray | None:
         """For a tabular model, the value of every state at time 0."""
-        if not isinstance(self.model, TabularMDP):
+        if not self.model.is_numbered or self.model.state_count is None:
             return None
         return self.value(np.arange(self.model.state_count))
 
@@ -212,6 +212,13 @@ class Solution(HasFormulation):
     def from_pyomo(self, changed: Any, *, time_limit: float | None = None) -> "Solution":
         """Solve a model from `to_pyomo()` after any changes. The result claims no bound."""
         return self._formulation().solve_changed(changed, time_limit)
+
+    def theory(self, states: IntArray, optimal: FloatArray) -> Iterable[tuple[str, float, float]]:
+        """For `validate`: (name, measured, limit) for each bound that the method's theory gives.
+
+        `optimal` has the optimal value of each state, in the user's sense.
+        """
+        return ()
 
     def describe(self) -> list[str]:
         """Lines for a reader: the notes, and then how this solution was reached."""

@@ -22,6 +22,7 @@ from .errors import TooLargeError as TooLargeError
 from .errors import positive_number as positive_number
 from .errors import suggestion as suggestion
 from .errors import whole_number as whole_number
+from .files import read_text as read_text
 from .intrinsics import select as select
 from .memory import require_memory as require_memory
 from .noise import generator as generator

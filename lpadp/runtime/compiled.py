@@ -34,6 +34,7 @@ Short loops run about twice as fast with a known length. Each new length compile
 
 
 def fixed(length: int) -> Fixed:
+    """A field for a record, whose `len` is this length and is known to the compiler."""
     return (0,) * length
 
 

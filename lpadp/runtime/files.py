@@ -84,6 +84,14 @@ def _kind(path: Path) -> object:
         return file.readline(200).strip().split(b",")[:3]
 
 
+def read_text(path: PathLike, most_bytes: int) -> str:
+    """A UTF-8 file's text. Whatever goes wrong is an InputError that names the file."""
+    with reading(path):
+        check_ordinary(path)
+        check_size(path, most_bytes)
+        return Path(path).read_text(encoding="utf-8-sig")
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike, *, text: bool = False) -> Iterator[IO[Any]]:
     """A new file, which takes the place of `path` once it is written without an error."""

@@ -135,7 +135,10 @@ class Pace:
 
 
 class Budget:
-    """Time spent compiling counts, but never takes more than half the limit from the work."""
+    """The time limit of one call, and its reports of progress.
+
+    Time spent compiling counts, but never takes more than half the limit from the work.
+    """
 
     def __init__(self, time_limit: float | None, progress: ProgressCallback | None = None) -> None:
         unlimited = time_limit is None or time_limit == math.inf
@@ -146,10 +149,12 @@ class Budget:
 
     @property
     def elapsed(self) -> float:
+        """The seconds since the call began."""
         return time.perf_counter() - self._began
 
     @property
     def remaining(self) -> float:
+        """The seconds that are left."""
         return max(self._end - self.elapsed, 0.0)
 
     @property
@@ -158,6 +163,7 @@ class Budget:
 
     @property
     def compile_seconds(self) -> float:
+        """The seconds that have gone on compiling."""
         return CompileClock.seconds - self._compiled
 
     def has_used(self, share: float) -> bool:
@@ -166,14 +172,17 @@ class Budget:
 
     @property
     def limit(self) -> float:
+        """The time limit in seconds, which is infinite if there is none."""
         return self._limit
 
     @property
     def is_unlimited(self) -> bool:
+        """Whether there is no time limit."""
         return self._limit == math.inf
 
     @property
     def spent(self) -> bool:
+        """Whether no time is left."""
         return self.remaining == 0
 
     def share(self, share: float) -> "Budget":
@@ -212,6 +221,7 @@ class Budget:
         return Trace.of(name, self._notes.get(name, ()), is_error)
 
     def report(self, phase: str, detail: str) -> None:
+        """Tell the progress callback, if there is one."""
         if self._progress is not None:
             self._progress(Progress(phase, detail, self.elapsed))
 
