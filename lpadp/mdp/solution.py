@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.kinds.truncated import Truncation
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import Policy, ValueFunction
@@ -156,7 +155,7 @@ class Solution(HasFormulation):
         """Shape (n, A). The columns are a tabular model's actions, or else `policy.actions`."""
         if hasattr(self.policy, "action_probabilities"):
             return np.asarray(self.policy.action_probabilities(states, t))
-        if not isinstance(self.model, TabularMDP):
+        if self.model.action_count is None:
             raise InputError("this policy draws nothing: policy(states) gives its actions")
         taken = self.policy(states, t=t)[:, None] == np.arange(self.model.action_count)
         return np.asarray(taken, np.float64)
