@@ -55,8 +55,6 @@ def public_names():
                 functions.setdefault(function, prefix + name)
     classes = [name for name in lpadp.models.__all__ if name[0].isupper() and name != "Queue"]
     families = [f"models.{name}" for name in classes]
-        f"models.{name}" for name in lpadp.models.__all__ if name[0].isupper() and name != "Queue"
-    ]
     commands = [f"lpadp {each.name or each.callback.__name__}" for each in app.registered_commands]
     methods = [f"Solution.{name}" for name in SOLUTION]
     return {*functions.values(), *MODELS, *families, *methods, *commands}

@@ -229,10 +229,13 @@ class Solution(HasFormulation):
 
     def _race_lines(self) -> list[str]:
         """The kinds of attempt, whose rough figures are no estimates to show."""
-        names = list(dict.fromkeys(each.name.split(" on <")[0] for each in self.attempts))
-        shown = ", ".join(names[:_SHOWN_ATTEMPTS] + ["…"] * (len(names) > _SHOWN_ATTEMPTS))
-        tried = [f"tried {len(self.attempts)} policies: {shown}"] * bool(names)
-        return [f"chose {self.winner}", *tried, f"to repeat: {self.repeat}"] * bool(self.winner)
+        if not self.winner:
+            return []
+        lines = [f"chose {self.winner}"]
+        if names := list(dict.fromkeys(each.name.split(" on <")[0] for each in self.attempts)):
+            shown = names if len(names) <= _SHOWN_ATTEMPTS else [*names[:_SHOWN_ATTEMPTS], "…"]
+            lines.append(f"tried {len(self.attempts)} policies: {', '.join(shown)}")
+        return lines
 
     def __repr__(self) -> str:
         figures = {"gain": self.gain, "objective": self.objective, "bound": self.bound}

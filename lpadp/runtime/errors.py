@@ -1,4 +1,4 @@
-"""The errors that lpadp raises."""
+"""The errors that lpadp raises, and the line of a user's own code from which one came."""
 
 import contextlib
 import difflib

@@ -1,4 +1,4 @@
-"""The time limit of a solve, and its reports of progress."""
+"""Time limits: a call's budget, its reports of progress, and stopping with the best so far."""
 
 import contextlib
 import functools
@@ -13,11 +13,12 @@ from typing import Any, Literal, TypeVar, cast
 from lpadp.runtime.errors import SolveError, positive_number
 from lpadp.runtime.interrupts import watching
 
-_MOST_NOTES = 1000
-_GRACE_SECONDS = 0.5
-BATCH_SECONDS = 0.05
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+BATCH_SECONDS = 0.05
+_MOST_NOTES = 1000
+_GRACE_SECONDS = 0.5
+"""Past its limit, how long a method may go on in order to finish a proof."""
 _CALL_GRACE_SECONDS = 0.75
 """Past its limit, how long a method may go on calling a user's functions in order to finish."""
 
@@ -249,7 +250,8 @@ def one_call(token: object = None) -> Iterator[None]:
     """
     is_own = token is not None or not _thread.depth
     token = object() if token is None else token
-    _open_calls.extend([token] * is_own)
+    if is_own:
+        _open_calls.append(token)
     _thread.depth += 1
     try:
         yield
@@ -286,7 +288,8 @@ def deadline(budget: Budget, grace: float = _CALL_GRACE_SECONDS) -> Iterator[Dea
     """
     own = Deadline(budget, grace)
     with watching() as watch, one_call():
-        _thread.deadlines.extend([own] * (not budget.is_unlimited))
+        if not budget.is_unlimited:
+            _thread.deadlines.append(own)
         try:
             yield own
         except KeyboardInterrupt:
