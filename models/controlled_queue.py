@@ -6,20 +6,16 @@ from typing import Annotated, Any, Self
 import numpy as np
 import pydantic
 
-from lpadp.alp.suggestion import AlpSuggestion
+from lpadp.alp import AllStates, AlpSuggestion, Geometric
 from lpadp.basis import Polynomial
-from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Probability
-from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.events import Event, EventModel, Option
-from lpadp.mdp.storing import Stored
-from lpadp.runtime.errors import InputError, Overloaded
-from lpadp.simulation.samplers import AllStates, Geometric
+from lpadp.formats import Fields, Instance, NonNegative, Probability
+from lpadp.mdp import UNBOUNDED, Box, Criterion, Event, EventModel, Option, Stored
+from lpadp.runtime import InputError, Overloaded
 
 _MAX_CAPACITY = 10**12
 
 
-class _Parameters(Fields):
+class _ControlledQueueFields(Fields):
     arrival_probability: Probability
     service_probabilities: Annotated[list[Probability], pydantic.Field(min_length=1)]
     service_costs: list[float]
@@ -49,7 +45,7 @@ class ControlledQueue(EventModel):
         horizon: int | None = None,
         criterion: str | None = None,
     ) -> None:
-        self._given = given = _Parameters.read(
+        self._given = given = _ControlledQueueFields.read(
             {
                 "arrival_probability": arrival_probability,
                 "service_probabilities": service_probabilities,
@@ -73,8 +69,9 @@ class ControlledQueue(EventModel):
 
     def check_criterion(self) -> None:
         arrival, fastest = self._given.arrival_probability, max(self._given.service_probabilities)
+        is_overloaded = arrival > 0 and arrival >= fastest
         can_run_away = not self.is_finite and self._given.holding_cost > 0
-        if self.criterion.kind == "average" and can_run_away and 0 < arrival >= fastest:
+        if self.criterion.kind == "average" and can_run_away and is_overloaded:
             raise Overloaded(
                 f"arrivals ({arrival}) match or outpace the fastest service ({fastest}), "
                 "so no policy keeps the queue stable and its average cost is infinite"
@@ -104,5 +101,5 @@ class ControlledQueue(EventModel):
 
 
 def from_instance(instance: Instance) -> ControlledQueue:
-    given = _Parameters.read(instance.fields, also=COMMON_KEYS)
+    given = instance.read(_ControlledQueueFields)
     return ControlledQueue(**given.model_dump(), **instance.criterion_keywords)

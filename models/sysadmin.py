@@ -2,26 +2,38 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
 
-from lpadp.alp.suggestion import AlpSuggestion
+from lpadp.alp import AlpSuggestion, Mixture, Uniform, Visits
 from lpadp.basis import Basis
 from lpadp.basis.base import Terms
 from lpadp.basis.terms import POWER, Atom
-from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative, Probability
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.factored import Action, FactoredModel, Local, offsets
-from lpadp.mdp.model import Model, row_texts
-from lpadp.mdp.policy import CompiledPolicy
-from lpadp.mdp.records import Dynamics, Rule
-from lpadp.mdp.storing import Stored
-from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats
-from lpadp.runtime.compiled import Record, record
-from lpadp.runtime.errors import InputError, ModelError, TooLargeError
-from lpadp.simulation.samplers import Mixture, Uniform, Visits
+from lpadp.formats import Fields, Instance, NonNegative, Probability
+from lpadp.mdp import (
+    Action,
+    CompiledPolicy,
+    Criterion,
+    Dynamics,
+    FactoredModel,
+    Local,
+    Model,
+    Rule,
+    Stored,
+)
+from lpadp.runtime import (
+    FloatArray,
+    IndexArray,
+    InputError,
+    IntArray,
+    ModelError,
+    Record,
+    TooLargeError,
+    as_floats,
+    record,
+)
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -52,7 +64,7 @@ class _Rates(Fields):
         return Local([machine, *neighbours], np.stack([1 - up, up], axis=-1))
 
 
-class _Network(_Rates):
+class _SysAdminFields(_Rates):
     topology: Literal["ring", "line", "star", "tree", "grid"] | None = None
     machines: Annotated[int, pydantic.Field(ge=1, le=MAX_MACHINES)] | None = None
     columns: Annotated[int, pydantic.Field(ge=1)] | None = None
@@ -116,7 +128,7 @@ class _TriagePolicy(CompiledPolicy):
     def __init__(self, model: "SysAdmin", name: str, merits: FloatArray, caution: float) -> None:
         self.model, self.name = model, name
         neighbours = np.array(list(itertools.chain(*model.neighbours)), np.uint32)
-        starts = offsets([len(each) for each in model.neighbours])
+        starts = np.cumsum([0, *map(len, model.neighbours)], dtype=np.uint32)
         self._rule = _Triage(merits, caution, starts, neighbours)
 
     def compiled(self) -> Record:
@@ -128,10 +140,9 @@ class _TriagePolicy(CompiledPolicy):
 
     @classmethod
     def restored(cls, stored: Stored) -> Self:
-        model, name = cast("SysAdmin", stored.model), stored.get("name", str)
-        return cls(
-            model, name, stored.floats("merits", [model.dimension]), stored.number("caution")
-        )
+        model = stored.get("model", SysAdmin)
+        merits = stored.floats("merits", [model.dimension])
+        return cls(model, stored.get("name", str), merits, stored.number("caution"))
 
     def __repr__(self) -> str:
         return f"<{self.name} policy>"
@@ -148,7 +159,8 @@ class SysAdmin(FactoredModel):
     """
 
     name = "sysadmin"
-    saved_as, saved_kinds = "sysadmin", (_TriagePolicy,)
+    saved_as = "sysadmin"
+    saved_kinds = (_TriagePolicy,)
 
     def __init__(
         self,
@@ -171,10 +183,11 @@ class SysAdmin(FactoredModel):
         number = {node: machine for machine, node in enumerate(graph)}
         sources = graph.pred if isinstance(graph, nx.DiGraph) else graph.adj
         self.neighbours = [sorted(number[n] for n in sources[node] if n != node) for node in graph]
-        given, earnings = _Rates.read(rates), as_floats(rewards, "rewards")
+        self._rates = given = _Rates.read(rates)
+        earnings = as_floats(rewards, "rewards")
         if earnings.shape not in ((), (count,)):
             raise InputError(f"rewards must be one number, or one for each of {count} machines")
-        self.rewards, self._rates = earnings * np.ones(count), given
+        self.rewards = earnings * np.ones(count)
         rebooted = Local([], [1 - given.reboot_success, given.reboot_success])
         price = [Local([], -given.reboot_cost)]
         super().__init__(
@@ -223,8 +236,19 @@ class SysAdmin(FactoredModel):
         """A bare number would make a header look like a state."""
         return [f"m{node}" if str(node).isdigit() else str(node) for node in self.machines]
 
+    def graph(self) -> "nx.Graph[int]":
+        import networkx as nx
+
+        caption = "The machines, and the links along which a failure spreads."
+        graph: nx.DiGraph[int] = nx.DiGraph(caption=caption)
+        graph.add_nodes_from((m, {"label": name}) for m, name in enumerate(self.coordinate_names))
+        graph.add_edges_from((n, m) for m, near in enumerate(self.neighbours) for n in near)
+        is_mutual = all(graph.has_edge(b, a) for a, b in graph.edges)
+        return graph.to_undirected() if is_mutual else graph
+
     def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
-        return row_texts(labels, [*(f"reboot {name}" for name in self.coordinate_names), "wait"])
+        texts = [*(f"reboot {name}" for name in self.coordinate_names), "wait"]
+        return [texts[machine] for machine in labels[:, 0].tolist()]
 
     def basis(self, links: bool = False) -> Basis:
         """The constant and each machine's level; with `links`, also each linked pair's product."""
@@ -247,6 +271,6 @@ class SysAdmin(FactoredModel):
 
 
 def from_instance(instance: Instance) -> SysAdmin:
-    given = _Network.read(instance.fields, also=COMMON_KEYS)
+    given = instance.read(_SysAdminFields)
     keywords = given.model_dump(include={"rewards", *_Rates.model_fields})
     return SysAdmin(given.graph(), **keywords, **instance.criterion_keywords)

@@ -11,29 +11,29 @@ from numpy.typing import ArrayLike
 from lpadp.learning import LearnedSolution, Monotone, harmonic
 from lpadp.learning.task import Walk
 from lpadp.learning.training import Settings, Snapshot, task_for, train
-from lpadp.lp.highs import LinearProgram, Outcome
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.sampled import SampledModel, States
-from lpadp.mdp.policy import Policy
-from lpadp.mdp.solution import Method
-from lpadp.mdp.storing import Stored
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
-from lpadp.runtime.errors import InputError, whole_number
-from lpadp.runtime.time_limits import stoppable
+from lpadp.lp import LinearProgram, Outcome
+from lpadp.mdp import Criterion, Method, Policy, SampledModel, States, Stored
+from lpadp.runtime import BoolArray, FloatArray, InputError, IntArray, stoppable, whole_number
 
 TYPES = ("O-", "A-", "B-", "AB-", "O+", "A+", "B+", "AB+")
 """The bits of a type's position are its antigens: A, B and RhD."""
 SHARES = np.array([0.07, 0.06, 0.02, 0.01, 0.37, 0.35, 0.09, 0.03])
 AGES = 3
-DONATIONS, URGENT, ELECTIVE, SURGE_CHANCE, SURGE = 50, 25, 25, 0.15, 3
-REWARDS, MATCH_BONUS = np.array([100.0, 20.0]), 5.0
+DONATIONS, URGENT, ELECTIVE = 50, 25, 25
+"""The mean units in a week."""
+SURGE_CHANCE, SURGE = 0.15, 3
+REWARDS = np.array([100.0, 20.0])
+"""For a unit of urgent demand, and of elective demand."""
+MATCH_BONUS = 5.0
 
 STOCKS, DEMANDS, KEPT = 8 * AGES, 16, 8 * (AGES - 1)
 LINKS = np.array([(s, d) for s in range(STOCKS) for d in range(DEMANDS) if not s % 8 & ~(d % 8)])
 """(stock, demand) wherever the patient has every antigen that the blood has."""
 _GAINS = REWARDS[LINKS[:, 1] // 8] + MATCH_BONUS * (LINKS[:, 0] % 8 == LINKS[:, 1] % 8)
 _USES = np.hstack([np.eye(STOCKS)[LINKS[:, 0]], np.eye(DEMANDS)[LINKS[:, 1]]]).astype(np.int64)
-_PIECES, _NUDGE = 24, 1e-3
+_PIECES = 24
+"""The slopes in each stock's value."""
+_NUDGE = 1e-3
 
 
 class BloodManagement(SampledModel):
@@ -44,11 +44,14 @@ class BloodManagement(SampledModel):
     The first donations and demands come at t = 1.
     """
 
-    name, sense, is_slow = "blood management", "max", True
+    name = "blood management"
+    sense = "max"
+    is_slow = True
     action_shape = (len(LINKS),)
 
     def __init__(self, weeks: int = 15) -> None:
-        self.weeks, self.start = whole_number("weeks", weeks), np.zeros(STOCKS + DEMANDS, np.int64)
+        self.weeks = whole_number("weeks", weeks)
+        self.start = np.zeros(STOCKS + DEMANDS, np.int64)
         self.criterion = Criterion.of(horizon=self.weeks + 1)
         self.saved_kinds = (Assignment,)
 
@@ -87,11 +90,10 @@ class BloodManagement(SampledModel):
         weeks = len(arrivals)
         week = np.hstack([_USES.T, np.eye(STOCKS + DEMANDS, KEPT)])
         carried = np.hstack([0 * _USES.T, -np.eye(STOCKS + DEMANDS, KEPT, -8)])
-        blocks = (scipy.sparse.kron(np.eye(weeks, k=k), m) for k, m in ((0, week), (-1, carried)))
+        own, earlier = np.eye(weeks), np.eye(weeks, k=-1)
+        rows = scipy.sparse.kron(own, week) + scipy.sparse.kron(earlier, carried)
         program = LinearProgram(np.tile(np.pad(_GAINS, (0, KEPT)), weeks), 0, maximise=True)
-        program.add_rows(
-            scipy.sparse.csr_array(next(blocks) + next(blocks)), upper=arrivals.ravel()
-        )
+        program.add_rows(scipy.sparse.csr_array(rows), upper=arrivals.ravel())
         return program.solve().objective
 
 

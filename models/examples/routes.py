@@ -3,11 +3,8 @@
 import numpy as np
 
 from lpadp.learning import Store, Table, harmonic
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.sampled import SampledModel, States
-from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import whole_number
-from lpadp.runtime.noise import generator
+from lpadp.mdp import Criterion, SampledModel, States
+from lpadp.runtime import FloatArray, IntArray, generator, whole_number
 
 
 def _place(states: States) -> States:
@@ -21,14 +18,18 @@ class NomadicTrucker(SampledModel):
     random points in a square of 100 miles, and each has its own chance of having a load on offer.
     """
 
-    name, sense, samples = "nomadic trucker", "max", 4
+    name = "nomadic trucker"
+    sense = "max"
+    samples = 4
 
     def __init__(self, cities: int = 12, discount: float = 0.9, seed: int = 0) -> None:
-        rng, self.cities = generator(seed, "cities"), whole_number("cities", cities, 2)
+        self.cities = whole_number("cities", cities, 2)
+        rng = generator(seed, "cities")
         points = rng.uniform(0, 100, (self.cities, 2))
         self.miles = np.linalg.norm(points[:, None] - points, axis=2)
         self.load_chances = rng.uniform(0.05, 0.9, self.cities)
-        self.start, self.criterion = np.array([0, -1, -1, -1]), Criterion.of(discount)
+        self.start = np.array([0, -1, -1, -1])
+        self.criterion = Criterion.of(discount)
 
     def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
         everywhere = np.tile(np.arange(self.cities), len(states))
@@ -60,7 +61,8 @@ class ShortestPath(SampledModel):
     the goal. A link's cost is drawn on each visit, uniformly between 0 and twice its own mean.
     """
 
-    name, samples = "shortest path", 16
+    name = "shortest path"
+    samples = 16
 
     def __init__(self, layers: int = 5, width: int = 3, seed: int = 0) -> None:
         layers, self.width = whole_number("layers", layers), whole_number("width", width)
@@ -69,7 +71,8 @@ class ShortestPath(SampledModel):
         self.heads = np.minimum(1 + width * next_layer[:, None] + np.arange(width), self.goal)
         self.mean_costs = generator(seed, "links").uniform(1, 10, self.heads.shape)
         self.mean_costs[self.goal] = 0
-        self.start, self.criterion = np.append(0.0, self.mean_costs[0]), Criterion("total")
+        self.start = np.append(0.0, self.mean_costs[0])
+        self.criterion = Criterion("total")
 
     def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
         return np.full(len(states), self.width), np.tile(range(self.width), len(states))[:, None]

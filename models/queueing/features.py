@@ -8,7 +8,7 @@ from itertools import combinations
 
 from lpadp.basis import Basis
 from lpadp.basis.terms import DECAY, POWER, Atom, Term, multiply
-from lpadp.improvement.bases import interactions, ladder, quadratic
+from lpadp.improvement import interactions, ladder, quadratic
 from lpadp.models.queueing.topology import Topology
 
 _MOST_PAIRED_SERVERS = 3

@@ -6,29 +6,39 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from lpadp.alp.suggestion import AlpSuggestion
+from lpadp.alp import AlpSuggestion, Geometric
 from lpadp.basis import Polynomial
-from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, Positive
-from lpadp.mdp.box import Box
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.events import Event, EventModel, Option
-from lpadp.mdp.model import Model, row_texts
-from lpadp.mdp.policy import CompiledPolicy
-from lpadp.mdp.solution import Bound
-from lpadp.mdp.storing import Stored
+from lpadp.formats import Fields, Instance, Positive
+from lpadp.mdp import (
+    Bound,
+    Box,
+    CompiledPolicy,
+    Criterion,
+    Event,
+    EventModel,
+    Model,
+    Option,
+    Stored,
+)
 from lpadp.models.queueing.rules import FifoPolicy, IndexPolicy
 from lpadp.models.queueing.topology import Queue, Topology
-from lpadp.runtime.arrays import IntArray
-from lpadp.runtime.errors import InputError, ModelError, Overloaded, positive_number, suggestion
-from lpadp.runtime.time_limits import Budget
-from lpadp.simulation.samplers import Geometric
+from lpadp.runtime import (
+    Budget,
+    InputError,
+    IntArray,
+    ModelError,
+    Overloaded,
+    positive_number,
+    suggestion,
+)
 
 if TYPE_CHECKING:
     import networkx
 
-    from lpadp.improvement.hints import Hints
+    from lpadp.improvement import Hints
 
 IDLE = OUTSIDE = -1
+_DRAWING_ATTRIBUTES = ("pos", "label", "color", "colour", "size", "shape", "subset", "layer")
 
 
 class QueueingNetwork(EventModel):
@@ -40,7 +50,9 @@ class QueueingNetwork(EventModel):
     """
 
     name = "network"
-    saved_as, saved_kinds = "queueing-network", (IndexPolicy, FifoPolicy)
+    part_noun = "server"
+    saved_as = "queueing-network"
+    saved_kinds = (IndexPolicy, FifoPolicy)
 
     def __init__(
         self,
@@ -130,7 +142,8 @@ class QueueingNetwork(EventModel):
         return smaller
 
     def same_dynamics(self, other: Model) -> bool:
-        return super().same_dynamics(other) and getattr(other, "routes", None) == self.routes
+        has_our_routes = isinstance(other, QueueingNetwork) and other.routes == self.routes
+        return has_our_routes and super().same_dynamics(other)
 
     def stored(self) -> dict[str, Any]:
         queues = [queue.model_dump() for queue in self.topology.queues]
@@ -149,9 +162,16 @@ class QueueingNetwork(EventModel):
     def part_names(self) -> Sequence[str]:
         return list(self.topology.servers)
 
+    def part_coordinates(self, part: int) -> Sequence[int]:
+        return list(self.topology.servers.values())[part]
+
+    def graph(self) -> "networkx.DiGraph[int]":
+        return self.topology.graph()
+
     def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
         names = self.topology.names
-        return row_texts(labels, [*names, "(idle)" if "idle" in names else "idle"])
+        texts = [*names, "(idle)" if "idle" in names else "idle"]
+        return [texts[queue] for queue in labels[:, 0].tolist()]
 
     def priority(self, order: Sequence[str | int]) -> CompiledPolicy:
         """Serve the first non-empty queue in `order`, which has every queue's name or position."""
@@ -168,16 +188,12 @@ class QueueingNetwork(EventModel):
     def heuristics(self) -> dict[str, CompiledPolicy]:
         """The usual rules, by name. Ties go to the later queue."""
         topology = self.topology
-        rates, costs = topology.service_rates, topology.holding_costs
-        identity = np.eye(self.dimension)
         rules = [
-            IndexPolicy(self, "longest-queue", slopes=identity),
+            IndexPolicy(self, "longest-queue", slopes=np.eye(self.dimension)),
             FifoPolicy(self),
             IndexPolicy(self, "last-buffer-first", offsets=-topology.services_left.round(9)),
-            IndexPolicy(self, "c-mu", offsets=costs * rates),
-            IndexPolicy(
-                self, "max-pressure", slopes=rates[:, None] * (identity - topology.routing)
-            ),
+            IndexPolicy(self, "c-mu", offsets=topology.holding_costs * topology.service_rates),
+            IndexPolicy(self, "max-pressure", slopes=topology.pressure),
         ]
         return {rule.name: rule for rule in rules}
 
@@ -187,33 +203,32 @@ class QueueingNetwork(EventModel):
 
     def prove_bound(self, budget: Budget) -> Bound | None:
         """A lower bound on the optimal average cost. Other criteria have none."""
-        from lpadp.models.queueing.bounds import Flows, prove
+        from lpadp.models.queueing.bounds.prove import prove
 
-        return prove(Flows(self), budget) if self.criterion.kind == "average" else None
+        return prove(self, budget) if self.criterion.kind == "average" else None
 
     def quadratic_bound(self, time_limit: float | None = None) -> Bound | None:
         """The quadratic bound alone. None with capacities, other criteria, or too little time."""
-        from lpadp.models.queueing.bounds import Flows, quadratic_alone
+        from lpadp.models.queueing.bounds.prove import quadratic_alone
 
         seconds = Budget(time_limit).remaining
-        return quadratic_alone(Flows(self), seconds) if self.criterion.kind == "average" else None
+        return quadratic_alone(self, seconds) if self.criterion.kind == "average" else None
 
     def suggest_improvement(self) -> "Hints":
-        from lpadp.improvement.hints import Hints, Tunable
+        from lpadp.improvement import Hints, Tunable
         from lpadp.models.queueing.features import network_bases
 
-        topology, count = self.topology, self.dimension
-        pressure = topology.service_rates[:, None] * (np.eye(count) - topology.routing)
+        pressure = self.topology.pressure
         tunable = Tunable(
             "shifted-max-pressure",
             lambda shifts: IndexPolicy(self, "shifted-max-pressure", pressure @ shifts, pressure),
-            np.zeros(count),
-            np.full(count, 4.0),
+            start=np.zeros(self.dimension),
+            steps=np.full(self.dimension, 4.0),
         )
-        return Hints(network_bases(topology), self._without_idling(), tunable)
+        return Hints(network_bases(self.topology), self._without_idling(), tunable)
 
     def _without_idling(self) -> "QueueingNetwork | None":
-        """None also where only idling keeps the cost finite."""
+        """The network with `idling=False`, or None if it is that already or would be overloaded."""
         if not self.idling:
             return None
         options: dict[str, Any] = {"clock_rate": self.clock_rate, **self.criterion.keywords()}
@@ -224,17 +239,12 @@ class QueueingNetwork(EventModel):
         return busy if np.array_equal(busy.box.upper, self.box.upper) else busy.within(self.box)
 
 
-_DRAWING_ATTRIBUTES = ("pos", "label", "color", "colour", "size", "shape", "subset", "layer")
-
-
-class _File(Fields):
+class _QueueingFields(Fields):
     queues: list[Any]
     clock_rate: Positive | None = None
     idling: bool = True
 
 
 def from_instance(instance: Instance) -> QueueingNetwork:
-    file = _File.read(instance.fields, also=COMMON_KEYS)
-    return QueueingNetwork(
-        file.queues, idling=file.idling, clock_rate=file.clock_rate, **instance.criterion_keywords
-    )
+    given = instance.read(_QueueingFields)
+    return QueueingNetwork(**given.model_dump(), **instance.criterion_keywords)

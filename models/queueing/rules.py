@@ -9,14 +9,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.kinds.events import EventTable
-from lpadp.mdp.policy import CompiledPolicy
-from lpadp.mdp.records import Rule
-from lpadp.mdp.storing import Stored
-from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats
-from lpadp.runtime.compiled import Fixed, Record, fixed, index, inlined, record
-from lpadp.runtime.errors import InputError
-from lpadp.runtime.intrinsics import select
+from lpadp.mdp import CompiledPolicy, EventTable, Rule, Stored
+from lpadp.runtime import (
+    Fixed,
+    FloatArray,
+    IndexArray,
+    InputError,
+    IntArray,
+    Record,
+    as_floats,
+    fixed,
+    index,
+    inlined,
+    record,
+    select,
+)
 
 if TYPE_CHECKING:
     from lpadp.models.queueing.network import QueueingNetwork

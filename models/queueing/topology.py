@@ -4,18 +4,31 @@ import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 import pydantic
 
-from lpadp.formats.schema import Fields, NonNegative, Positive, Probability
-from lpadp.mdp.box import UNBOUNDED
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
-from lpadp.runtime.errors import InputError, Overloaded, TooLargeError, suggestion
+from lpadp.formats import Fields, NonNegative, Positive, Probability
+from lpadp.mdp import UNBOUNDED
+from lpadp.runtime import (
+    BoolArray,
+    FloatArray,
+    InputError,
+    IntArray,
+    Overloaded,
+    TooLargeError,
+    suggestion,
+)
 
-MAX_QUEUES, MAX_CAPACITY = 2_000, 10**12
-_ROUNDING, _FULL_LOAD = 1e-9, 1 - 1e-12
+if TYPE_CHECKING:
+    import networkx
+
+MAX_QUEUES = 2_000
+MAX_CAPACITY = 10**12
+_ROUNDING = 1e-9
+_FULL_LOAD = 1 - 1e-12
+_HEADINGS = "queue", "server", "arrival rate", "service rate", "holding cost", "capacity", "next"
 
 
 class Queue(Fields):
@@ -113,6 +126,11 @@ class Topology:
         fastest = sum(self.service_rates[queues].max() for queues in self.servers.values())
         return float(self.arrival_rates.sum() + fastest)
 
+    @property
+    def pressure(self) -> FloatArray:
+        """Times the state: each service rate × (length − expected length of the next queue)."""
+        return np.asarray(self.service_rates[:, None] * (np.eye(len(self.queues)) - self.routing))
+
     @staticmethod
     def _reached(sources: BoolArray, routing: FloatArray) -> BoolArray:
         reached, frontier = sources.copy(), sources
@@ -172,3 +190,34 @@ class Topology:
         server, load = max(self.loads(flows.astype(np.float64)).items(), key=lambda item: item[1])
         if load >= _FULL_LOAD:
             raise Overloaded(f"server {server!r} has a load of {load:.4g}, {advice}")
+
+    def graph(self) -> "networkx.DiGraph[int]":
+        """The queues and routes, labelled for a drawing."""
+        import networkx
+
+        graph: networkx.DiGraph[int] = networkx.DiGraph(
+            caption="The queues at each server. λ is an arrival rate and μ a service rate. "
+            "A route with no probability is certain.",
+            groups={server: f"load {load:.3g}" for server, load in self.loads().items()},
+            table=(_HEADINGS, list(map(self._table_row, range(len(self.queues))))),
+        )
+        for number, queue in enumerate(self.queues):
+            label = [queue.name, f"μ {queue.service_rate:.3g}"]
+            graph.add_node(number, label=label, group=queue.server)
+            if queue.arrival_rate:
+                graph.nodes[number]["inflow"] = f"λ {queue.arrival_rate:.3g}"
+            if leaving := self.leaving[number]:
+                graph.nodes[number]["outflow"] = f"{leaving:.3g}" if leaving < 1 else "exit"
+        for source, target in np.argwhere(self.routing).tolist():
+            graph.add_edge(source, target)
+            if (share := self.routing[source, target]) < 1:
+                graph.edges[source, target]["label"] = f"{share:.3g}"
+        return graph
+
+    def _table_row(self, number: int) -> list[Any]:
+        queue, capacity = self.queues[number], self.capacities[number]
+        shares = zip(self.names, self.routing[number].tolist(), strict=True)
+        routes = [f"{name} ({share:.4g})" if share < 1 else name for name, share in shares if share]
+        figures = queue.arrival_rate, queue.service_rate, queue.holding_cost
+        limit = capacity if capacity < UNBOUNDED else None
+        return [queue.name, queue.server, *figures, limit, ", ".join(routes)]

@@ -13,14 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse
 
-from lpadp.lp.description import Description
-from lpadp.lp.export import Export, Solved, check_size
-from lpadp.mdp.solution import Solution
+from lpadp.lp import Description, Export, Solved, check_size
+from lpadp.mdp import Solution
 from lpadp.models.revenue.prices import BidPricePolicy, affine_value, reserves_for
-from lpadp.models.revenue.solution import RevenueSolution
-from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.errors import InputError
-from lpadp.runtime.time_limits import Budget, ProgressCallback, Status
+from lpadp.runtime import Budget, FloatArray, InputError, OutOfTime, ProgressCallback, until_stopped
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue
@@ -96,7 +92,7 @@ def _weights_from(
 
 
 @dataclass(frozen=True)
-class _Export(Export):
+class _AffineExport(Export):
     """The periods before the tail share one set of columns, "early", where they are alike."""
 
     model: "NetworkRevenue"
@@ -142,39 +138,34 @@ def _priced_by(model: "NetworkRevenue", weights: FloatArray) -> dict[str, Any]:
     return {"model": model, "value": value, "weights": weights, "policy": policy}
 
 
-def _solve(model: "NetworkRevenue", method: str, longest: int, budget: Budget) -> RevenueSolution:
+def _solve(model: "NetworkRevenue", method: str, longest: int, budget: Budget) -> Solution:
     """Lengthen the tail until the rows before it are slack, or it is `longest`."""
     legs, uses = model.dimension, len(model.uses[0])
     weights = _feasible_weights(model, np.zeros(legs), np.zeros((0, uses)))
-    status: Status = "time_limit"
     tail = rounds = 0
-    try:
-        while not budget.spent:
+    with until_stopped() as ending:
+        while True:
+            budget.check()
             outcome = _program(model, tail).relaxation().solve(budget.remaining)
             if outcome.status != "optimal":
-                break
-            duals = (
-                outcome.row_duals * model.typical_fare,
-                outcome.column_duals * model.typical_fare,
-            )
-            weights, rounds = _weights_from(model, tail, *duals), rounds + 1
+                raise OutOfTime
+            duals = outcome.row_duals, outcome.column_duals
+            weights = _weights_from(model, tail, *(model.typical_fare * each for each in duals))
+            rounds += 1
             seats_before_tail = outcome.values[-(tail + 1) * legs :][:legs]
             if tail == longest or seats_before_tail.min() >= 1:
-                status = "solved"
                 break
             tail = min(max(2 * tail, _FIRST_TAIL), longest)
             budget.report("Solving the affine LP", f"with the last {tail} periods in full")
-    except KeyboardInterrupt:
-        status = "interrupted"
     bound = float(weights[0, 0] + weights[0, 1:] @ model.capacities)
-    return RevenueSolution(
+    return Solution(
         **_priced_by(model, weights),
         method=method,
-        status=status,
+        status=ending.status,
         iterations=rounds,
         objective=bound,
         bound=bound,
-        formulation=_Export(model, longest),
+        formulation=_AffineExport(model, longest),
         seconds=budget.elapsed,
     )
 
@@ -185,7 +176,7 @@ def solve_deterministic(
     time_limit: float | None = None,
     seed: int = 0,
     progress: ProgressCallback | None = None,
-) -> RevenueSolution:
+) -> Solution:
     """The LP in which demand equals its mean, and the policy that charges its duals throughout."""
     return _solve(model, "deterministic", 0, Budget(time_limit, progress))
 
@@ -196,6 +187,6 @@ def solve_affine(
     time_limit: float | None = None,
     seed: int = 0,
     progress: ProgressCallback | None = None,
-) -> RevenueSolution:
+) -> Solution:
     """The approximate LP with V_t(x) = weights[t, 0] + weights[t, 1:] · x, over all states."""
     return _solve(model, "affine", model.periods, Budget(time_limit, progress))

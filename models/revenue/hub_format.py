@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 
 from lpadp.models.revenue.network import MAX_SEATS, ROUNDING, check_size
-from lpadp.runtime import files
-from lpadp.runtime.arrays import BoolArray, FloatArray
-from lpadp.runtime.errors import InputError
-from lpadp.runtime.memory import require_memory
+from lpadp.runtime import BoolArray, FloatArray, InputError, files, require_memory
 
 HUB = 0
 MAX_BYTES = 256 << 20

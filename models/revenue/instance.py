@@ -8,11 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
-from lpadp.formats.schema import COMMON_KEYS, Fields, Instance, NonNegative
+from lpadp.formats import Fields, Instance, NonNegative
 from lpadp.models.revenue.hub_format import incidence, read_arrays
 from lpadp.models.revenue.network import MAX_SEATS, NetworkRevenue, check_size
-from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.errors import InputError, suggestion
+from lpadp.runtime import FloatArray, InputError, suggestion
 
 _Filled = pydantic.Field(min_length=1)
 
@@ -21,7 +20,7 @@ class _DataFile(Fields):
     data: str
 
 
-class _Network(Fields):
+class _RevenueFields(Fields):
     periods: Annotated[int, pydantic.Field(ge=1)]
     seats: Annotated[dict[str, Annotated[int, pydantic.Field(ge=0, le=MAX_SEATS)]], _Filled]
     itineraries: Annotated[list[dict[str, Any]], _Filled]
@@ -65,9 +64,9 @@ def read_network(path: str | os.PathLike[str], **criterion: Any) -> NetworkReven
 def from_instance(instance: Instance) -> NetworkRevenue:
     fields, criterion = instance.fields, instance.criterion_keywords
     if "data" in fields or not fields:
-        given = _DataFile.read(fields, also=COMMON_KEYS)
+        given = instance.read(_DataFile)
         return read_network(instance.path.parent / given.data, **criterion)
-    network = _Network.read(fields, also=(*COMMON_KEYS, "data"))
+    network = instance.read(_RevenueFields, also=("data",))
     check_size(network.periods, len(network.itineraries))
     legs = network.seats.keys()
     itineraries = [_read_itinerary(each, n, legs) for n, each in enumerate(network.itineraries, 1)]

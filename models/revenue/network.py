@@ -1,37 +1,52 @@
-"""The network revenue management model."""
+"""The network revenue management model, and one period of it, compiled."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp import Step
 from lpadp.alp import AlpSuggestion, PyomoOracle, Visits
 from lpadp.basis import Polynomial
-from lpadp.mdp.box import Box
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.model import Model, row_texts
-from lpadp.mdp.policy import Policy
-from lpadp.mdp.solution import Method
-from lpadp.mdp.storing import Stored
+from lpadp.mdp import (
+    NONE,
+    Box,
+    Criterion,
+    Dynamics,
+    Method,
+    Model,
+    Policy,
+    Rule,
+    Stored,
+    Values,
+    copy_state,
+)
 from lpadp.models.revenue.affine import solve_affine, solve_deterministic
-from lpadp.models.revenue.dynamics import Bookings
 from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, first_come
 from lpadp.models.revenue.separable import fits, solve_piecewise_linear
-from lpadp.models.revenue.step import selling_step
 from lpadp.models.revenue.subnetworks import solve_subnetworks
-from lpadp.runtime.arrays import (
+from lpadp.runtime import (
     BoolArray,
     FloatArray,
+    IndexArray,
+    InputError,
     IntArray,
+    ModelError,
+    Record,
+    TooLargeError,
     as_floats,
     as_integers,
     kernel_ready,
+    record,
     scratch,
+    signed,
+    whole_number,
 )
-from lpadp.runtime.compiled import Record
-from lpadp.runtime.errors import InputError, ModelError, TooLargeError, whole_number
+
+if TYPE_CHECKING:
+    import networkx
 
 MAX_PROBABILITIES = 20_000_000
 """The limit on periods × itineraries."""
@@ -39,6 +54,85 @@ MAX_SEATS = 10**9
 ROUNDING = 1e-6
 """How far above 1 a period's probabilities may sum. They are then scaled down."""
 _ARRAYS = ("capacities", "incidence", "fares", "probabilities")
+
+
+@record(Dynamics)
+class Bookings(NamedTuple):
+    """Option 2j refuses itinerary j and option 2j + 1 accepts it. Outcome j is its sale.
+
+    Accepting is always available, and sells nothing when a leg is full.
+    """
+
+    fares: FloatArray
+    probabilities: FloatArray
+    request_ends: FloatArray
+    """(periods, itineraries): where each request's slot of [0, 1) ends."""
+    legs: IndexArray
+    """(itineraries, longest route): each one's legs, padded."""
+    deltas: IntArray
+    """−1 for each leg, and 0 for the padding."""
+    period: IntArray
+    """(1,): the open time."""
+    seats: IntArray
+    """The open state."""
+
+    def parts(self) -> int:
+        return len(self.fares)
+
+    def open(self, state: IntArray, t: int) -> None:
+        self.period[0] = min(t, len(self.probabilities) - 1)
+        copy_state(state, self.seats)
+
+    def options(self, state: IntArray, part: int) -> tuple[int, int]:
+        return 2 * part, 2 * part + 2
+
+    def label(self, state: IntArray, option: int, entry: int) -> int:
+        return option & 1
+
+    def option_cost(self, option: int) -> float:
+        if not option & 1:
+            return 0.0
+        return float(-self.fares[option >> 1] * self.chance(self.seats, option >> 1))
+
+    def outcomes(self, option: int) -> tuple[int, int]:
+        return option >> 1, (option + 1) >> 1
+
+    def has_seats(self, state: IntArray, itinerary: int) -> bool:
+        free = True
+        for entry in range(self.legs.shape[1]):
+            free &= state[self.legs[itinerary, entry]] + self.deltas[itinerary, entry] >= 0
+        return free
+
+    def chance(self, state: IntArray, outcome: int) -> float:
+        if not self.has_seats(state, outcome):
+            return 0.0
+        return float(self.probabilities[self.period[0], outcome])
+
+    def move(self, state: IntArray, outcome: int) -> float:
+        for entry in range(self.legs.shape[1]):
+            state[self.legs[outcome, entry]] += self.deltas[outcome, entry]
+        return 0.0
+
+    def rise(self, values: Values, state: IntArray, t: int, here: float, outcome: int) -> float:
+        return values.shift(state, t, self.legs[outcome], self.deltas[outcome])
+
+    def follow(self, values: Values, state: IntArray, outcome: int) -> None:
+        for entry in range(self.legs.shape[1]):
+            leg = signed(self.legs[outcome, entry])
+            values.place(leg, state[leg])
+
+    def draw(
+        self: Record, rule: Rule, state: IntArray, t: int, memory: IntArray, uniform: float
+    ) -> tuple[float, int]:
+        """The same number gives the same request under every policy, and only it is decided."""
+        ends, request = self.request_ends[self.period[0]], 0
+        for itinerary in range(len(ends)):
+            request += ends[itinerary] <= uniform
+        if request == len(ends) or not self.has_seats(state, request):
+            return 0.0, NONE
+        if rule.choose(self, state, t, memory, request) & 1:
+            return -self.fares[request], request
+        return 0.0, NONE
 
 
 def check_size(periods: int, itineraries: int) -> None:
@@ -101,10 +195,12 @@ class NetworkRevenue(Model):
 
     name = "network revenue"
     sense = "max"
+    part_noun = "itinerary"
     varies_with_time = True
     action_type = np.bool_
     box: Box
-    saved_as, saved_kinds = "network-revenue", (SeatValue, BidPricePolicy)
+    saved_as = "network-revenue"
+    saved_kinds = (SeatValue, BidPricePolicy)
 
     def __init__(
         self,
@@ -197,7 +293,26 @@ class NetworkRevenue(Model):
         return {"first-come": first_come(self), "fixed-prices": solve_deterministic(self).policy}
 
     def oracle(self) -> PyomoOracle:
-        return PyomoOracle(lambda m, t: selling_step(self, m, t))
+        return PyomoOracle(self._selling_step)
+
+    def _selling_step(self, m: Any, t: int) -> Step:
+        """One period as a MIP. It accepts only what has seats, as all else is a refusal anyway."""
+        import pyomo.environ as pyo
+
+        capacities, chances = self.capacities.tolist(), self.probabilities[t].tolist()
+        m.seats = pyo.Var(
+            range(self.dimension), domain=pyo.Integers, bounds=lambda m, i: (0, capacities[i])
+        )
+        m.accept = pyo.Var(range(self.parts), domain=pyo.Binary)
+        m.has_seat = pyo.ConstraintList()
+        outcomes: list[tuple[Any, Any, Any]] = [(max(1 - sum(chances), 0.0), m.seats, 0)]
+        for j, route in enumerate(self.incidence.T):
+            left = list(m.seats.values())
+            for leg in route.nonzero()[0].tolist():
+                m.has_seat.add(m.accept[j] <= m.seats[leg])
+                left[leg] = m.seats[leg] - m.accept[j]
+            outcomes.append((chances[j], left, float(self.fares[j]) * m.accept[j]))
+        return Step(state=m.seats, action=m.accept, outcomes=outcomes)
 
     def suggest_alp(self) -> AlpSuggestion:
         return AlpSuggestion(Polynomial(1), Visits())
@@ -207,7 +322,7 @@ class NetworkRevenue(Model):
         return nullcontext(self._bookings._replace(period=period, seats=seats))
 
     def same_dynamics(self, other: Model) -> bool:
-        """A policy's tables must reach this model's horizon too."""
+        """The other's horizon must be as long, since its policies' tables end there."""
         if not isinstance(other, NetworkRevenue) or other.periods < self.periods:
             return False
         pairs = zip(self._data(), other._data(), strict=True)
@@ -233,8 +348,34 @@ class NetworkRevenue(Model):
         fares = zip(routes, self.fares.tolist(), strict=True)
         return [f"{number}: {route} at {fare:g}" for number, (route, fare) in enumerate(fares)]
 
+    def part_coordinates(self, part: int) -> Sequence[int]:
+        return np.flatnonzero(self.incidence[:, part]).tolist()
+
+    def graph(self) -> "networkx.Graph[int]":
+        import networkx
+
+        shared = (self.incidence * self.probabilities.sum(axis=0)) @ self.incidence.T
+        rows = list(zip(self._legs, self.capacities, shared.diagonal(), strict=True))
+        graph: networkx.Graph[int] = networkx.Graph(
+            caption="Each leg's seats and expected requests. Two legs are joined where an "
+            "itinerary uses both, more thickly the more requests they share.",
+            table=(["leg", "seats", "expected requests"], rows),
+        )
+        for leg, (name, seats, demand) in enumerate(rows):
+            graph.add_node(leg, label=[name, f"{seats} seats", f"demand {demand:.3g}"])
+        links = np.triu(shared, 1)
+        widths = 0.5 + 4 * links / (links.max() or 1)
+        for one, other in np.argwhere(links).tolist():
+            graph.add_edge(one, other, width=widths[one, other], colour="#8fb8d4")
+        # A hub's legs in and legs out read best as two rows.
+        if 1 < len(graph) <= 16 and networkx.is_connected(graph) and networkx.is_bipartite(graph):
+            for row, side in enumerate(sorted(map(sorted, networkx.bipartite.sets(graph)))):
+                for place, leg in enumerate(side):
+                    graph.nodes[leg]["pos"] = ((place + 0.5) / len(side), -row)
+        return graph
+
     def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
-        return row_texts(labels, ["refuse", "accept"])
+        return ["accept" if label else "refuse" for label in labels[:, 0].tolist()]
 
     def check_criterion(self) -> None:
         periods = len(self._bookings.probabilities)

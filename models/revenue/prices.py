@@ -6,22 +6,28 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.policy import CompiledPolicy, CompiledValue
-from lpadp.mdp.records import Rule, Values
-from lpadp.mdp.storing import Stored
-from lpadp.models.revenue.dynamics import Bookings
-from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, kernel_ready
-from lpadp.runtime.compiled import Record, kernel, record, signed
-from lpadp.runtime.errors import InputError, whole_number
+from lpadp.mdp import CompiledPolicy, CompiledValue, Rule, Stored, Values
+from lpadp.runtime import (
+    FloatArray,
+    IndexArray,
+    InputError,
+    IntArray,
+    Record,
+    kernel,
+    kernel_ready,
+    record,
+    signed,
+    whole_number,
+)
 
 if TYPE_CHECKING:
-    from lpadp.models.revenue.network import NetworkRevenue
+    from lpadp.models.revenue.network import Bookings, NetworkRevenue
 
 _TIE = 1e-7
 """A fare within this share of its bid price counts as equal, so that rounding decides nothing."""
 
 
-class Term(NamedTuple):
+class LegTable(NamedTuple):
     """Present values for some legs. Between the `times` it takes those of the nearest one."""
 
     legs: Sequence[int]
@@ -109,7 +115,9 @@ class SeatValue(CompiledValue):
 
     saved_as = "value/seats"
 
-    def __init__(self, model: "NetworkRevenue", values: Record, terms: Sequence[Term] = ()) -> None:
+    def __init__(
+        self, model: "NetworkRevenue", values: Record, terms: Sequence[LegTable] = ()
+    ) -> None:
         """`terms` are the tables within `values`, each in the money of its own time."""
         self.model, self.dimension, self._values = model, model.dimension, values
         self._terms = terms
@@ -138,19 +146,20 @@ class SeatValue(CompiledValue):
             raise InputError("the values end before the horizon")
         if stored.has("weights"):
             return _affine(model, stored.floats("weights", [model.periods, 1 + model.dimension]))
-        return _tabled(model, [_term(each.section("terms")) for each in stored.each("terms")])
+        terms = [_term(each.section("terms")) for each in stored.each("terms")]
+        return tabled_value(model, terms, are_present=False)
 
     def __repr__(self) -> str:
         return f"<value of the seats of {self.model.name}>"
 
 
-def _term(stored: Stored) -> Term:
+def _term(stored: Stored) -> LegTable:
     legs = stored.integers("legs", [None], 0, stored.solved.dimension - 1).tolist()
     times = stored.integers("times", [None], 0)
     table = stored.floats("table", [len(times), *[None] * len(legs)])
     if not legs or not table.size or (np.diff(times) < 0).any():
         raise InputError("a term needs legs, rising times and a table")
-    return Term(legs, times, table)
+    return LegTable(legs, times, table)
 
 
 def _discounts(model: "NetworkRevenue", times: IntArray) -> FloatArray:
@@ -169,12 +178,10 @@ def _affine(model: "NetworkRevenue", weights: FloatArray) -> SeatValue:
     return SeatValue(model, _Affine(table[:, 0].copy(), table[:, 1:].copy()))
 
 
-def tabled_value(model: "NetworkRevenue", terms: Sequence[Term]) -> SeatValue:
-    """The sum of the terms."""
-    return _tabled(model, terms, are_present=True)
-
-
-def _tabled(model: "NetworkRevenue", terms: Sequence[Term], are_present: bool = False) -> SeatValue:
+def tabled_value(
+    model: "NetworkRevenue", terms: Sequence[LegTable], are_present: bool = True
+) -> SeatValue:
+    """The sum of the terms. They are present values, or else each is in its own time's money."""
     kept = []
     members, strides, tops = np.zeros((3, len(terms), max(len(t.legs) for t in terms)), np.int64)
     holds = np.zeros((model.dimension, len(terms)), np.bool_)
@@ -182,13 +189,16 @@ def _tabled(model: "NetworkRevenue", terms: Sequence[Term], are_present: bool = 
     entries, filled = np.empty(sum(term.table.size for term in terms)), 0
     for number, (legs, times, table) in enumerate(terms):
         axes, shape = slice(len(legs)), table.shape[1:]
-        members[number, axes], tops[number, axes] = legs, np.subtract(shape, 1)
-        strides[number, axes], holds[list(legs), number] = strides_of(shape), True
+        members[number, axes] = legs
+        tops[number, axes] = np.subtract(shape, 1)
+        strides[number, axes] = strides_of(shape)
+        holds[list(legs), number] = True
         nearest = np.searchsorted((times[:-1] + times[1:]) / 2, np.arange(len(origins)))
         origins[:, number] = filled + nearest * table[0].size
-        rows = table.reshape(len(times), -1) / (_discounts(model, times) if are_present else 1)
-        kept.append(Term(legs, times, entries[filled : filled + table.size].reshape(table.shape)))
-        entries[filled : filled + table.size], filled = rows.ravel(), filled + table.size
+        place = entries[filled : filled + table.size].reshape(len(times), -1)
+        place[:] = table.reshape(place.shape) / (_discounts(model, times) if are_present else 1)
+        kept.append(LegTable(legs, times, place.reshape(table.shape)))
+        filled += table.size
     term_start = np.cumsum([0, *holds.sum(axis=1)])
     by_leg = kernel_ready(np.nonzero(holds)[1], np.int64)
     tables = _Tables(entries, origins, members.astype(np.uint32), strides, tops, term_start, by_leg)
@@ -207,7 +217,7 @@ class _BidPrices(NamedTuple):
     reserves: FloatArray
 
     def choose(
-        self, bookings: Bookings, state: IntArray, t: int, memory: IntArray, part: int
+        self, bookings: "Bookings", state: IntArray, t: int, memory: IntArray, part: int
     ) -> int:
         if not bookings.has_seats(state, part):
             return 2 * part

@@ -13,11 +13,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lpadp.models.revenue.prices import Term, strides_of
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
-from lpadp.runtime.compiled import inlined, kernel
-from lpadp.runtime.threads import in_parallel
-from lpadp.runtime.time_limits import Budget
+from lpadp.models.revenue.prices import LegTable, strides_of
+from lpadp.runtime import (
+    BoolArray,
+    Budget,
+    FloatArray,
+    IntArray,
+    in_parallel,
+    inlined,
+    kernel,
+    kernel_ready,
+)
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue
@@ -30,11 +36,7 @@ _NEGLIGIBLE_CHANCE = 1e-14
 """Dropping less likely states keeps clear of subnormal numbers, which are slow."""
 
 
-class OutOfTime(Exception):
-    """Unwinds a search, which then returns the best that it has."""
-
-
-class _Problem(NamedTuple):
+class _Recursion(NamedTuple):
     is_state: BoolArray
     first_state: int
     steps: IntArray
@@ -74,7 +76,7 @@ def _add_gains(
 
 @kernel
 def _back_up(
-    problem: _Problem,
+    recursion: _Recursion,
     tables: FloatArray,
     rows: IntArray,
     earliest: int,
@@ -85,26 +87,26 @@ def _back_up(
     """Fill cells `first` to `end` for t from `latest` down. Time t is in tables[rows[t]]."""
     for t in range(latest, earliest - 1, -1):
         now, later = tables[rows[t]], tables[rows[t + 1]]
-        for low in range(max(first, problem.first_state), end, _BLOCK):
+        for low in range(max(first, recursion.first_state), end, _BLOCK):
             high = min(low + _BLOCK, end)
-            out, kept, is_state = now[low:high], later[low:high], problem.is_state[low:high]
+            out, kept, is_state = now[low:high], later[low:high], recursion.is_state[low:high]
             for cell in range(len(out)):
                 out[cell] = kept[cell]
-            for j, step in enumerate(problem.steps):
-                chance, fare = problem.probabilities[t, j], problem.fares[t, j]
+            for j, step in enumerate(recursion.steps):
+                chance, fare = recursion.probabilities[t, j], recursion.fares[t, j]
                 if chance > 0:
                     sold = later[low - step : high - step]
-                    _add_gains(out, kept, sold, chance, fare, problem.smoothing)
+                    _add_gains(out, kept, sold, chance, fare, recursion.smoothing)
             for cell in range(len(out)):
                 out[cell] = out[cell] if is_state[cell] else _OVERSOLD
 
 
 @kernel
 def _count_sales(
-    problem: _Problem, tables: FloatArray, work: FloatArray, sales: FloatArray
+    recursion: _Recursion, tables: FloatArray, work: FloatArray, sales: FloatArray
 ) -> None:
     """Carry the distribution of the state forward from a full last cell. `work` is 3 rows of 0."""
-    first, slope = problem.first_state, 0.5 / problem.smoothing
+    first, slope = recursion.first_state, 0.5 / recursion.smoothing
     now, following, flow = work[0, first:], work[1, first:], work[2, first:]
     following[-1] = 1.0
     for t in range(len(sales)):
@@ -112,11 +114,9 @@ def _count_sales(
         for cell in range(len(now)):
             now[cell] = following[cell] if following[cell] > _NEGLIGIBLE_CHANCE else 0.0
             following[cell] = now[cell]
-        for j, step in enumerate(problem.steps):
-            chance, raised_fare = (
-                problem.probabilities[t, j],
-                problem.fares[t, j] + problem.smoothing,
-            )
+        for j, step in enumerate(recursion.steps):
+            chance = recursion.probabilities[t, j]
+            raised_fare = recursion.fares[t, j] + recursion.smoothing
             sold, arrivals = tables[t + 1, first - step :], work[1, first - step :]
             total = 0.0
             for cell in range(len(now)):
@@ -151,13 +151,13 @@ class Subnetwork:
         self.work: int = self.cells * (int(np.count_nonzero(self._probabilities)) + model.periods)
         """The cell updates in one solve."""
 
-    def _problem(self, shares: FloatArray, smoothing: float) -> _Problem:
+    def _recursion(self, shares: FloatArray, smoothing: float) -> _Recursion:
         is_state = np.zeros(self._shape, np.bool_)
         is_state[self._states] = True
         fares = shares[:, self.uses]
         if len(self._use_start) < len(self.uses):
             fares = np.add.reduceat(fares, self._use_start, axis=1)
-        return _Problem(
+        return _Recursion(
             is_state.ravel(),
             int(self._strides.sum()),
             self._steps,
@@ -166,41 +166,41 @@ class Subnetwork:
             smoothing,
         )
 
-    def _solve(self, problem: _Problem, rows: IntArray, budget: Budget | None) -> FloatArray:
-        tables = np.tile(np.where(problem.is_state, 0.0, _OVERSOLD), (rows.max() + 1, 1))
+    def _solve(self, recursion: _Recursion, rows: IntArray, budget: Budget | None) -> FloatArray:
+        tables = np.tile(np.where(recursion.is_state, 0.0, _OVERSOLD), (rows.max() + 1, 1))
         # Cores can share a table only within a period, and a call must be short enough to stop.
         stride = 1 if self.cells > _CELLS_PER_CORE else 16 * _CELLS_PER_CORE // self.cells
         for latest in range(len(self._probabilities) - 1, -1, -stride):
-            if budget is not None and budget.spent:
-                raise OutOfTime
+            if budget is not None:
+                budget.check()
 
             def work(cells: slice, latest: int = latest) -> None:
                 earliest = max(latest - stride + 1, 0)
-                _back_up(problem, tables, rows, earliest, latest, cells.start, cells.stop)
+                _back_up(recursion, tables, rows, earliest, latest, cells.start, cells.stop)
 
             in_parallel(work, self.cells, _CELLS_PER_CORE)
         return tables
 
     def revenue(self, shares: FloatArray, budget: Budget) -> float:
         """The best expected revenue from the start. It keeps two periods in memory."""
-        return float(self._solve(self._problem(shares, 0.0), self._times % 2, budget)[0, -1])
+        return float(self._solve(self._recursion(shares, 0.0), self._times % 2, budget)[0, -1])
 
     def values(
         self, shares: FloatArray, budget: Budget | None = None, times: IntArray | None = None
-    ) -> Term:
+    ) -> LegTable:
         """The best expected revenue to come, at `times` or at all of them."""
         kept = self._times if times is None else times
         rows = len(kept) + self._times % 2
         rows[kept] = np.arange(len(kept))
-        tables = self._solve(self._problem(shares, 0.0), rows, budget)[: len(kept)]
-        return Term(self.legs, kept, tables.reshape(-1, *self._shape)[:, *self._states])
+        tables = self._solve(self._recursion(shares, 0.0), rows, budget)[: len(kept)]
+        return LegTable(self.legs, kept, tables.reshape(-1, *self._shape)[:, *self._states])
 
     def smoothed(
         self, shares: FloatArray, smoothing: float, budget: Budget
     ) -> tuple[float, FloatArray]:
         """The smoothed revenue, and its derivative by each fare: the expected sales."""
-        problem = self._problem(shares, smoothing)
-        tables = self._solve(problem, self._times, budget)
+        recursion = self._recursion(shares, smoothing)
+        tables = self._solve(recursion, self._times, budget)
         sales = np.empty_like(self._probabilities)
-        _count_sales(problem, tables, np.zeros((3, self.cells)), sales)
+        _count_sales(recursion, tables, np.zeros((3, self.cells)), sales)
         return float(tables[0, -1]), sales

@@ -11,13 +11,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse
 
+from lpadp.mdp import Solution
 from lpadp.models.revenue.prices import BidPricePolicy, tabled_value
-from lpadp.models.revenue.recursion import OutOfTime, Subnetwork, cells_by_leg
-from lpadp.models.revenue.solution import RevenueSolution
-from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.errors import TooLargeError, positive_number
-from lpadp.runtime.threads import in_parallel, serial_blas
-from lpadp.runtime.time_limits import Budget, ProgressCallback, Status
+from lpadp.models.revenue.recursion import Subnetwork, cells_by_leg
+from lpadp.runtime import (
+    Budget,
+    FloatArray,
+    ProgressCallback,
+    Status,
+    TooLargeError,
+    in_parallel,
+    positive_number,
+    serial_blas,
+    until_stopped,
+)
 
 if TYPE_CHECKING:
     from lpadp.models.revenue.network import NetworkRevenue
@@ -29,7 +36,7 @@ MAX_SHARES = 5_000_000
 _FIRST_SMOOTHING = 0.2
 """As a share of the typical fare."""
 _SHARPENING = 3.0
-_STAGES, _USUAL_STAGES = 30, 5
+_USUAL_STAGES, _MOST_STAGES = 5, 30
 _STEPS_PER_STAGE = 15, 150
 """The fewest, when work is short, and the most."""
 _SOLVES_PER_STEP, _UPDATES_PER_SHARE = 6, 500
@@ -51,7 +58,9 @@ class FareSplit:
                 f"tables by leg are limited to {MAX_ENTRIES:,} periods × seats and "
                 f"{MAX_SHARES:,} periods × legs of itineraries; use the method 'affine'"
             )
-        self.model, self.steps, self.bound = model, 0, math.inf
+        self.model = model
+        self.steps = 0
+        self.bound = math.inf
         self._legs = [Subnetwork(model, [leg]) for leg in range(model.dimension)]
         lengths = model.incidence.sum(axis=0)
         self._latest: FloatArray = (model.present_fares / lengths)[:, model.uses[0]]
@@ -72,8 +81,8 @@ class FareSplit:
         step_work = _SOLVES_PER_STEP * sum(leg.work for leg in self._legs)
         steps_allowed = most_work / (step_work + _UPDATES_PER_SHARE * self.shares.size)
         stage_steps = int(np.clip(steps_allowed / _USUAL_STAGES, *_STEPS_PER_STAGE))
-        try:
-            for _ in range(_STAGES):
+        with until_stopped() as ending:
+            for _ in range(_MOST_STAGES):
                 if self.steps > steps_allowed:
                     break
                 before = self.bound
@@ -86,10 +95,9 @@ class FareSplit:
                     smoothing /= _SHARPENING
                 elif before - self.bound <= allowance:
                     return "solved"
-        except (OutOfTime, KeyboardInterrupt) as stop:
-            self._keep_if_better()
-            return "time_limit" if isinstance(stop, OutOfTime) else "interrupted"
-        return "iteration_limit"
+            return "iteration_limit"
+        self._keep_if_better()
+        return ending.status
 
     def _smoothed(
         self, shares: FloatArray, smoothing: float, budget: Budget
@@ -107,7 +115,8 @@ class FareSplit:
         """Take L-BFGS steps from the latest split, and return the least smoothed bound."""
         from scipy.optimize import minimize
 
-        start, unit, least = self._latest, self.model.typical_fare, math.inf
+        start, unit = self._latest, self.model.typical_fare
+        least = math.inf
         transfers, scales = _transfers(self.model)
 
         def bound_and_slope(point: FloatArray) -> tuple[float, FloatArray]:
@@ -147,7 +156,7 @@ def solve_piecewise_linear(
     time_limit: float | None = None,
     seed: int = 0,
     progress: ProgressCallback | None = None,
-) -> RevenueSolution:
+) -> Solution:
     """The approximate LP with V_t(x) = Σ_i v_ti(x_i) for any functions v, over all states.
 
     It stops when a stage of the search lowers the bound by less than the share `tol`.
@@ -156,7 +165,7 @@ def solve_piecewise_linear(
     split = FareSplit(model)
     status = split.improve(tol, budget)
     value = tabled_value(model, split.terms)
-    return RevenueSolution(
+    return Solution(
         model=model,
         method="piecewise-linear",
         status=status,

@@ -43,7 +43,7 @@ def changed(model, change):
     if change == "copy":
         return copy.copy(model)
     if change == "smaller":
-        return model.smaller_copy(20)[0] if hasattr(model, "smaller_copy") else model
+        return model.smaller_copy(20)[0] if lpadp.mdp.offers(model, "smaller_copy") else model
     if isinstance(change, int):
         return around(model, change)
     with contextlib.suppress(lpadp.InputError):

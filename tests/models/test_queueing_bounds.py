@@ -7,11 +7,11 @@ from queueing_bound_cases import Ticks, decisions, grid, networks, optimum, queu
 
 import lpadp
 from lpadp.models.queueing import QueueingNetwork
-from lpadp.models.queueing.bounds import Flows, quadratic, search, sweeps
-from lpadp.models.queueing.bounds.drift import Drift
-from lpadp.models.queueing.bounds.guess import first_values
-from lpadp.models.queueing.bounds.region import Shape
-from lpadp.models.queueing.bounds.truncation import truncate
+from lpadp.models.queueing.bounds import quadratic, search
+from lpadp.models.queueing.bounds.flows import Flows
+from lpadp.models.queueing.bounds.iteration import ValueIteration
+from lpadp.models.queueing.bounds.quadratic import Drift
+from lpadp.models.queueing.bounds.truncation import RegionShape, first_values, truncate
 
 
 def quick(examples):
@@ -61,8 +61,8 @@ def listed_quadratic_bound(network):
 
 def iterate(network, bulks, limit, sweep_count):
     flows = Flows(network)
-    region = Shape(flows, np.array(bulks)).region(limit)
-    iteration = sweeps.ValueIteration(region, truncate(flows, region), first_values(region, None))
+    region = RegionShape(flows, np.array(bulks)).region(limit)
+    iteration = ValueIteration(region, truncate(flows, region), first_values(region, None))
     for _ in range(sweep_count):
         iteration.sweep()
     return region, iteration
@@ -204,7 +204,7 @@ def test_no_bound_crosses_the_optimum_without_capacities(network, seed):
 def test_a_region_has_the_states_that_its_rule_names(network, limit, seed):
     bulks = np.random.default_rng(seed).integers(1, 4, network.dimension)
     flows = Flows(network)
-    cut = truncate(flows, Shape(flows, bulks).region(limit))
+    cut = truncate(flows, RegionShape(flows, bulks).region(limit))
     states = grid(np.minimum(network.topology.capacities, limit) + 1)
     assert np.allclose(np.sort(cut.costs), np.sort(states[states @ bulks <= limit] @ flows.costs))
 
@@ -216,8 +216,8 @@ def test_sharing_fronts_among_cores_changes_nothing(monkeypatch):
         queue("c", "s", 4, next={"b": 0.1}),
     ]
     _, alone = iterate(QueueingNetwork(queues), [1, 1, 1], 20, 3)
-    monkeypatch.setattr(sweeps, "_BATCH", 4)
-    monkeypatch.setattr(sweeps, "_BATCHES_PER_CORE", 2)
+    monkeypatch.setattr("lpadp.models.queueing.bounds.iteration._BATCH", 4)
+    monkeypatch.setattr("lpadp.models.queueing.bounds.iteration._BATCHES_PER_CORE", 2)
     monkeypatch.setattr("lpadp.runtime.threads.core_count", lambda: 3)
     _, shared = iterate(QueueingNetwork(queues), [1, 1, 1], 20, 3)
     np.testing.assert_allclose(shared.values, alone.values, rtol=1e-13)

@@ -1,11 +1,9 @@
 """A network's events and costs, in the units that the proofs work in."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-if TYPE_CHECKING:
-    from lpadp.models.queueing.network import QueueingNetwork
+from lpadp.mdp import UNBOUNDED
+from lpadp.models.queueing.network import QueueingNetwork
 
 ROUNDING = 1e-12
 """An allowance for floating-point error, relative to the sizes of a sum's terms."""
@@ -18,9 +16,10 @@ class Flows:
     slowest clock that the network allows. Costs are in units of the largest, `cost_unit`.
     """
 
-    def __init__(self, network: "QueueingNetwork") -> None:
+    def __init__(self, network: QueueingNetwork) -> None:
         self.topology = topology = network.topology
         self.queues, self.servers, self.idling = network.dimension, network.parts, network.idling
+        self.is_unbounded = bool((topology.capacities == UNBOUNDED).all())
         self.cost_unit = float(topology.holding_costs.max()) or 1.0
         self.costs = topology.holding_costs / self.cost_unit
         self.server_of = np.empty(self.queues, np.int64)

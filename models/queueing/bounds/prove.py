@@ -1,67 +1,47 @@
 """Run the proofs from the cheapest to the dearest, and keep the best bound."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.solution import Bound
+from lpadp.mdp import Bound
 from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
-from lpadp.models.queueing.bounds.quadratic import QuadraticExport, quadratic_bound
-from lpadp.models.queueing.bounds.search import Search
-from lpadp.runtime.errors import SolveError, TooLargeError
-from lpadp.runtime.time_limits import Budget, Status
+from lpadp.models.queueing.bounds.quadratic import quadratic_bound
+from lpadp.models.queueing.bounds.search import RegionSearch
+from lpadp.models.queueing.network import QueueingNetwork
+from lpadp.runtime import Budget, SolveError, TooLargeError, until_stopped
 
-
-class _Reach(NamedTuple):
-    """The most queues for each quadratic LP. Its time grows about as their fourth power."""
-
-    full: int
-    sparse: int
-
-
-_QUICK, _PATIENT = _Reach(full=50, sparse=180), _Reach(full=200, sparse=500)
+_UNTIMED_QUEUES, _TIMED_QUEUES = (50, 180), (200, 500)
+"""The most for the full quadratic LP and for the sparse one. Time grows as their fourth power."""
 _MAX_TRUNCATED_QUEUES = 40
 _GRACE = 0.1
 """Seconds for the LP after the time limit. A small network's takes far less."""
 
 
-def _is_unbounded(flows: Flows) -> bool:
-    return bool((flows.topology.capacities == UNBOUNDED).all())
-
-
-def _quadratic(flows: Flows, seconds: float, is_sparse: bool) -> Bound | None:
-    value = quadratic_bound(flows, seconds, is_sparse)
-    proof, export = (
-        "sparse quadratic" if is_sparse else "quadratic",
-        QuadraticExport(flows, is_sparse),
-    )
-    return None if value is None else Bound(value, proof, formulation=export)
-
-
-def quadratic_alone(flows: Flows, seconds: float) -> Bound | None:
-    if not _is_unbounded(flows):
+def quadratic_alone(network: QueueingNetwork, seconds: float) -> Bound | None:
+    flows = Flows(network)
+    if not flows.is_unbounded:
         return None
-    if flows.queues > _PATIENT.sparse:
+    most_full, most_sparse = _TIMED_QUEUES
+    if flows.queues > most_sparse:
         raise TooLargeError(
-            f"the quadratic bound takes at most {_PATIENT.sparse} queues, not {flows.queues:,}"
+            f"the quadratic bound takes at most {most_sparse} queues, not {flows.queues:,}"
         )
-    return _quadratic(flows, seconds, is_sparse=flows.queues > _PATIENT.full)
+    return quadratic_bound(flows, seconds, is_sparse=flows.queues > most_full)
 
 
 def _without_capacities(flows: Flows, budget: Budget) -> Iterator[Bound | None]:
     yield Bound(_service_bound(flows), "time in service")
-    reach = _PATIENT if math.isfinite(budget.remaining) else _QUICK
+    quick = _UNTIMED_QUEUES[0]
+    most_full, most_sparse = _UNTIMED_QUEUES if budget.is_unlimited else _TIMED_QUEUES
     # The other proofs stand even if HiGHS fails on rates of very different sizes.
     with contextlib.suppress(SolveError):
-        if _QUICK.full < flows.queues <= reach.sparse and not budget.spent:
-            yield _quadratic(flows, budget.remaining, is_sparse=True)
-        if flows.queues <= (_QUICK if budget.spent else reach).full:
-            yield _quadratic(flows, max(budget.remaining, _GRACE), is_sparse=False)
+        if quick < flows.queues <= most_sparse and not budget.spent:
+            yield quadratic_bound(flows, budget.remaining, is_sparse=True)
+        if flows.queues <= (quick if budget.spent else most_full):
+            yield quadratic_bound(flows, max(budget.remaining, _GRACE), is_sparse=False)
 
 
 def _service_bound(flows: Flows) -> float:
@@ -79,7 +59,8 @@ def _service_bound(flows: Flows) -> float:
     return float(topology.arrival_rates @ costs_ahead / excess)
 
 
-def prove(flows: Flows, budget: Budget) -> Bound:
+def prove(network: QueueingNetwork, budget: Budget) -> Bound:
+    flows = Flows(network)
     best = Bound(0.0, "no cost is negative")
     if not (flows.costs.any() and flows.topology.arrival_rates.any()):
         return best
@@ -90,16 +71,11 @@ def prove(flows: Flows, budget: Budget) -> Bound:
             best = bound
             budget.report("Proving a bound", f"at least {bound.value:.6g}, by {bound.proof}")
 
-    def offer_truncated(value: float, states: int) -> None:
-        offer(Bound(value, f"truncation to {states:,} states"))
-
-    try:
-        if _is_unbounded(flows):
+    with until_stopped() as ending:
+        if flows.is_unbounded:
             for bound in _without_capacities(flows, budget):
                 offer(bound)
-        status: Status = "time_limit" if budget.spent else "iteration_limit"
+        ending.status = "time_limit" if budget.spent else "iteration_limit"
         if flows.queues <= _MAX_TRUNCATED_QUEUES:
-            status = Search(flows, budget, best.value, offer_truncated).run()
-    except KeyboardInterrupt:
-        status = "interrupted"
-    return replace(best, status=status)
+            ending.status = RegionSearch(flows, budget, best.value, offer).run()
+    return replace(best, status=ending.status)

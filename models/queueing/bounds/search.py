@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lpadp.mdp import Bound
 from lpadp.models.queueing.bounds.flows import Flows
-from lpadp.models.queueing.bounds.guess import first_values
-from lpadp.models.queueing.bounds.region import Region, Shape
-from lpadp.models.queueing.bounds.sweeps import ValueIteration
-from lpadp.models.queueing.bounds.truncation import bytes_per_state, truncate
-from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.time_limits import Budget, Status
+from lpadp.models.queueing.bounds.iteration import ValueIteration
+from lpadp.models.queueing.bounds.truncation import (
+    RegionShape,
+    StateRegion,
+    bytes_per_state,
+    first_values,
+    truncate,
+)
+from lpadp.runtime import Budget, FloatArray, OutOfTime, Status
 
 MEMORY = 1.7e9
 """The most bytes for one region."""
@@ -30,19 +34,15 @@ _LAST_SHARE = 1.2
 """The last region may be too large to finish, since its last sweeps would add very little."""
 
 
-class _Spent(Exception):
-    """The time or the work allowed has run out."""
-
-
 class _OutOfReach(Exception):
-    """No region that can be afforded would beat the best bound."""
+    """The work allowed is done, or no region that can be afforded would beat the best bound."""
 
 
 @dataclass(frozen=True)
 class _Stage:
     """The outcome on one region. `effort` is in seconds, or with no time limit in work."""
 
-    shape: Shape
+    shape: RegionShape
     limit: int
     size: int
     bound: float
@@ -71,24 +71,24 @@ def _has_settled(stages: list[_Stage]) -> bool:
     return bool(forecast <= _TOLERANCE / 2 * last.bound)
 
 
-class Search:
-    """Calls `offer(bound, states)` whenever it has proved more than `best`, in units of cost."""
+class RegionSearch:
+    """Calls `offer` with each bound that beats the last, starting from the value `best`."""
 
     def __init__(
-        self, flows: Flows, budget: Budget, best: float, offer: Callable[[float, int], None]
+        self, flows: Flows, budget: Budget, best: float, offer: Callable[[Bound], None]
     ) -> None:
         self._flows, self._budget, self._best, self._offer = flows, budget, best, offer
-        self._is_timed = math.isfinite(budget.remaining)
+        self._is_timed = not budget.is_unlimited
         self._largest = MEMORY / bytes_per_state(flows)
         self._work = 0.0
-        self._solved: dict[Shape, tuple[Region, FloatArray]] = {}
+        self._solved: dict[RegionShape, tuple[StateRegion, FloatArray]] = {}
 
     @property
     def _left(self) -> float:
         return self._budget.remaining if self._is_timed else _DEFAULT_WORK - self._work
 
     def run(self) -> Status:
-        shape = Shape(self._flows, np.ones(self._flows.queues, np.int64))
+        shape = RegionShape(self._flows, np.ones(self._flows.queues, np.int64))
         try:
             # The first two regions pay for compiling, so forecasts start from a third.
             stages = [self._solve(shape, limit) for limit in (1, 2, 3)]
@@ -103,8 +103,6 @@ class Search:
                 return "iteration_limit"
         except _OutOfReach:
             return "iteration_limit"
-        except _Spent:
-            pass
         return "time_limit" if self._is_timed else "iteration_limit"
 
     def _grow(self, stages: list[_Stage], share: float, size: float) -> bool:
@@ -141,16 +139,16 @@ class Search:
             while self._left > deadline:
                 bulks = best.shape.bulks.copy()
                 bulks[queue] *= 2
-                shape = Shape(self._flows, bulks)
+                shape = RegionShape(self._flows, bulks)
                 if (limit := shape.limit_for(pilot.size)) < bulks[queue]:
                     break
-                trial = self._solve(shape, limit)
-                if merit(trial) <= merit(best) + _TOLERANCE * pilot.bound:
+                candidate = self._solve(shape, limit)
+                if merit(candidate) <= merit(best) + _TOLERANCE * pilot.bound:
                     break
-                best = trial
+                best = candidate
         return stages if best is pilot else [best]
 
-    def _solve(self, shape: Shape, limit: int) -> _Stage:
+    def _solve(self, shape: RegionShape, limit: int) -> _Stage:
         """Iterate on one region until its optimum is bracketed closely."""
         flows, began = self._flows, self._left
         self._spend(0)
@@ -159,24 +157,24 @@ class Search:
         self._solved = {shape: (region, values)}
         iteration = ValueIteration(region, truncate(flows, region), values)
         size, jobs, bound = len(region.places), limit // int(shape.bulks.min()), 0.0
-        # Leaps are safe only after enough sweeps for the fast waves to have died down.
-        sweeps_per_leap = max(jobs // 5, 4)
+        # Extrapolation is safe only after enough sweeps for the fast waves to have died down.
+        sweeps_per_round = max(jobs // 5, 4)
         # The bracket never closes if some jobs can never leave.
         for _ in range(100 + 10 * jobs):
-            for _ in range(sweeps_per_leap):
+            for _ in range(sweeps_per_round):
                 self._spend((size + _CALL_OVERHEAD) * (len(flows.rates) + flows.queues))
                 iteration.sweep()
             least, greatest = iteration.bracket()
             bound = max(bound, least * flows.cost_unit)
             if bound > self._best:
                 self._best = bound
-                self._offer(bound, int(region.front_starts[-2]))
+                self._offer(Bound(bound, f"truncation to {region.front_starts[-2]:,} states"))
             if greatest - least <= _TOLERANCE * greatest + 1e-9:
                 break
-            iteration.leap(greatest - least)
+            iteration.extrapolate(greatest - least)
         return _Stage(shape, limit, size, bound, began - self._left)
 
     def _spend(self, work: float) -> None:
         self._work += work
         if self._left <= 0:
-            raise _Spent
+            raise OutOfTime if self._is_timed else _OutOfReach

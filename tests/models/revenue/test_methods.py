@@ -29,7 +29,7 @@ import lpadp
 from lpadp.cli import app
 from lpadp.models import NetworkRevenue
 from lpadp.models.revenue import read_network, recursion, subnetworks
-from lpadp.models.revenue.grouping import best_groups
+from lpadp.models.revenue.subnetworks import best_groups
 
 METHODS = ["deterministic", "affine", "piecewise-linear", "subnetworks"]
 DATA = Path(__file__).parents[4] / "shared" / "data" / "revenue"
@@ -126,6 +126,12 @@ def test_pairs_of_legs_recover_most_of_what_single_legs_lose(room):
         paired = lpadp.solve(model, max_states=1)
     single, best = lpadp.solve(model, "piecewise-linear"), revenue(model)
     assert best - revenue(model, paired.policy) < (best - revenue(model, single.policy)) / 2
+
+
+def test_how_the_groups_were_chosen_is_said_once_and_is_no_warning():
+    solution = lpadp.solve(random_network(3, least_seats=1))
+    assert solution.notes == ()
+    assert [line.split(" from ")[0] for line in solution.describe()] == ["bid prices", "bound"]
 
 
 def test_a_table_that_cores_share_gives_the_optimum():

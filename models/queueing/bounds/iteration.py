@@ -8,16 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lpadp.models.queueing.bounds.flows import ROUNDING
-from lpadp.models.queueing.bounds.region import Region
-from lpadp.models.queueing.bounds.truncation import Truncation
-from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.compiled import kernel, record
-from lpadp.runtime.threads import Result, in_parallel
+from lpadp.models.queueing.bounds.truncation import StateRegion, TruncatedNetwork
+from lpadp.runtime import FloatArray, IntArray, in_parallel, kernel, record
 
 _BATCH = 256
 _BATCHES_PER_CORE = 64
@@ -38,7 +35,7 @@ class _Batch(NamedTuple):
     best_drifts: FloatArray
     best_rates: FloatArray
 
-    def load(self, cut: Truncation, values: FloatArray, first: int, count: int) -> None:
+    def load(self, cut: TruncatedNetwork, values: FloatArray, first: int, count: int) -> None:
         here = values[first : first + count]
         for option in range(len(cut.option_rates)):
             drifts, rate = self.drifts[option], cut.option_rates[option]
@@ -52,13 +49,10 @@ class _Batch(NamedTuple):
         for k in range(count):
             self.raises[k] = 0.0
 
-    def decide(self, cut: Truncation, first: int, count: int) -> None:
+    def decide(self, cut: TruncatedNetwork, first: int, count: int) -> None:
         """Each state's residual if its value alone were raised, and its rate of leaving."""
-        costs, drifts, rate = (
-            cut.costs[first : first + count],
-            self.drifts[-1],
-            cut.option_rates[-1],
-        )
+        costs = cut.costs[first : first + count]
+        drifts, rate = self.drifts[-1], cut.option_rates[-1]
         for k in range(count):
             self.residuals[k] = costs[k] + drifts[k] - rate * self.raises[k]
             self.rates[k] = rate
@@ -78,7 +72,7 @@ class _Batch(NamedTuple):
 
 
 @kernel
-def _fill_rim(cut: Truncation, values: FloatArray) -> None:
+def _fill_rim(cut: TruncatedNetwork, values: FloatArray) -> None:
     for state in range(len(cut.deletions)):
         highest = -np.inf
         for fewer in cut.deletions[state]:
@@ -88,7 +82,7 @@ def _fill_rim(cut: Truncation, values: FloatArray) -> None:
 
 @kernel
 def _sweep(
-    cut: Truncation, values: FloatArray, starts: IntArray, batch: _Batch, gain: float
+    cut: TruncatedNetwork, values: FloatArray, starts: IntArray, batch: _Batch, gain: float
 ) -> None:
     """Give each state in turn the value at which its residual is `gain`."""
     for number in range(len(starts) - 1):
@@ -105,7 +99,7 @@ def _sweep(
 
 @kernel
 def _residual_range(
-    cut: Truncation, values: FloatArray, starts: IntArray, batch: _Batch
+    cut: TruncatedNetwork, values: FloatArray, starts: IntArray, batch: _Batch
 ) -> tuple[float, float]:
     least, greatest = np.inf, -np.inf
     for number in range(len(starts) - 1):
@@ -138,10 +132,12 @@ class _Sharing:
 
 
 class ValueIteration:
-    """Sweeps run from the empty state outward, so a service mostly finds a fresh value. One sweep
-    then looks ahead by a whole time between arrivals, however fast the clock is."""
+    """Sweeps run from the empty state outward, so a service mostly finds a fresh value.
 
-    def __init__(self, region: Region, cut: Truncation, values: FloatArray) -> None:
+    One sweep then looks ahead by a whole time between arrivals, however fast the clock is.
+    """
+
+    def __init__(self, region: StateRegion, cut: TruncatedNetwork, values: FloatArray) -> None:
         self._cut, self.values = cut, values
         self._inside = self.values[: len(cut.costs)]
         self._before = self._inside.copy()
@@ -160,9 +156,9 @@ class ValueIteration:
         ]
 
     def _run(
-        self, work: Callable[..., Result], starts: IntArray, shared: bool, *arguments: float
-    ) -> list[Result]:
-        def piece(part: slice) -> Result:
+        self, work: Callable[..., Any], starts: IntArray, shared: bool, *arguments: float
+    ) -> list[Any]:
+        def piece(part: slice) -> Any:
             batch = _Batch(np.empty((len(self._cut.option_rates), _BATCH)), *np.empty((5, _BATCH)))
             return work(
                 self._cut, self.values, starts[part.start : part.stop + 1], batch, *arguments
@@ -188,8 +184,8 @@ class ValueIteration:
         ranges = self._run(_residual_range, self._starts, True)
         return float(np.min(ranges) - ROUNDING * size), float(np.max(ranges))
 
-    def leap(self, width: float) -> None:
-        """Go on in the direction taken since the last leap, unless the bracket has widened."""
+    def extrapolate(self, width: float) -> None:
+        """Go on in the direction taken since the last call, unless the bracket has widened."""
         momentum = _MOMENTUM if width < self._width else 0.0
         self._width = width
         # In place, since the arrays may fill most of the memory allowed.

@@ -1,4 +1,4 @@
-"""An American put on a stock that follows geometric Brownian motion."""
+"""Optimal stopping: selling an asset, and exercising an American put."""
 
 import math
 from statistics import NormalDist
@@ -7,23 +7,66 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.basis import Indicator, PiecewiseLinear, Polynomial
-from lpadp.learning import Linear, StoppingRule, Store, fit_stopping
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.sampled import SampledModel, States
-from lpadp.mdp.policy import Policy
-from lpadp.runtime.arrays import FloatArray, IntArray, as_floats
-from lpadp.runtime.errors import positive_number, whole_number
-from lpadp.runtime.noise import generator
-from lpadp.simulation.estimate import Estimate, half_width
+from lpadp.learning import Linear, StoppingRule, Store, Table, fit_stopping, harmonic
+from lpadp.mdp import Criterion, Policy, SampledModel, States
+from lpadp.runtime import FloatArray, IntArray, as_floats, generator, positive_number, whole_number
+from lpadp.simulation import Estimate, half_width
+
+
+class AssetSelling(SampledModel):
+    """The state is (still held, the offer), and action 1 sells. Offers are independent and uniform.
+
+    The first offer comes at t = 1, and the last must be taken. Turning one down costs
+    `holding_cost`. The defaults are those of exercise 17.13.
+    """
+
+    name = "asset selling"
+    sense = "max"
+    varies_with_time = True
+
+    def __init__(
+        self, offers: int = 10, low: float = 500, high: float = 600, holding_cost: float = 0
+    ) -> None:
+        self.offers = whole_number("offers", offers)
+        self.low, self.high, self.holding_cost = as_floats([low, high, holding_cost], "prices")
+        self.start = np.array([1.0, 0.0])
+        self.criterion = Criterion.of(horizon=self.offers + 1)
+
+    def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
+        held = states[:, 0] > 0
+        allowed = np.column_stack([~held | (t < self.offers), held & (t > 0)])
+        return allowed.sum(axis=1), np.nonzero(allowed)[1][:, None]
+
+    def noise(self, rng: np.random.Generator, count: int, t: int) -> FloatArray:
+        return rng.uniform(self.low, self.high, count)
+
+    def post_decision(self, states: States, actions: IntArray, t: int) -> States:
+        return np.asarray(states[:, :1] - actions)
+
+    def step(
+        self, states: States, actions: IntArray, noise: FloatArray, t: int
+    ) -> tuple[States, FloatArray]:
+        held = self.post_decision(states, actions, t)[:, 0]
+        rewards = actions[:, 0] * states[:, 1] - self.holding_cost * held * (t > 0)
+        return np.column_stack([held, held * noise]), rewards
+
+    def suggest_store(self, post_decision: bool) -> Store:
+        if post_decision:
+            return Table(harmonic(5))
+        knots = np.linspace(self.low, self.high, 9)[1:-1]
+        return Linear(Indicator([1], [0]) * PiecewiseLinear(knots, [1]))
 
 
 class AmericanPut(SampledModel):
     """The state is (the stock's price, still held), and action 1 exercises.
 
-    There are `dates` exercise dates a year. The defaults are Longstaff and Schwartz's (2001).
+    The price follows geometric Brownian motion, and there are `dates` exercise dates a year.
+    The defaults are Longstaff and Schwartz's (2001).
     """
 
-    name, sense, samples = "American put", "max", 64
+    name = "American put"
+    sense = "max"
+    samples = 64
 
     def __init__(
         self,
@@ -60,7 +103,7 @@ class AmericanPut(SampledModel):
         return self._factors(np.array(list(map(NormalDist().inv_cdf, shares))))
 
     def _factors(self, normals: FloatArray) -> FloatArray:
-        """By which prices change."""
+        """What one period multiplies the price by, for each standard normal draw."""
         drift = (self.interest - self.volatility**2 / 2) * self.period
         return np.exp(drift + self.volatility * math.sqrt(self.period) * normals)
 
