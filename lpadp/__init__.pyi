@@ -61,6 +61,7 @@ from .simulation.policies import RandomPolicy as RandomPolicy
 from .simulation.policies import greedy as greedy
 from .study.compare import Comparison as Comparison
 from .study.compare import compare as compare
+from .study.methods import register_method as register_method
 from .study.solve import bound as bound
 from .study.solve import solve as solve
 from .study.sweeps.sweep import Sweep as Sweep

@@ -23,9 +23,9 @@ def _read_policies(
     model: "Model", names: list[str] | None
 ) -> tuple[list[str], dict[str, "Solution"], dict[str, "AnyPolicy"]]:
     """The methods to run, the saved solutions and the rules that the arguments name."""
-    from lpadp.study.solve import methods_for
+    from lpadp.study.methods import installed_methods, methods_for
 
-    known_rules, known_methods = model.heuristics(), ["auto", *methods_for(model)]
+    known_rules, known_methods = model.heuristics(), installed_methods() | methods_for(model)
     methods, saved, rules = [], dict[str, "Solution"](), {}
     for name in names or ["auto", *known_rules]:
         if name.casefold() in known_rules:

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from lpadp.study.methods import METHODS
+
 Instance = Annotated[
     str,
     typer.Argument(
@@ -11,12 +13,7 @@ Instance = Annotated[
     ),
 ]
 Method = Annotated[
-    str,
-    typer.Option(
-        help="auto, alp, aggregation, exact, bellman, improvement, direct-search, avi, q-learning, "
-        "sarsa, api-td, api-lstd, api-lspe, actor-critic, policy-gradient, rollout, "
-        "or one of the family's own."
-    ),
+    str, typer.Option(help=f"{', '.join(METHODS)}, or one of the family's or your own.")
 ]
 TimeLimit = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="For the solve. Evaluation comes on top.")

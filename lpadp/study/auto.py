@@ -1,36 +1,32 @@
 """The automatic choice: solve exactly if that fits, and otherwise race the other routes."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.enumeration import Search
-from lpadp.mdp.hooks import offers
-from lpadp.mdp.kinds.factored import FactoredModel
-from lpadp.mdp.kinds.sampled import SampledModel
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.solution import Method, Solution
+from lpadp.mdp.solution import Solution
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable, within
+from lpadp.study.methods import METHODS, learner_terms, method_named, routes_for
 
-if TYPE_CHECKING:
-    from lpadp.study.racing import Racing
-
-ROUTES = ("exact", "heuristics", "alp", "aggregation", "improvement")
-_DEFAULT_SECONDS, _DECLARED_SECONDS = 10.0, 120.0
-"""What the exact route plans for with no limit: usually, and where a user has stated the box."""
+_DEFAULT_SECONDS = 10.0
+"""What the exact route plans for with no time limit."""
+_STATED_BOX_SECONDS = 120.0
+"""The same for a model with `limits`. Whoever stated them, or truncated it, wants the optimum."""
 _STATES_PER_SECOND = 30_000
 """Roughly what an exact solve gets through, listing included."""
 _MOST_TRUNCATED_DIMENSIONS = 3
-_FINITE_SHARE, _DOUBTFUL_SHARE = 0.7, 0.4
+_FINITE_SHARE = 0.7
+_GROWING_SHARE = 0.4
+"""The exact route's share of the time, where the states are counted and where boxes must grow."""
 _ONLY_METHOD_SHARE = 0.85
 """The rest is for the rules to challenge it."""
 
@@ -39,7 +35,6 @@ _ONLY_METHOD_SHARE = 0.85
 def solve_automatically(
     model: Model,
     *,
-    methods: Mapping[str, Method],
     exclude: Iterable[str] | str = (),
     prove: bool = True,
     start: Solution | None = None,
@@ -51,70 +46,50 @@ def solve_automatically(
 ) -> Solution:
     """The best policy that the routes not in `exclude` find in the time."""
     budget, seed = Budget(time_limit, progress), whole_number("seed", seed, 0)
-    routes = _allowed([*model.methods(), *ROUTES], exclude)
+    routes = _allowed_routes(model, exclude)
     method = _only_method(model, routes, options)
-    if start is not None and not (method is None and isinstance(start, Solution)):
-        reason = f"but {model.name} has a method that takes none" if method else f"not {start!r}"
-        raise InputError(f"start must be a solution for the search to begin from, {reason}")
+    if start is not None and method is not None:
+        raise InputError(f"start is for the search, but {model.name} has a method that takes none")
+    if start is not None and not isinstance(start, Solution):
+        raise InputError(f"start must be a solution for the search to begin from, not {start!r}")
 
-    @functools.cache
-    def racing() -> "Racing":
-        from lpadp.study.racing import Racing
-
-        return Racing(model, methods, routes, seed, prove, budget, progress, executor, start)
-
+    found, failures = None, []
     if method is not None:
         seconds = None if budget.is_unlimited else _ONLY_METHOD_SHARE * budget.limit
-        found = methods[method](model, time_limit=seconds, seed=seed, progress=progress, **options)
-        return racing().unless_beaten(found)
-    exact = None
-    if "exact" in routes and model.has_dynamics:
+        entry = method_named(model, method)
+        found = entry(model, time_limit=seconds, seed=seed, progress=progress, **options)
+    elif "exact" in routes and METHODS["exact"].suits(model):
+        is_alone = routes == ["exact"]
         try:
-            exact = exact_if_it_fits(model, budget, progress, routes == ["exact"], start)
+            found = exact_if_it_fits(model, budget, progress, is_alone, start)
         except (TooLargeError, SolveError) as error:
-            racing().failures.append(f"exact: {error}")
-    if exact is not None and (exact.status in ("solved", "interrupted") or routes == ["exact"]):
-        return replace(exact, seconds=budget.elapsed)
-    is_settled = exact is not None and exact.status == "truncated"
-    if exact and is_settled and (kept := racing().unless_beaten(exact)).policy is exact.policy:
-        return kept
-    racing().unproved = exact
-    return racing().run()
+            failures.append(f"exact: {error}")
+        if found is not None and (is_alone or found.status in ("solved", "interrupted")):
+            return replace(found, seconds=budget.elapsed)
 
+    from lpadp.study.racing import Racing  # Only here, so that a small solve starts quickly.
 
-def _only_method(model: Model, routes: list[str], options: dict[str, Any]) -> str | None:
-    """The one method to use in place of a race, if any. It gets the options."""
-    if routes[0] in model.methods():
-        return routes[0]
-    if isinstance(model, SampledModel):
-        if not options:
-            return None
-        options.setdefault("post_decision", offers(model, "post_decision"))
-        return "api-lstd"
-    if not model.has_dynamics:  # Each decision is too slow for a race.
-        if "alp" not in routes:
-            raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
-        return "alp"
-    if options:
-        raise InputError(
-            f"the automatic choice takes no {next(iter(options))}=; name the method that it is for"
-        )
-    return None
+    race = Racing(model, routes, budget, seed, prove, progress, executor, start, failures)
+    if found is not None and (method is not None or found.status == "truncated"):
+        best = race.unless_beaten(found)
+        if method is not None or best.policy is found.policy:
+            return best
+    return race.run(unproved=found)
 
 
 def untested(model: Model, exclude: Iterable[str] | str | None, budget: Budget) -> Solution:
     """For Ctrl-C before any route has a policy: the first heuristic, or the myopic policy."""
     from lpadp.study.racing import Racing
 
-    routes = _allowed([*model.methods(), *ROUTES], exclude)
+    race = Racing(model, _allowed_routes(model, exclude), budget)
     try:
-        return Racing(model, {}, routes, 0, False, budget, None).untested("interrupted")
+        return race.result(None, [], "interrupted")
     except InputError:  # Such a model can take no decision without a fit.
         raise KeyboardInterrupt from None
 
 
-def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]:
-    names = [exclude] if isinstance(exclude, str) else list(exclude or ())
+def _allowed_routes(model: Model, exclude: Iterable[str] | str | None) -> list[str]:
+    known, names = routes_for(model), [exclude] if isinstance(exclude, str) else exclude or ()
     excluded = [str(name).casefold() for name in names]
     for name in excluded:
         if name not in known:
@@ -124,28 +99,45 @@ def _allowed(known: list[str], exclude: Iterable[str] | str | None) -> list[str]
     return allowed
 
 
+def _only_method(model: Model, routes: list[str], options: dict[str, Any]) -> str | None:
+    """The one method to use in place of a race, if any. It gets the options."""
+    if routes[0] in model.methods():
+        return routes[0]
+    if not model.lists_actions:  # Each decision is too slow for a race.
+        if "alp" not in routes:
+            raise InputError(f"{model.name} has no list of actions, so it needs the route 'alp'")
+        return "alp"
+    if not options:
+        return None
+    if (terms := learner_terms(model, routes)) is None:
+        raise InputError(
+            f"the automatic choice takes no {next(iter(options))}=; name the method that it is for"
+        )
+    options.update({**terms.options, **options})
+    return "api-lstd"
+
+
 def exact_if_it_fits(
     model: Model,
     budget: Budget,
     progress: ProgressCallback | None,
-    alone: bool,
-    start: Solution | None = None,
+    is_alone: bool,
+    start: Solution | None,
 ) -> Solution | None:
     """The exact solve, which may be unfinished, or None for a model that is plainly too large."""
     from lpadp.exact.solve import solve_exact
 
-    is_declared = model.box is None and model.limits is not None
-    usual = _DECLARED_SECONDS if is_declared else _DEFAULT_SECONDS
+    usual = _DEFAULT_SECONDS if model.limits is None else _STATED_BOX_SECONDS
     seconds = usual if budget.is_unlimited else budget.remaining
     most = seconds / (1 / _STATES_PER_SECOND + 2 * _seconds_per_state(model, budget))
-    if isinstance(model, FactoredModel):  # Every state can lead to every other.
+    if model.as_factored() is not None:  # Every state can lead to every other.
         most = math.sqrt(10 * most)
-    if alone or isinstance(model, TabularMDP):
+    if is_alone or model.as_table() is not None:
         limit = budget.remaining
     elif (count := _state_count(model, most, budget)) <= most:
         limit = _FINITE_SHARE * budget.remaining
     elif count == math.inf and _may_settle(model):
-        limit = 2 * seconds if budget.is_unlimited else _DOUBTFUL_SHARE * budget.remaining
+        limit = 2 * seconds if budget.is_unlimited else _GROWING_SHARE * budget.remaining
     else:
         return None
     try:

@@ -172,7 +172,7 @@ def _proved_figure(model: Model, given: AnyPolicy | Solution) -> float | None:
     """The cost of an exact solve's policy, where the solve has proved every digit shown."""
     if not isinstance(given, ExactSolution) or given.model is not model:
         return None
-    if given.status != "solved" or given.error_bound is None:
+    if (given.method, given.status) != ("exact", "solved") or given.error_bound is None:
         return None
     figure = float(given.value(model.start[None])[0]) if given.gain is None else given.gain
     return figure if given.error_bound <= _PROVED_SHARE * abs(figure) < math.inf else None

@@ -9,38 +9,30 @@ import numpy as np
 from lpadp.basis.value import LinearValue
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.mdp.box import Box
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.errors import InputError
 from lpadp.saving.fingerprint import order_difference
 from lpadp.simulation.policies import greedy
+from lpadp.study.methods import method_named, methods_for
 from lpadp.study.proofs import with_tightest
-
-_OPTION = {
-    "auto": "start",
-    "exact": "initial",
-    "aggregation": "baseline",
-    "bellman": "start",
-    "improvement": "start",
-}
 
 
 def start_option(model: Model, method: str, start: Any) -> dict[str, Any]:
     """The keyword that gives a solution, or a saved one's path, to a method."""
+    option = method_named(model, method).start_option
     if isinstance(start, str | os.PathLike):
         from lpadp.saving.reading import read_solution
 
         start = _moved(read_solution(start, model, (), changed=True), model)
     elif not isinstance(start, Solution):
-        return {"start": start}  # Some methods take policies or parameters.
+        return {option or "start": start}  # Some methods take policies or parameters.
     elif start.model is not model:
         start = _moved(start, model)
-    if method not in _OPTION:
-        raise InputError(
-            f"the method {method!r} cannot begin from a solution; use one of {', '.join(_OPTION)}"
-        )
-    return {_OPTION[method]: start}
+    if option is None:
+        others = ", ".join(name for name, each in methods_for(model).items() if each.start_option)
+        raise InputError(f"the method {method!r} cannot begin from a solution; use one of {others}")
+    return {option: start}
 
 
 def _moved(start: Solution, model: Model) -> Solution:
@@ -48,8 +40,9 @@ def _moved(start: Solution, model: Model) -> Solution:
     old, value, policy = start.model, start.value, start.policy
     facts = ("dimension", "sense", "horizon", "action_shape")
     is_alike = all(getattr(old, key) == getattr(model, key) for key in facts)
-    if not is_alike or isinstance(model, TabularMDP) or order_difference(model, old):
+    if not is_alike or model.is_numbered or order_difference(model, old):
         return start.for_model(model)
+    # These class tests choose the data to carry: a table by state, or else weights.
     if isinstance(value, TableValue) and isinstance(policy, TablePolicy):
         spaces = {id(space): space for space in value.schedule.spaces}.values()
         listed = np.concatenate([space.states() for space in spaces])

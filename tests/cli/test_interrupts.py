@@ -131,7 +131,7 @@ def test_auto_falls_back_on_a_heuristic(monkeypatch):
 
 def test_a_rival_with_no_policy_ends_the_race(monkeypatch):
     monkeypatch.setattr("lpadp.alp.master.Master.solve", press)
-    monkeypatch.setattr("lpadp.aggregation.solve.solve_aggregate", pytest.fail)
+    monkeypatch.setattr("lpadp.solve_aggregate", pytest.fail)
     solution = lpadp.solve(lpadp.load("criss-cross-il"), exclude=["exact", "improvement"])
     assert (solution.status, solution.method) == ("interrupted", "heuristics")
 

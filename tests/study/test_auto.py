@@ -59,15 +59,16 @@ def test_a_heuristic_that_nothing_beats_is_kept():
     assert solution.value([[0]]) == pytest.approx(OPTIMUM, rel=0.01)
 
 
-def test_an_excluded_heuristic_is_never_returned_and_the_winner_can_be_repeated():
+def test_an_excluded_heuristic_is_never_returned_and_the_seed_fixes_the_winner():
     model = Queue(discount=0.95)
     solution = lpadp.solve(model, exclude=[*SEARCH_ALONE, "heuristics"], seed=3)
     assert solution.method == "improvement" and cost(solution.policy) < 1.001 * OPTIMUM
-    again = eval(solution.repeat, {"lpadp": lpadp, "model": model})
+    again = lpadp.solve(model, exclude=[*SEARCH_ALONE, "heuristics"], seed=3)
     assert (again.weights == solution.weights).all()
 
 
-def test_a_horizon_gets_a_knockout():
+def test_a_horizon_gets_a_knockout(monkeypatch):
+    monkeypatch.setattr("lpadp.study.racing._DEFAULT_SECONDS", np.inf)  # No rival is cut short.
     model = lpadp.MDP(service_actions, service_outcomes, (6,), horizon=30)
     solution = lpadp.solve(model, exclude=["exact", "aggregation"])
     values = np.zeros(13)
@@ -75,7 +76,7 @@ def test_a_horizon_gets_a_knockout():
         actions = solution.policy(LEVELS[:, None], t)
         values = COSTS[LEVELS, actions] + P[LEVELS, actions] @ values
     assert values[6] < 1.03 * staged_values(P, COSTS, 30, np.zeros(13))[0][6]
-    assert len(solution.attempts) >= 2
+    assert len(solution.attempts) >= 2 and "alp" in [each.name for each in solution.attempts]
 
 
 @pytest.mark.parametrize("readings", [2, 30, 1500])
@@ -99,9 +100,10 @@ def test_ctrl_c_returns_the_best_so_far():
     assert solution.status == "interrupted" and cost(solution.policy) == pytest.approx(OPTIMUM)
 
 
-def test_a_network_gets_near_its_published_optimum():
+def test_a_network_gets_near_its_published_optimum(monkeypatch):
+    monkeypatch.setattr("lpadp.improvement.search.schedule._DEFAULT_WORK", 0.5)
     network = lpadp.load("criss-cross-bm")
-    solution = lpadp.improve(network, network.heuristics()["c-mu"], candidate=2)
+    solution = lpadp.improve(network, network.heuristics()["c-mu"])
     estimate = lpadp.evaluate(network, solution.policy, 0.005)
     assert estimate.mean == pytest.approx(2.829, rel=0.015)  # Dai and Gluzman (2022).
 

@@ -166,10 +166,12 @@ def test_a_bellman_fit_does_not_idle_a_network():
     assert lpadp.evaluate(network, policy, 0.05).mean < 1.2 * 2.829  # The published optimum.
 
 
-def test_a_stated_box_is_solved_exactly_where_no_limit_is_given(monkeypatch):
+@pytest.mark.parametrize("is_truncated", [False, True])
+def test_a_stated_box_is_solved_exactly_where_no_limit_is_given(monkeypatch, is_truncated):
     def outcomes(state, step):
         return [(1.0, 2000, 0.0)] if state[0] == 2000 else [(1.0, state[0] + step, 1.0 + step)]
 
     monkeypatch.setattr("lpadp.study.auto._DEFAULT_SECONDS", 0.01)
     model = lpadp.MDP(lambda state: [0, 1], outcomes, 0, box=2000, criterion="average")
+    model = lpadp.truncated(model, 2000) if is_truncated else model
     assert lpadp.solve(model).gain == pytest.approx(0, abs=1e-6)

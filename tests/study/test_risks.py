@@ -9,7 +9,7 @@ import lpadp
 from lpadp.improvement.knockout import Knockout
 from lpadp.improvement.search.schedule import Search
 from lpadp.runtime.time_limits import OutOfTime
-from lpadp.study.solve import METHODS
+from lpadp.study.methods import METHODS
 
 CRITERIA = [{"discount": 0.9}, {"criterion": "average"}, {"horizon": 20}, {"criterion": "total"}]
 ONLY_RULES = ["exact", "alp", "aggregation", "improvement"]
@@ -102,7 +102,7 @@ def test_a_method_that_had_no_time_says_so_first(monkeypatch, lists_actions):
         return lpadp.Solution(model=model, value=None, policy=lpadp.FixedPolicy(model, 0), **fields)
 
     model = plant(0.1, 1, 3, horizon=5)
-    monkeypatch.setitem(METHODS, "alp", untried)
+    monkeypatch.setitem(METHODS, "alp", dataclasses.replace(METHODS["alp"], function=untried))
     if not lists_actions:
         monkeypatch.setattr("lpadp.study.auto._only_method", lambda *given: "alp")
     solution = lpadp.solve(model, exclude=["exact", "aggregation", "improvement"], time_limit=600)

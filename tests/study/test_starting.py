@@ -58,19 +58,19 @@ def test_a_table_carries_over_to_a_new_capacity(tmp_path):
         assert warm.bound == pytest.approx(lpadp.solve_exact(after).bound, rel=1e-5)
 
 
-def test_a_race_begins_with_the_start_and_can_be_repeated(tmp_path, monkeypatch):
+def test_a_race_begins_with_the_start_whether_saved_or_carried_over(tmp_path, monkeypatch):
     monkeypatch.setattr("lpadp.improvement.search.schedule._DEFAULT_WORK", 1.0)
     model, options = lpadp.load("criss-cross-bm"), {"prove": False}
     options["exclude"] = ["exact", "alp", "aggregation"]
-    lpadp.solve(model, "improvement", candidate=1).save(tmp_path / "plan.npz")
+    lpadp.solve(model, "improvement").save(tmp_path / "plan.npz")
     busier = lpadp.load("criss-cross-bm", changes={"queues.q1.arrival_rate": 0.65})
     found = lpadp.solve(busier, start=tmp_path / "plan.npz", **options)
     names = [attempt.name for attempt in found.attempts]
     assert names[0] == "the start"
     start = lpadp.load_solution(tmp_path / "plan.npz").for_model(busier)
-    again = eval(found.repeat, {"lpadp": lpadp, "model": busier, "start": start})
+    again = lpadp.solve(busier, start=start, **options)
     states = np.random.default_rng(0).integers(9, size=(200, 3))
-    assert np.array_equal(getattr(again, "policy", again)(states), found.policy(states))
+    assert np.array_equal(again.policy(states), found.policy(states))
 
 
 def test_a_start_of_another_shape_or_for_another_method_is_refused(tmp_path):

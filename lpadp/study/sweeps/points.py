@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lpadp.formats.changes import Number
+from lpadp.mdp.digest import code_in
 from lpadp.mdp.model import Model
 from lpadp.runtime.errors import InputError, Overloaded, TooLargeError, explained
 from lpadp.runtime.input_files import files_read_by
@@ -12,6 +13,7 @@ from lpadp.runtime.time_limits import ProgressCallback
 from lpadp.runtime.transport import unpacked
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.compare import compare
+from lpadp.study.methods import MethodEntry, with_added_methods
 from lpadp.study.proofs import checked_against
 from lpadp.study.solve import solve
 from lpadp.study.sweeps.behaviour import users_code
@@ -85,16 +87,17 @@ Solved = tuple[Point | None, dict[str, str | None]]
 
 
 def solve_point(
-    model: Model | bytes,
+    task: tuple[Model, dict[str, MethodEntry]] | bytes,
     values: dict[str, Number],
     settings: Settings,
     progress: ProgressCallback | None = None,
 ) -> Solved:
-    """Bytes are a model that this sweep pickled for its worker."""
+    """The task is a model and the user's methods, which for a worker this sweep has pickled."""
     try:
-        model = model if isinstance(model, Model) else unpacked(model)
-        assert isinstance(model, Model)
-        return _point(model, values, settings, progress), files_read_by(users_code(model))
+        model, methods = unpacked(task) if isinstance(task, bytes) else task
+        with with_added_methods(methods):
+            point = _point(model, values, settings, progress)
+        return point, files_read_by(users_code(model) + code_in(methods))
     except KeyboardInterrupt:
         return None, {}
     except (Exception, SystemExit) as error:

@@ -35,7 +35,7 @@ from lpadp.runtime.input_files import content_digest, note_input
 from lpadp.runtime.interrupts import watching
 from lpadp.runtime.time_limits import Budget, Progress, ProgressCallback
 from lpadp.runtime.transport import packed
-from lpadp.study.solve import method_named
+from lpadp.study.methods import MethodEntry, added_methods_in
 from lpadp.study.sweeps.behaviour import behaviour_digest, users_code
 from lpadp.study.sweeps.points import Point, Settings, Solved, solve_point
 from lpadp.study.sweeps.result import Sweep, values_text
@@ -117,6 +117,7 @@ class _Run:
         self.store, self.budget = store, budget
         self.finished: dict[int, Point] = {}
         self.digests: dict[int, str] = {}
+        self.added_methods: dict[str, MethodEntry] = {}
         self.behaviours: dict[int, tuple[int, str]] = {}
         self.outdated: set[str] = set()
         self.clock_rates: set[float] = set()
@@ -136,7 +137,9 @@ class _Run:
         except Exception as error:
             self.finished[index] = Point.of_error(self.grid[index], error)
             return None
-        method_named(model, self.settings.method)
+        self.added_methods = added_methods_in(model, self.settings.method)
+        if self.store is not None and self.added_methods:
+            self.digests[index] = model_digest((self.digests[index], self.added_methods))
         self.measures.add((model.payoff, model.criterion))
         if model.discount < 1 or model.horizon is not None:
             self.clock_rates.add(round(getattr(model, "clock_rate", 1.0), 9))
@@ -162,8 +165,9 @@ class _Run:
         self, record: Record, index: int, model: Model, contents: Callable[[str], str]
     ) -> str:
         """What the stored point has another of, if anything."""
-        ours = asdict(self.settings) | {"model": self.digests[index]}
-        theirs = asdict(record.settings) | {"model": record.model}
+        digested = "model or method's code" if self.added_methods else "model"
+        ours = asdict(self.settings) | {digested: self.digests[index]}
+        theirs = asdict(record.settings) | {digested: record.model}
         if keys := [key.replace("_", " ") for key in ours if ours[key] != theirs[key]]:
             return " and ".join(keys).replace("heuristics", "choice of heuristics")
         for name, digest in record.files.items():
@@ -201,7 +205,9 @@ class _Run:
         for index, model in self.waiting():
             values = self.grid[index]
             self.budget.report(f"Solving {values_text(values)}", "starting")
-            self.finish(index, *solve_point(model, values, self.settings, report))
+            self.finish(
+                index, *solve_point((model, self.added_methods), values, self.settings, report)
+            )
 
     def solve_on(self, executor: Executor) -> None:
         running: dict[Future[Solved], int] = {}
@@ -219,7 +225,7 @@ class _Run:
             for index, model in self.waiting():
                 values = self.grid[index]
                 try:
-                    parcel = packed(model, "the model", isolated=True)
+                    parcel = packed((model, self.added_methods), "the model", isolated=True)
                     running[executor.submit(solve_point, parcel, values, self.settings)] = index
                 except Exception as error:
                     self.finish(index, Point.of_error(values, error), {})

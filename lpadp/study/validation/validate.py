@@ -20,8 +20,8 @@ from lpadp.runtime.arrays import BoolArray, FloatArray
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError, whole_number
 from lpadp.runtime.time_limits import Budget, OutOfTime, Pace, ProgressCallback, stoppable
 from lpadp.simulation.policies import GreedyPolicy, greedy
-from lpadp.study.auto import ROUTES
-from lpadp.study.solve import methods_for, solve
+from lpadp.study.methods import routes_for
+from lpadp.study.solve import solve
 from lpadp.study.validation import theory
 from lpadp.study.validation.audit import TOLERANCE, Audit, audit
 from lpadp.study.validation.copies import Copy, listable_copy
@@ -220,9 +220,10 @@ def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solu
             "numbers has no counterpart on a smaller copy"
         )
     options: dict[str, Any] = {}
-    if method in ROUTES and method not in methods_for(copy.model):
-        method, options = "auto", {"exclude": [route for route in ROUTES if route != method]}
-    if isinstance(solution, AlpSolution):
+    if method == "heuristics":
+        others = [route for route in routes_for(copy.model) if route != method]
+        method, options = "auto", {"exclude": others}
+    if method == "alp" and isinstance(solution, AlpSolution):
         discount = solution.criterion.discount
         options = {"basis": solution.basis, "discount": discount if discount < 1 else None}
     budget.report("Solving the smaller copy", solution.method)
