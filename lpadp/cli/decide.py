@@ -7,7 +7,7 @@ import typer
 
 import lpadp
 from lpadp.cli import options
-from lpadp.cli.outputs import check_files
+from lpadp.cli.outputs import Outputs
 from lpadp.cli.terminal import show, show_long_json, working
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.time_limits import one_call
@@ -95,7 +95,7 @@ def decide(
             raise InputError("give either --state or --states")
         if model is None and any(each is not None for each in overrides.values()):
             raise InputError("--discount, --horizon and --criterion go with --model")
-        outputs = check_files({"--out": out}, model, plan, states)
+        outputs = Outputs({"--out": out}, model, plan, states)
         from lpadp.formats.policy_tables import write_columns
         from lpadp.mdp.decisions import covering
         from lpadp.report import decisions as report

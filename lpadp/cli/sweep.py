@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 import lpadp
-from lpadp.cli import INTERRUPTED, options, stopping
+from lpadp.cli import INTERRUPTED, options
 from lpadp.cli.cluster import connected
-from lpadp.cli.outputs import check_files
+from lpadp.cli.outputs import Outputs
+from lpadp.cli.session import write_if_quick
 from lpadp.cli.terminal import show, show_json, working
 from lpadp.runtime.errors import InputError, SolveError
 from lpadp.runtime.interrupts import watching
@@ -71,7 +72,7 @@ def sweep(
 
         values, store = _by_key(vary), store or f"{locate(instance)[0].stem}.sweep.jsonl"
         paths = {"--store": store, "--out": out, "--plot": plot, "--report": report}
-        outputs = check_files(paths, instance)
+        outputs = Outputs(paths, instance)
         check_once = functools.cache(outputs.check)
 
         def check_and_show(step: Progress) -> None:
@@ -108,13 +109,13 @@ def sweep(
         ending = time.monotonic() + _DRAWING_SECONDS
         for path, write in wanted:
             seconds = max(ending - time.monotonic(), 0.0)
-            stopping.write_if_quick(watch, path, functools.partial(write, result, path), seconds)
+            write_if_quick(watch, path, functools.partial(write, result, path), seconds)
     if as_json:
         show_json(sweeps.sweep_data(result) | {"store": store})
     else:
         show(sweeps.sweep_table(result, shutil.get_terminal_size().columns))
         if any(point.policy_value for point in result):
-            reused = f", which already had {result.reused}" * bool(result.reused)
+            reused = f", which already had {result.reused}" if result.reused else ""
             print(f"The solved points are kept in {store}{reused}.")
     if result.status == "interrupted":
         raise typer.Exit(INTERRUPTED)

@@ -165,3 +165,15 @@ def test_a_faulty_method_gets_a_clear_error(mine, name, function, options, messa
     with pytest.raises(lpadp.InputError, match=message):
         lpadp.register_method(name, function, **options)
         lpadp.solve(mine["model"](), name)
+
+
+def test_a_heuristic_with_a_methods_name_or_capitals_keeps_its_own_figure():
+    rules = '{"Late": lambda x: 1 * (x[:, 0] >= 5), "exact": lambda x: 1 + 0 * x[:, 0]}'
+    shop = f"class Shop(lpadp.MDP):\n    def heuristics(self): return {rules}\n"
+    built = FILE.replace("lpadp.MDP(", "Shop(").replace("def model", shop + "def model")
+    Path("mine.py").write_text(built)
+    assert run("solve mine.py")["policy_value"]["mean"] == pytest.approx(cycle_cost(2))
+    means = {each["name"]: each["mean"] for each in run("compare mine.py")["policies"]}
+    expected = {"auto": cycle_cost(2), "Late": cycle_cost(5), "exact": cycle_cost(0)}
+    assert means == pytest.approx(expected)
+    assert run("compare mine.py late")["policies"][0]["name"] == "Late"
