@@ -13,13 +13,9 @@ from lpadp.runtime.errors import InputError, positive_number, whole_number
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.extras import frame_of
 from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline
-from lpadp.simulation.estimate import Estimate, half_width
-from lpadp.simulation.evaluate import (
-    DEFAULT_SECONDS,
-    DEFAULT_STEPS,
-    Evaluation,
-    measurements,
-)
+from lpadp.simulation.choosing import Difference
+from lpadp.simulation.estimate import Estimate
+from lpadp.simulation.evaluate import DEFAULT_SECONDS, DEFAULT_STEPS, Evaluation, measurements
 from lpadp.simulation.workers import workers_for
 
 if TYPE_CHECKING:
@@ -69,13 +65,12 @@ class Comparison(Mapping[str, Estimate]):
         return frame_of(columns).set_index("policy")
 
     def __repr__(self) -> str:
-        width = max(map(len, self))
-        return "\n".join(
-            f"{name:{width}}  {estimate.brief}"
-            + (f"  (worse by {self.gaps[name]})" if name in self.gaps else "")
-            + f": {estimate.reason}" * bool(estimate.reason)
-            for name, estimate in self.items()
-        )
+        width, lines = max(map(len, self)), []
+        for name, estimate in self.items():
+            gap = f"  (worse by {self.gaps[name]})" if name in self.gaps else ""
+            reason = f": {estimate.reason}" if estimate.reason else ""
+            lines.append(f"{name:{width}}  {estimate.brief}{gap}{reason}")
+        return "\n".join(lines)
 
 
 def compare(
@@ -130,12 +125,12 @@ def _compared(
         return sorted(stable, key=lambda name: model.sign * runs[name].estimate.mean)
 
     for run in runs.values():
-        if loser_precision is not None and (leaders := ranked()):
+        if loser_precision is not None and (earlier := ranked()):
             run.measurement.precision = max(loser_precision, precision)
             extend(run)
-            own, leader = run.estimate, runs[leaders[0]].estimate
-            noise = own.half_width + leader.half_width
-            is_behind = model.sign * (own.mean - leader.mean) > 2 * noise
+            own, best = run.estimate, runs[earlier[0]].estimate
+            noise = own.half_width + best.half_width
+            is_behind = model.sign * (own.mean - best.mean) > 2 * noise
             if is_behind or not (own.stable and own.converged):
                 continue
             run.measurement.precision = precision
@@ -158,14 +153,13 @@ def _compared(
 
 def _gap(model: Model, run: Evaluation, best: Evaluation) -> Estimate:
     """Episodes that only one of the two has run are left out."""
-    ones, others = run.measurement, best.measurement
-    count = min(len(ones.samples), len(others.samples))
+    ours, theirs = run.measurement, best.measurement
+    count = min(len(ours.samples), len(theirs.samples))
     if run.listed or best.listed or not count:
         own, other = run.estimate, best.estimate
         return Estimate(model.sign * (own.mean - other.mean), own.half_width + other.half_width)
-    differences = model.sign * (ones.samples[:count] - others.samples[:count])
-    width = half_width(differences) + ones.allowance + others.allowance
-    return Estimate(float(differences.mean()), width)
+    paired = Difference.between(ours.samples[:count], theirs.samples[:count])
+    return Estimate(model.sign * paired.mean, paired.half_width + ours.allowance + theirs.allowance)
 
 
 def _proved_figure(model: Model, given: AnyPolicy | Solution) -> float | None:

@@ -24,7 +24,7 @@ import lpadp
 from lpadp.cli import app
 from lpadp.mdp.digest import model_digest
 from lpadp.report.sweeps import plot_sweep
-from lpadp.study.sweeps.store import Store
+from lpadp.study.sweeps.store import SweepStore
 from lpadp.study.sweeps.sweep import grid
 
 SAMPLE = Path(__file__).parent / "samples" / "version-1.sweep.jsonl"
@@ -359,29 +359,29 @@ def test_a_killed_sweep_resumes():
 
 
 def test_the_stored_sample_of_version_1_is_read():
-    store = Store(shutil.copy(SAMPLE, "s"))
+    store = SweepStore(shutil.copy(SAMPLE, "s"))
     (record,) = store.at({"demand.mean": 5, "penalty": 9})
     assert record.point.bound == pytest.approx(6.09, abs=0.005)  # Zipkin (2008).
     assert record.point.heuristics["base-stock"].half_width > 0
     assert (store.damaged, record.settings.seed) == (0, 0)
     Path("s").write_text(SAMPLE.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(lpadp.InputError, match="upgrade"):
-        Store("s")
+        SweepStore("s")
 
 
 def test_an_unstable_figure_survives_the_store():
-    (record,) = Store(shutil.copy(SAMPLE, "s")).at({"demand.mean": 5, "penalty": 9})
+    (record,) = SweepStore(shutil.copy(SAMPLE, "s")).at({"demand.mean": 5, "penalty": 9})
     point = dataclasses.replace(
         record.point, policy_value=lpadp.Estimate(-math.inf, math.inf, False)
     )
-    Store("t").add(dataclasses.replace(record, point=point))
-    assert Store("t").at(point.values)[0].point == point
+    SweepStore("t").add(dataclasses.replace(record, point=point))
+    assert SweepStore("t").at(point.values)[0].point == point
     json.loads(Path("t").read_text().splitlines()[1], parse_constant=pytest.fail)
 
 
 def test_a_damaged_store_gives_the_true_point_or_none():
     text, values = SAMPLE.read_bytes(), {"demand.mean": 5, "penalty": 9}
-    truth = Store(shutil.copy(SAMPLE, "s")).at(values)
+    truth = SweepStore(shutil.copy(SAMPLE, "s")).at(values)
     pieces = st.sampled_from([b"", b"7", b"-", b"\n", b"\xff", b"NaN", b"true", b"[" * 5000, b'"'])
 
     @SEEDED
@@ -389,7 +389,7 @@ def test_a_damaged_store_gives_the_true_point_or_none():
     def check(start, length, piece):
         Path("s").write_bytes(text[:start] + piece + text[start + length :])
         try:
-            assert Store("s").at(values) in (truth, [])
+            assert SweepStore("s").at(values) in (truth, [])
         except lpadp.InputError as error:
             assert str(error).startswith("s ")
 

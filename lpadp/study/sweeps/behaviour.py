@@ -6,7 +6,6 @@ Its `model_digest` misses a database, the environment, an installed package and 
 from types import CodeType
 
 from lpadp.mdp.digest import code_in, model_digest
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.time_limits import Budget, one_call
@@ -20,7 +19,7 @@ _MOST_TRIED = 4**7
 
 def users_code(model: Model) -> list[CodeType]:
     """The functions that it may call. A table or a bundled family has none."""
-    if isinstance(model, TabularMDP) or model_data(model) is not None:
+    if model.as_table() is model or model_data(model) is not None:
         return []
     return code_in(model)
 

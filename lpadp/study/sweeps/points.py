@@ -18,14 +18,14 @@ from lpadp.study.proofs import checked_against
 from lpadp.study.solve import solve
 from lpadp.study.sweeps.behaviour import users_code
 
-Status = Literal[
+PointStatus = Literal[
     "solved", "truncated", "time_limit", "iteration_limit", "unstable", "invalid", "failed"
 ]
 _SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EAGAIN)
 
 
 @dataclass(frozen=True)
-class Settings:
+class SweepSettings:
     """All that a point's result depends on, besides its model."""
 
     method: str
@@ -42,7 +42,7 @@ class Point:
     """The result at one combination of values, in the model's own sense and units."""
 
     values: dict[str, Number]
-    status: Status
+    status: PointStatus
     """The solve's own, unless the model or the policy is unstable, or there is no policy."""
     method: str | None = None
     policy_value: Estimate | None = None
@@ -60,7 +60,7 @@ class Point:
     def shortfall(self) -> str:
         """Such as " (time limit)", where the solve gave a policy without proving its figure."""
         is_short = self.status in ("truncated", "time_limit", "iteration_limit")
-        return f" ({self.status.replace('_', ' ')})" * is_short
+        return f" ({self.status.replace('_', ' ')})" if is_short else ""
 
     @staticmethod
     def of_error(values: dict[str, Number], error: BaseException) -> "Point":
@@ -82,16 +82,16 @@ def _plain(figure: float | None) -> float | None:
     return None if figure is None else float(figure)
 
 
-Solved = tuple[Point | None, dict[str, str | None]]
+PointAndFiles = tuple[Point | None, dict[str, str | None]]
 """None if it was interrupted, and the files that the model's functions have read."""
 
 
 def solve_point(
     task: tuple[Model, dict[str, MethodEntry]] | bytes,
     values: dict[str, Number],
-    settings: Settings,
+    settings: SweepSettings,
     progress: ProgressCallback | None = None,
-) -> Solved:
+) -> PointAndFiles:
     """The task is a model and the user's methods, which for a worker this sweep has pickled."""
     try:
         model, methods = unpacked(task) if isinstance(task, bytes) else task
@@ -105,7 +105,10 @@ def solve_point(
 
 
 def _point(
-    model: Model, values: dict[str, Number], settings: Settings, progress: ProgressCallback | None
+    model: Model,
+    values: dict[str, Number],
+    settings: SweepSettings,
+    progress: ProgressCallback | None,
 ) -> Point | None:
     seed, precision = settings.seed, settings.precision
     solution = solve(
@@ -115,25 +118,21 @@ def _point(
         return None
     rivals = model.heuristics() if settings.heuristics else {}
     # Every point has the same seed, and so the same random numbers.
-    policies = {"the policy": solution, **rivals}
-    found = compare(model, policies, precision, seed, exact=True, progress=progress)
+    found = compare(model, {"the policy": solution, **rivals}, precision, seed, progress=progress)
     if found.interrupted:
         return None
-    checked = checked_against(solution, [found[name] for name in policies])
-    is_unstable = found["the policy"].stable is False
-    remarks = [
-        "the policy that was found is unstable" * is_unstable,
-        found["the policy"].reason,
-        *checked.notes,
-    ]
+    checked = checked_against(solution, found.values())
+    figure = found["the policy"]
+    is_unstable = figure.stable is False
+    remarks = ["the policy that was found is unstable" if is_unstable else "", figure.reason]
     return Point(
         values,
         "unstable" if is_unstable else solution.status,
         solution.method,
-        found["the policy"],
+        figure,
         _plain(checked.bound),
         _plain(solution.objective),
         solution.seconds,
         {name: found[name] for name in rivals},
-        "; ".join(filter(None, remarks)),
+        "; ".join(filter(None, [*remarks, *checked.notes])),
     )

@@ -67,10 +67,11 @@ class Sweep(Sequence[Point]):
         for name in self.heuristic_names:
             results |= _figures([point.heuristics.get(name) for point in self], f"{name}_")
         results["message"] = [point.message for point in self]
-        return {
-            "varied_" * (key in results) + key: [point.values[key] for point in self]
+        varied = {
+            f"varied_{key}" if key in results else key: [point.values[key] for point in self]
             for key in self.keys
-        } | results
+        }
+        return varied | results
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each point. A figure that a point lacks is NaN."""
@@ -82,9 +83,10 @@ class Sweep(Sequence[Point]):
         write_columns([self.columns()], path)
 
     def __repr__(self) -> str:
-        lines = [f"{self.name}: {self.measure}" + " (interrupted)" * (self.status != "finished")]
+        ending = "" if self.status == "finished" else " (interrupted)"
+        lines = [f"{self.name}: {self.measure}{ending}"]
         for point in self:
-            remark = f": {point.message}" * bool(point.message)
+            remark = f": {point.message}" if point.message else ""
             lines.append(f"  {values_text(point.values)}: {point.figure}{point.shortfall}{remark}")
         return "\n".join([*lines, *self.notes])
 

@@ -16,32 +16,33 @@ import pydantic
 from lpadp.formats.changes import Changes, Number
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.files import PathLike, check_size, check_writable, reading
-from lpadp.study.sweeps.points import Point, Settings
+from lpadp.study.sweeps.points import Point, SweepSettings
 
-FORMAT, VERSION = "lpadp-sweep", 1
+FORMAT = "lpadp-sweep"
+VERSION = 1
 MAX_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Record:
+class StoredPoint:
     point: Point
-    settings: Settings
+    settings: SweepSettings
     model: str
-    """The digest of the model at this point."""
+    """The digest of the model at this point, and of the method if that is the user's own."""
     behaviour: tuple[int, str] | None = None
     """For a model of the user's own code, its `behaviour_digest`."""
     files: dict[str, str | None] = field(default_factory=dict)
     """Those that its functions read, as `files_read_by` gives them."""
 
 
-_RECORD = pydantic.TypeAdapter(Record)
+_RECORD = pydantic.TypeAdapter(StoredPoint)
 
 
 def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def _line(record: Record) -> str:
+def _line(record: StoredPoint) -> str:
     text = json.dumps(dataclasses.asdict(record), default=lambda scalar: scalar.item())
     fields = json.loads(text, parse_constant=str)  # JSON has no infinity and no NaN.
     return json.dumps({**fields, "crc32": _checksum(fields)})
@@ -55,7 +56,7 @@ def _object(line: str) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
-def _record(line: str) -> Record | None:
+def _record(line: str) -> StoredPoint | None:
     fields = _object(line)
     if fields.pop("crc32", None) != _checksum(fields):
         return None
@@ -65,12 +66,12 @@ def _record(line: str) -> Record | None:
         return None
 
 
-class Store:
+class SweepStore:
     def __init__(self, path: PathLike) -> None:
         self.path, self._target = path, check_writable(path)
         self.damaged = 0
         """The number of lines that could not be read."""
-        self._records = defaultdict[frozenset[tuple[str, Number]], list[Record]](list)
+        self._records = defaultdict[frozenset[tuple[str, Number]], list[StoredPoint]](list)
         if self._target.exists() and self._target.stat().st_size:
             self._read()
 
@@ -95,11 +96,11 @@ class Store:
             elif line != heading:
                 self.damaged += 1
 
-    def at(self, values: Changes) -> list[Record]:
+    def at(self, values: Changes) -> list[StoredPoint]:
         """The records that the file had for these values, newest first."""
         return self._records[frozenset(values.items())][::-1]
 
-    def add(self, record: Record) -> None:
+    def add(self, record: StoredPoint) -> None:
         """It is on the disk when this returns."""
         try:
             with open(self._target, "a+b") as file:
@@ -107,7 +108,7 @@ class Store:
                     lead = json.dumps({"format": FORMAT, "version": VERSION}) + "\n"
                 else:
                     file.seek(-1, os.SEEK_END)
-                    lead = "\n" * (file.read() != b"\n")
+                    lead = "" if file.read() == b"\n" else "\n"
                 file.write(f"{lead}{_line(record)}\n".encode())
                 file.flush()
                 os.fsync(file.fileno())

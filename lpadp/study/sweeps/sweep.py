@@ -33,20 +33,19 @@ from lpadp.runtime.executors import AnyExecutor, engine_for
 from lpadp.runtime.files import PathLike
 from lpadp.runtime.input_files import content_digest, note_input
 from lpadp.runtime.interrupts import watching
-from lpadp.runtime.time_limits import Budget, Progress, ProgressCallback
+from lpadp.runtime.time_limits import Budget, Progress, ProgressCallback, until_stopped
 from lpadp.runtime.transport import packed
 from lpadp.study.methods import MethodEntry, added_methods_in
 from lpadp.study.sweeps.behaviour import behaviour_digest, users_code
-from lpadp.study.sweeps.points import Point, Settings, Solved, solve_point
+from lpadp.study.sweeps.points import Point, PointAndFiles, SweepSettings, solve_point
 from lpadp.study.sweeps.result import Sweep, values_text
-from lpadp.study.sweeps.store import Record, Store
+from lpadp.study.sweeps.store import StoredPoint, SweepStore
 
 MAX_POINTS = 10_000
 
 # With no leading zero, so that 0,05 and 1,000 are not taken for two numbers.
 _NUMERAL = re.compile(r"[+-]?((0|[1-9]\d{0,30})(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d\d?)?", re.A)
 _FORMS = "write a list such as 4,9,19 or a range such as 0.1:0.5:0.1, with decimal points"
-__all__ = ["Sweep", "sweep"]
 
 Source = str | os.PathLike[str] | Model | Callable[..., Model]
 
@@ -102,15 +101,19 @@ def grid(vary: Mapping[str, Any]) -> list[dict[str, Number]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-class _Run:
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+class _SweepRun:
     """A sweep under way. Models are built here, so that workers need no file."""
 
     def __init__(
         self,
         build: Template,
         points: list[dict[str, Number]],
-        settings: Settings,
-        store: Store | None,
+        settings: SweepSettings,
+        store: SweepStore | None,
         budget: Budget,
     ) -> None:
         self.build, self.grid, self.settings = build, points, settings
@@ -145,7 +148,7 @@ class _Run:
             self.clock_rates.add(round(getattr(model, "clock_rate", 1.0), 9))
         return model
 
-    def reuse(self, store: Store) -> None:
+    def reuse(self, store: SweepStore) -> None:
         contents = functools.cache(content_digest)
         for index, values in enumerate(self.grid):
             if not (records := store.at(values)) or (model := self.model_at(index)) is None:
@@ -162,7 +165,7 @@ class _Run:
             self.budget.report("Checking the stored points", values_text(values))
 
     def difference(
-        self, record: Record, index: int, model: Model, contents: Callable[[str], str]
+        self, record: StoredPoint, index: int, model: Model, contents: Callable[[str], str]
     ) -> str:
         """What the stored point has another of, if anything."""
         digested = "model or method's code" if self.added_methods else "model"
@@ -176,7 +179,7 @@ class _Run:
         now, before = self.behaviours.get(index), record.behaviour
         if now and before and now[0] != before[0]:
             now = behaviour_digest(model, before[0])
-        return "model" * (now != before)
+        return "" if now == before else "model"
 
     def finish(self, index: int, point: Point | None, files: dict[str, str | None]) -> None:
         if point is None:
@@ -187,11 +190,9 @@ class _Run:
             note_input(name)
         if self.store is not None and point.policy_value is not None:  # A failure is tried again.
             digests = self.digests[index], self.behaviours.get(index)
-            self.store.add(Record(point, self.settings, *digests, files))
-        self.budget.report(f"Finished {self.count_text()}", values_text(point.values))
-
-    def count_text(self) -> str:
-        return f"{len(self.finished)} of {len(self.grid)} points"
+            self.store.add(StoredPoint(point, self.settings, *digests, files))
+        phase = f"Finished {len(self.finished)} of {len(self.grid)} points"
+        self.budget.report(phase, values_text(point.values))
 
     def waiting(self) -> Iterable[tuple[int, Model]]:
         for index in range(len(self.grid)):
@@ -205,12 +206,11 @@ class _Run:
         for index, model in self.waiting():
             values = self.grid[index]
             self.budget.report(f"Solving {values_text(values)}", "starting")
-            self.finish(
-                index, *solve_point((model, self.added_methods), values, self.settings, report)
-            )
+            task = model, self.added_methods
+            self.finish(index, *solve_point(task, values, self.settings, report))
 
     def solve_on(self, executor: Executor) -> None:
-        running: dict[Future[Solved], int] = {}
+        running: dict[Future[PointAndFiles], int] = {}
 
         def collect(seconds: float) -> None:
             for future in wait(running, seconds, FIRST_COMPLETED).done:
@@ -261,11 +261,11 @@ class _Run:
         if self.store is None:
             return doubts
         notes = [
-            f"Not used: {count} stored point{'s' * (count > 1)} with another {difference}"
+            f"Not used: {_counted(count, 'stored point')} with another {difference}"
             for difference, count in self.unused.items()
         ]
-        if count := self.store.damaged:
-            notes.append(f"Not used: {count} damaged line{'s' * (count > 1)}")
+        if self.store.damaged:
+            notes.append(f"Not used: {_counted(self.store.damaged, 'damaged line')}")
         return doubts + [f"{note}, in {self.store.path}." for note in notes]
 
 
@@ -304,7 +304,7 @@ def sweep(
     the same model and settings. Ctrl-C returns the finished points.
     """
     points, each_point = grid(vary), Budget(time_limit)
-    settings = Settings(
+    settings = SweepSettings(
         str(method).casefold(),
         None if each_point.is_unlimited else each_point.limit,
         whole_number("seed", seed, 0),
@@ -315,17 +315,15 @@ def sweep(
     engine = None if executor is None else engine_for(executor)
     overrides = {"discount": discount, "horizon": horizon, "criterion": criterion}
     name, build = _named_template(source, overrides)
-    kept = None if store is None else Store(store)
-    run = _Run(build, points, settings, kept, Budget(None, progress))
-    try:
+    kept = None if store is None else SweepStore(store)
+    run = _SweepRun(build, points, settings, kept, Budget(None, progress))
+    with until_stopped():
         if kept is not None and resume:
             run.reuse(kept)
         if engine is None:
             run.solve_here()
         else:
             run.solve_on(engine.as_executor())
-    except KeyboardInterrupt:
-        pass
     return Sweep(
         name,
         tuple(vary),

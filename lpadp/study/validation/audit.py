@@ -20,11 +20,11 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction, as_actions
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.state_index import StateIndex, state_numbers
-from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError
 from lpadp.runtime.time_limits import Budget
 
-TOLERANCE = 1e-9
+_TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,12 @@ class Audit:
         """The size of the values, to which rounding errors are in proportion."""
         return float(max(abs(self.optimum), *(np.abs(s.optimal).max() for s in self.stages)))
 
-    def mean(self, figures: Sequence[FloatArray]) -> float:
+    @cached_property
+    def is_wrong(self) -> list[BoolArray]:
+        """For each stage, where the regret is more than the exact values' own error."""
+        return [stage.regret > 4 * _TOLERANCE * max(self.scale, 1.0) for stage in self.stages]
+
+    def mean(self, figures: Sequence[FloatArray | BoolArray]) -> float:
         """Over the policy's visits, of an array for each stage."""
         pairs = zip(self.stages, figures, strict=True)
         return float(sum(stage.visits @ each for stage, each in pairs)) / (self.steps or 1.0)
@@ -138,7 +143,7 @@ def _stages_over_time(exact: ExactSolution, solution: Solution, budget: Budget) 
 def audit(model: Model, solution: Solution, budget: Budget) -> Audit:
     """Solve a finite model exactly, and evaluate the solution's policy on it exactly."""
     budget.report("Solving exactly", str(model.criterion))
-    exact = solve_exact(model, tol=TOLERANCE, time_limit=max(budget.remaining, 1e-9))
+    exact = solve_exact(model, tol=_TOLERANCE, time_limit=max(budget.remaining, 1e-9))
     if exact.status == "interrupted":
         raise KeyboardInterrupt
     if exact.status != "solved":

@@ -8,7 +8,6 @@ import numpy as np
 from lpadp.exact.faces import Faces, hull
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.enumeration import next_states, reachable_states
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.kinds.truncated import truncated
 from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import IntArray
@@ -61,10 +60,7 @@ def _truncated(model: Model, limit: int) -> Copy | None:
     if model.box is None:
         spacing = np.maximum(Faces(model, hull(model, {})).spacing, 1)
     else:
-        reach = (
-            bisect_right(range(limit), False, key=lambda r: _around_start(model, r).size > limit)
-            - 1
-        )
+        reach = bisect_right(range(limit), limit, key=lambda r: _around_start(model, r).size) - 1
     while 0 < reach < UNBOUNDED // 4 // spacing.max():
         box = _around_start(model, reach * spacing)
         if not fits(smaller := truncated(model, box), limit):
@@ -77,11 +73,12 @@ def _truncated(model: Model, limit: int) -> Copy | None:
 
 def listable_copy(model: Model, max_states: int | None) -> Copy:
     """The model itself if its states can be listed, or else a smaller copy."""
-    whole, small = (WHOLE_STATES, COPY_STATES) if model.is_compiled else (PYTHON_STATES,) * 2
+    whole = WHOLE_STATES if model.is_compiled else PYTHON_STATES
+    small = COPY_STATES if model.is_compiled else PYTHON_STATES
     if max_states is not None:
         whole = small = whole_number("max_states", max_states)
     # A table is listed already, and a range of its state numbers would mean nothing.
-    if isinstance(model, TabularMDP) or fits(model, whole):
+    if model.is_numbered or fits(model, whole):
         return Copy(model)
     each_time = max(min(small, _TIMES * small // (model.horizon or 1)), 1)
     if (own := model.smaller_copy(each_time)) is not None:

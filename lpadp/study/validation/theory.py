@@ -10,6 +10,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from lpadp.alp.solution import AlpSolution
+from lpadp.basis.least_squares import least_squares
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.study.validation.audit import Audit
@@ -18,7 +19,6 @@ _ROUNDING = 1e-7
 """Relative to the values: room for the exact solver's tolerance, and for the LP solver's."""
 _FIT_ENTRIES = 40_000_000
 _FIT_OPERATIONS = 2e9
-_FIT_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,6 @@ def reported_bound(audit: Audit, bound: float) -> BoundCheck:
     return _check(audit, "optimum ≤ reported bound", optimum, bound)
 
 
-def _least_squares(features: FloatArray, target: FloatArray, roots: FloatArray) -> FloatArray:
-    """Row i has the weight roots[i]². A QR factor that grows by blocks spares copies of all."""
-    factor = np.zeros((0, features.shape[1] + 1))
-    for first in range(0, len(target), _FIT_ROWS):
-        rows = slice(first, first + _FIT_ROWS)
-        block = np.column_stack([features[rows], target[rows]]) * roots[rows, None]
-        factor = np.asarray(np.linalg.qr(np.concatenate([factor, block]), mode="r"))
-    negligible = np.finfo(np.float64).eps * max(features.shape)
-    return np.asarray(np.linalg.lstsq(factor[:, :-1], factor[:, -1], negligible)[0], np.float64)
-
-
 def _best_fit(features: FloatArray, target: FloatArray) -> float:
     """The largest error of a fit to `target`, which Lawson's reweighting brings near its least.
 
@@ -108,7 +97,7 @@ def _best_fit(features: FloatArray, target: FloatArray) -> float:
     features /= np.maximum(np.maximum(features.max(axis=0), -features.min(axis=0)), 1e-300)
     weights, least = np.ones(len(target)), np.inf
     for _ in range(int(np.clip(_FIT_OPERATIONS / features.size / features.shape[1], 1, 30))):
-        errors = np.abs(features @ _least_squares(features, target, np.sqrt(weights)) - target)
+        errors = np.abs(features @ least_squares(features, target, weights) - target)
         least = min(least, errors.max())
         weights *= errors
         if not weights.any():
@@ -161,10 +150,8 @@ def alp_bounds(audit: Audit, solution: AlpSolution, is_own_model: bool) -> Itera
 
 def method_bounds(audit: Audit, solution: Solution, is_own_model: bool) -> Iterator[BoundCheck]:
     """The bounds of the solution's own method. `is_own_model` is False on a truncated copy."""
-    if isinstance(solution, AlpSolution) and audit.model.criterion.kind in (
-        "discounted",
-        "average",
-    ):
+    is_endless = audit.model.criterion.kind in ("discounted", "average")
+    if isinstance(solution, AlpSolution) and is_endless:
         yield from alp_bounds(audit, solution, is_own_model)
     if isinstance(solution, StatesBounds) and is_own_model:
         first = audit.stages[0]

@@ -14,7 +14,7 @@ from lpadp.improvement.hints import hints_for
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.truncated import truncated
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledPolicy, CompiledValue, StagedValueFunction
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue, StagedValueFunction, randomises
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import BoolArray, FloatArray
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError, whole_number
@@ -23,7 +23,7 @@ from lpadp.simulation.policies import GreedyPolicy, greedy
 from lpadp.study.methods import routes_for
 from lpadp.study.solve import solve
 from lpadp.study.validation import theory
-from lpadp.study.validation.audit import TOLERANCE, Audit, audit
+from lpadp.study.validation.audit import Audit, audit
 from lpadp.study.validation.copies import Copy, listable_copy
 
 _SAMPLED = 400
@@ -109,10 +109,11 @@ class Validation:
     def figures(self) -> dict[str, str]:
         """The main figures as text."""
         payoff, share = self.model.payoff, self.relative_gap
+        percent = f" ({100 * share:.3g}%)" if math.isfinite(share) else ""
         return {
             f"optimal {payoff}": f"{self.optimum:.7g}",
             f"policy's {payoff}": f"{self.policy_value:.7g}",
-            "gap": f"{self.gap:.4g}" + f" ({100 * share:.3g}%)" * math.isfinite(share),
+            "gap": f"{self.gap:.4g}{percent}",
             "largest value error": f"{self.max_error:.4g}",
             "value error by visits": f"{self.weighted_error:.4g}",
             "wrong decisions": f"in {self.wrong_states:,} of {self.states:,} states, "
@@ -126,15 +127,10 @@ class Validation:
         return "\n".join([*lines, *self.notes])
 
 
-def _wrong(found: Audit) -> list[Any]:
-    """For each stage, where the regret is more than the exact values' own error."""
-    return [stage.regret > 4 * TOLERANCE * max(found.scale, 1.0) for stage in found.stages]
-
-
 def _mistakes(found: Audit, count: int) -> tuple[Mistake, ...]:
     model = found.model
     mistakes: list[Mistake] = []
-    for stage, wrong in zip(found.stages, _wrong(found), strict=True):
+    for stage, wrong in zip(found.stages, found.is_wrong, strict=True):
         rows = np.flatnonzero(wrong)
         regrets, visits = stage.regret[rows], stage.visits[rows]
         losses = np.where(visits > 0, regrets, 0.0) * visits
@@ -158,7 +154,7 @@ def _sample(own: Audit, weighed: Audit) -> ErrorSample:
     visits = np.concatenate([stage.visits for stage in weighed.stages])
     spaced = np.arange(0, len(error), len(error) // (_SAMPLED + 1) + 1)
     rows = np.union1d(np.argsort(-visits)[:_SAMPLED], np.append(spaced, np.abs(error).argmax()))
-    is_wrong = np.concatenate(_wrong(weighed))
+    is_wrong = np.concatenate(weighed.is_wrong)
     return ErrorSample(optimal[rows], error[rows], visits[rows], is_wrong[rows])
 
 
@@ -177,7 +173,7 @@ def own_criterion(model: Model, solution: Solution) -> Criterion:
 def _paced(function: Any, budget: Budget) -> Any:
     """A policy or a value function that is asked about a few states at a time."""
     is_quick = isinstance(function, CompiledPolicy | CompiledValue | StagedValueFunction)
-    if budget.is_unlimited or is_quick or hasattr(function, "action_probabilities"):
+    if budget.is_unlimited or is_quick or randomises(function):
         return function
     pace = Pace()
 
@@ -200,19 +196,26 @@ def _audit(model: Model, solution: Solution, budget: Budget) -> Audit:
         ) from None
 
 
-def _for_copy(copy: Copy, solution: Solution, budget: Budget, seed: int) -> Solution:
-    """The solution's counterpart on a smaller copy."""
-    if copy.is_truncated:
-        policy = solution.policy
-        # A policy that looks ahead could otherwise wait for ever on a move that the edge forbids.
-        if isinstance(policy, GreedyPolicy):
-            policy = greedy(copy.model, policy.value, policy.discount)
-        elif isinstance(policy, CautiousPolicy):
-            restricted, box = hints_for(policy.model).restricted, copy.model.box
-            if restricted is not None and box is not None:
-                figures = policy.value, policy.discount, truncated(restricted, box), policy.ceiling
-                policy = CautiousPolicy(copy.model, *figures)
-        return replace(solution, policy=policy, bound=None)
+def _on_truncated_copy(solution: Solution, model: Model) -> Solution:
+    """A policy that looks ahead must do so on the copy, or it may wait on a move that is cut off.
+
+    Only these two classes look ahead on a model that they hold.
+    """
+    policy = solution.policy
+    if isinstance(policy, GreedyPolicy):
+        policy = greedy(model, policy.value, policy.discount)
+    elif isinstance(policy, CautiousPolicy):
+        restricted = hints_for(policy.model).restricted
+        if restricted is not None and model.box is not None:
+            restricted = truncated(restricted, model.box)
+            policy = CautiousPolicy(
+                model, policy.value, policy.discount, restricted, policy.ceiling
+            )
+    return replace(solution, policy=policy, bound=None)
+
+
+def _solved_afresh(solution: Solution, copy: Copy, budget: Budget, seed: int) -> Solution:
+    """By the same method, on a smaller copy that has other states."""
     method = solution.method
     if method == "start":
         raise TooLargeError(
@@ -289,8 +292,10 @@ def validate(
         raise InputError(f"the solution is for {solution.model!r}, not for {model!r}")
     budget, mistakes = Budget(time_limit, progress), whole_number("mistakes", mistakes, 0)
     copy = listable_copy(model, max_states)
-    if copy.description is not None:
-        solution = _for_copy(copy, solution, budget, seed)
+    if copy.is_truncated:
+        solution = _on_truncated_copy(solution, copy.model)
+    elif copy.description is not None:
+        solution = _solved_afresh(solution, copy, budget, seed)
     criterion = own_criterion(copy.model, solution)
     if criterion.horizon != model.horizon:
         raise InputError(f"the solution is {criterion}, but the model is {model.criterion}")
@@ -319,8 +324,8 @@ def validate(
         max_error=max(float(np.abs(stage.error).max()) for stage in own.stages),
         weighted_error=weighed.mean([np.abs(stage.error) for stage in own.stages]),
         error_criterion=criterion,
-        wrong_states=int(sum(map(np.count_nonzero, _wrong(found)))),
-        wrong_share=found.mean(_wrong(found)),
+        wrong_states=int(sum(map(np.count_nonzero, found.is_wrong))),
+        wrong_share=found.mean(found.is_wrong),
         mistakes=_mistakes(found, mistakes),
         bounds=tuple(bounds),
         notes=_notes(copy, found, criterion, solution.prices is not None),
