@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.enumeration import Search
+from lpadp.mdp.enumeration import StateSearch, known_count, most_states
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError, suggestion, whole_number
@@ -149,15 +149,11 @@ def exact_if_it_fits(
 
 def _state_count(model: Model, most: float, budget: Budget) -> float:
     """Infinite where the states are not known to be finitely many."""
-    if model.box is not None:
-        return model.box.size
-    if known := model.state_count:
-        return float(min(known, 10**300))
-    if model.limits is not None and model.limits.size <= most:
-        return model.limits.size
+    if (count := most_states(model)) <= most or known_count(model) is not None:
+        return count
     if model.horizon is not None:  # States beyond the horizon may break the model.
         return math.inf
-    search, own = Search(model), budget.share(1 / 5)
+    search, own = StateSearch(model), budget.share(1 / 5)
     with contextlib.suppress(OutOfTime), within(own):
         # Where the exact solve is tried either way, it can finish the count.
         outcomes = 10 * int(most) if _may_settle(model) and not model.is_finite else UNBOUNDED

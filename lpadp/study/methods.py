@@ -82,7 +82,8 @@ class MethodEntry:
 def _by_exact(model: Model, *, seed: int, **options: Any) -> Solution:
     from lpadp.exact.solve import solve_exact
 
-    return solve_exact(model, **options)
+    solution: Solution = solve_exact(model, **options)
+    return solution
 
 
 def _by_alp(model: Model, **options: Any) -> Solution:

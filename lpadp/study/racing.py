@@ -67,7 +67,9 @@ class Racing:
 
     def run(self, unproved: Solution | None) -> Solution:
         """`unproved` is an exact solve that ran out of time, or was cut off at a box."""
-        incumbent = unproved and self._candidate("an exact solve with no proof", "exact", unproved)
+        incumbent = None
+        if unproved is not None:
+            incumbent = self._candidate("an exact solve with no proof", "exact", unproved)
         if self._can_improve and self.model.criterion.kind in ("average", "discounted"):
             return self._search(incumbent)
         return self._knockout(incumbent)

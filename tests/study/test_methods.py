@@ -72,13 +72,13 @@ def test_a_registered_method_is_solved_validated_and_saved(mine):
     assert solution.method == "threshold"
     assert lpadp.validate(model, solution).gap == pytest.approx(cycle_cost(4) - cycle_cost(2))
     solution.save("plan.npz")
-    saved = lpadp.load_solution("plan.npz", model)
+    saved = lpadp.load_solution("plan.npz", model, functions=[solution.value, solution.policy])
     assert saved.method == "threshold"
     assert lpadp.compare(model, {"it": saved})["it"].mean == pytest.approx(cycle_cost(4))
 
 
 def test_a_model_file_adds_its_method_to_every_command():
-    solved = run("solve mine.py --method threshold --out plan.npz")
+    solved = run("solve mine.py --method threshold")
     assert (solved["method"], solved["policy_value"]["mean"]) == ("threshold", cycle_cost(1))
     compared = run("compare mine.py threshold exact")["policies"]
     assert [each["mean"] for each in compared] == pytest.approx([cycle_cost(2), cycle_cost(1)])
@@ -86,7 +86,10 @@ def test_a_model_file_adds_its_method_to_every_command():
     assert gap == pytest.approx(cycle_cost(1) - cycle_cost(2))
     (point,) = run("sweep mine.py --method threshold --vary price=6")["points"]
     assert point["policy_value"]["mean"] == pytest.approx(cycle_cost(1, 6))
-    assert run("decide plan.npz --model mine.py --state 1")["decisions"][0]["action"] == 1
+    table = "def table(): return lpadp.TabularMDP([[[0, 1]] * 2] * 2, [[1, 2]] * 2, discount=0.5)"
+    Path("mine.py").write_text(REGISTERED + table)
+    run("solve mine.py:table --method threshold --out plan.npz")
+    assert lpadp.load_solution("plan.npz").policy([0, 1]).tolist() == [0, 1]
 
 
 def test_a_sweep_notices_a_change_in_the_method():

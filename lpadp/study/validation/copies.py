@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.exact.faces import Faces, hull
+from lpadp.mdp import enumeration
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.enumeration import next_states, reachable_states
 from lpadp.mdp.kinds.truncated import truncated
 from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import IntArray
@@ -32,19 +32,7 @@ class Copy:
 
 def fits(model: Model, limit: int) -> bool:
     """Whether there are at most `limit` states, and not too many times that over a horizon."""
-    horizon = model.horizon or 1
-    counted = model.state_count if model.box is None else model.box.size
-    if counted is not None:
-        return bool(counted <= limit and counted * horizon <= _TIMES * limit)
-    if model.horizon is None:
-        return reachable_states(model, limit)[1]
-    states, room = model.start[None], _TIMES * limit
-    for t in range(horizon):
-        if (index := next_states(model, states, t, min(limit, room))) is None:
-            return False
-        states = index.states[: index.filled[0]]
-        room -= len(states)
-    return room >= 0
+    return enumeration.fits(model, limit, _TIMES * limit)
 
 
 def _around_start(model: Model, reach: int | IntArray) -> Box:
@@ -60,7 +48,10 @@ def _truncated(model: Model, limit: int) -> Copy | None:
     if model.box is None:
         spacing = np.maximum(Faces(model, hull(model, {})).spacing, 1)
     else:
-        reach = bisect_right(range(limit), limit, key=lambda r: _around_start(model, r).size) - 1
+        too_far = bisect_right(
+            range(limit), float(limit), key=lambda r: _around_start(model, r).size
+        )
+        reach = too_far - 1
     while 0 < reach < UNBOUNDED // 4 // spacing.max():
         box = _around_start(model, reach * spacing)
         if not fits(smaller := truncated(model, box), limit):
