@@ -64,7 +64,7 @@ from .study.compare import compare as compare
 from .study.methods import register_method as register_method
 from .study.solve import bound as bound
 from .study.solve import solve as solve
-from .study.sweeps.result import Sweep as Sweep
+from .study.sweeps.points import Sweep as Sweep
 from .study.sweeps.sweep import sweep as sweep
 from .study.validation.validate import Validation as Validation
 from .study.validation.validate import validate as validate

@@ -37,8 +37,14 @@ from lpadp.runtime.time_limits import Budget, Progress, ProgressCallback, until_
 from lpadp.runtime.transport import packed
 from lpadp.study.methods import MethodEntry, added_methods_in
 from lpadp.study.sweeps.behaviour import behaviour_digest, users_code
-from lpadp.study.sweeps.points import Point, PointAndFiles, SweepSettings, solve_point
-from lpadp.study.sweeps.result import Sweep, values_text
+from lpadp.study.sweeps.points import (
+    Point,
+    PointAndFiles,
+    Sweep,
+    SweepSettings,
+    solve_point,
+    values_text,
+)
 from lpadp.study.sweeps.store import StoredPoint, SweepStore
 
 MAX_POINTS = 10_000
@@ -145,7 +151,7 @@ class _SweepRun:
             self.digests[index] = model_digest((self.digests[index], self.added_methods))
         self.measures.add((model.payoff, model.criterion))
         if model.discount < 1 or model.horizon is not None:
-            self.clock_rates.add(round(getattr(model, "clock_rate", 1.0), 9))
+            self.clock_rates.add(round(model.clock_rate, 9))
         return model
 
     def reuse(self, store: SweepStore) -> None:

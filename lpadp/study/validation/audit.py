@@ -1,4 +1,4 @@
-"""An approximation set beside the exact solution of a finite model, state by state.
+"""An approximation set beside the exact solution of a finite model, and the theory's bounds on it.
 
 Everything here is a cost, so rewards have had their sign changed.
 """
@@ -11,6 +11,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp.alp.solution import AlpSolution
+from lpadp.basis.least_squares import least_squares
 from lpadp.exact.evaluate import policy_value
 from lpadp.exact.solution import ExactSolution
 from lpadp.exact.solve import solve_exact
@@ -25,6 +27,10 @@ from lpadp.runtime.errors import InputError, SolveError
 from lpadp.runtime.time_limits import Budget
 
 _TOLERANCE = 1e-9
+_ROUNDING = 1e-7
+"""Relative to the values: room for the exact solver's tolerance, and for the LP solver's."""
+_FIT_ENTRIES = 40_000_000
+_FIT_OPERATIONS = 2e9
 
 
 @dataclass(frozen=True)
@@ -140,7 +146,7 @@ def _stages_over_time(exact: ExactSolution, solution: Solution, budget: Budget) 
         yield stage
 
 
-def audit(model: Model, solution: Solution, budget: Budget) -> Audit:
+def audit_of(model: Model, solution: Solution, budget: Budget) -> Audit:
     """Solve a finite model exactly, and evaluate the solution's policy on it exactly."""
     budget.report("Solving exactly", str(model.criterion))
     exact = solve_exact(model, tol=_TOLERANCE, time_limit=max(budget.remaining, 1e-9))
@@ -168,3 +174,135 @@ def audit(model: Model, solution: Solution, budget: Budget) -> Audit:
         gains_differ=exact.gains is not None,
         has_infinite_values=len(exact.infinite_states) > 0,
     )
+
+
+@dataclass(frozen=True)
+class BoundCheck:
+    """The claim that `measured` ≤ `limit`."""
+
+    name: str
+    measured: float
+    limit: float | None
+    holds: bool | None
+    """None where the claim's conditions are not met, which `note` explains."""
+    note: str = ""
+
+
+def _check(audit: Audit, name: str, measured: float, limit: float) -> BoundCheck:
+    if not np.isfinite(limit):
+        return BoundCheck(name, float(measured), None, None, "some cost is infinite")
+    holds = measured <= limit + _ROUNDING * audit.scale
+    return BoundCheck(name, float(measured), float(limit), bool(holds))
+
+
+def _residual_bounds(audit: Audit) -> Iterator[BoundCheck]:
+    """What the Bellman residual TV − V proves. It is worked out apart from the solvers' own."""
+    kind, discount = audit.model.criterion.kind, audit.model.discount
+    residuals = [stage.residual for stage in audit.stages]
+    if kind == "average":
+        yield _check(audit, "least residual ≤ optimal gain", residuals[0].min(), audit.optimum)
+        yield _check(audit, "optimal gain ≤ largest residual", audit.optimum, residuals[0].max())
+    elif kind != "total":
+        largest = [np.abs(residual).max() for residual in residuals]
+        error = max(np.abs(stage.error).max() for stage in audit.stages)
+        if kind == "finite":
+            yield _check(audit, "value error ≤ sum of each step's residual", error, sum(largest))
+        else:
+            limit = largest[0] / (1 - discount)
+            yield _check(audit, "value error ≤ residual / (1 − discount)", error, limit)
+
+
+def _policy_bound(audit: Audit) -> BoundCheck:
+    """A greedy decision loses at most discount × the spread of the value error.
+
+    One that is not greedy may also lose what it gives up by the approximation's own measure.
+    """
+    name = "policy gap ≤ steps × spread of the value error"
+    if audit.gains_differ:
+        return BoundCheck(name, audit.gap, None, None, "the optimal gain differs between states")
+    errors = np.concatenate([stage.error for stage in audit.stages])
+    # The values at a horizon have no error.
+    spread = np.ptp(errors if audit.model.horizon is None else np.append(errors, 0.0))
+    loss = audit.model.discount * spread + max(stage.slack.max() for stage in audit.stages)
+    infinite = np.isinf(audit.gap) or audit.has_infinite_values
+    return _check(audit, name, audit.gap, np.inf if infinite else audit.steps * loss)
+
+
+def reported_bound(audit: Audit, bound: float) -> BoundCheck:
+    """In the user's sense, since the solution reports it so."""
+    optimum = audit.model.sign * audit.optimum
+    if audit.model.sense == "min":
+        return _check(audit, "reported bound ≤ optimum", bound, optimum)
+    return _check(audit, "optimum ≤ reported bound", optimum, bound)
+
+
+def _best_fit(features: FloatArray, target: FloatArray) -> float:
+    """The largest error of a fit to `target`, which Lawson's reweighting brings near its least.
+
+    The features are rescaled in place.
+    """
+    features /= np.maximum(np.maximum(features.max(axis=0), -features.min(axis=0)), 1e-300)
+    weights, least = np.ones(len(target)), np.inf
+    for _ in range(int(np.clip(_FIT_OPERATIONS / features.size / features.shape[1], 1, 30))):
+        errors = np.abs(features @ least_squares(features, target, weights) - target)
+        least = min(least, errors.max())
+        weights *= errors
+        if not weights.any():
+            break
+        weights /= weights.max()
+    return float(least)
+
+
+def _alp_bounds(audit: Audit, solution: AlpSolution, is_own_model: bool) -> Iterator[BoundCheck]:
+    """After de Farias and Van Roy (2003). They need every state's constraints to hold."""
+    (stage,), model = audit.stages, audit.model
+    gain = model.sign * (solution.objective or 0.0) if model.discount == 1 else 0.0
+    violated = np.count_nonzero(stage.residual < gain - _ROUNDING * audit.scale)
+
+    def check(name: str, measured: float, limit: float) -> BoundCheck:
+        if violated:
+            note = f"{violated:,} of the {len(stage.states):,} states violate a constraint"
+            return BoundCheck(name, float(measured), None, None, note)
+        return _check(audit, name, measured, limit)
+
+    if model.discount == 1:
+        yield check("the LP's gain is on the hopeful side", gain - audit.optimum, 0.0)
+        return
+    # The residual counts 1 / (1 − discount) times in the values, however small it is.
+    excess = max(-stage.residual.min(), 0.0) / (1 - model.discount)
+    yield check("the LP's values are on the hopeful side", stage.error.max(), excess)
+    weighted = float(stage.visits @ np.abs(stage.error)) + 2 * excess
+    if stage.slack.max() <= _ROUNDING * audit.scale:
+        yield check("policy gap ≤ value error summed over visits", audit.gap, weighted)
+
+    name = "relevance-weighted error ≤ 2 × best fit / (1 − discount)"
+    if solution.relevance is None or not is_own_model:
+        return
+    states, relevance = solution.relevance
+    if (optimal := audit.optimal_values(states)) is None:
+        return
+    error = float(relevance @ np.abs(model.sign * solution.value(states) - optimal))
+    if violated:
+        yield check(name, error, np.inf)
+    elif solution.status != "solved":
+        yield BoundCheck(name, error, None, None, "the LP was not solved to the end")
+    elif len(stage.states) * solution.basis(states[:1]).size > _FIT_ENTRIES:
+        yield BoundCheck(name, error, None, None, "the best fit is too large to compute")
+    elif _best_fit(features := solution.basis(stage.states), np.ones(len(features))) > 1e-8:
+        yield BoundCheck(name, error, None, None, "the basis does not span the constant")
+    else:
+        limit = 2 * _best_fit(features, stage.optimal) / (1 - model.discount)
+        yield _check(audit, name, error, limit + 2 * excess)
+
+
+def theory_bounds(audit: Audit, solution: Solution, is_own_model: bool) -> Iterator[BoundCheck]:
+    """Those of any solution, then its method's. `is_own_model` is False on a truncated copy."""
+    yield from _residual_bounds(audit)
+    yield _policy_bound(audit)
+    is_endless = audit.model.criterion.kind in ("discounted", "average")
+    if isinstance(solution, AlpSolution) and is_endless:
+        yield from _alp_bounds(audit, solution, is_own_model)
+    if is_own_model:
+        first = audit.stages[0]
+        for claim in solution.theory(first.states, audit.model.sign * first.optimal):
+            yield _check(audit, *claim)

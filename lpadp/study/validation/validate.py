@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from lpadp.alp.solution import AlpSolution
-from lpadp.formats.policy_tables import action_texts, state_texts
 from lpadp.improvement.cautious import CautiousPolicy
 from lpadp.improvement.hints import hints_for
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.truncated import truncated
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledPolicy, CompiledValue, StagedValueFunction, randomises
+from lpadp.mdp.policy import (
+    CompiledPolicy,
+    CompiledValue,
+    StagedValueFunction,
+    lookahead_discount,
+    randomises,
+)
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import BoolArray, FloatArray
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError, whole_number
@@ -22,8 +27,7 @@ from lpadp.runtime.time_limits import Budget, OutOfTime, Pace, ProgressCallback,
 from lpadp.simulation.policies import GreedyPolicy, greedy
 from lpadp.study.methods import routes_for
 from lpadp.study.solve import solve
-from lpadp.study.validation import theory
-from lpadp.study.validation.audit import Audit, audit
+from lpadp.study.validation.audit import Audit, BoundCheck, audit_of, reported_bound, theory_bounds
 from lpadp.study.validation.copies import Copy, listable_copy
 
 _SAMPLED = 400
@@ -87,7 +91,7 @@ class Validation:
     """The share of the policy's visits in which it takes a wrong decision."""
     mistakes: tuple[Mistake, ...]
     """The costliest first."""
-    bounds: tuple[theory.BoundCheck, ...]
+    bounds: tuple[BoundCheck, ...]
     """The theory's bounds, each beside the figure that it limits."""
     notes: tuple[str, ...]
     """Caveats on the figures."""
@@ -138,10 +142,10 @@ def _mistakes(found: Audit, count: int) -> tuple[Mistake, ...]:
         states = stage.states[rows[worst]]
         mistakes += map(
             Mistake,
-            state_texts(model, states),
+            model.state_texts(states),
             [stage.t if model.horizon else None] * len(worst),
-            action_texts(model, states, stage.actions[rows[worst]]),
-            action_texts(model, states, stage.best_actions[rows[worst]]),
+            model.action_texts(states, stage.actions[rows[worst]]),
+            model.action_texts(states, stage.best_actions[rows[worst]]),
             *(figures[worst].tolist() for figures in (regrets, visits, losses)),
         )
     return tuple(sorted(mistakes, key=lambda each: (-each.loss, -each.regret))[:count])
@@ -162,7 +166,7 @@ def own_criterion(model: Model, solution: Solution) -> Criterion:
     """What the values approximate: the solution's `criterion`, or what its policy is greedy for."""
     if isinstance(stated := getattr(solution, "criterion", None), Criterion):
         return stated
-    discount = getattr(solution.policy, "discount", None)
+    discount = lookahead_discount(solution.policy)
     if discount is not None and (discount < 1 or model.horizon is not None):
         return Criterion.of(discount, model.horizon)
     if discount == 1 and solution.model.criterion.kind == "discounted":
@@ -188,7 +192,7 @@ def _paced(function: Any, budget: Budget) -> Any:
 def _audit(model: Model, solution: Solution, budget: Budget) -> Audit:
     policy, value = _paced(solution.policy, budget), _paced(solution.value, budget)
     try:
-        return audit(model, replace(solution, policy=policy, value=value), budget)
+        return audit_of(model, replace(solution, policy=policy, value=value), budget)
     except OutOfTime:
         raise SolveError(
             "time ran out while asking the solution for its actions and values; "
@@ -305,12 +309,11 @@ def validate(
         own = _audit(copy.model.with_criterion(**criterion.keywords()), solution, budget)
     # What a solution proves is about the model that it was found for.
     is_own_model = not copy.is_truncated and copy.model.same_dynamics(solution.model)
-    bounds = [*theory.residual_bounds(own), theory.policy_bound(own)]
-    bounds += theory.method_bounds(own, solution, is_own_model)
+    bounds = list(theory_bounds(own, solution, is_own_model))
     # Under a budget, the bound does not speak of policies that overspend.
     is_same_problem = model.criterion == solution.model.criterion and solution.prices is None
     if solution.bound is not None and is_own_model and is_same_problem:
-        bounds.insert(0, theory.reported_bound(found, solution.bound))
+        bounds.insert(0, reported_bound(found, solution.bound))
 
     # A stand-in's errors are weighed by the visits that the model's own criterion counts.
     weighed = own if found.has_infinite_values or own.has_infinite_values else found
