@@ -1,21 +1,29 @@
 """Methods that learn from simulated or observed transitions."""
 
-from lpadp.learning.actors import actor_critic, gradient, policy_gradient
-from lpadp.learning.avi import value_iteration
+from lpadp.learning.actors import SoftPolicy, actor_critic, gradient, policy_gradient
 from lpadp.learning.beliefs import CorrelatedBeliefs, LocallyLinear, Monotone, Regressor
-from lpadp.learning.bias import max_bias
 from lpadp.learning.evaluators import LSPE, LSTD, TD, MonteCarlo
-from lpadp.learning.exploration import boltzmann, epsilon_greedy, interval_estimation, perturbed
+from lpadp.learning.exploration import (
+    boltzmann,
+    epsilon_greedy,
+    interval_estimation,
+    max_bias,
+    perturbed,
+)
 from lpadp.learning.horizon import finite_horizon, receding_horizon
-from lpadp.learning.iteration import fit_policy, policy_iteration, rollout_iteration
+from lpadp.learning.iteration import (
+    fit_policy,
+    policy_iteration,
+    rollout_iteration,
+    value_iteration,
+)
 from lpadp.learning.online import OnlineLearner
-from lpadp.learning.soft_policy import SoftPolicy
 from lpadp.learning.steps import constant, harmonic, polynomial
 from lpadp.learning.stopping import StoppingRule, fit_stopping
 from lpadp.learning.stores import Linear, Store, Table
 from lpadp.learning.tabular import q_learning, sarsa
-from lpadp.learning.task import DivergenceError
-from lpadp.learning.training import Checkpoint, LearnedSolution
+from lpadp.learning.task import DivergenceError, Settings, Task, Walk
+from lpadp.learning.training import Checkpoint, LearnedSolution, Snapshot, train
 
 __all__ = [
     "LSPE",
@@ -31,10 +39,14 @@ __all__ = [
     "MonteCarlo",
     "OnlineLearner",
     "Regressor",
+    "Settings",
+    "Snapshot",
     "SoftPolicy",
     "StoppingRule",
     "Store",
     "Table",
+    "Task",
+    "Walk",
     "actor_critic",
     "boltzmann",
     "constant",
@@ -54,5 +66,6 @@ __all__ = [
     "receding_horizon",
     "rollout_iteration",
     "sarsa",
+    "train",
     "value_iteration",
 ]

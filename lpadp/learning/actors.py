@@ -1,4 +1,4 @@
-"""Gradient search in policy space, with and without a critic in its estimates."""
+"""A randomised policy with weights, and gradient search on them with or without a critic."""
 
 import math
 from collections import defaultdict
@@ -6,27 +6,115 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
-from lpadp.basis.base import BasisLike
-from lpadp.learning.algebra import Matrix, require_system, scaled_rows, solver
-from lpadp.learning.approximation import Approximation, Move, store_for
-from lpadp.learning.evaluators import Evaluator
-from lpadp.learning.iteration import checked_evaluator, moves_of
-from lpadp.learning.soft_policy import SoftPolicy
+from lpadp.alp.suggestion import suggestion_for
+from lpadp.basis.base import BasisLike, as_basis
+from lpadp.basis.value import StagedValue, linear_value
+from lpadp.learning.approximation import Approximation, Move, moves_under
+from lpadp.learning.evaluators import Evaluator, checked_evaluator
+from lpadp.learning.exploration import OptionBatch, boltzmann
 from lpadp.learning.steps import StepSize, checked_step, constant, fraction, harmonic
-from lpadp.learning.stores import Table
-from lpadp.learning.task import Task
-from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
-from lpadp.mdp.kinds.sampled import States
+from lpadp.learning.stores import Matrix, Table, one_hot, require_system, scaled_rows, solver
+from lpadp.learning.task import Settings, Task
+from lpadp.learning.training import LearnedSolution, Snapshot, train
 from lpadp.mdp.model import Model
-from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import whole_number
-from lpadp.runtime.time_limits import Budget, stoppable
+from lpadp.mdp.policy import Policy
+from lpadp.mdp.storing import FunctionTable
+from lpadp.mdp.transitions import owners_of
+from lpadp.runtime.arrays import FloatArray, IntArray, States
+from lpadp.runtime.errors import InputError, whole_number
+from lpadp.runtime.time_limits import stoppable
+from lpadp.simulation.policies import greedy
 
+_LEAST_COST_WEIGHT = 1e-12
 _LARGEST_DIVERGENCE = 0.05
 """Kullback and Leibler's, between the policies before and after a step."""
-_PRIOR_VISITS, _DAMPING = 2.0, 1e-4
+_PRIOR_VISITS = 2.0
+_DAMPING = 1e-4
 _NEGLIGIBLE_WEIGHT = 1e-4
+
+
+class SoftPolicy:
+    """Takes an option with probability ∝ exp(−its features @ weights[t]).
+
+    A tabular model with no basis has a weight for each state and action, in C order. Otherwise an
+    option's features are its cost, and then the change that it makes in E basis(next state).
+    `weights` has one row, or one for each period, and starts at the uniform policy.
+    """
+
+    def __init__(self, model: Model, basis: BasisLike | None = None) -> None:
+        self.model, self.basis = model, None
+        self._table = model.as_table() if basis is None else None
+        if self._table is not None:
+            width = self._table.costs.size
+        else:
+            self.basis = suggestion_for(model).basis if basis is None else as_basis(basis)
+            width = 1 + self.basis(model.start[None]).shape[1]
+        self.weights = np.zeros((model.horizon or 1, width))
+
+    def period(self, t: int) -> int:
+        """The row of `weights` for time t."""
+        return t if self.model.horizon else 0
+
+    def _features(self, options: OptionBatch) -> Matrix:
+        model, width, listed = self.model, self.weights.shape[1], options.listed
+        if self._table is not None:
+            states, actions = options.states[options.owners, 0], listed.labels[:, 0]
+            pairs = states * self._table.action_count + actions
+            return scaled_rows(one_hot(pairs, width), options.decided.astype(np.float64))
+        assert self.basis is not None
+        if options.t + 1 != model.horizon:
+            return np.column_stack([listed.costs, options.drift(self.basis)[1]])
+        costs = listed.costs + model.sign * model.discount * options.drift(model.terminal)[1]
+        return np.pad(costs[:, None], ((0, 0), (0, width - 1)))
+
+    def _weigh(self, options: OptionBatch) -> tuple[Matrix, FloatArray, FloatArray]:
+        """The options' features, scores and probabilities."""
+        features, starts = self._features(options), options.listed.option_start
+        scores = features @ self.weights[self.period(options.t)]
+        odds = np.exp(-options.listed.excess(scores))
+        return features, scores, odds / np.add.reduceat(odds, starts[:-1])[owners_of(starts)]
+
+    def draw(self, states: States, t: int, rng: np.random.Generator) -> tuple[IntArray, Matrix]:
+        """Actions (n, k), and the gradients (n, K) of the logarithms of their probabilities."""
+        options = OptionBatch(self.model, states, t)
+        features, scores, surprise = self._weigh(options)
+        choice = options.choose(scores, boltzmann(1.0), rng)
+        surprise[choice] -= 1
+        by_state = surprise, np.arange(len(scores)), options.listed.first_options()
+        return options.listed.actions(choice), scipy.sparse.csr_array(by_state) @ features
+
+    def probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        """(n, A), for a tabular model."""
+        model = self.model
+        if model.action_count is None:
+            raise InputError("only a tabular model has its actions numbered")
+        options = OptionBatch(model, model.as_states(states), model.as_time(t))
+        table, rows = np.zeros((len(options.states), model.action_count)), options.decided
+        table[options.owners[rows], options.listed.labels[rows, 0]] = self._weigh(options)[2][rows]
+        return table
+
+    def move(self, period: int, change: FloatArray) -> None:
+        """Add to one row of `weights`."""
+        self.weights[period] += change
+        if self.basis is not None:  # So that the likeliest action is greedy on some value function.
+            self.weights[period, 0] = max(self.weights[period, 0], _LEAST_COST_WEIGHT)
+
+    def likeliest(self) -> Policy:
+        """The policy that always takes what is now the likeliest action."""
+        model = self.model
+        if self._table is not None:
+            costs = self._table.costs
+            scores = np.where(costs < np.inf, self.weights.reshape(-1, *costs.shape), np.inf)
+            return FunctionTable(model, scores.argmin(axis=2), "the likeliest actions")
+        assert self.basis is not None
+        discount = model.discount or 1.0
+        scales = np.maximum(self.weights[:, :1], _LEAST_COST_WEIGHT) * discount
+        weights = model.sign * self.weights[:, 1:] / scales
+        if model.horizon is not None:  # A period's weights are on the next period's states.
+            return greedy(model, StagedValue(model, self.basis, np.roll(weights, 1, axis=0)))
+        return greedy(model, linear_value(self.basis, weights[0], model.dimension), discount)
 
 
 def _simulate(task: Task, actor: SoftPolicy) -> tuple[list[Move], list[Matrix]]:
@@ -38,7 +126,7 @@ def _simulate(task: Task, actor: SoftPolicy) -> tuple[list[Move], list[Matrix]]:
         slopes.append(slope)
         return actions
 
-    return moves_of(task, decide), slopes
+    return moves_under(task, decide), slopes
 
 
 class Gradient(NamedTuple):
@@ -54,9 +142,7 @@ def gradient(policy: SoftPolicy, runs: int = 1000, seed: int = 0) -> Gradient:
     It is the mean over paths of Σ discount^t × (what followed t) × ∇ log probability(action t).
     """
     model = policy.model
-    task = Task(
-        model, False, Budget(None), seed, starts="start", runs=whole_number("runs", runs, 2)
-    )
+    task = Task(model, {"seed": seed, "starts": "start", "runs": whole_number("runs", runs, 2)})
     if model.horizon is None:
         task.length = math.ceil(-math.log(_NEGLIGIBLE_WEIGHT) * task.reach)
     moves, slopes = _simulate(task, policy)
@@ -102,12 +188,9 @@ def actor_critic(
 
     The solution's policy takes the actor's likeliest action, and its values are the critic's.
     """
-    first, method = (
-        store_for(model, basis if store is None else store, False),
-        checked_evaluator(evaluator),
-    )
-    task = task_for(model, not isinstance(first, Table), settings)
-    critic, actor = Approximation(task, first), SoftPolicy(task.model, basis)
+    critic = Approximation.begun(model, basis if store is None else store, settings)
+    task, method = critic.task, checked_evaluator(evaluator)
+    actor = SoftPolicy(task.model, basis)
     trace, steps = fraction("trace", trace), checked_step(step, constant(1))
 
     def iterate() -> None:
@@ -124,9 +207,7 @@ def actor_critic(
     def snapshot() -> Snapshot:
         return critic.snapshot()._replace(policy=actor.likeliest())
 
-    return train(
-        task, "actor-critic" if trace < 1 else "policy-gradient", iterate, snapshot, settings
-    )
+    return train(task, "actor-critic" if trace < 1 else "policy-gradient", iterate, snapshot)
 
 
 def policy_gradient(

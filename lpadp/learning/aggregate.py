@@ -8,28 +8,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpadp.aggregation.lifted import lift
-from lpadp.aggregation.outcomes import Options, Pairs, runs, sorted_distinct
 from lpadp.aggregation.refinement.knots import grid_over, on_valid_states
 from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
-from lpadp.learning.algebra import Matrix
+from lpadp.learning.stores import Matrix
 from lpadp.learning.task import Task
 from lpadp.learning.training import Snapshot
-from lpadp.mdp.kinds.sampled import SampledModel, States
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
-from lpadp.runtime.arrays import FloatArray, IntArray, kernel_ready
+from lpadp.mdp.state_index import sorted_distinct
+from lpadp.mdp.transitions import all_actions
+from lpadp.runtime.arrays import FloatArray, IntArray, States
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.memory import require_memory
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.policies import greedy
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.scenarios import wander
 
-_NODES, _WANDERED_STEPS = 200, 8_192
-_CALLS_PER_NODE, _WANDERING_SHARE = 400, 0.04
+_NODES = 200
+_CALLS_PER_NODE = 400
+_WANDERED_STEPS = 8_192
+_WANDERING_SHARE = 0.04
 
 
-class _Lottery:
+class _RowSampler:
     """Draws a column from rows of a sparse matrix of probabilities."""
 
     def __init__(self, matrix: Matrix) -> None:
@@ -41,10 +45,9 @@ class _Lottery:
         return np.asarray(self._matrix.indices[entries.clip(first, end - 1)], np.int64)
 
 
-def _default_grid(task: Task, rng: np.random.Generator) -> Aggregation:
+def _default_grid(model: SampledModel, task: Task, rng: np.random.Generator) -> Aggregation:
     """Over the states that can be reached, with no more nodes than can be learned in the time."""
-    model, pacing = task.pacing.original, task.pacing
-    assert isinstance(model, SampledModel)
+    pacing = task.pacing
     calls = task.budget.limit / pacing.call_seconds if pacing.is_active else np.inf
     steps = min(_WANDERING_SHARE * calls, _WANDERED_STEPS)
     visited = wander(model, steps, rng, Budget(None)).visited
@@ -57,13 +60,12 @@ def _default_grid(task: Task, rng: np.random.Generator) -> Aggregation:
 
 def _offered(model: Model, states: States) -> tuple[IntArray, FloatArray]:
     """The distinct actions, and a table by state and action that is infinite where one lacks."""
-    if not isinstance(model, SampledModel):
-        pairs = Pairs.of(Options.of(model, states))
-        return pairs.actions, pairs.costs(None)
-    counts, offered = model.menu(states, 0)
-    actions, columns = sorted_distinct(kernel_ready(offered, np.int64))
+    owners, offered = all_actions(model, states)
+    actions, columns = sorted_distinct(offered)
+    what = f"a table of {len(states):,} states by {len(actions):,} actions"
+    require_memory(8 * len(states) * len(actions), what, "use fewer aggregate states or members")
     table = np.full((len(states), len(actions)), np.inf)
-    table[runs(counts)[0], columns] = 0.0
+    table[owners, columns] = 0.0
     return actions, table
 
 
@@ -84,15 +86,16 @@ class AggregateSimulator(SampledModel):
                 f"{model.name} varies with time, so no one aggregate model fits it; try avi"
             )
         self.model, self.name = model, f"the aggregate of {model.name}"
-        aggregation = _default_grid(task, rng) if scheme is None else scheme.aggregate(model, rng)
-        self.aggregation = aggregation
-        self.criterion, self.sense, self.action_shape = (
-            model.criterion,
-            model.sense,
-            model.action_shape,
-        )
+        if scheme is not None:
+            aggregation = scheme.aggregate(model, rng)
+        else:
+            simulator = task.pacing.original.as_simulator()
+            assert simulator is not None, "only a simulator has real-valued states"
+            aggregation = _default_grid(simulator, task, rng)
+        self.aggregation, self.action_shape = aggregation, model.action_shape
+        self.criterion, self.sense = model.criterion, model.sense
         self.start, self.states = np.array([aggregation.start]), np.arange(aggregation.size)
-        self._members = _Lottery(aggregation.disaggregation)
+        self._members = _RowSampler(aggregation.disaggregation)
         self._actions, costs = _offered(model, aggregation.states)
         self._shared = np.isfinite(aggregation.disaggregation @ costs)
         if not (usable := self._shared.any(axis=1)).all():
@@ -114,7 +117,7 @@ class AggregateSimulator(SampledModel):
         rng = np.random.default_rng(int(noise[0, 1] * 2**53))
         paths = Replications(self.model, lambda _: actions, rng, len(members), starts=members, t=t)
         paths.advance(t + 1)
-        shares = _Lottery(self.aggregation.membership(paths.states))
+        shares = _RowSampler(self.aggregation.membership(paths.states))
         return shares.draw(np.arange(len(members)), noise[:, 2]), self.sign * paths.costs
 
     def advance(

@@ -11,22 +11,19 @@ from numpy.typing import ArrayLike
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.basis import Basis, Polynomial, linear_value
 from lpadp.learning.beliefs import Regressor
-from lpadp.learning.exploration import GREEDY, Exploration, epsilon_greedy
-from lpadp.learning.options import Options
+from lpadp.learning.exploration import GREEDY, Exploration, OptionBatch, epsilon_greedy
 from lpadp.learning.steps import StepSize
 from lpadp.learning.stores import Linear, Store, Table
-from lpadp.learning.task import Task, Walk
+from lpadp.learning.task import Settings, Task, Walk
 from lpadp.learning.training import Snapshot
 from lpadp.mdp.hooks import offers
-from lpadp.mdp.kinds.sampled import States
-from lpadp.mdp.kinds.tabular import TabularMDP
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction
 from lpadp.mdp.storing import Given, Stored
-from lpadp.mdp.transitions import LISTED_STATES, transitions
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_points
+from lpadp.mdp.transitions import LISTED_STATES
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States, as_points
 from lpadp.runtime.errors import InputError
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.threads import batches
 from lpadp.simulation.policies import discount_in, greedy, stand_in_discount
 
 _USUAL = epsilon_greedy()
@@ -47,7 +44,7 @@ def store_for(model: Model, given: Any, post_decision: bool, step: StepSize | No
         return as_store(given)
     if (own := model.suggest_store(post_decision)) is not None:
         return as_store(own)
-    if isinstance(model, TabularMDP):
+    if model.is_numbered:
         return Table(step)
     return Linear(Polynomial(2) if post_decision else suggestion_for(model).basis)
 
@@ -77,6 +74,16 @@ class Move(NamedTuple):
     """`best` and `explored` by the stores as they are when it is called."""
 
 
+def moves_under(task: Task, decide: Callable[[States, int], IntArray]) -> list[Move]:
+    """A batch of paths under `decide(states, t)`, which is taken as the policy to evaluate."""
+    walk, moves, never = Walk(task), [], np.zeros(task.paths, np.bool_)
+    while not walk.over:
+        t, states = walk.t, walk.states
+        costs, carry = walk.step(decide(states, t))
+        moves.append(Move(t, states, costs, carry, walk.states, walk.states, costs, never))
+    return moves
+
+
 class Approximation:
     """One store, or one for each period. Figures here are costs to be minimised."""
 
@@ -95,6 +102,20 @@ class Approximation:
         self.task, self.model, self.post_decision = task, model, post_decision
         periods = 1 if model.horizon is None else model.horizon + post_decision
         self.stores = [copy.deepcopy(store) for _ in range(periods)]
+
+    @classmethod
+    def begun(
+        cls,
+        model: Model,
+        store: Any,
+        settings: Settings,
+        post_decision: bool = False,
+        step: StepSize | None = None,
+    ) -> Self:
+        """On the store that `store_for` gives, with a task that suits it."""
+        require_model(model)
+        first = store_for(model, store, post_decision, step)
+        return cls(Task(model, settings, not isinstance(first, Table)), first, post_decision)
 
     def store(self, t: int) -> Store:
         return self.stores[t if self.model.horizon else 0]
@@ -117,65 +138,73 @@ class Approximation:
     def _left(self, states: States, actions: IntArray, t: int) -> States:
         return as_points(self.model.post_decision(states, actions, t), "post-decision states")
 
-    def _offered(self, options: Options) -> States:
-        rows = options.decided
-        return self._left(options.states[options.owners[rows]], options.labels[rows], options.t)
+    def _offered(self, options: OptionBatch) -> States:
+        owners, labels = options.owners[options.decided], options.listed.labels[options.decided]
+        return self._left(options.states[owners], labels, options.t)
 
-    def scores(self, options: Options, left: States | None = None) -> FloatArray:
+    def scores(self, options: OptionBatch, left: States | None = None) -> FloatArray:
         """Each option's share in cost + discount × E value. `left` is what each one leaves."""
-        later, t = np.zeros(len(options.costs)), options.t + 1
+        later, t = np.zeros(len(options.listed.costs)), options.t + 1
         if self.post_decision:
             later[options.decided] = self.at(self._offered(options) if left is None else left, t)
         else:
             here, later = options.drift(lambda states: self.at(states, t))
             later[~options.decided] += here
-        return options.costs + self.task.discount * later
+        return options.listed.costs + self.task.discount * later
 
-    def spreads(self, options: Options) -> FloatArray:
-        spreads, t = np.zeros(len(options.costs)), options.t + 1
+    def spreads(self, options: OptionBatch) -> FloatArray:
+        spreads, t = np.zeros(len(options.listed.costs)), options.t + 1
         if self.post_decision:
             spreads[options.decided] = self.store(t).spread(self._offered(options))
         elif t != self.model.horizon:
-            spreads += options.chances @ self.store(t).spread(options.listed.next_states)
+            spreads += options.listed.matrix() @ self.store(t).spread(options.listed.next_states)
         return spreads
 
     def moves(self, exploration: Exploration | AnyPolicy) -> Iterator[Move]:
         """A batch of paths. Each decision uses the stores as they are at that moment.
 
         A fit to the states of one policy says nothing of the others, and its slopes there mislead.
-        So where a task `looks_around`, the first paths are random, and ε falls from there.
+        So where a task `explores_widely`, the first paths are random, and ε falls from there.
         """
         task, walk = self.task, Walk(self.task)
-        if looks_around := task.looks_around and exploration is _USUAL:
+        if is_wide := task.explores_widely and exploration is _USUAL:
             exploration = epsilon_greedy(max(task.iteration**-0.5, _USUAL.epsilon))
         points = None if self.post_decision else walk.states
         while not walk.over:
             t, states = walk.t, walk.states
-            options = Options(self.model, states, t)
+            options = OptionBatch(self.model, states, t)
             left = self._offered(options) if self.post_decision else None
             scores = self.scores(options, left)
             if not task.steps:
                 task.allow(scores)
-            best = options.choose(scores)
-            actions = preferred = options.actions(best)
-            if not isinstance(exploration, Exploration):
-                actions = task.follow(exploration, states, t)
-            elif exploration != GREEDY:
-                spreads = self.spreads(options) if exploration.bonus else None
-                actions = options.actions(options.choose(scores, exploration, task.rng, spreads))
+            preferred, least = options.best(scores)
+            actions = self._explore(exploration, options, scores, preferred)
             costs, carry = walk.step(actions)
             after = self._left(states, actions, t) if self.post_decision else walk.states
             explored = (actions != preferred).any(axis=1)
-            move = Move(t, points, costs, carry, after, walk.states, scores[best].sum(1), explored)
-            revised = functools.partial(self._revised, options, left, actions)
-            yield move._replace(revised=revised) if looks_around else move
+            revised = functools.partial(self._revised, options, left, actions) if is_wide else None
+            yield Move(t, points, costs, carry, after, walk.states, least, explored, revised)
             points = after
 
+    def _explore(
+        self,
+        exploration: Exploration | AnyPolicy,
+        options: OptionBatch,
+        scores: FloatArray,
+        preferred: IntArray,
+    ) -> IntArray:
+        if not isinstance(exploration, Exploration):
+            return self.task.follow(exploration, options.states, options.t)
+        if exploration == GREEDY:
+            return preferred
+        spreads = self.spreads(options) if exploration.bonus else None
+        return options.listed.actions(options.choose(scores, exploration, self.task.rng, spreads))
+
     def _revised(
-        self, options: Options, left: States | None, taken: IntArray
+        self, options: OptionBatch, left: States | None, taken: IntArray
     ) -> tuple[FloatArray, BoolArray]:
-        best = options.choose(scores := self.scores(options, left))
-        return scores[best].sum(axis=1), (taken != options.actions(best)).any(axis=1)
+        preferred, least = options.best(self.scores(options, left))
+        return least, (taken != preferred).any(axis=1)
 
     def learn_the_end(self, last: Move) -> None:
         """The last post-decision states are worth the terminal values that follow them."""
@@ -242,11 +271,9 @@ class Approximation:
         batch, t = self.model.as_states(states), self.model.as_time(t)
         actions = np.empty((len(batch), self.model.action_size), np.int64)
         costs = np.empty(len(batch))
-        for first in range(0, len(batch), LISTED_STATES):
-            rows = slice(first, first + LISTED_STATES)
-            options = Options(self.model, batch[rows], t)
-            best = options.choose(scores := self.scores(options))
-            actions[rows], costs[rows] = options.actions(best), scores[best].sum(axis=1)
+        for rows in batches(len(batch), LISTED_STATES):
+            options = OptionBatch(self.model, batch[rows], t)
+            actions[rows], costs[rows] = options.best(self.scores(options))
         return actions, costs
 
     def _best_action(self, states: ArrayLike, t: int = 0) -> IntArray:
@@ -263,8 +290,7 @@ class Approximation:
 
     def decision_values(self, states: States, actions: IntArray, t: int) -> FloatArray:
         """What decisions on post-decision values compare, in the user's sense."""
-        listed = transitions(self.model, states, actions, t)
-        costs = np.add.reduceat(listed.costs, listed.first_options()[:-1])
+        costs = self.model.list_transitions(states, actions, t).action_costs()
         later = self.at(self._left(states, actions, t), t + 1)
         return np.asarray(self.model.sign * (costs + self.discount * later))
 
@@ -283,7 +309,7 @@ class Approximation:
         if len(stores) != (1 if model.horizon is None else model.horizon + after):
             raise InputError("each period needs a store")
         discount = discount_in(stored) if stored.has("discount") else None
-        task = Task(model, False, Budget(None), discount=discount, starts="start")
+        task = Task(model, {"discount": discount, "starts": "start"})
         learned = cls(task, Table(), after)
         learned.stores = stores
         return learned

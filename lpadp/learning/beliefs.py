@@ -12,9 +12,9 @@ from lpadp.basis import Polynomial
 from lpadp.basis.base import BasisLike
 from lpadp.learning.steps import StepSize, checked_step, polynomial
 from lpadp.learning.stores import Key, Linear, Numbering, Store
-from lpadp.mdp.kinds.sampled import States
+from lpadp.mdp.state_index import sorted_distinct
 from lpadp.mdp.storing import Stored
-from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers, as_rows
+from lpadp.runtime.arrays import FloatArray, IntArray, States, as_floats, as_integers, as_rows
 from lpadp.runtime.errors import InputError, positive_number, whole_number
 
 
@@ -58,7 +58,9 @@ class CorrelatedBeliefs(Store):
         return self.means[self._rows(points)]
 
     def update(self, points: States, targets: FloatArray) -> None:
-        seen, groups, counts = np.unique(self._rows(points), False, True, True)
+        seen, groups, counts = np.unique(
+            self._rows(points), return_inverse=True, return_counts=True
+        )
         before = self.covariance + self.forgetting * (self._prior - self.covariance)
         surprise = np.bincount(groups, targets) / counts - self.means[seen]
         predicted = before[np.ix_(seen, seen)] + np.diag(self.noise / counts)
@@ -122,8 +124,9 @@ class Monotone(Store):
         return self.table[tuple(spans)]
 
     def update(self, points: States, targets: FloatArray) -> None:
-        places, groups, counts = np.unique(self._places(points), False, True, True, axis=0)
-        means = np.bincount(groups.ravel(), targets) / counts
+        places, groups = sorted_distinct(self._places(points))
+        counts = np.bincount(groups)
+        means = np.bincount(groups, targets) / counts
         # The best-observed entries go last, and so overrule the others.
         for group in np.argsort(counts, kind="stable"):
             place = tuple(places[group])

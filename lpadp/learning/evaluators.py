@@ -11,10 +11,9 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.learning.algebra import Matrix, require_system, scaled_rows, solver
 from lpadp.learning.approximation import Approximation, Move
 from lpadp.learning.steps import StepSize, checked_step, fraction, harmonic
-from lpadp.learning.stores import LinearStore
+from lpadp.learning.stores import LinearStore, Matrix, require_system, scaled_rows, solver
 from lpadp.learning.task import DivergenceError
 from lpadp.runtime.arrays import FloatArray, as_floats
 from lpadp.runtime.errors import InputError, whole_number
@@ -81,10 +80,8 @@ class TemporalDifferences(Evaluator):
         estimator, here = self.start(store.weights), store.features(points[0])
         for move in moves:
             # Where a path explored, the policy's own step is known only by its estimate.
-            costs, after = (
-                np.where(move.explored, move.best, move.costs),
-                store.features(move.next_points),
-            )
+            costs = np.where(move.explored, move.best, move.costs)
+            after = store.features(move.next_points)
             estimator.observe(here, sign * costs, after, move.carry * ~move.explored)
             here = after
         store.weights = store.weights + share * (estimator.weights - store.weights)
@@ -187,3 +184,9 @@ class TD(TemporalDifferences):
         # The second term makes the step implicit, so that a rare point cannot overshoot.
         metric = sums.B * (len(errors) / sums.count / size) + here.T @ here
         return sums.current + solver(metric, metric.diagonal())(sums.traces.T @ errors)
+
+
+def checked_evaluator(evaluator: Evaluator | None) -> Evaluator:
+    if evaluator is not None and not isinstance(evaluator, Evaluator):
+        raise InputError(f"an evaluator is one such as LSTD(0.5), not {evaluator!r}")
+    return evaluator or LSTD()

@@ -1,7 +1,6 @@
-"""Approximate policy iteration, and the evaluation of a policy that it rests on."""
+"""Approximate value and policy iteration along simulated paths."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Unpack, cast
 
@@ -9,39 +8,59 @@ import numpy as np
 
 from lpadp.improvement.rollout import simulated_values
 from lpadp.improvement.search.solve import no_value, starting_policies
-from lpadp.learning.approximation import Approximation, Move, exploration_for, store_for
-from lpadp.learning.evaluators import LSTD, Evaluator
+from lpadp.learning.approximation import (
+    Approximation,
+    exploration_for,
+    moves_under,
+)
+from lpadp.learning.evaluators import Evaluator, checked_evaluator
 from lpadp.learning.exploration import GREEDY, Exploration
-from lpadp.learning.steps import StepSize, checked_step, harmonic
-from lpadp.learning.stores import Table
-from lpadp.learning.task import Task, Walk
-from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
-from lpadp.mdp.kinds.sampled import States
+from lpadp.learning.steps import StepSize, checked_step, constant, harmonic
+from lpadp.learning.task import Settings
+from lpadp.learning.training import LearnedSolution, Snapshot, train
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
-from lpadp.runtime.arrays import IntArray
-from lpadp.runtime.errors import InputError
+from lpadp.mdp.state_index import sorted_distinct
 from lpadp.runtime.time_limits import stoppable
 
 _OPTIMISTIC_SHARE = 8
-_ROLLOUT_RUNS, _ROLLOUT_STEPS = 4, 1000
+_ROLLOUT_RUNS = 4
+_ROLLOUT_STEPS = 1000
 _ROLLOUT_SHARE = 0.15
 
 
-def checked_evaluator(evaluator: Evaluator | None) -> Evaluator:
-    if evaluator is not None and not isinstance(evaluator, Evaluator):
-        raise InputError(f"an evaluator is one such as LSTD(0.5), not {evaluator!r}")
-    return evaluator or LSTD()
+@stoppable
+def value_iteration(
+    model: Model,
+    store: Any = None,
+    *,
+    post_decision: bool = False,
+    double_pass: bool = False,
+    exploration: Exploration | AnyPolicy | None = None,
+    **settings: Unpack[Settings],
+) -> LearnedSolution:
+    """At each state of a path, move the stored value toward min (cost + discount × E value).
 
+    post_decision: store values around the model's post-decision states, and take no expectation.
+    double_pass: finish the paths first, and use the costs that followed as the observations.
+    exploration: how to move on, as a rule or as a policy to follow.
+    """
+    is_noisy = post_decision or double_pass
+    step = None if is_noisy else constant(1)
+    values = Approximation.begun(model, store, settings, post_decision, step)
+    task, behaviour = values.task, exploration_for(model, exploration)
 
-def moves_of(task: Task, decide: Callable[[States, int], IntArray]) -> list[Move]:
-    """A batch of paths under `decide(states, t)`, which is taken as the policy to evaluate."""
-    walk, moves, never = Walk(task), [], np.zeros(task.paths, np.bool_)
-    while not walk.over:
-        t, states = walk.t, walk.states
-        costs, carry = walk.step(decide(states, t))
-        moves.append(Move(t, states, costs, carry, walk.states, walk.states, costs, never))
-    return moves
+    def forward() -> None:
+        for move in values.moves(behaviour):
+            has_ended = (move.carry == 0) & (task.discount > 0) & ~move.explored
+            values.update(move.points, move.t, move.best * ~has_ended)
+            values.learn_the_end(move)
+
+    def forward_and_back() -> None:
+        values.backward_pass(list(values.moves(behaviour)), trace=1.0)
+
+    iterate = forward_and_back if double_pass else forward
+    return train(task, "avi", iterate, values.snapshot, start=values.start())
 
 
 @stoppable
@@ -56,19 +75,18 @@ def fit_policy(
 
     There is one iteration by default. The weights from several are averaged.
     """
-    first, method = store_for(model, store, False, harmonic()), checked_evaluator(evaluator)
-    task = task_for(model, not isinstance(first, Table), settings)
-    values = Approximation(task, first)
+    values = Approximation.begun(model, store, {"iterations": 1, **settings}, step=harmonic())
+    task, method = values.task, checked_evaluator(evaluator)
 
     def iterate() -> None:
-        moves = moves_of(task, lambda states, t: task.follow(policy, states, t))
+        moves = moves_under(task, lambda states, t: task.follow(policy, states, t))
         method.fit(values, moves, 1 / task.iteration)
 
     def snapshot() -> Snapshot:
         return values.snapshot()._replace(policy=cast(Policy, policy))
 
-    settings, start = {"iterations": 1, **settings}, Snapshot(no_value, cast(Policy, policy))
-    fitted = train(task, method.name, iterate, snapshot, settings, start=start)
+    start = Snapshot(no_value, cast(Policy, policy))
+    fitted = train(task, method.name, iterate, snapshot, start=start)
     return replace(fitted, policy=start.policy)
 
 
@@ -90,20 +108,20 @@ def policy_iteration(
     exploration: by default none where paths start all over the state space.
     step: how far the weights move toward those of each evaluation.
     """
-    first, method = store_for(model, store, post_decision), checked_evaluator(evaluator)
-    task = task_for(model, not isinstance(first, Table), settings)
+    values = Approximation.begun(model, store, settings, post_decision)
+    task, method = values.task, checked_evaluator(evaluator)
     if optimistic:
         method = method.partial()
         task.runs = settings.get("runs") or task.runs // _OPTIMISTIC_SHARE
     is_spread = len(task.starts) > 1 and not post_decision
     behaviour = exploration_for(model, exploration, GREEDY if is_spread else None)
-    values, steps = Approximation(task, first, post_decision), checked_step(step, harmonic(5))
+    steps = checked_step(step, harmonic(5))
 
     def iterate() -> None:
         method.fit(values, list(values.moves(behaviour)), steps.at(task.iteration))
 
     name = f"api-{method.name}"
-    return train(task, name, iterate, values.snapshot, settings, start=values.start())
+    return train(task, name, iterate, values.snapshot, start=values.start())
 
 
 @stoppable
@@ -115,33 +133,32 @@ def rollout_iteration(
     The next policy is greedy on the store. The first is the model's best heuristic by default,
     and is returned if nothing beats it. All states are valued on the same random numbers.
     """
-    first = store_for(model, store, False, harmonic(3))
-    task = task_for(model, not isinstance(first, Table), settings)
-    values, model = Approximation(task, first), task.model
+    values = Approximation.begun(model, store, settings, step=harmonic(3))
+    task, model = values.task, values.model
     affordable = task.pacing.steps_in(_ROLLOUT_SHARE) / _ROLLOUT_RUNS**2 / (model.horizon or 2)
     steps = math.ceil(min(3 * task.reach, _ROLLOUT_STEPS, affordable))
     task.took(steps * task.budget.limit)  # Rollouts dwarf the paths, so begin with the fewest.
     stand_in = model if task.discount == model.discount else model.with_criterion(task.discount)
-    bases = [entrant.policy for entrant in starting_policies(model)] if policy is None else [policy]
-    leader, behaviour = [bases[0]], exploration_for(model, None)
+    bases = [each.policy for each in starting_policies(model)] if policy is None else [policy]
+    incumbent, behaviour = bases[0], exploration_for(model, None)
 
     def iterate() -> None:
         # Valuing the states that the stored values lead to corrects them where they flatter.
         places = [(move.t, np.asarray(move.points)) for move in values.moves(behaviour)]
         if model.horizon is None:
             visited = task.rng.choice(np.concatenate([states for _, states in places]), task.paths)
-            places = [(0, np.unique(np.concatenate([places[0][1], visited]), axis=0))]
+            places = [(0, sorted_distinct(np.concatenate([places[0][1], visited]))[0])]
         seed, later = int(task.rng.integers(2**62)), values.snapshot().value
-        simulated = simulated_values(stand_in, leader[0], later, steps, _ROLLOUT_RUNS, seed)
+        simulated = simulated_values(stand_in, incumbent, later, steps, _ROLLOUT_RUNS, seed)
         for t, states in places:
             values.update(states, t, model.sign * simulated(states, t))
+            length = min(steps, (model.horizon or steps) - t)
             # The rollouts report only discounted costs, so there is no cumulative figure.
-            task.count(
-                len(states) * _ROLLOUT_RUNS * min(steps, (model.horizon or steps) - t), math.nan, 0
-            )
+            task.count(len(states) * _ROLLOUT_RUNS * length, math.nan, 0)
 
     def adopt(best: Snapshot) -> None:
-        leader[0] = best.policy
+        nonlocal incumbent
+        incumbent = best.policy
 
     rivals = [Snapshot(no_value, cast(Policy, base)) for base in bases]
-    return train(task, "rollout", iterate, values.snapshot, settings, rivals=rivals, adopt=adopt)
+    return train(task, "rollout", iterate, values.snapshot, rivals=rivals, adopt=adopt)

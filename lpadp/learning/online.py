@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from lpadp.learning.exploration import Exploration, epsilon_greedy
-from lpadp.learning.factors import QTable, Update
+from lpadp.learning.q_table import QTable, Update
 from lpadp.learning.steps import MEAN, VISITS, StepSize, checked_step, fraction, polynomial
 from lpadp.learning.task import DivergenceError
 from lpadp.runtime.arrays import FloatArray, as_floats
 from lpadp.runtime.errors import InputError, checked_sense
 from lpadp.runtime.noise import generator
 
-_FAINTEST_TRACE, _LONGEST_TRACE = 1e-4, 10_000
+_FAINTEST_TRACE = 1e-4
+_LONGEST_TRACE = 10_000
 
 
 class OnlineLearner:
@@ -42,9 +43,8 @@ class OnlineLearner:
         self._actions = actions if callable(actions) else list(actions)
         self._sign, self.discount = 1.0 if sense == "min" else -1.0, fraction("discount", discount)
         self._decay = self.discount * fraction("trace", trace)
-        update = Update(
-            checked_step(step, polynomial()), exploration or epsilon_greedy(), False, False
-        )
+        step, exploration = checked_step(step, polynomial()), exploration or epsilon_greedy()
+        update = Update(step, exploration, on_policy=False, centred=False)
         first = self._sign * as_floats(initial, "initial").item()
         self._table = QTable(1, 1, 1, update, generator(seed, "online learning"), first)
         self._known: dict[Hashable, tuple[int, list[Any]]] = {}
@@ -94,7 +94,7 @@ class OnlineLearner:
         if row != self._last_row or self._costs(row)[rank] > self._costs(row).min():
             self._history.clear()
         factors = self._table.factors
-        taken, carry = np.array([[factors.starts[row] + rank]]), self.discount * (not ended)
+        taken, carry = np.array([[factors.starts[row] + rank]]), 0.0 if ended else self.discount
         (error,) = self._table.learn(
             taken, self._sign * paid, np.array([carry]), np.array([after]), taken
         )

@@ -6,22 +6,27 @@ import statistics
 
 import numpy as np
 
-from lpadp.mdp.kinds.sampled import SampledModel, States
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
+from lpadp.runtime.arrays import States
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, within, working_seconds
-from lpadp.simulation.policies import RandomPolicy, random_actions
+from lpadp.simulation.policies import RandomPolicy
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.samplers import Sampler
 from lpadp.simulation.scenarios import PolicyOnScenarios, Scenarios, path_shape, wander
 
 _POOL, _PYTHON_POOL = 50_000, 2_048
+"""How many start states to draw."""
 _PILOT_SHARE, _SCENARIO_SHARE, _POOL_SHARE = 0.2, 0.08, 0.15
-_PILOT_SECONDS, _PILOT_STEPS = 0.01, 8
+"""Of a time limit: for timing the model, choosing its scenarios and drawing start states."""
+_PILOT_SECONDS = 0.01
+_PILOT_STEPS = 8
 _VALUE_SECONDS = 2e-7
 """About what it takes to value one outcome."""
-_WANTED_PATHS, _FEWEST_SCENARIOS = 512, 3
+_WANTED_PATHS = 512
+_FEWEST_SCENARIOS = 3
 
 
 class Pacing:
@@ -41,13 +46,11 @@ class Pacing:
         if self.is_active:
             self.step_seconds = self.call_seconds = budget.limit
             with contextlib.suppress(OutOfTime), within(budget.share(_PILOT_SHARE), 0.1):
-                self._measure(model)
-
-    def _measure(self, model: Model) -> None:
-        if isinstance(model, SampledModel):
-            self._thin(model)
-        else:
-            self._time_steps(model)
+                if (simulator := model.as_simulator()) is None:
+                    self._time_steps(model)
+                else:
+                    self._time_calls(simulator)
+                    self._thin(simulator)
 
     def steps_in(self, share: float) -> float:
         """How many steps fit in this share of the time limit."""
@@ -55,15 +58,11 @@ class Pacing:
 
     def _time_steps(self, model: Model) -> None:
         """Only a state that is new calls the model's functions, so only those are counted."""
-        runs, seen, times = (
-            Replications(model, RandomPolicy(model), self._rng, 2),
-            set[object](),
-            [],
-        )
+        runs = Replications(model, RandomPolicy(model), self._rng, 2)
+        seen, times = set[object](), list[float]()
         while runs.t < min(_PILOT_STEPS, model.horizon or _PILOT_STEPS):
-            fresh = {
-                (runs.t * model.varies_with_time, *state) for state in runs.states.tolist()
-            } - seen
+            period = runs.t if model.varies_with_time else 0
+            fresh = {(period, *state) for state in runs.states.tolist()} - seen
             began = working_seconds()
             runs.advance(runs.t + 1)
             if fresh:
@@ -71,8 +70,8 @@ class Pacing:
                 times.append(seconds_since(began) / len(fresh))
                 self.step_seconds = statistics.median(times[1:] or times)  # One may load kernels.
 
-    def _thin(self, model: SampledModel) -> None:
-        action = random_actions(model, model.start[None], self._rng)
+    def _time_calls(self, model: SampledModel) -> None:
+        action = model.random_actions(model.start[None], self._rng)
         for turn, count in enumerate((1, 1, 8, 64, 512, 4096)):
             states, actions = np.tile(model.start, (count, 1)), np.tile(action, (count, 1))
             noise, began = model.noise(self._rng, count, 0), working_seconds()
@@ -81,6 +80,9 @@ class Pacing:
             self.call_seconds = seconds / count
             if turn and seconds > _PILOT_SECONDS:  # The first call may import or compile.
                 break
+
+    def _thin(self, model: SampledModel) -> None:
+        """Take expectations over fewer scenarios, if all the draws would leave too few paths."""
         offered = float(model.menu(model.start[None], 0)[0][0])
         self.step_seconds = (self.call_seconds + _VALUE_SECONDS) * offered * model.samples
         paths = self.steps_in(1) / (model.horizon or path_shape(model, 256)[1])
@@ -94,10 +96,10 @@ class Pacing:
 
     def handed_over(self, policy: Policy) -> Policy:
         """A policy for `model`, in a form that keeps its scenarios when it is saved."""
-        if self._scenarios is None:
+        simulator = self.original.as_simulator()
+        if simulator is None or self._scenarios is None:
             return policy
-        assert isinstance(self.original, SampledModel)
-        return PolicyOnScenarios(self.original, self._scenarios, policy)
+        return PolicyOnScenarios(simulator, self._scenarios, policy)
 
     def starts(self, sampler: Sampler, rng: np.random.Generator) -> States:
         """As many of the usual number of states as can be drawn in a share of the time."""

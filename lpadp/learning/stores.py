@@ -1,4 +1,7 @@
-"""Where values are kept while they are learned: a lookup table, or weights on a basis."""
+"""Where values are kept while they are learned: a lookup table, or weights on a basis.
+
+Features are dense for a basis and sparse for a table, and the equations in them follow suit.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -6,10 +9,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
 from numpy.typing import ArrayLike
 
 from lpadp.basis.base import BasisLike, as_basis, basis_in
-from lpadp.learning.algebra import Matrix, one_hot, require_system, solver
+from lpadp.basis.least_squares import ridge_solver
 from lpadp.learning.steps import (
     MEAN,
     UNKNOWN_SPREAD,
@@ -20,15 +25,56 @@ from lpadp.learning.steps import (
     smooth,
     standard_error,
 )
-from lpadp.mdp.kinds.sampled import States
-from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
+from lpadp.mdp.state_index import StateIndex, extended, state_numbers, states_in
 from lpadp.mdp.storing import Given, Stored
-from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_rows
+from lpadp.runtime.arrays import FloatArray, IntArray, States, as_floats, as_rows
 from lpadp.runtime.compiled import kernel
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.memory import require_memory
 
+Matrix = Any
+"""A NumPy array or a SciPy sparse array."""
+_SPARSE_RIDGE = 1e-4
 Key = Callable[[States], ArrayLike]
 _REFINEMENTS = 3
+
+
+def one_hot(columns: IntArray, width: int) -> Matrix:
+    count = len(columns)
+    return scipy.sparse.csr_array((np.ones(count), columns, np.arange(count + 1)), (count, width))
+
+
+def scaled_rows(matrix: Matrix, factors: FloatArray) -> Matrix:
+    if isinstance(matrix, np.ndarray):
+        return factors[:, None] * matrix
+    entries = matrix.data * np.repeat(factors, np.diff(matrix.indptr))
+    return scipy.sparse.csr_array((entries, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def require_system(features: Matrix) -> None:
+    """Refuse the K × K equations of dense features (n, K), with their copies and inverse."""
+    if isinstance(features, np.ndarray):
+        count = features.shape[1]
+        require_memory(48 * count**2, f"equations in {count:,} weights", "use a smaller basis")
+
+
+def solver(matrix: Matrix, squares: FloatArray) -> Callable[[FloatArray], FloatArray]:
+    """Solves matrix @ x = b, given each feature's sum of squares. Open directions get 0.
+
+    Callers solve for a change in the weights, so the slight ridge does not move a fixed point.
+    """
+    if isinstance(matrix, np.ndarray):
+        return ridge_solver(matrix, squares)
+    diagonal = matrix.diagonal()
+    if matrix.count_nonzero() == np.count_nonzero(diagonal):
+        pivots = np.where(squares > 0, diagonal + _SPARSE_RIDGE * squares, np.inf)
+        return lambda right: right / pivots
+    scales = np.divide(1, squares, out=np.zeros(len(squares)), where=squares > 0)
+    ridge = _SPARSE_RIDGE * scipy.sparse.eye_array(len(scales))
+    system = scaled_rows(matrix.tocsr(), scales) + ridge
+    return lambda right: scipy.sparse.linalg.gmres(
+        system, scales * right, rtol=1e-7, restart=50, maxiter=10
+    )[0]
 
 
 class Store(ABC):
@@ -68,13 +114,18 @@ class Numbering:
     saved_as = "numbering/keys"
 
     def __init__(self, key: Key | None = None) -> None:
-        self._key, self.count = key, 0
+        self._key = key
         self._index: StateIndex | None = None
 
+    @property
+    def count(self) -> int:
+        return 0 if self._index is None else len(states_in(self._index))
+
     def _keys(self, points: States) -> IntArray:
+        width = None if self._index is None else self._index.states.shape[1]
         try:
             keys = points if self._key is None else self._key(points)
-            return as_rows(keys, "a table's keys", self._index and self._index.states.shape[1])
+            return as_rows(keys, "a table's keys", width)
         except InputError as error:
             raise InputError(f"{error}; give a key= that rounds, or learn on a basis") from None
 
@@ -86,17 +137,13 @@ class Numbering:
 
     def add(self, points: States) -> IntArray:
         keys = self._keys(points)
-        if self._index is None or self.count + len(keys) > len(self._index.states):
-            held = keys[:0] if self._index is None else self._index.states[: self.count]
-            self._index = StateIndex.of(held, 2 * (self.count + len(keys)) + 1)
-        add_states(self._index, keys)
-        self.count = int(self._index.filled[0])
+        self._index = StateIndex.of(keys) if self._index is None else extended(self._index, keys)
         return state_numbers(self._index, keys)
 
     def stored(self) -> dict[str, Any]:
         return {
             "key": None if self._key is None else Given(self._key, "function"),
-            "rows": None if self._index is None else self._index.states[: self.count],
+            "rows": None if self._index is None else states_in(self._index),
         }
 
     @classmethod
@@ -104,8 +151,8 @@ class Numbering:
         numbering = cls(stored.function("key", "function") if stored.has("key") else None)
         if stored.has("rows"):
             rows = stored.integers("rows", [None, None])
-            numbering._index, numbering.count = StateIndex.of(rows), len(rows)
-            if numbering._index.filled[0] < len(rows):
+            numbering._index = StateIndex.of(rows)
+            if numbering.count < len(rows):
                 raise InputError("a row is repeated")
         return numbering
 
@@ -192,7 +239,8 @@ class Linear(LinearStore):
     ) -> None:
         self.basis, self.step = as_basis(basis), checked_step(step, harmonic(25))
         self.weights = as_floats([] if initial is None else initial, "initial").ravel().copy()
-        self._updates, self._mean_square, self._inverse_count = 0, 0.0, 0.0
+        self._updates = 0
+        self._mean_square = self._inverse_count = 0.0
         self._dimension: int | None = None
         """That of the points, which need not be states."""
         self._moments: FloatArray = np.zeros((1, 1))

@@ -5,15 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 import numpy as np
 
 from lpadp.learning.exploration import Exploration, epsilon_greedy
-from lpadp.learning.factors import QTable, Update
-from lpadp.learning.learned_factors import LearnedFactors, keys_of
-from lpadp.learning.options import Options
+from lpadp.learning.q_table import LearnedFactors, QTable, Update, keys_of
 from lpadp.learning.steps import StepSize, checked_step, polynomial
-from lpadp.learning.task import Task, Walk
-from lpadp.learning.training import LearnedSolution, Settings, Snapshot, task_for, train
-from lpadp.mdp.kinds.sampled import SampledModel
-from lpadp.mdp.model import Model
+from lpadp.learning.task import Settings, Task, Walk
+from lpadp.learning.training import LearnedSolution, Snapshot, train
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.records import NONE, Dynamics, Rule
+from lpadp.mdp.state_index import sorted_distinct
 from lpadp.runtime.arrays import IntArray, as_floats
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError
@@ -63,7 +61,7 @@ def _learn_on_paths(
                 factors.learn(taken[1 - (t & 1)], cost, discount, row, now)
                 steps, spent, largest = steps + 1, spent + cost, max(largest, abs(cost))
             if t < length:
-                cost, outcome = dynamics.draw(rule, state, 0, now, factors.dice.roll())
+                cost, outcome = dynamics.draw(rule, state, 0, now, factors.stream.uniform())
                 cost += dynamics.state_cost(state)
                 if outcome != NONE:
                     dynamics.move(state, outcome)
@@ -80,25 +78,20 @@ class _Learner:
         )
 
     def iterate(self) -> None:
-        self._in_a_kernel() if self.is_compiled else self._in_batches()
+        if self.is_compiled:
+            self._in_a_kernel()
+        else:
+            self._in_batches()
 
     def _in_a_kernel(self) -> None:
         task, table, states = self.task, self.table, self.task.first_states()
-        taken, at_once = (
-            np.zeros((2, self.model.parts), np.int64),
-            1 + _STEPS_PER_CALL // task.length,
-        )
+        taken = np.zeros((2, self.model.parts), np.int64)
+        at_once = 1 + _STEPS_PER_CALL // task.length
         while len(states) and (task.iteration == 1 or not task.budget.spent):
-            factors, some = table.factors, states[:at_once]
+            factors, rule = table.factors, _Taken(table.factors.ranks)
             with self.model.dynamics() as dynamics:
                 begun, steps, spent, largest = _learn_on_paths(
-                    dynamics,
-                    factors,
-                    _Taken(factors.ranks),
-                    some,
-                    task.length,
-                    task.discount,
-                    taken,
+                    dynamics, factors, rule, states[:at_once], task.length, task.discount, taken
                 )
             task.count(steps, spent, largest)
             states = states[begun:]
@@ -110,14 +103,9 @@ class _Learner:
         rows = table.find(keys)
         if (rows >= 0).all():
             return rows
-        new = np.unique(states[rows < 0], axis=0)
-        if isinstance(model, SampledModel):
-            counts, labels = model.menu(new, t)
-        else:
-            options = Options(model, new, t)
-            counts = np.diff(options.starts).reshape(len(new), -1)[:, 1:].ravel()
-            labels = options.labels[options.decided]
-        table.add(keys_of(model, new, t), counts, labels)
+        new = sorted_distinct(states[rows < 0])[0]
+        choices = model.list_choices(new, t)
+        table.add(keys_of(model, new, t), choices.sizes().ravel(), choices.labels)
         return table.find(keys)
 
     def _in_batches(self) -> None:
@@ -162,25 +150,18 @@ def q_learning(
     """
     if exploration is not None and not isinstance(exploration, Exploration):
         raise InputError(f"exploration is one such as epsilon_greedy(0.1), not {exploration!r}")
-    is_aggregate = scheme is not None or (
-        isinstance(model, Model) and model.start.dtype.kind == "f"
-    )
-    task = whole = task_for(
-        model, False, {**settings, "starts": "start"} if is_aggregate else settings
-    )
+    require_model(model)
+    is_aggregate = scheme is not None or model.start.dtype.kind == "f"
+    task = whole = Task(model, {**settings, "starts": "start"} if is_aggregate else settings)
     if is_aggregate:
         from lpadp.learning.aggregate import AggregateSimulator
 
         aggregate = AggregateSimulator(whole, scheme)
-        task = task_for(aggregate, False, {"starts": aggregate.states, **settings}, whole.budget)
+        task = Task(aggregate, {"starts": aggregate.states, **settings}, budget=whole.budget)
     learned_on = task.model
     is_centred = initial is None and model.horizon is None and task.discount < 1
-    update = Update(
-        checked_step(step, polynomial()),
-        exploration or epsilon_greedy(),
-        bool(on_policy),
-        is_centred,
-    )
+    step, exploration = checked_step(step, polynomial()), exploration or epsilon_greedy()
+    update = Update(step, exploration, bool(on_policy), is_centred)
     task.allow(first := model.sign * as_floats(initial or 0.0, "initial").item())
     keys = learned_on.dimension + (model.horizon is not None)
     table = QTable(keys, learned_on.parts, model.action_size, update, task.rng, first, bool(double))
@@ -193,7 +174,7 @@ def q_learning(
         return aggregate.lifted(learned.value, task.discount) if is_aggregate else learned
 
     name = "sarsa" if on_policy else "q-learning"
-    return train(task, name, learner.iterate, snapshot, settings, judged_by=whole.pacing)
+    return train(task, name, learner.iterate, snapshot, scored_on=whole)
 
 
 def sarsa(model: Model, scheme: "Scheme | None" = None, **options: Any) -> LearnedSolution:

@@ -1,7 +1,7 @@
 """The simulation that every method learns from."""
 
 import math
-from typing import Literal
+from typing import Literal, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,29 +9,53 @@ from numpy.typing import ArrayLike
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.learning.pacing import Pacing
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.sampled import SampledModel, States
-from lpadp.mdp.kinds.tabular import TabularMDP
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.transitions import free_stays, transitions
-from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import InputError, SolveError, whole_number
+from lpadp.mdp.transitions import free_stays
+from lpadp.runtime.arrays import FloatArray, IntArray, States
+from lpadp.runtime.errors import InputError, SolveError, suggestion, whole_number
 from lpadp.runtime.memory import require_memory
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, ProgressCallback
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.samplers import Sampler, sampled_periods
 
 Starts = ArrayLike | Sampler | Literal["start"]
 
 SLOW_RUNS = 32
+"""The usual number of paths where each of their steps is a call of Python."""
+_USUAL_ITERATIONS = 100
 _STAND_IN_DISCOUNT = 0.99
-_SPREAD_LENGTH, _LONGEST, _LONGEST_EPISODE = 32, 512, 10_000
+_SHORTEST, _SPREAD_LENGTH, _LONGEST = 4, 32, 512
+"""The lengths of paths: at least, from many starts, and at most."""
+_LONGEST_EPISODE = 10_000
 _ITERATION_SHARE, _FIRST_FIT_SHARE = 0.08, 0.4
 """Of a time limit, where the model's functions may be slow."""
-_FEWEST_PATHS, _SHORTEST, _FIRST_STEPS = 4, 4, 2048
+_FEWEST_PATHS = 4
+_FIRST_STEPS = 2048
 _DIVERGED = 100
 """Times the most that any policy could collect from the costs seen."""
+
+
+class Settings(TypedDict, total=False):
+    """What every method takes. An iteration simulates `runs` paths of `length` steps."""
+
+    iterations: int | None
+    """By default 100, or as many as fit in the time limit if there is one."""
+    runs: int | None
+    """How many paths an iteration simulates."""
+    length: int | None
+    """How many steps each takes."""
+    starts: Starts | None
+    """Where paths begin: states, a sampler, or "start"."""
+    discount: float | None
+    """Learn a discounted stand-in, as is always done for average cost."""
+    time_limit: float | None
+    """In seconds."""
+    seed: int
+    """Of all the random numbers."""
+    progress: ProgressCallback | None
+    """Called at each checkpoint."""
 
 
 class DivergenceError(SolveError):
@@ -41,46 +65,51 @@ class DivergenceError(SolveError):
 class Task:
     """Where paths start and how long they last, with a count of what they have cost.
 
-    Paths start all over the state space where the model is tabular or `generalises` is set,
-    and otherwise at the model's start.
+    Paths start all over the state space where the states are numbered or `generalises` is set,
+    and otherwise at the model's start. A `budget` that has begun replaces the time limit.
     """
+
+    model: Model
+    """What to learn on: the model, or a copy that takes its expectations over fewer draws."""
+    rng: np.random.Generator
+    """The source of all random numbers in learning."""
+    discount: float
+    """The model's, or else the stand-in."""
+    iteration: int = 1
+    """The number of the iteration under way."""
 
     def __init__(
         self,
         model: Model,
-        generalises: bool,
-        budget: Budget,
-        seed: int = 0,
-        discount: float | None = None,
-        starts: Starts | None = None,
-        runs: int | None = None,
-        length: int | None = None,
+        settings: Settings,
+        generalises: bool = False,
+        budget: Budget | None = None,
     ) -> None:
-        self.pacing = pacing = Pacing(model, budget, seed)
-        self.model, self.budget, self.seed = pacing.model, budget, seed
-        self.rng, self.discount = generator(seed, "learning"), _discount(model, discount)
-        self.starts = self._starts(starts, generalises)
-        self.runs = self._usual_runs() if runs is None else whole_number("runs", runs)
-        needed = self.runs * sampled_periods(model) * (32 + 16 * model.dimension)
-        require_memory(needed, f"{self.runs:,} paths", "use fewer runs, or a shorter horizon")
-        if length is not None and model.horizon is not None:
-            raise InputError("paths last until the horizon, so there is no length= to set")
-        self.length = self._usual_length() if length is None else whole_number("length", length)
-        is_open = generalises and starts is None and isinstance(model, SampledModel)
-        self.looks_around = is_open and model.horizon is not None
+        require_model(model)
+        known = Settings.__annotations__
+        for name in settings.keys() - known.keys():
+            raise InputError(f"unknown setting {name!r}; {suggestion(name, known)}")
+        self.budget = budget or Budget(settings.get("time_limit"), settings.get("progress"))
+        self.seed = settings.get("seed", 0)
+        self.rng = generator(self.seed, "learning")
+        self.pacing = Pacing(model, self.budget, self.seed)
+        self.model = self.pacing.model
+        self.discount = _discount(model, settings.get("discount"))
+        self.starts = self._starts(settings.get("starts"), generalises)
+        self.most_iterations = self._most_iterations(settings.get("iterations"))
+        self.runs = self._runs(settings.get("runs"))
+        self.length = self._length(settings.get("length"))
+        is_open = generalises and settings.get("starts") is None and model.horizon is not None
+        self.explores_widely = is_open and model.as_simulator() is not None
         """Whether a fit would rest on the few states that one start and one policy lead to."""
-        # Each period is fitted to one state of each path, so there the first fit needs many.
-        share = _FIRST_FIT_SHARE if self.looks_around else _ITERATION_SHARE
-        self._affordable = pacing.steps_in(share) / self.length if runs is None else None
-        if pacing.is_active and model.has_dynamics and self._affordable is not None:
-            # Only the states that are new take time, and a pilot meets few of them.
-            self._affordable = min(self._affordable, _FIRST_STEPS / self.length)
-        self.iteration, self.steps, self.spent = 1, 0, 0.0
-        self._largest_cost = self._largest_given = 0.0
+        is_paced = self.pacing.is_active and settings.get("runs") is None
+        self._affordable = self._first_paths() if is_paced else None
+        self.steps = 0
+        self.spent = self._largest_cost = self._largest_given = 0.0
 
     def _starts(self, given: Starts | None, generalises: bool) -> States:
         model = self.model
-        if given is None and isinstance(model, TabularMDP):
+        if given is None and model.is_numbered and model.box is not None:
             return model.box.states()
         if given is None and generalises and model.criterion.kind in ("average", "discounted"):
             given = suggestion_for(model).sampler
@@ -92,20 +121,44 @@ class Task:
             raise InputError("starts is empty")
         return states
 
-    def _usual_runs(self) -> int:
-        if isinstance(self.model, TabularMDP):
-            return min(max(self.model.state_count, 256), 8192)
-        if isinstance(self.model, SampledModel):
-            return SLOW_RUNS if self.model.is_slow else 128
-        return 512
+    def _most_iterations(self, given: int | None) -> float:
+        if given is not None:
+            return whole_number("iterations", given)
+        return _USUAL_ITERATIONS if self.budget.is_unlimited else math.inf
 
-    def _usual_length(self) -> int:
+    def _runs(self, given: int | None) -> int:
+        model = self.model
+        if given is not None:
+            runs = whole_number("runs", given)
+        elif model.is_numbered and model.state_count:
+            runs = min(max(model.state_count, 256), 8192)
+        elif model.is_slow:
+            runs = SLOW_RUNS
+        else:
+            runs = 512 if model.as_simulator() is None else 128
+        needed = runs * sampled_periods(model) * (32 + 16 * model.dimension)
+        require_memory(needed, f"{runs:,} paths", "use fewer runs, or a shorter horizon")
+        return runs
+
+    def _length(self, given: int | None) -> int:
         if self.model.horizon is not None:
+            if given is not None:
+                raise InputError("paths last until the horizon, so there is no length= to set")
             return self.model.horizon
+        if given is not None:
+            return whole_number("length", given)
         usual, paths = min(math.ceil(3 * self.reach), _LONGEST), _FEWEST_PATHS
         if len(self.starts) > 1:  # Many short paths give a steadier fit than a few long ones.
             usual, paths = _SPREAD_LENGTH, SLOW_RUNS
         return int(min(usual, max(self.pacing.steps_in(_ITERATION_SHARE) / paths, _SHORTEST)))
+
+    def _first_paths(self) -> float:
+        """How many paths the first iteration can afford."""
+        # Each period is fitted to one state of each path, so there the first fit needs many.
+        steps = self.pacing.steps_in(_FIRST_FIT_SHARE if self.explores_widely else _ITERATION_SHARE)
+        if self.model.has_dynamics:  # Only new states take time, and a pilot meets few of them.
+            steps = min(steps, _FIRST_STEPS)
+        return steps / self.length
 
     @property
     def paths(self) -> int:
@@ -116,9 +169,9 @@ class Task:
 
     def took(self, seconds: float) -> None:
         """Note how long an iteration took."""
-        if self.pacing.is_active and self._affordable is not None:
+        if self._affordable is not None:
             growth = _ITERATION_SHARE * self.budget.limit / seconds
-            self._affordable = self.paths * min(growth * (2 if self.looks_around else 1), 8)
+            self._affordable = self.paths * min(growth * (2 if self.explores_widely else 1), 8)
 
     @property
     def reach(self) -> float:
@@ -137,6 +190,7 @@ class Task:
         return Replications(self.model, policy, self.rng, len(states), starts=states, t=t).actions()
 
     def count(self, steps: int, cost: float, largest: float) -> None:
+        """Note some simulated steps, with the sum of their costs and the largest in size."""
         self.steps, self.spent = self.steps + steps, self.spent + cost
         self._largest_cost = max(self._largest_cost, largest)
 
@@ -145,6 +199,7 @@ class Task:
         self._largest_given = max(self._largest_given, float(np.abs(values).max(initial=0)))
 
     def check(self, values: ArrayLike) -> None:
+        """Raise a `DivergenceError` if these learned values are too large to be true."""
         largest = float(np.abs(values).max(initial=0))
         possible = self._largest_cost * self.reach + self._largest_given
         if not math.isfinite(largest) or largest > _DIVERGED * possible > 0:
@@ -166,6 +221,11 @@ def _discount(model: Model, given: float | None) -> float:
 class Walk:
     """One batch of a task's paths, taken a step at a time."""
 
+    states: States
+    """Where the paths are."""
+    t: int
+    """How many steps they have taken."""
+
     def __init__(self, task: Task) -> None:
         self._task, self._actions = task, np.zeros(0, np.int64)
         self.states, self.t = task.first_states(), 0
@@ -176,6 +236,7 @@ class Walk:
 
     @property
     def over(self) -> bool:
+        """Whether the paths have their full length, or have all ended."""
         return self.t == self._task.length or bool(self._ended.all())
 
     def step(self, actions: IntArray) -> tuple[FloatArray, FloatArray]:
@@ -190,6 +251,6 @@ class Walk:
         if task.model.criterion.kind == "total":
             self._ended = (costs == 0) & (self.states == before).all(axis=1)
             if len(still := np.flatnonzero(self._ended)):
-                listed = transitions(task.pacing.original, before[still], actions[still])
+                listed = task.pacing.original.list_transitions(before[still], actions[still])
                 self._ended[still] = free_stays(listed, before[still]).some
         return costs, np.where(self._ended, 0.0, task.discount)

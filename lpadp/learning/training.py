@@ -1,42 +1,42 @@
 """The loop around every method: limits, learning curves, and the choice of what to return."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 
 from lpadp.improvement.bases import zero_value
 from lpadp.learning.pacing import Pacing
-from lpadp.learning.task import SLOW_RUNS, DivergenceError, Starts, Task
+from lpadp.learning.task import SLOW_RUNS, DivergenceError, Task
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.sampled import SampledModel
-from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.errors import InputError, suggestion, whole_number
-from lpadp.runtime.noise import generator
 from lpadp.runtime.threads import serial_blas
 from lpadp.runtime.time_limits import (
     Budget,
+    Ending,
     OutOfTime,
-    ProgressCallback,
-    Status,
     seconds_since,
+    until_stopped,
     within,
     working_seconds,
 )
+from lpadp.simulation.choosing import Difference, PairedRuns
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.policies import greedy
-from lpadp.simulation.replications import Replications, runs_compiled
+from lpadp.simulation.replications import runs_compiled
 
-USUAL_ITERATIONS = 100
 _CHECKPOINT_GROWTH = 1.5
 _COMPILED_STEPS, _PYTHON_STEPS = 4096, 512
-_SCORE_SHARE, _FEWEST_RUNS, _FEWEST_STEPS = 0.04, 4, 16
+_SCORE_SHARE = 0.04
 """Of a time limit, where the model's functions may be slow. Scoring ends at five times that."""
+_FEWEST_RUNS = 4
+_FEWEST_STEPS = 16
+_SCORE = "rough figure at each checkpoint"
 _GRACE_SECONDS = 0.3
 _TOO_FEW_PATHS = (
     "the limit was too short to try enough paths, and the values diverged, so the policy is the "
@@ -48,41 +48,17 @@ _NO_GAIN = (
 )
 
 
-class Settings(TypedDict, total=False):
-    """What every method takes. An iteration simulates `runs` paths of `length` steps."""
-
-    iterations: int | None
-    """By default 100, or as many as fit in the time limit if there is one."""
-    runs: int | None
-    length: int | None
-    starts: Starts | None
-    """Where paths begin: states, a sampler, or "start"."""
-    discount: float | None
-    """Learn a discounted stand-in, as is always done for average cost."""
-    time_limit: float | None
-    seed: int
-    progress: ProgressCallback | None
-
-
-def task_for(
-    model: Model, generalises: bool, settings: Settings, begun: Budget | None = None
-) -> Task:
-    if not isinstance(model, Model):
-        raise InputError(f"learning needs a model, not {model!r}")
-    for name in settings.keys() - Settings.__annotations__.keys():
-        raise InputError(f"unknown setting {name!r}; {suggestion(name, Settings.__annotations__)}")
-    given: dict[str, Any] = {k: v for k, v in settings.items() if k != "iterations"}
-    budget = Budget(given.pop("time_limit", None), given.pop("progress", None))
-    return Task(model, generalises, begun or budget, **given)
-
-
 class Snapshot(NamedTuple):
     """What has been learned so far, safe from further training."""
 
     value: ValueFunction
+    """The value of a state before the decision."""
     policy: Policy
+    """The policy to score, and perhaps to return."""
     weights: FloatArray | None = None
+    """The weights on a basis, where there are any."""
     post_decision_value: ValueFunction | None = None
+    """The value of the state after the decision, where the method learns one."""
 
 
 class Checkpoint(NamedTuple):
@@ -100,7 +76,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LearnedSolution(Solution):
-    """A learned policy, with the course of its learning."""
+    """A learned policy, with its learning curves."""
 
     criterion: Criterion
     """What the values approximate. For average cost it is a discounted stand-in."""
@@ -118,110 +94,121 @@ class LearnedSolution(Solution):
         return lines
 
 
-class _Judge:
+class _Scored(NamedTuple):
+    costs: FloatArray
+    snapshot: Snapshot
+    checkpoint: Checkpoint
+
+
+class _Scorer:
     """Scores policies on common random numbers, and keeps the best and the latest."""
 
     def __init__(self, task: Task, pacing: Pacing) -> None:
         self._task, self._pacing, self._model = task, pacing, pacing.original
-        self._shape: tuple[int, int] | None = None
+        self._runs: PairedRuns | None = None
+        self._best: _Scored
+        self._latest: _Scored
+        self._first: tuple[FloatArray, Policy] | None = None
         self.curve: list[Checkpoint] = []
-        self._kept: list[tuple[FloatArray, Snapshot, Checkpoint]] = []
-        self._start: tuple[FloatArray, Policy] | None = None
         self.seconds = 0.0
         """How long the last scoring took."""
 
-    def _shape_for(self, policy: Policy) -> tuple[int, int]:
-        """How many runs, and of what length."""
+    def _runs_for(self, policy: Policy) -> PairedRuns:
         model, affordable = self._model, self._pacing.steps_in(_SCORE_SHARE)
         fast = runs_compiled(model, policy)
         steps = _COMPILED_STEPS if fast else _PYTHON_STEPS
         if model.discount < 1:
             steps = min(steps, math.ceil(5 / (1 - model.discount)))
         count = 64 if fast and steps > _PYTHON_STEPS else 256
-        count = SLOW_RUNS if isinstance(model, SampledModel) and model.is_slow else count
+        count = SLOW_RUNS if model.is_slow else count
         steps = model.horizon or int(min(steps, max(affordable / 2 / _FEWEST_RUNS, _FEWEST_STEPS)))
-        return int(min(count, max(affordable / steps, _FEWEST_RUNS))), steps
+        count = int(min(count, max(affordable / steps, _FEWEST_RUNS)))
+        return PairedRuns(model, count, steps, seed=self._task.seed, purpose="learning curve")
 
-    def _costs(self, policy: Policy, count: int, steps: int) -> FloatArray:
-        model = self._model
-        rng = generator(self._task.seed, "learning curve")
-        runs = Replications(model, policy, rng, count, model.discount)
-        while runs.t < steps:
-            runs.advance(steps)
-        if model.horizon is not None:
-            return runs.costs + model.sign * model.discount**steps * model.terminal(runs.states)
-        return runs.costs / (steps if model.criterion.kind == "average" else 1)
-
-    def _measured(self, policy: Policy) -> FloatArray | None:
+    def _costs(self, policy: Policy, runs: PairedRuns) -> FloatArray | None:
         """None if it takes too long, as when a policy runs away to ever new states."""
-        self._shape = self._shape or self._shape_for(policy)
-        foreseen = math.prod(self._shape) * self._pacing.step_seconds
+        foreseen = runs.runs * runs.steps * self._pacing.step_seconds
         allowed = Budget(max(5 * _SCORE_SHARE * self._task.budget.limit, 2 * foreseen))
-        try:
-            with within(allowed, _GRACE_SECONDS):
-                return self._costs(policy, *self._shape)
-        except OutOfTime:
-            if not self._kept:
-                self._shape, self._pacing.step_seconds = None, 16 * self._pacing.step_seconds
-            return None
+        with contextlib.suppress(OutOfTime), within(allowed, _GRACE_SECONDS):
+            return runs.costs(policy)
+        return None
 
-    def score(self, snapshot: Snapshot, iterations: int) -> None:
+    def score(self, snapshot: Snapshot) -> None:
+        """Add a checkpoint to the curve, unless the policy is too slow to score."""
         task, sign = self._task, self._model.sign
-        if self._kept and self.seconds < _SCORE_SHARE * task.budget.limit / 4:
+        if self.curve and self.seconds < _SCORE_SHARE * task.budget.limit / 4:
             self._lengthen()
-        began = task.budget.elapsed
-        if (costs := self._measured(snapshot.policy)) is None:
+        began, runs = task.budget.elapsed, self._runs or self._runs_for(snapshot.policy)
+        if (costs := self._costs(snapshot.policy, runs)) is None:
+            if not self.curve:
+                self._pacing.step_seconds *= 16
             return
         final, width = sign * float(costs.mean()), half_width(costs)
-        point = Checkpoint(iterations, task.steps, began, final, width, sign * task.spent)
+        point = Checkpoint(task.iteration - 1, task.steps, began, final, width, sign * task.spent)
+        self._runs, self._latest = runs, _Scored(costs, snapshot, point)
+        if not self.curve or costs.mean() <= self._best.costs.mean():
+            self._best = self._latest
         self.curve.append(point)
-        latest = costs, snapshot, point
-        self._kept = [min([latest, *self._kept], key=lambda each: each[0].mean()), latest]
         self.seconds = task.budget.elapsed - began
-        task.budget.note("rough figure at each checkpoint", final)
+        task.budget.note(_SCORE, final)
         task.budget.report("Learning", f"{task.steps:,} steps, about {final:.5g}")
 
     def _lengthen(self) -> None:
         """Scoring was quicker than foreseen. Score the best so far again, on more steps."""
-        (_, best, point), short = self._kept[0], self._shape
-        assert short is not None
-        self._pacing.step_seconds = max(self.seconds, 1e-6) / math.prod(short)
-        self._shape = self._shape_for(best.policy) if self._pacing.is_active else short
-        if (
-            math.prod(self._shape) < 2 * math.prod(short)
-            or (costs := self._measured(best.policy)) is None
-        ):
-            self._shape = short
-        else:
-            self._kept = [(costs, best, point)] * 2
-            if self._start is not None:
-                self.compare_with(self._start[1])
+        assert self._runs is not None
+        policy, work = self._best.snapshot.policy, self._runs.runs * self._runs.steps
+        self._pacing.step_seconds = max(self.seconds, 1e-6) / work
+        longer = self._runs_for(policy) if self._pacing.is_active else self._runs
+        if longer.runs * longer.steps < 2 * work or (costs := self._costs(policy, longer)) is None:
+            return
+        self._runs = longer
+        self._best = self._latest = self._best._replace(costs=costs)
+        if self._first is not None:
+            self.score_first(self._first[1])
 
-    def compare_with(self, start: Policy) -> None:
-        """Score the policy that learning began with."""
-        self._start = None
-        costs = self._measured(start)
-        if costs is not None:
-            self._start = costs, start
+    def score_first(self, policy: Policy) -> None:
+        """Score the policy that learning began with, which is no checkpoint."""
+        assert self._runs is not None
+        self._first = None  # Should this be stopped, costs from other runs must not remain.
+        if (costs := self._costs(policy, self._runs)) is not None:
+            self._first = costs, policy
 
-    def winner(self) -> tuple[Snapshot, Checkpoint]:
-        return self._leader()[1:]
+    @property
+    def incumbent(self) -> _Scored:
+        """The latest, unless it is clearly worse than the best."""
+        return self._best if _is_worse(self._latest.costs, self._best.costs) else self._latest
 
-    def _leader(self) -> tuple[FloatArray, Snapshot, Checkpoint]:
-        best, latest = self._kept
-        return best if _is_worse(latest[0], best[0]) else latest
-
-    def better_start(self) -> Policy | None:
-        """The policy that learning began with, if the winner is worse."""
-        if self._start is None or not _is_worse(self._leader()[0], self._start[0]):
+    def better_first(self) -> Policy | None:
+        """The policy that learning began with, if the incumbent is clearly worse."""
+        if self._first is None:
             return None
-        return self._start[1]
+        costs, policy = self._first
+        return policy if _is_worse(self.incumbent.costs, costs) else None
 
 
 def _is_worse(costs: FloatArray, others: FloatArray) -> bool:
     """A few runs cannot show much, so there a loss counts from half of the usual margin."""
-    loss = costs - others
-    return bool(loss.mean() > half_width(loss) / (2 if len(loss) < SLOW_RUNS else 1))
+    loss = Difference.between(costs, others)
+    return loss.mean > loss.half_width / (2 if loss.runs < SLOW_RUNS else 1)
+
+
+def _checkpoints(
+    task: Task, iterate: Callable[[], None], scorer: _Scorer, is_paced: bool
+) -> Iterator[None]:
+    """Iterate until a limit, and pause at ever wider intervals."""
+    due = 1.0
+    while (done := task.iteration) <= task.most_iterations:
+        began = working_seconds()
+        iterate()
+        task.took(seconds := seconds_since(began))
+        task.iteration += 1
+        if done == task.most_iterations:
+            return
+        if task.budget.remaining <= scorer.seconds + (seconds if is_paced else 0):
+            raise OutOfTime
+        if done >= due:
+            yield
+            due = _CHECKPOINT_GROWTH * done
 
 
 def train(
@@ -229,99 +216,80 @@ def train(
     method: str,
     iterate: Callable[[], None],
     snapshot: Callable[[], Snapshot],
-    settings: Settings,
     *,
     start: Snapshot | None = None,
     rivals: Sequence[Snapshot] = (),
-    adopt: Callable[[Snapshot], None] = lambda leader: None,
-    judged_by: Pacing | None = None,
+    adopt: Callable[[Snapshot], None] = lambda incumbent: None,
+    scored_on: Task | None = None,
 ) -> LearnedSolution:
-    """Iterate until a limit, scoring the policy at ever wider intervals.
+    """Call `iterate` until a limit of the task, and score a `snapshot` at ever wider intervals.
 
     `start` is what the method knows before it learns, by default nothing, so that it is myopic.
-    `rivals` take its place and are scored first. `adopt` hears of the leader after each scoring.
+    `rivals` take its place and are scored first. `adopt` hears of the incumbent after each scoring.
+    `scored_on` has the model that the policies are for, if they are learned on another.
     No method here can tell that it has converged, so the status always names the limit.
     """
-    pacing, budget, wanted = judged_by or task.pacing, task.budget, settings.get("iterations")
-    limit = USUAL_ITERATIONS if budget.is_unlimited else math.inf
-    limit = limit if wanted is None else whole_number("iterations", wanted)
-    judge, done, due = _Judge(task, pacing), 0, 1.0
-    status: Status = "iteration_limit"
-    notes: list[str] = []
+    pacing, budget = (scored_on or task).pacing, task.budget
+    scorer, notes = _Scorer(task, pacing), list[str]()
 
     def first() -> Snapshot:
         nothing = zero_value(pacing.original)
         return start or Snapshot(nothing, greedy(pacing.model, nothing))
 
     def score(candidate: Snapshot) -> None:
-        is_first = not judge.curve
-        judge.score(candidate, done)
-        if judge.curve:
+        is_first = not scorer.curve
+        scorer.score(candidate)
+        if scorer.curve:
             if is_first and not rivals and (start is None or start.policy is not candidate.policy):
-                judge.compare_with(first().policy)
-            adopt(judge.winner()[0])
+                scorer.score_first(first().policy)
+            adopt(scorer.incumbent.snapshot)
 
-    def learn() -> None:
-        nonlocal done, due
-        while done < limit:
-            began = working_seconds()
-            iterate()
-            task.took(seconds := seconds_since(began))
-            done, task.iteration = done + 1, done + 2
-            if done < limit and budget.remaining <= judge.seconds + seconds * pacing.is_active:
+    def learn(ending: Ending) -> None:
+        ending.status = "iteration_limit"
+        for rival in rivals:
+            score(rival)
+            if not scorer.curve:  # Another rival could lead only because this one is slow.
                 raise OutOfTime
-            if due <= done < limit:
+        try:
+            for _ in _checkpoints(task, iterate, scorer, pacing.is_active):
                 score(snapshot())
-                due = _CHECKPOINT_GROWTH * done
+        except OutOfTime:  # After Ctrl-C the stores may be half updated, so then no more is scored.
+            ending.status = "time_limit"
+        if not scorer.curve or scorer.curve[-1].steps < task.steps:
+            score(snapshot())
 
     # Overflow is divergence, which the task's checks report.
     with serial_blas(), np.errstate(over="ignore", invalid="ignore"):
         try:
-            with within(budget, _GRACE_SECONDS):
-                for rival in rivals:
-                    score(rival)
-                    if not judge.curve:  # Another rival could lead only because this one is slow.
-                        raise OutOfTime
-                try:
-                    learn()
-                except OutOfTime:
-                    status = "time_limit"
-                if not judge.curve or judge.curve[-1].steps < task.steps:
-                    score(snapshot())
-        except OutOfTime:
-            status = "time_limit"
+            with until_stopped(lambda: scorer.curve) as ending, within(budget, _GRACE_SECONDS):
+                learn(ending)
         except DivergenceError:
             if task.paths == task.runs:
                 raise
-            status, notes = "time_limit", [_TOO_FEW_PATHS]
-        except KeyboardInterrupt:  # The stores may be half updated, so no more is scored.
-            if not judge.curve:
-                raise
-            status = "interrupted"
-    if judge.curve:
-        (result, chosen), better = judge.winner(), judge.better_start()
-        notes += [_NO_GAIN] * (better is not None)
-        result = result._replace(policy=better or result.policy)
+            ending.status = "time_limit"
+            notes.append(_TOO_FEW_PATHS)
+    if scorer.curve:
+        _, result, chosen = scorer.incumbent
+        if (better := scorer.better_first()) is not None:
+            result = result._replace(policy=better)
+            notes.append(_NO_GAIN)
     else:
-        result, done = rivals[0] if rivals else first(), 0
+        result, ending.status = rivals[0] if rivals else first(), "time_limit"
         chosen = Checkpoint(0, task.steps, budget.elapsed, math.nan, math.inf, math.nan)
-    model = pacing.original
+    model, iterations = pacing.original, task.iteration - 1 if scorer.curve else 0
+    if not (notes or iterations or ending.status == "interrupted"):
+        notes.append(budget.too_short(model.is_compiled))
+    is_discounted = task.discount < 1
     return LearnedSolution(
         model=model,
         method=method,
-        status=status if judge.curve else "time_limit",
+        status=ending.status,
         seconds=budget.elapsed,
-        iterations=done,
-        criterion=(
-            Criterion.of(task.discount, model.horizon) if task.discount < 1 else model.criterion
-        ),
-        curve=tuple(judge.curve or [chosen]),
+        iterations=iterations,
+        criterion=Criterion.of(task.discount, model.horizon) if is_discounted else model.criterion,
+        curve=tuple(scorer.curve or [chosen]),
         chosen=chosen,
-        notes=tuple(
-            notes
-            if notes or done or status == "interrupted"
-            else [budget.too_short(model.is_compiled)]
-        ),
-        history=budget.trace("rough figure at each checkpoint"),
+        notes=tuple(notes),
+        history=budget.trace(_SCORE),
         **result._replace(policy=pacing.handed_over(result.policy))._asdict(),
     )

@@ -35,7 +35,7 @@ MODULES = (
     "lpadp.learning.stores",
     "lpadp.learning.beliefs",
     "lpadp.learning.approximation",
-    "lpadp.learning.learned_factors",
+    "lpadp.learning.q_table",
     "lpadp.aggregation.refinement.simulated",
     "lpadp.improvement.search.solve",
     "lpadp.alp.cost_budgets",

@@ -8,9 +8,16 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from lpadp.learning import LearnedSolution, Monotone, harmonic
-from lpadp.learning.task import Walk
-from lpadp.learning.training import Settings, Snapshot, task_for, train
+from lpadp.learning import (
+    LearnedSolution,
+    Monotone,
+    Settings,
+    Snapshot,
+    Task,
+    Walk,
+    harmonic,
+    train,
+)
 from lpadp.lp import LinearProgram, Outcome
 from lpadp.mdp import Criterion, Method, Policy, SampledModel, States, Stored
 from lpadp.runtime import BoolArray, FloatArray, InputError, IntArray, stoppable, whole_number
@@ -148,7 +155,7 @@ def _assignments(outcomes: list[Outcome]) -> IntArray:
 @stoppable
 def learn_slopes(model: BloodManagement, **settings: Unpack[Settings]) -> LearnedSolution:
     """Value iteration on a concave function of each stock kept, whose slopes learn from duals."""
-    task = task_for(model, False, {"runs": 4, **settings})
+    task = Task(model, {"runs": 4, **settings})
     stores = [Monotone((KEPT, _PIECES), (0, -1), harmonic(2)) for _ in range(model.weeks + 1)]
     current = Assignment(model, np.zeros((len(stores), KEPT, _PIECES)))
 
@@ -169,4 +176,4 @@ def learn_slopes(model: BloodManagement, **settings: Unpack[Settings]) -> Learne
         policy = Assignment(model, current.slopes.copy())
         return Snapshot(policy.value, policy)
 
-    return train(task, "separable", iterate, snapshot, settings, start=snapshot())
+    return train(task, "separable", iterate, snapshot, start=snapshot())

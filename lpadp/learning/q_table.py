@@ -1,15 +1,25 @@
-"""A growing table of Q-factors, with the one update rule behind Q-learning and Sarsa."""
+"""A growing table of Q-factors: the one update behind Q-learning and Sarsa, and its result."""
 
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from lpadp.learning.exploration import Dice, Exploration, pick
+from lpadp.improvement.bases import zero_value
+from lpadp.learning.exploration import Exploration, RandomStream, pick
 from lpadp.learning.steps import MEAN, VISITS, StepSize, smooth, standard_error
+from lpadp.learning.task import Task
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import Policy
 from lpadp.mdp.records import NONE, Dynamics
-from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
-from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.mdp.state_index import StateIndex, add_states, state_numbers, states_in
+from lpadp.mdp.storing import Stored
+from lpadp.mdp.transitions import owners_of
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import InputError
+from lpadp.simulation.policies import greedy
 
 
 class Update(NamedTuple):
@@ -40,7 +50,7 @@ class Factors(NamedTuple):
     level: FloatArray
     """(1,): what centring takes off each cost."""
     update: Update
-    dice: Dice
+    stream: RandomStream
 
     def used(self) -> int:
         return int(self.starts[self.known.filled[0] * self.parts])
@@ -74,7 +84,7 @@ class Factors(NamedTuple):
         for part in range(self.parts):
             group = row * self.parts + part
             first, end = self.starts[group], self.starts[group + 1]
-            taken[part] = self.update.exploration.pick(self, first, end, self.dice)
+            taken[part] = self.update.exploration.pick(self, first, end, self.stream)
 
     def least(self, group: int, copy: int) -> int:
         best = self.starts[group]
@@ -86,7 +96,7 @@ class Factors(NamedTuple):
     def learn(self, taken: IntArray, cost: float, carry: float, row: int, then: IntArray) -> float:
         """Learn from a step that led to `row`, where `then` will be taken. Return the error."""
         last = self.cells.shape[1] - 1
-        copy = int(2 * self.dice.roll()) if last else 0
+        copy = int(2 * self.stream.uniform()) if last else 0
         error = cost - self.level[0]
         for part in range(self.parts):
             later = (
@@ -144,13 +154,13 @@ class QTable:
             np.zeros((0, 1 + double, 3)),
             np.zeros(1),
             update,
-            Dice.of(rng),
+            RandomStream.of(rng),
         )
         self.reserve(1024, 4096)
 
     @property
     def keys(self) -> IntArray:
-        return self.factors.known.states[: self.factors.known.filled[0]]
+        return states_in(self.factors.known)
 
     def reserve(self, rows: int, entries: int) -> None:
         """Make room for this many more, and then as many again as there are."""
@@ -160,12 +170,11 @@ class QTable:
             self.factors = old._replace(known=StateIndex.of(self.keys, 2 * rows), starts=starts)
         if entries > len(old.ranks):
             more = 2 * entries - len(old.ranks)
+            blanks = np.tile(self._blank, (more, old.cells.shape[1], 1))
             self.factors = self.factors._replace(
                 ranks=np.pad(old.ranks, (0, more)),
                 labels=np.pad(old.labels, ((0, more), (0, 0))),
-                cells=np.concatenate(
-                    [old.cells, np.tile(self._blank, (more, old.cells.shape[1], 1))]
-                ),
+                cells=np.concatenate([old.cells, blanks]),
             )
 
     def find(self, keys: IntArray) -> IntArray:
@@ -174,11 +183,8 @@ class QTable:
     def add(self, keys: IntArray, counts: IntArray, labels: IntArray) -> None:
         """Rows for new and distinct keys, given the size of each group and the options' labels."""
         self.reserve(len(keys), len(labels))
-        factors, used, group = (
-            self.factors,
-            self.factors.used(),
-            len(self.keys) * self.factors.parts,
-        )
+        factors = self.factors
+        used, group = factors.used(), len(self.keys) * factors.parts
         factors.starts[group + 1 : group + 1 + len(counts)] = used + np.cumsum(counts)
         factors.labels[used : used + len(labels)] = labels
         add_states(factors.known, keys)
@@ -196,11 +202,113 @@ class QTable:
         _learn_all(self.factors, taken, costs, carry, rows, then, errors)
         return errors
 
-    def best(self) -> tuple[IntArray, FloatArray]:
-        """Each row's best action among those that were tried, and its factor, still centred."""
-        factors, count = self.factors, len(self.keys)
-        cells = factors.cells[: factors.used()]
+
+def keys_of(model: Model, states: IntArray, t: int) -> IntArray:
+    return states if model.horizon is None else np.column_stack([states, np.full(len(states), t)])
+
+
+class _Entries(NamedTuple):
+    """The options of each part of each key, one after another."""
+
+    starts: IntArray
+    labels: IntArray
+    costs: FloatArray
+    tried: BoolArray
+
+
+class LearnedFactors:
+    """The value function of a table of Q-factors. A state that was never seen acts myopically."""
+
+    saved_as = "value/factors"
+    saved_methods: ClassVar = {"policy": "policy"}
+
+    def __init__(
+        self, model: Model, keys: IntArray, actions: IntArray, values: FloatArray, entries: _Entries
+    ) -> None:
+        """`values` has a last entry for the states that were never seen."""
+        self.model, self._keys, self._index = model, keys, StateIndex.of(keys)
+        self._actions, self._values, self._entries = actions, values, entries
+
+    @classmethod
+    def of(cls, task: Task, table: QTable) -> Self:
+        """Each row takes its best action among those that were tried."""
+        factors, keys = table.factors, table.keys
+        level, cells = float(factors.level[0]) * task.reach, factors.cells[: factors.used()]
         means = cells[:, :, MEAN].mean(axis=1)
-        tried = np.where(cells[:, :, VISITS].any(axis=1), means, np.inf)
-        best = pick(tried, factors.starts[: count * factors.parts + 1]).reshape(count, -1)
-        return factors.labels[best].reshape(count, -1), means[best].sum(axis=1)
+        # Rows are only ever appended, so the table's own arrays need no copies.
+        entries = _Entries(
+            factors.starts[: len(keys) * factors.parts + 1],
+            factors.labels[: len(cells)],
+            means + level / factors.parts,
+            np.asarray(cells[:, :, VISITS].any(axis=1)),
+        )
+        best = pick(np.where(entries.tried, means, np.inf), entries.starts).reshape(len(keys), -1)
+        actions, values = (
+            entries.labels[best].reshape(len(keys), -1),
+            means[best].sum(axis=1) + level,
+        )
+        task.check(values)
+        values = task.model.sign * np.append(values, level + table.initial)
+        return cls(task.model, keys, actions, values, entries)
+
+    @cached_property
+    def _myopic(self) -> Policy:
+        return greedy(self.model, zero_value(self.model))
+
+    def _rows(self, states: IntArray, t: int) -> IntArray:
+        return state_numbers(self._index, keys_of(self.model, states, self.model.as_time(t)))
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = self.model.as_states(states)
+        if t == self.model.horizon:
+            return self.model.terminal(batch)
+        return np.asarray(self._values[self._rows(batch, t)])
+
+    def factors(self, state: ArrayLike, t: int = 0) -> tuple[IntArray, FloatArray]:
+        """One state's options and their Q-factors, part after part."""
+        model, entries = self.model, self._entries
+        if (row := self._rows(model.as_states(state), t)[0]) < 0:
+            raise InputError(f"state {state!r} was never visited")
+        own = slice(*entries.starts[[row * model.parts, (row + 1) * model.parts]])
+        return entries.labels[own].copy(), model.sign * entries.costs[own]
+
+    @cached_property
+    def _by_option(self) -> tuple[StateIndex, FloatArray]:
+        entries = self._entries
+        groups = owners_of(entries.starts)
+        costs = np.append(np.where(entries.tried, entries.costs, np.nan), np.nan)
+        return StateIndex.of(np.column_stack([groups, entries.labels])), costs
+
+    def decision_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
+        """The factor of each checked state's action (n, k), or NaN if it was never tried."""
+        (index, costs), parts = self._by_option, self.model.parts
+        asked = (self._rows(states, t)[:, None] * parts + np.arange(parts)).ravel()
+        found = state_numbers(index, np.column_stack([asked, actions.reshape(len(asked), -1)]))
+        return np.asarray(self.model.sign * costs[found].reshape(-1, parts).sum(axis=1))
+
+    def policy(self, states: ArrayLike, t: int = 0) -> IntArray:
+        model = self.model
+        rows = self._rows(batch := model.as_states(states), t)
+        actions = model.for_user(self._actions[rows])
+        if (rows < 0).any():
+            actions[rows < 0] = self._myopic(batch[rows < 0], t)
+        return actions
+
+    def stored(self) -> dict[str, Any]:
+        learned = {"keys": self._keys, "actions": self._actions, "values": self._values}
+        return {"model": self.model, **learned, **self._entries._asdict()}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model = stored.model
+        keys = stored.integers("keys", [None, keys_of(model, model.start[None], 0).shape[1]])
+        limits = () if model.action_count is None else (0, model.action_count - 1)
+        actions = stored.integers("actions", [len(keys) or 1, model.action_size], *limits)
+        labels = stored.integers("labels", [None, model.action_size // model.parts], *limits)
+        entries = _Entries(
+            stored.starts("starts", len(labels), len(keys) * model.parts),
+            labels,
+            stored.floats("costs", [len(labels)], finite=False),
+            stored.array("tried", [len(labels)], "b"),
+        )
+        return cls(model, keys, actions, stored.floats("values", [len(keys) + 1]), entries)
