@@ -6,8 +6,9 @@ from typing import Any, Unpack, cast
 
 import numpy as np
 
+from lpadp.improvement.bases import zero_value
 from lpadp.improvement.rollout import simulated_values
-from lpadp.improvement.search.solve import no_value, starting_policies
+from lpadp.improvement.search.solve import no_value
 from lpadp.learning.approximation import (
     Approximation,
     exploration_for,
@@ -22,6 +23,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
 from lpadp.mdp.state_index import sorted_distinct
 from lpadp.runtime.time_limits import stoppable
+from lpadp.simulation.policies import RandomPolicy, greedy
 
 _OPTIMISTIC_SHARE = 8
 _ROLLOUT_RUNS = 4
@@ -124,6 +126,10 @@ def policy_iteration(
     return train(task, name, iterate, values.snapshot, start=values.start())
 
 
+def _starting_policies(model: Model) -> list[AnyPolicy]:
+    return [*model.heuristics().values()] or [greedy(model, zero_value(model)), RandomPolicy(model)]
+
+
 @stoppable
 def rollout_iteration(
     model: Model, policy: AnyPolicy | None = None, store: Any = None, **settings: Unpack[Settings]
@@ -139,7 +145,7 @@ def rollout_iteration(
     steps = math.ceil(min(3 * task.reach, _ROLLOUT_STEPS, affordable))
     task.took(steps * task.budget.limit)  # Rollouts dwarf the paths, so begin with the fewest.
     stand_in = model if task.discount == model.discount else model.with_criterion(task.discount)
-    bases = [each.policy for each in starting_policies(model)] if policy is None else [policy]
+    bases = _starting_policies(model) if policy is None else [policy]
     incumbent, behaviour = bases[0], exploration_for(model, None)
 
     def iterate() -> None:

@@ -177,6 +177,8 @@ class MDP(StatedModel):
     from 0, or the least and the largest levels as two rows. No move may leave it.
     """
 
+    takes_any_vector = False
+
     def __init__(
         self,
         actions: UserFunction,

@@ -37,6 +37,7 @@ class SampledModel(Model):
     lists_outcomes = False
     has_dynamics = False
     is_compiled = False
+    takes_any_vector = False
     samples: int = 32
     """The number of draws behind an expectation."""
     weighted_draws: Sequence[tuple[NDArray[Any], FloatArray]] = ()

@@ -1,7 +1,7 @@
 """A model from arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -137,6 +137,9 @@ class TabularMDP(Model):
     box: Box
     costs: FloatArray
     """(S, A), to be minimised: rewards have their sign changed."""
+    labels: Sequence[str] | None = None
+    action_labels: IntArray | None = None
+    """Where each state numbers its own actions: (S, A) positions among the names in `labels`."""
 
     def __init__(
         self,
@@ -265,6 +268,12 @@ class TabularMDP(Model):
     @property
     def coordinate_names(self) -> Sequence[str]:
         return ["state"]
+
+    def level_names(self, coordinate: int) -> Sequence[str] | None:
+        return self.state_names
+
+    def level_numbers(self, coordinate: int) -> Mapping[str, int]:
+        return self.numbers_by_name
 
     def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
         return row_texts(labels, self.action_names)

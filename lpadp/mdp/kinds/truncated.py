@@ -128,6 +128,8 @@ class ClampedModel(Model):
         self.start, self.parts, self.is_compiled = model.start, model.parts, model.is_compiled
         self.action_shape, self.action_type = model.action_shape, model.action_type
         self.varies_with_time = model.varies_with_time
+        self.takes_any_vector = model.takes_any_vector
+        self.clock_rate, self.part_noun = model.clock_rate, model.part_noun
 
     @property
     def is_finite(self) -> bool:
@@ -165,6 +167,15 @@ class ClampedModel(Model):
     @property
     def part_names(self) -> Sequence[str]:
         return self.model.part_names
+
+    def part_coordinates(self, part: int) -> Sequence[int]:
+        return self.model.part_coordinates(part)
+
+    def level_names(self, coordinate: int) -> Sequence[str] | None:
+        return self.model.level_names(coordinate)
+
+    def level_numbers(self, coordinate: int) -> Mapping[str, int] | None:
+        return self.model.level_numbers(coordinate)
 
     def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
         return self.model.option_texts(states, labels)
