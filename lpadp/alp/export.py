@@ -14,7 +14,7 @@ from lpadp.alp.side_constraints import weight_keys
 from lpadp.alp.smoothed import GROUPS
 from lpadp.alp.solution import AlpSolution, from_variables
 from lpadp.lp.description import Description, Names
-from lpadp.lp.export import Export, Solved, check_size, keys_of
+from lpadp.lp.export import ChangedSolution, Export, check_size, keys_of
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.time_limits import Budget
@@ -115,7 +115,7 @@ class AlpExport(Export):
             rows=names,
         )
 
-    def solution(self, solved: Solved, budget: Budget) -> Solution:
+    def solution(self, solved: ChangedSolution, budget: Budget) -> Solution:
         variables = np.pad(solved.values * self._variables()[1], (0, GROUPS))[: self.problem.count]
         return replace(
             self.solved,

@@ -1,7 +1,6 @@
 """What a basis is, sums and products of bases, and a user's own function as a basis."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -10,7 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.basis.term_sums import Layout
-from lpadp.basis.terms import Incidence, Products, Term, multiply, term_name, terms_data, terms_from
+from lpadp.basis.terms import (
+    Incidence,
+    Products,
+    Term,
+    checked_terms,
+    multiply,
+    term_name,
+    terms_data,
+    terms_from,
+)
 from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_points
 from lpadp.runtime.errors import InputError, TooLargeError
@@ -21,7 +29,7 @@ MAX_COLUMNS = 50_000
 _ENTRIES_AT_ONCE = 1 << 18
 
 
-def check_size(basis: object, columns: int) -> None:
+def check_columns(basis: object, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise TooLargeError(
             f"{basis} has {columns:,} columns; the limit is {MAX_COLUMNS:,}; "
@@ -32,9 +40,14 @@ def check_size(basis: object, columns: int) -> None:
 class ClosedForm:
     """A basis's terms on d coordinates, with what kernels need of them."""
 
-    def __init__(self, terms: list[Term], dimension: int) -> None:
-        self.terms, self.dimension = terms, dimension
-        self.products = Products.of(terms)
+    def __init__(self, terms: list[Term], dimension: int, basis: "Basis") -> None:
+        self.dimension, self._name = dimension, str(basis)
+        self.terms = checked_terms(terms, dimension, self._name)
+        self.products = Products.of(self.terms)
+
+    @cached_property
+    def as_basis(self) -> "Terms":
+        return Terms(self.terms, self._name, self.dimension)
 
     @cached_property
     def layout(self) -> Layout:
@@ -45,35 +58,48 @@ class ClosedForm:
         return Incidence.of(self.products, self.dimension)
 
 
-class Basis(ABC):
-    """K functions of the state. Calling it on states (n, d) gives their values, (n, K)."""
+class Basis:
+    """K functions of the state. Calling it on states (n, d) gives their values, (n, K).
 
-    @abstractmethod
+    A subclass defines one of two methods. `terms(dimension)` lists the functions as products of
+    `Atom`s. Such a basis runs compiled, works in every oracle, and is saved as data.
+    `evaluate(states)` computes any functions in NumPy, and its policies simulate far more slowly.
+    """
+
     def terms(self, dimension: int) -> list[Term] | None:
-        """The functions in closed form, or None if they need Python."""
+        """Each function as a tuple of atoms, on states of so many coordinates. None by default."""
+        return None
 
-    def evaluate(self, states: IntArray) -> FloatArray:
-        """The values at states (n, d), for a basis with no closed form."""
-        raise NotImplementedError
+    def evaluate(self, states: IntArray) -> ArrayLike:
+        """The values (n, K) at states (n, d). It is called only where there are no `terms`."""
+        raise InputError(f"the basis {self} must define terms(dimension) or evaluate(states)")
 
     @cached_property
     def _forms(self) -> dict[int, ClosedForm | None]:
         return {}
 
     def closed_form(self, dimension: int) -> ClosedForm | None:
+        """The checked terms as kernels need them, or None for a basis in Python."""
         if dimension not in self._forms:
             terms = self.terms(dimension)
-            self._forms[dimension] = None if terms is None else ClosedForm(terms, dimension)
+            self._forms[dimension] = None if terms is None else ClosedForm(terms, dimension, self)
         return self._forms[dimension]
 
     def __call__(self, states: ArrayLike) -> FloatArray:
         batch = as_points(states, "states", None if np.ndim(states) > 1 else 1)
         form = self.closed_form(batch.shape[1])
         if form is None:
-            return self.evaluate(batch)
+            return self._in_python(batch)
         what = f"{len(form.terms):,} columns at {len(batch):,} states"
         require_memory(8 * len(form.terms) * len(batch), what, "use fewer of either")
         return form.products.features(batch)
+
+    def _in_python(self, states: IntArray) -> FloatArray:
+        check_deadlines()
+        values = as_floats(self.evaluate(states.copy()), f"the values of {self}")
+        if values.ndim not in (1, 2) or len(values) != len(states):
+            raise InputError(f"{self} must return shape ({len(states)}, K), not {values.shape}")
+        return values[:, None] if values.ndim == 1 else values
 
     def names(self, dimension: int) -> list[str] | None:
         """A formula for each column, or None for a basis with no closed form."""
@@ -86,23 +112,22 @@ class Basis(ABC):
         pieces = (slice(first, first + step) for first in range(0, len(states), step))
         return np.asarray(sum(weights[piece] @ self(states[piece]) for piece in pieces))
 
-    @cached_property
-    def _stored_forms(self) -> dict[int, "Basis"]:
-        return {}
-
     def stored_form(self, dimension: int) -> "Basis":
         """What a file holds for it: its terms on so many coordinates, if it has any."""
-        if dimension not in self._stored_forms:
-            form = self.closed_form(dimension)
-            named = self if form is None else NamedTerms(form.terms, dimension, str(self))
-            self._stored_forms[dimension] = named
-        return self._stored_forms[dimension]
+        form = self.closed_form(dimension)
+        return self._with_stored_parts(dimension) if form is None else form.as_basis
+
+    def _with_stored_parts(self, dimension: int) -> "Basis":
+        return self
 
     def __add__(self, other: "BasisLike") -> "Basis":
         return Sum(self, as_basis(other))
 
     def __mul__(self, other: "BasisLike") -> "Basis":
         return Product(self, as_basis(other))
+
+    def __repr__(self) -> str:
+        return type(self).__name__
 
 
 BasisLike = Basis | Callable[[IntArray], ArrayLike]
@@ -121,35 +146,40 @@ def basis_in(stored: Stored, key: str) -> Basis:
     return as_basis(stored.function(key, "function"))
 
 
-class NamedTerms(Basis):
-    """The terms that another basis has on `dimension` coordinates, under its name."""
+@dataclass(frozen=True)
+class Terms(Basis):
+    """A basis with one column for each term, which is a tuple of `Atom`s. It runs compiled.
+
+    `Terms([(), (Atom.power(0), Atom.decay(1, 0.5))])` has the columns 1 and x0 × 0.5^x1.
+    `name` is what messages call it. With `dimension`, it refuses states of any other size.
+    """
 
     saved_as = "basis/terms"
 
-    def __init__(self, terms: list[Term], dimension: int, name: str) -> None:
-        self._terms, self._dimension, self._name = terms, dimension, name
+    chosen: Sequence[Term]
+    name: str = ""
+    dimension: int | None = None
 
     def terms(self, dimension: int) -> list[Term]:
-        if dimension != self._dimension:
-            raise InputError(f"{self} was saved for states of {self._dimension} coordinates")
-        return list(self._terms)
-
-    def stored_form(self, dimension: int) -> Basis:
-        return self
+        if self.dimension not in (None, dimension):
+            raise InputError(f"{self} is for states of {self.dimension} coordinates")
+        return list(self.chosen)
 
     def stored(self) -> dict[str, Any]:
-        return {**terms_data(self._terms), "dimension": self._dimension, "name": self._name}
+        return {**terms_data(self.chosen), "dimension": self.dimension, "name": self.name}
 
     @classmethod
     def restored(cls, stored: Stored) -> Self:
         dimension, name = stored.whole("dimension", 1), stored.get("name", str)
-        if not (terms := terms_from(stored, dimension)):
-            raise InputError("a basis needs a term")
-        check_size(name, len(terms))
-        return cls(terms, dimension, name)
+        terms = checked_terms(terms_from(stored, dimension), dimension, name)
+        check_columns(name, len(terms))
+        return cls(terms, name, dimension)
 
     def __repr__(self) -> str:
-        return self._name
+        return self.name or f"<{len(self.chosen)} chosen functions>"
+
+
+NamedTerms = Terms
 
 
 @dataclass(frozen=True)
@@ -160,15 +190,8 @@ class Function(Basis):
 
     function: Callable[[IntArray], ArrayLike]
 
-    def terms(self, dimension: int) -> None:
-        return None
-
-    def evaluate(self, states: IntArray) -> FloatArray:
-        check_deadlines()
-        values = as_floats(self.function(states.copy()), f"the values of {self}")
-        if values.ndim not in (1, 2) or len(values) != len(states):
-            raise InputError(f"{self} must return shape ({len(states)}, K), not {values.shape}")
-        return values[:, None] if values.ndim == 1 else values
+    def evaluate(self, states: IntArray) -> ArrayLike:
+        return self.function(states)
 
     def stored(self) -> dict[str, Any]:
         return {"function": Given(self.function, "function")}
@@ -186,9 +209,7 @@ class _Pair(Basis):
     left: Basis
     right: Basis
 
-    def stored_form(self, dimension: int) -> Basis:
-        if self.closed_form(dimension) is not None:
-            return super().stored_form(dimension)
+    def _with_stored_parts(self, dimension: int) -> Basis:
         return type(self)(self.left.stored_form(dimension), self.right.stored_form(dimension))
 
     def stored(self) -> dict[str, Any]:
@@ -208,7 +229,7 @@ class Sum(_Pair):
         left, right = self.left.terms(dimension), self.right.terms(dimension)
         return None if left is None or right is None else left + right
 
-    def evaluate(self, states: IntArray) -> FloatArray:
+    def _in_python(self, states: IntArray) -> FloatArray:
         return np.hstack([self.left(states), self.right(states)])
 
     def __repr__(self) -> str:
@@ -224,30 +245,18 @@ class Product(_Pair):
         left, right = self.left.terms(dimension), self.right.terms(dimension)
         if left is None or right is None:
             return None
-        check_size(self, len(left) * len(right))
+        check_columns(self, len(left) * len(right))
+        left, right = (checked_terms(each, dimension, self) for each in (left, right))
         return [multiply(one, other) for one in left for other in right]
 
-    def evaluate(self, states: IntArray) -> FloatArray:
+    def _in_python(self, states: IntArray) -> FloatArray:
         left, right = self.left(states), self.right(states)
         columns = left.shape[1] * right.shape[1]
-        check_size(self, columns)
+        check_columns(self, columns)
         return (left[:, :, None] * right[:, None, :]).reshape(len(states), columns)
 
     def __repr__(self) -> str:
         return f"{self.left} * {self.right}"
-
-
-@dataclass(frozen=True)
-class Terms(Basis):
-    """Exactly these terms."""
-
-    chosen: tuple[Term, ...]
-
-    def terms(self, dimension: int) -> list[Term]:
-        return list(self.chosen)
-
-    def __repr__(self) -> str:
-        return f"<{len(self.chosen)} chosen functions>"
 
 
 @dataclass(frozen=True)
@@ -263,12 +272,10 @@ class Selection(Basis):
         form = self.whole.closed_form(dimension)
         return None if form is None else [form.terms[column] for column in self.columns]
 
-    def evaluate(self, states: IntArray) -> FloatArray:
+    def _in_python(self, states: IntArray) -> FloatArray:
         return self.whole(states).take(self.columns, axis=1)
 
-    def stored_form(self, dimension: int) -> Basis:
-        if self.closed_form(dimension) is not None:
-            return super().stored_form(dimension)
+    def _with_stored_parts(self, dimension: int) -> Basis:
         return Selection(self.whole.stored_form(dimension), self.columns)
 
     def stored(self) -> dict[str, Any]:

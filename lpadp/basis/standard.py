@@ -8,8 +8,8 @@ from itertools import combinations_with_replacement
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.basis.base import Basis, check_size
-from lpadp.basis.terms import BUMP, DECAY, EQUALS, HINGE, POWER, Atom, Term
+from lpadp.basis.base import Basis, check_columns
+from lpadp.basis.terms import BUMP, EQUALS, HINGE, POWER, Atom, Term
 from lpadp.runtime.arrays import FloatArray, as_floats, as_integers
 from lpadp.runtime.errors import InputError, positive_number, whole_number
 
@@ -49,7 +49,7 @@ def _points(values: ArrayLike, name: str) -> FloatArray:
     points = as_floats(values, name)
     if points.ndim not in (1, 2) or not points.size:
         raise InputError(f"{name} must have shape (K, d), not {points.shape}")
-    check_size(f"a basis on these {name}", len(points))
+    check_columns(f"a basis on these {name}", len(points))
     return points.reshape(len(points), -1)
 
 
@@ -62,9 +62,9 @@ class Polynomial(_OnCoordinates):
 
     def terms(self, dimension: int) -> list[Term]:
         used = sorted(self.used(dimension))
-        check_size(self, math.comb(len(used) + self.degree, self.degree))
+        check_columns(self, math.comb(len(used) + self.degree, self.degree))
         return [
-            tuple(Atom(c, POWER, power) for c, power in Counter(monomial).items())
+            tuple(Atom.power(c, power) for c, power in Counter(monomial).items())
             for degree in range(self.degree + 1)
             for monomial in combinations_with_replacement(used, degree)
         ]
@@ -80,7 +80,7 @@ class Decay(_OnCoordinates):
         super().__init__(str(self.ratios), coordinates)
 
     def terms(self, dimension: int) -> list[Term]:
-        return [(), *((Atom(c, DECAY, r),) for r in self.ratios for c in self.used(dimension))]
+        return [(), *((Atom.decay(c, r),) for r in self.ratios for c in self.used(dimension))]
 
 
 class PiecewiseLinear(_OnCoordinates):
@@ -94,7 +94,7 @@ class PiecewiseLinear(_OnCoordinates):
 
     def terms(self, dimension: int) -> list[Term]:
         used = self.used(dimension)
-        check_size(self, 1 + len(used) * (1 + self.knots.size))
+        check_columns(self, 1 + len(used) * (1 + self.knots.size))
         shapes = [(POWER, 1), *((HINGE, knot) for knot in self.knots.ravel().tolist())]
         return [(), *((Atom(c, kind, a),) for c in used for kind, a in shapes)]
 
@@ -105,7 +105,7 @@ class Indicator(_OnCoordinates):
     def __init__(self, states: ArrayLike, coordinates: Sequence[int] | None = None) -> None:
         if np.ndim(states) == 0:
             count = whole_number("the number of states", states)
-            check_size("Indicator", count)
+            check_columns("Indicator", count)
             states = np.arange(count)
         self.states = _points(as_integers(states, "states"), "states")
         super().__init__(f"<states of shape {self.states.shape}>", coordinates)

@@ -5,8 +5,9 @@ cached kernel evaluates them all.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,20 +20,72 @@ from lpadp.runtime.errors import InputError
 from lpadp.runtime.threads import in_parallel
 
 POWER, DECAY, HINGE, EQUALS, BUMP = range(5)
-_MOST_LEVELS, _TABLE_ENTRIES = 128, 1 << 18
+_MOST_POWER = 50_000
+_MOST_LEVELS = 128
+_TABLE_ENTRIES = 1 << 18
 
 
 class Atom(NamedTuple):
-    """x^a, a^x, max(x − a, 0), [x = a] or exp(−(x − a)² / 2b²), of one coordinate x."""
+    """A function of one coordinate x of the state. Kernels know five kinds.
+
+    Make one with `Atom.power(coordinate, n)` for x^n, `Atom.decay(coordinate, ratio)` for ratio^x,
+    `Atom.hinge(coordinate, knot)` for max(x − knot, 0), `Atom.equals(coordinate, level)` for
+    [x = level], or `Atom.bump(coordinate, centre, width)` for exp(−((x − centre) / width)² / 2).
+    A *term* is a tuple of atoms, and stands for their product. The empty tuple is the constant 1.
+    """
 
     coordinate: int
     kind: int
     a: float
     b: float = 0.0
 
+    @staticmethod
+    def power(coordinate: int, n: int = 1) -> "Atom":
+        return Atom(coordinate, POWER, n)
+
+    @staticmethod
+    def decay(coordinate: int, ratio: float) -> "Atom":
+        return Atom(coordinate, DECAY, ratio)
+
+    @staticmethod
+    def hinge(coordinate: int, knot: float) -> "Atom":
+        return Atom(coordinate, HINGE, knot)
+
+    @staticmethod
+    def equals(coordinate: int, level: int) -> "Atom":
+        return Atom(coordinate, EQUALS, level)
+
+    @staticmethod
+    def bump(coordinate: int, centre: float, width: float) -> "Atom":
+        return Atom(coordinate, BUMP, centre, width)
+
 
 Term = tuple[Atom, ...]
 """A product of sorted atoms. The empty one is the constant 1."""
+
+
+def checked_terms(terms: Iterable[Iterable[Atom]], dimension: int, owner: object) -> list[Term]:
+    """The terms with their atoms sorted. Kernels trust their atoms, so all pass through here."""
+    listed = [tuple(term) for term in terms]
+    if not listed:
+        raise InputError(f"the basis {owner} needs a term")
+    for atom in {atom for term in listed for atom in term}:
+        if not isinstance(atom, Atom):
+            raise InputError(f"each term of {owner} must be a tuple of atoms: (Atom.power(0),)")
+        if atom.coordinate not in range(dimension):
+            raise InputError(
+                f"{owner} uses coordinate {atom.coordinate}, but they are 0 to {dimension - 1}"
+            )
+        is_in_range = {
+            POWER: atom.a % 1 == 0 and 0 <= atom.a <= _MOST_POWER,
+            DECAY: atom.a >= 0,
+            HINGE: True,
+            EQUALS: True,
+            BUMP: atom.b > 0,
+        }
+        if not (is_in_range.get(atom.kind) and math.isfinite(atom.a + atom.b)):
+            raise InputError(f"in {owner}, a parameter is out of range: {atom}")
+    return [tuple(sorted(term)) for term in listed]
 
 
 def term_name(term: Term) -> str:
@@ -62,16 +115,13 @@ def terms_from(stored: Stored, dimension: int) -> list[Term]:
     coordinates = stored.integers("coordinates", [None], 0, dimension - 1)
     shapes = stored.integers("shapes", coordinates.shape, POWER, BUMP)
     a, b = stored.floats("parameters", [len(shapes), 2]).T
-    too_high = (shapes == POWER) & ((a < 0) | (a > 50_000) | (a != np.rint(a)))
-    if (too_high | (shapes == BUMP) & (b <= 0)).any():
-        raise InputError("a power or a width is out of range")
     atoms = list(map(Atom, *(each.tolist() for each in (coordinates, shapes, a, b))))
     starts = stored.starts("starts", len(atoms)).tolist()
-    return [tuple(sorted(atoms[first:end])) for first, end in pairwise(starts)]
+    return [tuple(atoms[first:end]) for first, end in pairwise(starts)]
 
 
 def multiply(left: Term, right: Term) -> Term:
-    """The product, with powers and decays merged so that equal functions are equal terms."""
+    """The product of two terms. Powers and decays merge, so equal functions are equal terms."""
     atoms: list[Atom] = []
     for atom in sorted(left + right):
         if atoms and atoms[-1][:2] == atom[:2] and atom.kind in (POWER, DECAY):
@@ -80,6 +130,11 @@ def multiply(left: Term, right: Term) -> Term:
         else:
             atoms.append(atom)
     return tuple(atoms)
+
+
+def factors_of(term: Term) -> list[Term]:
+    """The term's atoms, grouped by coordinate."""
+    return [tuple(atoms) for _, atoms in groupby(term, attrgetter("coordinate"))]
 
 
 @kernel
@@ -115,13 +170,7 @@ class Products(NamedTuple):
 
     @staticmethod
     def of(terms: Sequence[Term]) -> "Products":
-        split = [
-            [
-                tuple(atom for atom in term if atom.coordinate == coordinate)
-                for coordinate in sorted({atom.coordinate for atom in term})
-            ]
-            for term in terms
-        ]
+        split = list(map(factors_of, terms))
         distinct = sorted({factor for term in split for factor in term})
         numbers = {factor: number for number, factor in enumerate(distinct)}
         return Products(

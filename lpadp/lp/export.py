@@ -50,7 +50,7 @@ def keys_of(
 
 
 @dataclass(frozen=True)
-class Solved:
+class ChangedSolution:
     """The solution of a changed LP, for the columns and rows that it had when exported.
 
     A row that is gone has a dual of 0. With integer variables there are no duals.
@@ -61,6 +61,9 @@ class Solved:
     values: FloatArray
     row_duals: FloatArray | None
     column_duals: FloatArray | None
+
+
+Solved = ChangedSolution
 
 
 class Export(ABC):
@@ -75,7 +78,7 @@ class Export(ABC):
         description = self.describe()
         return description.columns, description.rows
 
-    def solution(self, solved: Solved, budget: Budget) -> Solution:
+    def solution(self, solved: ChangedSolution, budget: Budget) -> Solution:
         """It claims no bound, since the user's changes may have broken the proof."""
         raise InputError("this LP gives no policy, so it cannot be turned back into a solution")
 
@@ -105,7 +108,8 @@ class Export(ABC):
         row_duals = _gathered(solved.row_duals, constraints, _components(block, rows))
         column_duals = _gathered(solved.column_duals, variables, own)
         return self.solution(
-            Solved(solved.status, solved.objective, values, row_duals, column_duals), budget
+            ChangedSolution(solved.status, solved.objective, values, row_duals, column_duals),
+            budget,
         )
 
 
@@ -141,7 +145,7 @@ def _largest(matrix: Any, axis: int) -> FloatArray:
     return np.where(sizes > 0, sizes, 1.0)
 
 
-def _solve(own: Description, budget: Budget) -> Solved:
+def _solve(own: Description, budget: Budget) -> ChangedSolution:
     """A user's units can span more than HiGHS accepts, so columns and rows are scaled first."""
     if not len(own.objective):
         raise InputError("the Pyomo model has no variable that is free to change")
@@ -150,7 +154,7 @@ def _solve(own: Description, budget: Budget) -> Solved:
         if found.values is None:
             raise _failure(found.status)
         status: Status = "solved" if found.status == "optimal" else "time_limit"
-        return Solved(
+        return ChangedSolution(
             status, float(own.objective @ found.values) + own.offset, found.values, None, None
         )
     widths = _largest(own.matrix, axis=0)
@@ -177,7 +181,9 @@ def _solve(own: Description, budget: Budget) -> Solved:
     else:
         raise _failure(outcome.status)
     duals = unit * outcome.row_duals / heights, unit * outcome.column_duals * widths
-    return Solved("solved", unit * outcome.objective + own.offset, outcome.values / widths, *duals)
+    return ChangedSolution(
+        "solved", unit * outcome.objective + own.offset, outcome.values / widths, *duals
+    )
 
 
 def _failure(status: str) -> SolveError:

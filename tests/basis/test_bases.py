@@ -8,12 +8,15 @@ from reference import SMALL_QUEUES
 
 import lpadp
 from lpadp.basis import (
+    Atom,
+    Basis,
     Decay,
     Function,
     Indicator,
     PiecewiseLinear,
     Polynomial,
     Radial,
+    Terms,
     linear_value,
 )
 from lpadp.mdp.lookahead import look_ahead
@@ -21,6 +24,19 @@ from lpadp.mdp.lookahead import look_ahead
 X = np.array([[0, 0], [2, 3], [5, 1], [-1, 700]])
 x, y = X.T.astype(float)
 one = np.ones(len(X))
+
+
+class Neighbours(Basis):
+    def terms(self, dimension):
+        return [(), *((Atom.power(c + 1), Atom.power(c)) for c in range(dimension - 1))]
+
+
+class InPython(Basis):
+    def __init__(self, function):
+        self.function = function
+
+    def evaluate(self, states):
+        return self.function(states)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +56,13 @@ one = np.ones(len(X))
         (Polynomial(0) + (lambda s: s % 2), [one, x % 2, y % 2]),
         (Polynomial(1, [0]) * Decay(0.5, [0]), [one, 0.5**x, x, x * 0.5**x]),
         (Polynomial(1, [0]) * Function(lambda s: s), [x, y, x * x, x * y]),
+        (Neighbours(), [one, x * y]),
+        (InPython(lambda s: s.max(axis=1)) + Neighbours(), [np.maximum(x, y), one, x * y]),
+        (
+            Terms([(Atom.hinge(1, 2), Atom.decay(0, 0.5), Atom.power(1, 2)), (Atom.equals(0, 5),)]),
+            [np.maximum(y - 2, 0) * 0.5**x * y**2, x == 5],
+        ),
+        (Terms([(Atom.bump(0, 1, 2),)]), [np.exp(-(((x - 1) / 2) ** 2) / 2)]),
     ],
 )
 def test_columns_match_their_formulas(basis, columns):
@@ -84,9 +107,30 @@ def test_compiled_differences_equal_differences_of_features(a, b, c, reach, seed
         (lambda: Polynomial(9)(np.zeros((1, 30))), "the limit is"),
         (lambda: Function(lambda s: np.ones(3))(X), r"shape \(4, K\)"),
         (lambda: Function(lambda s: s * np.nan)(X), "finite"),
+        (lambda: InPython(lambda s: np.ones(3))(X), r"InPython must return shape \(4, K\)"),
+        (lambda: InPython(lambda s: s * np.nan)(X), "finite"),
+        (lambda: Basis()(X), "must define terms"),
+        (lambda: Terms([])(X), "needs a term"),
+        (lambda: Terms([Atom.power(0)])(X), "a tuple of atoms"),
+        (lambda: (Terms([Atom.power(0)]) * Polynomial(1))(X), "a tuple of atoms"),
+        (lambda: Terms([(Atom.power(2),)])(X), "coordinate 2, but they are 0 to 1"),
+        (lambda: Terms([(Atom.power(0, 0.5),)])(X), "out of range"),
+        (lambda: Terms([(Atom.bump(0, 1, 0),)])(X), "out of range"),
         (lambda: Polynomial(1)([[np.nan, 1]]), "finite"),
     ],
 )
 def test_bad_bases_are_explained(make, message):
     with pytest.raises(lpadp.InputError, match=message):
         make()
+
+
+def test_a_subclass_gives_one_lp_compiled_or_in_python_and_its_terms_are_saved(tmp_path):
+    model = lpadp.models.QueueingNetwork(SMALL_QUEUES, discount=0.9)
+    states = np.random.default_rng(0).integers(0, 3, (200, 3))
+    plain = InPython(lambda s: np.c_[np.ones(len(s)), s[:, 1:] * s[:, :-1]])
+    compiled, in_python = (lpadp.solve_alp(model, each, states) for each in (Neighbours(), plain))
+    assert compiled.objective == pytest.approx(in_python.objective)
+    compiled.save(tmp_path / "plan.npz")
+    loaded = lpadp.load_solution(tmp_path / "plan.npz")
+    assert loaded.value.basis.names(3) == ["1", "x0*x1", "x1*x2"]
+    np.testing.assert_array_equal(loaded.value(states), compiled.value(states))
