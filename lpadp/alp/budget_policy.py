@@ -1,4 +1,4 @@
-"""A policy that keeps its budgets, as the greedy one at an approximate LP's prices need not."""
+"""Find a policy that keeps its budgets. The greedy one at an approximate LP's prices may not."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lpadp.alp.cost_budgets import PricedPolicy, PricedRows
-from lpadp.alp.generation import Generation
+from lpadp.alp.generation import RowGeneration
 from lpadp.alp.solution import AlpSolution
 from lpadp.exact.cost_budgets import FIRST_PENALTY, OverBudget, budget_units, cheapest_mixture
 from lpadp.exact.following import exact_cost
@@ -19,19 +19,24 @@ from lpadp.mdp.second_costs import CostBudget
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import LpadpError, SolveError
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, Status, deadline
+from lpadp.runtime.time_limits import Budget, OutOfTime, deadline, until_stopped
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.evaluate import Evaluation, measurements
 from lpadp.simulation.replications import Replications
 
 _FEW_STATES, _FEW_PLACES = 20_000, 500_000
 """Up to so many states, and pairs of a state and a period, the policy is worked out exactly."""
-_PRICE_ROUNDS, _BISECTIONS, _CHECKS = 7, 6, 3
-_TRIAL_STEPS, _LEAST_STEPS, _LEAST_RUNS, _MOST_RUNS = 1024, 32, 128, 4096
+_PRICE_ROUNDS = 7
+_BISECTIONS = 6
+_CHECKS = 3
+_LEAST_STEPS, _TRIAL_STEPS = 32, 1024
+_LEAST_RUNS, _MOST_RUNS = 128, 4096
 _TRIAL_SHARE, _SEARCH_SHARE = 1 / 16, 0.6
-"""Of the time for this work."""
+"""The shares of the time that one policy's trial may take, and all the trials together."""
 _FORGOTTEN = 1e-3
-_PRECISION, _ROUNDING = 0.01, 1e-9
+"""A trial ends once the discount has fallen to this."""
+_PRECISION = 0.01
+_ROUNDING = 1e-9
 _CHECK_STEPS = 1 << 23
 
 
@@ -52,7 +57,7 @@ def _step_weights(model: Model, steps: int) -> FloatArray:
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidate:
+class _Measured:
     variables: FloatArray
     policy: PricedPolicy
     cost: float
@@ -63,19 +68,20 @@ class _Candidate:
     """Whether its figures are exact, or from random numbers that played no part in the choice."""
 
     @property
-    def reach(self) -> FloatArray:
+    def most_spent(self) -> FloatArray:
         """The most that it may spend, with room for the noise of a later check."""
         spare = np.minimum(self.widths, _PRECISION * np.abs(self.spending))
         return self.spending + self.widths + (0 if self.is_confirmed else spare)
 
 
 class _PriceSearch:
-    """Mixtures of the policies so far price the budgets, and the LP gives a policy at the prices.
+    """A search for the cheapest greedy policy that keeps the budgets.
 
-    Then bisection moves from the best policy within the budgets toward a cheaper one.
+    The best mixture of the policies so far gives new prices, and the LP gives a new policy at those
+    prices. Then bisection moves from the best policy within the budgets toward a cheaper one.
     """
 
-    def __init__(self, lp: Generation, limits: FloatArray, seed: int, budget: Budget) -> None:
+    def __init__(self, lp: RowGeneration, limits: FloatArray, seed: int, budget: Budget) -> None:
         problem = lp.master.problem
         assert isinstance(problem, PricedRows)
         self._lp, self._problem, self._model = lp, problem, problem.model
@@ -87,14 +93,16 @@ class _PriceSearch:
             self._steps = min(self._steps, math.ceil(memory))
         self._steps = self._model.horizon or self._steps
         self._runs = int(np.clip(256 * _TRIAL_STEPS // self._steps, _LEAST_RUNS, _MOST_RUNS))
-        self.candidates: list[_Candidate] = []
+        self.candidates: list[_Measured] = []
 
-    def excess(self, candidate: _Candidate) -> float:
+    def excess(self, candidate: _Measured) -> float:
         """The largest overspending, as a share of its budget."""
-        return max(float(((candidate.reach - self._limits) / self._units).max()) - _ROUNDING, 0.0)
+        return max(
+            float(((candidate.most_spent - self._limits) / self._units).max()) - _ROUNDING, 0.0
+        )
 
     @property
-    def best(self) -> _Candidate:
+    def best(self) -> _Measured:
         return min(self.candidates, key=lambda each: (self.excess(each), each.cost))
 
     def run(self) -> None:
@@ -112,7 +120,7 @@ class _PriceSearch:
         for _ in range(_PRICE_ROUNDS):
             if self._budget.has_used(_SEARCH_SHARE / (1 if self.excess(self.best) else 2)):
                 return
-            figures = np.array([[each.cost, *each.reach] for each in self.candidates]).T
+            figures = np.array([[each.cost, *each.most_spent] for each in self.candidates]).T
             mixture = cheapest_mixture(figures, self._limits, self._units, FIRST_PENALTY / 10)
             blend = mixture.shares @ np.array([each.variables for each in self.candidates])
             if not any(np.allclose(mixture.prices, each, 0.02, 0) for each in asked):
@@ -141,13 +149,13 @@ class _PriceSearch:
             middle = self._try((within.variables + over.variables) / 2)
             within, over = (within, middle) if self.excess(middle) else (middle, over)
 
-    def _try(self, variables: FloatArray) -> _Candidate:
+    def _try(self, variables: FloatArray) -> _Measured:
         self._budget.report("Keeping the budget", f"policy {len(self.candidates) + 1}")
         policy = self._problem.policy(variables)
         exact = self._listed(policy) if self._can_list else None
         self._can_list = exact is not None
         figures, widths = self._simulated(policy) if exact is None else (exact, 0 * exact)
-        tried = _Candidate(variables, policy, figures[0], figures[1:], widths[1:], self._can_list)
+        tried = _Measured(variables, policy, figures[0], figures[1:], widths[1:], self._can_list)
         self.candidates.append(tried)
         return tried
 
@@ -178,7 +186,7 @@ class _PriceSearch:
             totals[0] += model.sign * model.discount**model.horizon * model.terminal(runs.states)
         return totals.mean(axis=1), np.array([half_width(each) for each in totals])
 
-    def _checked(self, candidate: _Candidate, attempt: int) -> _Candidate:
+    def _checked(self, candidate: _Measured, attempt: int) -> _Measured:
         """With its spending from a full measurement, precise enough to tell it from the limit."""
         found = []
         for n, cost in enumerate(self._problem.costs):
@@ -217,26 +225,23 @@ def _solved_exactly(
 
 
 def within_budgets(
-    solution: AlpSolution, lp: Generation, budgets: list[CostBudget], seed: int, budget: Budget
+    solution: AlpSolution, lp: RowGeneration, budgets: list[CostBudget], seed: int, budget: Budget
 ) -> AlpSolution:
     """The solution with a policy that keeps the budgets, or with a note that it has none."""
     limits = np.array([each.limit for each in budgets], float)
     own = part_of(budget, 1)
     search = _PriceSearch(lp, limits, seed, own)
-    stop: Status = "iteration_limit"
-    try:
+    with until_stopped() as ending:
         if solution.status == "interrupted":
             raise KeyboardInterrupt
         if exact := _solved_exactly(solution.model, budgets, own):
             status = solution.status if exact.status == "solved" else exact.status
-            solution = replace(solution, policy=exact.policy, status=status)
+            solution = replace(solution, policy=exact.policy, status=status, is_exact=True)
             return replace(solution, spending=exact.spending, spending_half_width=0 * limits)
         search.run()
-        stop = "time_limit" if own.has_used(_SEARCH_SHARE) else stop
-    except OutOfTime:
-        stop = "time_limit"
-    except KeyboardInterrupt:
-        stop = "interrupted"
+    stop = ending.status
+    if stop == "solved":  # The status in case the search has found nothing.
+        stop = "time_limit" if own.has_used(_SEARCH_SHARE) else "iteration_limit"
     if not search.candidates:
         note = "the policy may not keep the budget: the solve stopped before it was measured"
         return replace(solution, status=stop, notes=(note,))
@@ -247,7 +252,7 @@ def within_budgets(
         return replace(solution, status=stop, notes=(note,))
     solution = replace(solution, spending=best.spending, spending_half_width=best.widths)
     if not search.excess(best):
-        return replace(solution, status=stop) if stop == "interrupted" else solution
-    against = ", and ".join(map("{:.4g} against {:.4g}".format, best.reach, limits))
+        return replace(solution, status=stop) if ending.status == "interrupted" else solution
+    against = ", and ".join(map("{:.4g} against {:.4g}".format, best.most_spent, limits))
     note = f"no policy was found that keeps the budget: this one may spend {against}"
     return replace(solution, status=stop, notes=(note,))

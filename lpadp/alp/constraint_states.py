@@ -1,22 +1,24 @@
-"""The states that an approximate LP has rows for, from the arguments of `solve_alp`."""
+"""The states that an approximate LP has rows for, and their weights in its objective.
+
+Under a time limit, a slow model or basis gets fewer states than were asked for.
+"""
 
 import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.rows import BellmanRows, runs_of
+from lpadp.alp.rows import BellmanRows, Sample
+from lpadp.alp.scan import ScanRequest, Shard
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.transitions import all_actions
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError, whole_number
-from lpadp.runtime.time_limits import Budget, Pace, deadline
-from lpadp.simulation.policies import random_actions
+from lpadp.runtime.threads import batches
+from lpadp.runtime.time_limits import Budget, Pace, deadline, working_seconds
 from lpadp.simulation.samplers import (
     AllStates,
     Geometric,
@@ -31,65 +33,73 @@ from lpadp.simulation.samplers import (
 
 DEFAULT_SAMPLES = 40_000
 _BATCH, _WEIGHED_AT_ONCE = 1 << 19, 1 << 16
-MOMENT = 0.2
+_MOMENT = 0.2
 """Work that takes no longer is never cut short."""
 _LONGEST_WALK, _WALKING_SHARE = 100, 0.15
 _DRAWING_SHARE, _WEIGHING_SHARE = 0.25, 0.5
 """How much of a time limit may have gone when each of these ends."""
+_SCANNING_SHARE = 0.6
+"""Of the time that is left once the states are drawn."""
+_ROUNDS, _WHOLE_SCANS = 25, 4
+"""About how many rounds an LP takes, and how many of them scan all states."""
+_SHORTLISTED = 5_000
+"""About how many states the other rounds scan."""
+_FIRST_STATES = 2
 
 States = ArrayLike | Sampler | Literal["all"]
 Relevance = ArrayLike | Callable[[IntArray], ArrayLike] | Literal["start"]
 
 
-@dataclass(frozen=True)
-class Sample:
-    """States with their times, which are sorted, and perhaps one action (n, k) for each."""
-
-    times: IntArray
-    states: IntArray
-    actions: IntArray | None = None
-
-    def __len__(self) -> int:
-        return len(self.times)
-
-    def __getitem__(self, rows: IntArray | slice) -> "Sample":
-        actions = None if self.actions is None else self.actions[rows]
-        return Sample(self.times[rows], self.states[rows], actions)
-
-    def with_random_actions(self, model: Model, each: int, rng: np.random.Generator) -> "Sample":
-        require_sample(model, len(self) * each)
-        times, states = np.repeat(self.times, each), np.repeat(self.states, each, axis=0)
-        pieces = runs_of(times, len(times))
-        actions = [random_actions(model, states[piece], rng, t) for t, piece in pieces]
-        return Sample(times, states, np.concatenate(actions))
-
-    def with_all_actions(self, model: Model) -> tuple["Sample", IntArray]:
-        """A row for each action, unless the actions are given, and the row that each came from."""
-        if self.actions is not None:
-            return self, np.arange(len(self))
-        owners, actions = [], []
-        for t, piece in runs_of(self.times, len(self)):
-            rows, listed = all_actions(model, self.states[piece], t)
-            owners.append(piece.start + rows)
-            actions.append(listed)
-            require_sample(model, 4 * sum(map(len, owners)))
-        rows = np.concatenate(owners)
-        return Sample(self.times[rows], self.states[rows], np.concatenate(actions)), rows
+def _joined(draws: list[list[IntArray]]) -> list[IntArray]:
+    """Each period's states from several draws."""
+    return [np.concatenate(period) for period in zip(*draws, strict=True)]
 
 
 def _walks(
-    model: Model, policy: Any, count: int, rng: np.random.Generator, budget: Budget
+    model: Model, policy: AnyPolicy | None, count: int, rng: np.random.Generator, budget: Budget
 ) -> list[IntArray]:
     """Each period's states in as many runs as fit in a share of the time, up to about `count`."""
-    share = Budget(max(_WALKING_SHARE * budget.remaining, MOMENT))
+    share = Budget(max(_WALKING_SHARE * budget.remaining, _MOMENT))
     length = model.horizon or int(np.clip(3 / (1 - model.discount + 1e-9), 2, _LONGEST_WALK))
-    batches, pace = list[list[IntArray]](), Pace(count // length + 1)
-    while count > 0 and not (batches and share.spent):
+    drawn, pace = list[list[IntArray]](), Pace(count // length + 1)
+    while count > 0 and not (drawn and share.spent):
         with pace as runs:
             walks = Walks(policy, runs=runs, budget=share)
-            batches.append(walks.draw_periods(model, runs * length, rng))
+            drawn.append(walks.draw_periods(model, runs * length, rng))
         count -= runs * length
-    return [np.concatenate(period) for period in zip(*batches, strict=True)]
+    return _joined(drawn)
+
+
+def _affordable(problem: BellmanRows, sample: Sample, budget: Budget, fits: int) -> IntArray | None:
+    """The positions of as many random states as fit in the time, or None if all of them do.
+
+    Each batch is scanned twice, since what a model or a basis has worked out once may be kept.
+    `fits` is about how many LPs will be solved on these states.
+    """
+    model = problem.model
+    is_compiled = model.is_compiled and problem.basis.closed_form(model.dimension) is not None
+    if budget.is_unlimited or is_compiled:
+        return None
+    order = np.random.default_rng(0).permutation(len(sample))
+    left, done = max(_SCANNING_SHARE * budget.remaining, _MOMENT), 0
+    pace, variables = Pace(len(sample), _FIRST_STATES), np.zeros(problem.count)
+    while done < len(sample):
+        if done and left <= 0:
+            return np.sort(order[:done])
+        with pace as size:
+            shard, times = Shard(sample[np.sort(order[done : done + size])]), [working_seconds()]
+            for _ in range(2):
+                shard.scan(problem, variables, ScanRequest(tolerance=np.inf))
+                times.append(working_seconds())
+        first, second = np.diff(times)
+        # A basis in Python is called again here, by the objective, and by a shortlist's scan.
+        repeats = 1 if problem.basis.closed_form(model.dimension) else 3 * fits
+        scans = _ROUNDS if done < _SHORTLISTED else _WHOLE_SCANS
+        taken = repeats * first + scans * second
+        left, done = left - taken, done + size
+        if size >= 16 * _FIRST_STATES and taken / size * (len(sample) - done) <= left / 2:
+            break
+    return None
 
 
 class Source:
@@ -119,7 +129,7 @@ class Source:
         """Whether the time limit left out some of the states that were asked for."""
         self.has_walked = False
         """Whether a few runs stand in for the sampler. Further draws add runs of `walker`."""
-        self.walker: AnyPolicy | None = getattr(states, "policy", None)
+        self.walker: AnyPolicy | None = states.policy if isinstance(states, Visits) else None
 
     def draw(self, rng: np.random.Generator, budget: Budget) -> Sample:
         """The sample. Each further call doubles a drawn one."""
@@ -135,7 +145,7 @@ class Source:
             raise InputError("states is empty")
         require_sample(model, sum(map(len, fresh)))
         if self._periods:
-            fresh = [np.concatenate(pair) for pair in zip(self._periods, fresh, strict=True)]
+            fresh = _joined([self._periods, fresh])
         self._periods = fresh
         times = np.repeat(np.arange(periods), list(map(len, fresh)))
         return Sample(times, fresh[0] if periods == 1 else np.concatenate(fresh))
@@ -150,13 +160,13 @@ class Source:
         policy, walked = self.walker, None
         if self.has_walked:
             return _walks(model, policy, count, rng, budget)
-        # States that are visited again cost nothing, so only a trial can tell.
+        # A state that is visited again costs nothing, so try some runs to learn the true speed.
         if isinstance(sampler, Visits) and count * model.seconds_per_state() > budget.remaining:
             walked = _walks(model, policy, count, copy.deepcopy(rng), budget)
         if walked is None or sum(map(len, walked)) >= count:
             allowed = _DRAWING_SHARE * budget.remaining * (1 if self.is_drawn else 2)
             try:
-                with deadline(Budget(max(allowed, MOMENT)), grace=0) as limit:
+                with deadline(Budget(max(allowed, _MOMENT)), grace=0) as limit:
                     return self._drawn(sampler, count, rng, budget)
             except SolveError:
                 if not limit.has_struck:
@@ -172,14 +182,14 @@ class Source:
         is_same_in_batches = type(sampler) in (Geometric, Uniform) and model.horizon is None
         if not self.is_drawn or count <= _BATCH or (budget.is_unlimited and not is_same_in_batches):
             return list(map(model.as_states, sampler.draw_periods(model, count, rng)))
-        batches = []
-        for first in range(0, count, _BATCH):
-            if first and budget.has_used(_DRAWING_SHARE):
+        drawn: list[list[IntArray]] = []
+        for batch in batches(count, _BATCH):
+            if drawn and budget.has_used(_DRAWING_SHARE):
                 self.is_cut_short = True
                 break
-            periods = sampler.draw_periods(model, min(_BATCH, count - first), rng)
-            batches.append(list(map(model.as_states, periods)))
-        return [np.concatenate(period) for period in zip(*batches, strict=True)]
+            periods = sampler.draw_periods(model, batch.stop - batch.start, rng)
+            drawn.append(list(map(model.as_states, periods)))
+        return _joined(drawn)
 
     def weighted(self, sample: Sample) -> tuple[Sample, FloatArray]:
         """The states in the objective, and their weights, which sum to 1."""
@@ -193,17 +203,18 @@ class Source:
             weights = np.tile(np.asarray(weights), len(self._periods))
         return sample, as_shares(weights, len(sample), "relevance")
 
-    def cut(
-        self, sample: Sample, weighted: tuple[Sample, FloatArray], kept: IntArray | None
-    ) -> tuple[Sample, tuple[Sample, FloatArray]]:
-        """The sample and the objective's states, with only the `kept` positions if given."""
-        if kept is None:
-            return sample, weighted
+    def thinned(
+        self, sample: Sample, problem: BellmanRows, budget: Budget, fits: int
+    ) -> tuple[Sample, Sample, FloatArray]:
+        """The states that `fits` LPs have time to scan, and what `weighted` gives for them."""
+        weighed, weights = self.weighted(sample)
+        if (kept := _affordable(problem, sample, budget, fits)) is None:
+            return sample, weighed, weights
         self.is_cut_short, self.is_complete = True, False
-        (weighed, weights), few = weighted, sample[kept]
+        few = sample[kept]
         if weighed is sample and weights[kept].any():
-            weighted = few, weights[kept] / weights[kept].sum()
-        return few, weighted
+            return few, few, weights[kept] / weights[kept].sum()
+        return few, weighed, weights
 
     def objective(
         self, problem: BellmanRows, weighed: Sample, relevance: FloatArray, budget: Budget
@@ -211,15 +222,13 @@ class Source:
         """Where time is short, the first part of a large random sample stands for all of it."""
         is_divisible = self.is_drawn and problem.periods == 1 and not problem.has_gain
         if budget.is_unlimited or not is_divisible or len(weighed) <= _BATCH:
-            return problem.objective(weighed.times, weighed.states, relevance)
+            return problem.objective(weighed, relevance)
         total, covered = np.zeros(problem.count), 0.0
-        for first in range(0, len(weighed), _WEIGHED_AT_ONCE):
+        for rows in batches(len(weighed), _WEIGHED_AT_ONCE):
             if covered and budget.has_used(_WEIGHING_SHARE):
                 self.is_cut_short = True
                 break
-            rows = slice(first, first + _WEIGHED_AT_ONCE)
             if share := float(relevance[rows].sum()):
-                few = weighed[rows]
-                total += share * problem.objective(few.times, few.states, relevance[rows] / share)
+                total += share * problem.objective(weighed[rows], relevance[rows] / share)
                 covered += share
         return total / covered

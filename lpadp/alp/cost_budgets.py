@@ -12,10 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
-from lpadp.alp.constraint_states import Sample
-from lpadp.alp.rows import BellmanRows, Rows, runs_of
-from lpadp.alp.scaling import typical_size
-from lpadp.alp.scan import Excesses, Scan
+from lpadp.alp.master import typical_size
+from lpadp.alp.rows import BellmanRows, Rows, Sample, period_slices
 from lpadp.alp.side_constraints import SideRows, WeightConstraint
 from lpadp.basis import Basis
 from lpadp.mdp.criterion import Criterion
@@ -23,16 +21,16 @@ from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.second_costs import CostBudget, SecondCost
-from lpadp.mdp.state_index import StateIndex, add_states, state_numbers
+from lpadp.mdp.state_index import StateIndex, add_states, distinct, state_numbers
 from lpadp.mdp.storing import Given, Stored
 from lpadp.mdp.transitions import all_actions
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.threads import batches
 from lpadp.simulation.policies import discount_in, stand_in_discount
 
 _STATES_AT_ONCE = 1 << 12
 _MOST_REMEMBERED = 1 << 18
-_ROUNDING = 1e-14
 
 
 def _limit_factor(model: Model, criterion: Criterion) -> float:
@@ -48,7 +46,10 @@ def _limit_factor(model: Model, criterion: Criterion) -> float:
 
 
 class PricedRows(BellmanRows):
-    """`pairs` lists states with actions. A price's variable is in units of its typical charge."""
+    """The rows of `pairs`, which are states with actions, with a variable for each price.
+
+    That variable is the price times `units`, a typical second cost, so it is like a first cost.
+    """
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class PricedRows(BellmanRows):
         self.costs = [SecondCost(model, each.cost) for each in budgets]
         self.price_columns = self.reserve(len(budgets))
         assert pairs.actions is not None
-        pieces = runs_of(pairs.times, len(pairs))
+        pieces = period_slices(pairs.times, len(pairs))
         self.spending = np.concatenate(
             [
                 _spending(self.costs, pairs.states[rows], pairs.actions[rows], t)
@@ -81,6 +82,15 @@ class PricedRows(BellmanRows):
     def policy(self, variables: FloatArray) -> "PricedPolicy":
         value, prices = self.value(variables), self.prices(variables)
         return PricedPolicy(self.model, value, prices, self.costs, self.discount)
+
+    def charges(self, variables: FloatArray, first: int, rows: slice | IntArray) -> FloatArray:
+        return np.asarray((self.spending[first:][rows] * self.prices(variables)).sum(axis=1))
+
+    def bound(
+        self, variables: FloatArray, violations: FloatArray, least_cost: float = 0.0
+    ) -> float | None:
+        priced = super().bound(variables, violations, least_cost)
+        return None if priced is None else priced - float(self.prices(variables) @ self.limits)
 
     def fixing(self, prices: FloatArray) -> Rows:
         """Side rows that hold the prices at these."""
@@ -108,33 +118,7 @@ class PriceSign(WeightConstraint):
     def rows(self, problem: BellmanRows, sample: Sample) -> SideRows:
         assert isinstance(problem, PricedRows)
         count = len(problem.price_columns)
-        return csr_array((-np.ones(count), (np.arange(count), problem.price_columns))), np.zeros(
-            count
-        )
-
-
-class PricedScan(Scan):
-    """Its sample is the problem's pairs."""
-
-    problem: PricedRows
-
-    def excesses(self, variables: FloatArray, among: IntArray | None = None) -> Excesses:
-        found, rows = super().excesses(variables, among), slice(None) if among is None else among
-        charges = self.problem.spending[rows] @ self.problem.prices(variables)
-        violations, sizes = found.violations - charges, found.sizes + np.abs(charges)
-        # The plain scan's largest violations hold its allowance for rounding.
-        times, plain = self.sample.times[rows], np.full(self.problem.periods, -np.inf)
-        largest = plain.copy()
-        np.maximum.at(plain, times, found.violations)
-        np.maximum.at(largest, times, violations + _ROUNDING * sizes)
-        seen = np.isfinite(plain)
-        largest[seen] += found.largest[seen] - plain[seen]
-        return Excesses(found.actions, violations, sizes, largest)
-
-    def bound(self, variables: FloatArray, found: Excesses) -> float | None:
-        priced = super().bound(variables, found)
-        payment = float(self.problem.prices(variables) @ self.problem.limits)
-        return None if priced is None else priced - payment
+        return csr_array(-np.eye(count, problem.count, problem.price_columns[0])), np.zeros(count)
 
 
 class PricedPolicy:
@@ -158,6 +142,12 @@ class PricedPolicy:
         """What each checked state's action (n, k) pays for its second costs."""
         return _spending(self._costs, states, actions, t) @ self.prices
 
+    def decision_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
+        """Cost + charges + discount × E value of each action (n, k), in the user's sense."""
+        ahead = look_ahead(self.model, self.value, states, self.discount, actions, t)
+        later = self.discount * (ahead.value + ahead.drift) if self.discount else 0.0
+        return self.model.sign * (ahead.cost + self.charges(states, actions, t) + later) + 0.0
+
     def _forget(self) -> None:
         """Listing actions is slow, and a simulation keeps returning to the same states."""
         self._known = StateIndex.empty(self.model.dimension + 1, _MOST_REMEMBERED)
@@ -167,16 +157,16 @@ class PricedPolicy:
         model = self.model
         batch, t = model.as_states(states), model.as_time(t) if model.horizon else 0
         best = np.empty((len(batch), model.action_size), np.int64)
-        for first in range(0, len(batch), _STATES_AT_ONCE):
-            some, before = batch[first : first + _STATES_AT_ONCE], int(self._known.filled[0])
+        for rows in batches(len(batch), _STATES_AT_ONCE):
+            some, before = batch[rows], int(self._known.filled[0])
             if before + len(some) > _MOST_REMEMBERED:
                 self._forget()
                 before = 0
             keys = np.column_stack([some, np.full(len(some), t)])
-            if len(new := np.unique(keys[state_numbers(self._known, keys) < 0], axis=0)):
+            if len(new := distinct(keys[state_numbers(self._known, keys) < 0])[0]):
                 self._actions[before : before + len(new)] = self._decide(new[:, :-1].copy(), t)
                 add_states(self._known, new)
-            best[first : first + len(some)] = self._actions[state_numbers(self._known, keys)]
+            best[rows] = self._actions[state_numbers(self._known, keys)]
         return model.for_user(best)
 
     def _decide(self, states: IntArray, t: int) -> IntArray:

@@ -1,11 +1,6 @@
 """Row generation: solve a small LP, add the rows that its solution violates, and repeat.
 
 In the dual this is column generation, where a violated row is a column with a good price.
-
-From the largest violation of any row to a proved bound on the optimum.
-
-A V that satisfies every row lies below the optimal cost, because applying the Bellman operator
-can only raise it. A V that misses by v is first moved until it satisfies them all.
 """
 
 from dataclasses import dataclass, replace
@@ -14,10 +9,10 @@ from typing import Protocol
 import numpy as np
 
 from lpadp.alp.master import Master
-from lpadp.alp.rows import BellmanRows, Rows
+from lpadp.alp.rows import Rows
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import SolveError
-from lpadp.runtime.time_limits import Budget, OutOfTime, Status
+from lpadp.runtime.time_limits import Budget, Status, until_stopped
 
 TOLERANCE = 1e-9
 """A row may be violated by this share of the size of its terms."""
@@ -72,12 +67,12 @@ class Constrained:
         return replace(finding, rows=rows, relative_violation=relative)
 
 
-class Generation:
+class RowGeneration:
     """The loop, and the best that it has found. `bound` is as a cost."""
 
     def __init__(self, master: Master, finder: RowFinder, budget: Budget) -> None:
         self.master, self._finder, self._budget = master, finder, budget
-        if finder.smoothing:  # Such a finder's rows are dear to find again.
+        if finder.smoothing:  # A finder that smooths is slow, so its rows are kept longer.
             master.patience = _PATIENCE_FOR_SEARCHES
         self.status: Status = "iteration_limit"
         self.rounds = 0
@@ -86,20 +81,20 @@ class Generation:
         self.bound: float | None = None
         self._best: tuple[FloatArray, float] | None = None
         """The variables that proved `bound`, and their violation."""
-        self._centre: FloatArray | None = None
+        self._mean: FloatArray | None = None
+
+    @property
+    def objective(self) -> float:
+        """At the present variables, as a cost."""
+        return float(self.master.objective @ np.asarray(self.variables))
 
     def run(self) -> FloatArray:
         """The optimal variables, or the best so far at a limit or on Ctrl-C."""
-        try:
-            self.status = self._iterate()
-            if self.status != "solved" and self.variables is not None and self.bound is None:
-                self._search(self.variables, complete=True)
-        except OutOfTime:  # A scan, here or on the workers, ran past the limit.
-            self.status = "time_limit"
-        except KeyboardInterrupt:
-            if self.variables is None:
-                raise
-            self.status = "interrupted"
+        with until_stopped(lambda: self.variables is not None) as ending:
+            ending.status = self._iterate()
+            if ending.status != "solved" and self.variables is not None and self.bound is None:
+                self._search(self.variables, complete=True)  # It may prove a bound.
+        self.status = ending.status
         if self.status != "solved" and self._finder.smoothing and self._best is not None:
             self.variables, self.violation = self._best
         if self.variables is None:
@@ -107,11 +102,11 @@ class Generation:
             raise SolveError(f"the solve stopped ({reason}) before it had any weights")
         return self.variables
 
-    def with_rows(self, rows: Rows, budget: Budget) -> "Generation":
+    def with_rows(self, rows: Rows, budget: Budget) -> "RowGeneration":
         """Another loop, which begins with this one's rows and is held to these too."""
         own = self.master
         master = Master(own.problem, own.objective, own.pilot, Rows.joined([own.rows, rows]))
-        return Generation(master, Constrained(self._finder, rows), budget)
+        return RowGeneration(master, Constrained(self._finder, rows), budget)
 
     def _iterate(self) -> Status:
         master, budget = self.master, self._budget
@@ -120,34 +115,32 @@ class Generation:
             if variables is None:
                 return "time_limit"
             self.variables, self.violation, self.rounds = variables, None, self.rounds + 1
-            budget.note(
-                "LP objective", float(master.problem.model.sign * master.objective @ variables)
-            )
+            budget.note("LP objective", master.problem.model.sign * self.objective)
             budget.report("Solving the LP", f"round {self.rounds}, {master.row_count} rows")
             last = self._add_rows(variables)
             if last is not None and not last.complete:  # Only time cuts a last search short.
                 return "time_limit"
-            if last is not None and not master.scale_down():
+            if last is not None and not master.rescale_for_small_costs():
                 stuck = last.rows if last.relative_violation > ACCEPTED_VIOLATION else None
                 if stuck is None and master.is_optimal():
                     return "solved"
-                if not master.refit(stuck):
+                if not master.rescale(stuck):
                     break
             if budget.spent:
                 return "time_limit"
         return "iteration_limit"
 
     def _add_rows(self, variables: FloatArray) -> Finding | None:
-        """Cut the LP's solution off, or return the search that could not.
+        """Add rows that the LP's solution violates. If there are none, return the last search.
 
-        The solution swings wildly, so rows found at a running mean of its values are of more
-        lasting use. The solution itself is searched when those do not cut it off.
+        The solution swings from round to round, so rows found at the running mean of the solutions
+        stay useful for longer. The solution itself is searched when it satisfies those rows.
         """
         searches = [(variables, False), (variables, True)]
         if weight := self._finder.smoothing:
-            centre = self._centre if self._centre is not None else variables
-            self._centre = weight * centre + (1 - weight) * variables
-            searches.insert(0, (self._centre, False))
+            past = variables if self._mean is None else self._mean
+            self._mean = weight * past + (1 - weight) * variables
+            searches.insert(0, (self._mean, False))
         for point, complete in searches:
             finding = self._search(point, complete)
             if finding.rows is not None and self.master.add(finding.rows):
@@ -164,27 +157,3 @@ class Generation:
         if finding.bound is not None and (self.bound is None or finding.bound > self.bound):
             self.bound, self._best = finding.bound, (point, max(finding.violation, 0.0))
         return finding
-
-
-def proved_bound(
-    problem: BellmanRows, variables: FloatArray, violations: FloatArray, least_cost: float = 0.0
-) -> float | None:
-    """A lower bound as a cost, given each period's largest violation over all states and actions.
-
-    Under total cost, `least_cost` is the least cost of a step outside the absorbing states.
-    """
-    model, kind = problem.model, problem.criterion.kind
-    if problem.criterion != model.criterion or not np.isfinite(violations).all():
-        return None
-    if kind == "average":
-        return problem.gain(variables) - float(violations[0])
-    start = model.sign * float(problem.value(variables)(model.start[None])[0])
-    if kind == "discounted":
-        return start - float(violations[0]) / (1 - problem.discount)
-    if kind == "finite":
-        return start - float(violations @ problem.discount ** np.arange(problem.periods))
-    if least_cost <= 0:  # Nothing limits the number of steps over which violations add up.
-        return None
-    # Lowering V by v mends the absorbing states, and then shrinking it mends the others.
-    violation = max(float(violations[0]), 0.0)
-    return (start - violation) / (1 + violation / least_cost)

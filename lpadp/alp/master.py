@@ -1,25 +1,37 @@
-"""The small LP that row generation keeps: the rows found so far, inside a temporary box."""
+"""The restricted master of row generation: the rows found so far, inside a temporary box.
+
+Raw columns differ by many orders of magnitude, and are nearly or wholly dependent. So HiGHS is
+given scaled variables, in which a few *pilot* rows have orthogonal columns. A column that depends
+on others in the pilot becomes zero, but stays in the LP, in case a later row tells them apart.
+"""
 
 from dataclasses import replace
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse
 
-from lpadp.alp.rows import BellmanRows, Rows
-from lpadp.alp.scaling import Scaling, dense, divided, norms, typical_size
-from lpadp.lp import LinearProgram, Outcome
-from lpadp.lp.highs import SMALLEST_ENTRY, Matrix
+from lpadp.alp.rows import SIDE_ROW, BellmanRows, Rows, Sample
+from lpadp.basis.least_squares import norms, orthonormaliser
+from lpadp.lp.highs import SMALLEST_ENTRY, LinearProgram, Matrix, Outcome, dense, divided
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.compiled import kernel
 from lpadp.runtime.errors import SolveError
 
+_STRAY_LENGTH = 300.0
+"""A row this many times as long as the pilot's longest calls for a new scaling."""
+_NOISE = 1e-8
+_SPARSE_SHARE, _SPARSE_COLUMNS = 0.1, 100
+_PILOT_ROWS_PER_COLUMN = 40
 _FIRST_BOX, _BOX_GROWTH, _LARGEST_BOX = 1e2, 100.0, 1e10
-_MOST_REFITS = 20
+_MOST_RESCALINGS = 20
 _DUAL_TOLERANCE = 1e-7
 _LP_TOLERANCE = 1e-9
 _KEPT_PER_VARIABLE = 2
-"""The tightest rows always stay."""
+"""So many of the tightest rows are never dropped."""
 _MOST_COSINE = 0.75
 _FAR_CHEAPER = 1e-3
+"""Binding rows whose costs are below this share of the pilot's call for a new scaling."""
 _OPTIONS: dict[str, str | float] = {
     "solver": "simplex",
     "presolve": "off",
@@ -29,6 +41,77 @@ _OPTIONS: dict[str, str | float] = {
     "primal_feasibility_tolerance": _LP_TOLERANCE,
     "dual_feasibility_tolerance": _LP_TOLERANCE,
 }
+
+
+def typical_size(figures: FloatArray) -> float:
+    """A size at the low end of those that are not 0, which a large penalty does not change."""
+    sizes = np.abs(figures[figures != 0])
+    return float(np.quantile(sizes, 0.1, method="lower")) if len(sizes) else 1.0
+
+
+def _one_period(matrix: Matrix, periods: int) -> Matrix:
+    """Rows over one period's variables, cut from the rows over all periods, and thinned out."""
+    if periods == 1:
+        return matrix
+    width = matrix.shape[1] // periods
+    folded = scipy.sparse.csr_array(scipy.sparse.coo_array(matrix).reshape((-1, width)))
+    used = np.flatnonzero(np.diff(folded.indptr))
+    return folded[used[:: 1 + len(used) // (_PILOT_ROWS_PER_COLUMN * width)]]
+
+
+class Scaling:
+    """variables = transform @ scaled variables, and rows are scaled to length 1."""
+
+    def __init__(
+        self, problem: BellmanRows, pilot: Matrix, sizes: FloatArray, typical_cost: float
+    ) -> None:
+        """Each pilot row is first divided by its entry of `sizes`."""
+        periods, covered = problem.periods, problem.weight_count + problem.has_gain
+        matrix = _one_period(divided(pilot[:, :covered], sizes), periods)
+        scales, (count, width) = 1 / norms(matrix, axis=0), matrix.shape
+
+        # Rotating would fill a sparse matrix, such as that of an indicator basis.
+        block: Matrix
+        is_wide = width >= _SPARSE_COLUMNS
+        if is_wide and np.count_nonzero(dense(matrix)) <= _SPARSE_SHARE * count * width:
+            block, dependent = scipy.sparse.diags_array(scales, format="csr"), np.zeros(width, bool)
+        else:
+            rotation, dependent = orthonormaliser(dense(matrix) * scales)
+            block = scales[:, None] * rotation
+        # A typical row then has a right side of about 1.
+        unit = float(np.median(1 / norms(matrix @ block, axis=1)))
+
+        extra = problem.count - covered
+        blocks = [unit * block] * periods
+        if extra:
+            blocks.append(typical_cost * np.eye(extra))
+        self.is_sparse = periods > 1 or not isinstance(block, np.ndarray)
+        self._transform: Matrix
+        if self.is_sparse:
+            self._transform = scipy.sparse.csr_array(scipy.sparse.block_diag(blocks))
+        else:
+            self._transform = scipy.linalg.block_diag(*map(dense, blocks))
+        self._dependent = np.pad(np.tile(dependent, periods), (0, extra))
+        self._scales = np.pad(np.tile(unit * scales, periods), (0, extra))
+        self.longest = _STRAY_LENGTH * float((self.rows(pilot)[1] / sizes).max())
+        """Beyond this length per unit of size, HiGHS's tolerance is too coarse for a row."""
+
+    def rows(self, matrix: Matrix) -> tuple[Matrix, FloatArray]:
+        """The rows in scaled variables, and the length that each was divided by."""
+        matrix = scipy.sparse.csr_array(matrix) if self.is_sparse else dense(matrix)
+        rotated = matrix @ self._transform
+        if self._dependent.any():
+            noise = _NOISE * norms(matrix * self._scales, axis=1)
+            if isinstance(rotated, np.ndarray):
+                rotated[(np.abs(rotated) < noise[:, None]) & self._dependent] = 0.0
+            else:
+                small = np.abs(rotated.data) < np.repeat(noise, np.diff(rotated.indptr))
+                rotated.data[small & self._dependent[rotated.indices]] = 0.0
+        lengths = norms(rotated, axis=1)
+        return divided(rotated, lengths), lengths
+
+    def variables(self, scaled: FloatArray) -> FloatArray:
+        return np.asarray(self._transform @ scaled)
 
 
 @kernel
@@ -53,7 +136,7 @@ class Master:
     """Maximise objective · variables. `pilot` sets the scaling, and is the default first rows."""
 
     patience = 1
-    """Any other row is dropped after this many solves in which it was slack."""
+    """A row is dropped after this many solves in which it was slack."""
 
     def __init__(
         self,
@@ -62,11 +145,12 @@ class Master:
         pilot: Rows,
         first_rows: Rows | None = None,
     ) -> None:
-        self.problem, self.objective, self.rows_per_round = problem, objective, problem.count + 5
+        self.problem, self.objective = problem, objective
+        self.rows_per_round = problem.count + 5
         # The objective sums over all states, so it has columns that the pilot may have missed.
         like_a_row = objective[None] * ((1 - problem.discount) or 1.0)
         self.pilot = Rows.joined([pilot, problem.side_rows(like_a_row, np.zeros(1))])
-        self._box, self._refits = _FIRST_BOX, 0
+        self._box, self._rescalings = _FIRST_BOX, 0
         self._variables = np.zeros(problem.count)
         self.typical_cost = typical_size(pilot.costs)
         self._build(first_rows or pilot, self.pilot)
@@ -130,9 +214,8 @@ class Master:
         """Only when the objective has fallen since the last time, or rows could cycle."""
         keep = self._slack_rounds < self.patience
         slacks = self._program.row_upper - self._outcome.activities
-        keep[np.argsort(slacks, kind="stable")[: _KEPT_PER_VARIABLE * self.problem.count + 10]] = (
-            True
-        )
+        tightest = np.argsort(slacks, kind="stable")[: _KEPT_PER_VARIABLE * self.problem.count + 10]
+        keep[tightest] = True
         objective = self._outcome.objective
         if not keep.all() and objective < self._dropped_at - _LP_TOLERANCE * abs(objective):
             self._program.keep_rows(keep)
@@ -143,9 +226,8 @@ class Master:
         """The best variables for the rows so far, or None if time ran out."""
         while (outcome := self._program.solve(seconds)).status == "infeasible":
             if not self._widen_box():
-                endless = "; or else some policy gains without limit" * (
-                    self.problem.criterion.kind == "total"
-                )
+                is_total = self.problem.criterion.kind == "total"
+                endless = "; or else some policy gains without limit" if is_total else ""
                 raise SolveError(
                     "no weights satisfy the constraints. If the basis cannot make a constant, "
                     f"add one with + Polynomial(0){endless}"
@@ -173,7 +255,7 @@ class Master:
         noise = SMALLEST_ENTRY * (duals @ self._sizes(self.rows)) * reach
         return bool((residuals <= _DUAL_TOLERANCE * (duals @ entries) + noise).all())
 
-    def scale_down(self) -> bool:
+    def rescale_for_small_costs(self) -> bool:
         """Scale for the rows that bind, if their costs are far below the pilot's. False if not.
 
         The pilot's actions were drawn at random, and may all have had a large penalty.
@@ -188,7 +270,7 @@ class Master:
         self._build(self.rows, self.pilot)
         return True
 
-    def refit(self, stuck: Rows | None) -> bool:
+    def rescale(self, stuck: Rows | None) -> bool:
         """Scale the variables for the present solution, and widen the box if it binds.
 
         `stuck` rows are violated, but by too little for HiGHS to see. False if this has been
@@ -197,11 +279,11 @@ class Master:
         binds = np.abs(self._outcome.column_duals).max() > _LP_TOLERANCE
         if binds and not self._widen_box():
             raise Unbounded("the LP is unbounded")
-        self._refits += 1
+        self._rescalings += 1
         if stuck is not None:
             self.pilot = Rows.joined([self.pilot, stuck])
         self._build(self.rows, Rows.joined([self.pilot, self.rows]))
-        return self._refits <= _MOST_REFITS
+        return self._rescalings <= _MOST_RESCALINGS
 
     def _widen_box(self) -> bool:
         """False when the box is already as wide as the arithmetic allows."""
@@ -210,6 +292,11 @@ class Master:
         self._box, self._dropped_at = self._box * _BOX_GROWTH, np.inf
         self._set_box()
         return True
+
+    def pairs(self) -> Sample:
+        """The states and actions whose rows it has kept."""
+        labels = self.rows.labels
+        return Sample.labelled(labels[labels[:, 0] != SIDE_ROW], self.problem.model.dimension)
 
     def duals(self) -> FloatArray:
         """Each row's dual at the last solve, in the LP's own units."""

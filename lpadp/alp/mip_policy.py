@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.constraint_states import Sample
 from lpadp.alp.generation import TOLERANCE, Finding
-from lpadp.alp.oracles.pyomo_mip import violation_factors
 from lpadp.alp.rows import BellmanRows, Rows
+from lpadp.alp.scan import ListedStates
 from lpadp.basis.base import basis_in
 from lpadp.lp.step import StepPrograms
 from lpadp.mdp.model import Model
+from lpadp.mdp.state_index import sorted_distinct
 from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, ModelError
@@ -44,8 +44,9 @@ class MipPolicy:
         model = self.model
         key = t if model.horizon else 0, state.tobytes()
         if key not in self._remembered:
-            factors = violation_factors(model, self._weights, self.discount, t)
-            best = self._programs.at(model, t).search(factors, seconds, state)
+            best = self._programs.most_violated(
+                model, self._weights, self.discount, t, seconds, state
+            )
             if best is None:
                 raise no_action(model, state)
             if best.point is None or not best.finished:
@@ -74,7 +75,7 @@ class MipPolicy:
         form = basis.closed_form(model.dimension)
         if form is None or (programs := model.programs(basis)) is None:
             raise InputError(f"{model.name} cannot decide by MIP on {basis}")
-        shape = [model.horizon] * bool(model.horizon) + [len(form.terms)]
+        shape = [model.horizon, len(form.terms)] if model.horizon else [len(form.terms)]
         weights = stored.floats("weights", shape)
         return cls(model, programs, weights, discount_in(stored))
 
@@ -87,14 +88,13 @@ class MipScan:
 
     smoothing = 0.0
 
-    def __init__(
-        self, problem: BellmanRows, sample: Sample, rng: np.random.Generator, budget: Budget
-    ) -> None:
+    def __init__(self, problem: BellmanRows, listed: ListedStates, budget: Budget) -> None:
         self._problem, self._budget = problem, budget
         programs = problem.model.programs(problem.basis)
         assert programs is not None
         self._programs = programs
-        self._places = rng.permutation(np.unique(np.c_[sample.times, sample.states], axis=0))
+        places = np.column_stack([listed.sample.times, listed.sample.states])
+        self._places = listed.rng.permutation(sorted_distinct(places)[0])
 
     def search(
         self, variables: FloatArray, typical_cost: float, most: int, complete: bool

@@ -25,7 +25,7 @@ from lpadp.runtime.time_limits import current_call
 from lpadp.simulation.samplers import Walks
 
 if TYPE_CHECKING:
-    from lpadp.lp.batch_step import BatchStep
+    from lpadp.lp.from_pyomo import BatchStep
 
 _PIECES = 3
 
@@ -89,9 +89,9 @@ class PyomoMDP(UnlistedModel):
             raise ModelError("a PyomoMDP needs a discount, a horizon or the average criterion")
 
     def _batch(self, t: int) -> "BatchStep":
-        from lpadp.lp.batch_step import BatchStep
+        from lpadp.lp.from_pyomo import BatchStep
 
-        t, batches = t * self.varies_with_time, self._batches
+        t, batches = t if self.varies_with_time else 0, self._batches
         if t not in batches:
             self._plain.at(self, t)  # It refuses what a MIP cannot state.
             batches[t] = BatchStep(*stated(self._step, t))
@@ -141,9 +141,10 @@ class PyomoMDP(UnlistedModel):
     def greedy(self, value: ValueFunction, discount: float) -> Policy:
         """The policy that solves a MIP for each state, on a weighted sum of basis functions."""
         if not isinstance(value, StagedValue if self.horizon else LinearValue):
+            other = "" if self.horizon else " or one from lpadp.basis.linear_value"
             raise InputError(
                 f"{self.name} decides by MIP, which needs the value function of an approximate LP"
-                + " or one from lpadp.basis.linear_value" * (not self.horizon)
+                + other
             )
         assert isinstance(value, StagedValue | LinearValue)
         return MipPolicy(self, self.programs(value.basis), value.weights, discount)

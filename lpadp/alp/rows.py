@@ -21,12 +21,15 @@ from lpadp.basis.terms import differences
 from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.lp.highs import Matrix, stacked
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.factored import FactoredModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.transitions import Transitions, free_stays, transitions
+from lpadp.mdp.policy import Policy
+from lpadp.mdp.residuals import optimum_bound
+from lpadp.mdp.transitions import Transitions, all_actions, free_stays
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.runtime.compiled import kernel
 from lpadp.runtime.errors import TooLargeError
+from lpadp.simulation.policies import greedy
+from lpadp.simulation.samplers import require_sample
 
 MAX_COLUMNS = 5_000
 MAX_VARIABLES = 200_000
@@ -40,6 +43,49 @@ _Step = tuple[FloatArray, FloatArray, FloatArray]
 
 
 @dataclass(frozen=True)
+class Sample:
+    """States with their times, which are sorted, and perhaps one action (n, k) for each."""
+
+    times: IntArray
+    states: IntArray
+    actions: IntArray | None = None
+
+    @staticmethod
+    def labelled(labels: IntArray, dimension: int) -> "Sample":
+        """The times, states and actions in the labels of `Rows`."""
+        times, states, actions = np.split(labels, [1, 1 + dimension], axis=1)
+        # Real-valued states make the whole label real.
+        return Sample(times.ravel().astype(np.int64), states.copy(), actions.astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, rows: IntArray | slice) -> "Sample":
+        actions = None if self.actions is None else self.actions[rows]
+        return Sample(self.times[rows], self.states[rows], actions)
+
+    def with_random_actions(self, model: Model, each: int, rng: np.random.Generator) -> "Sample":
+        require_sample(model, len(self) * each)
+        times, states = np.repeat(self.times, each), np.repeat(self.states, each, axis=0)
+        pieces = period_slices(times, len(times))
+        actions = [model.random_actions(states[piece], rng, t) for t, piece in pieces]
+        return Sample(times, states, np.concatenate(actions))
+
+    def with_all_actions(self, model: Model) -> tuple["Sample", IntArray]:
+        """An entry for each action, unless the actions are given, and where its state came from."""
+        if self.actions is not None:
+            return self, np.arange(len(self))
+        owners, actions = [], []
+        for t, piece in period_slices(self.times, len(self)):
+            rows, listed = all_actions(model, self.states[piece], t)
+            owners.append(piece.start + rows)
+            actions.append(listed)
+            require_sample(model, 4 * sum(map(len, owners)))
+        rows = np.concatenate(owners)
+        return Sample(self.times[rows], self.states[rows], np.concatenate(actions)), rows
+
+
+@dataclass(frozen=True)
 class Rows:
     """matrix @ variables ≤ costs. A row's label is its time, state and action side by side."""
 
@@ -50,13 +96,16 @@ class Rows:
     def __getitem__(self, rows: IntArray | BoolArray | slice) -> "Rows":
         return Rows(self.matrix[rows], self.costs[rows], self.labels[rows])
 
+    def sizes(self, variables: FloatArray, typical_cost: float) -> FloatArray:
+        """The size of each row's terms."""
+        return np.asarray(abs(self.matrix) @ np.abs(variables) + np.abs(self.costs) + typical_cost)
+
     def violations(
         self, variables: FloatArray, typical_cost: float
     ) -> tuple[FloatArray, FloatArray]:
         """By how much each row is violated, and that as a share of the size of its terms."""
         over = self.matrix @ variables - self.costs
-        sizes = abs(self.matrix) @ np.abs(variables) + np.abs(self.costs) + typical_cost
-        return over, over / sizes
+        return over, over / self.sizes(variables, typical_cost)
 
     @staticmethod
     def joined(blocks: Sequence["Rows"]) -> "Rows":
@@ -69,7 +118,7 @@ class Rows:
         )
 
 
-def runs_of(times: IntArray, longest: int) -> list[tuple[int, slice]]:
+def period_slices(times: IntArray, longest: int) -> list[tuple[int, slice]]:
     """Slices of at most `longest` entries over which `times` is constant, each with its time."""
     edges = [0, *(np.flatnonzero(np.diff(times)) + 1).tolist(), len(times)]
     return [
@@ -95,7 +144,11 @@ def _combine(
 
 
 class BellmanRows:
-    """`criterion` is the LP's own. `extra` variables, for other rows to use, come last."""
+    """An LP's variables, and its rows for any states and actions.
+
+    The variables are each period's weights, then any gain, then any that are reserved, and last
+    `extra` ones for other rows to use. `criterion` is the LP's own, and may not be the model's.
+    """
 
     def __init__(self, model: Model, basis: Basis, criterion: Criterion, extra: int = 0) -> None:
         self.model, self.basis, self.criterion = model, basis, criterion
@@ -138,12 +191,41 @@ class BellmanRows:
             return StagedValue(self.model, self.basis, self.weights(variables))
         return linear_value(self.basis, self.weights(variables), self.model.dimension)
 
-    def objective(self, times: IntArray, states: IntArray, relevance: FloatArray) -> FloatArray:
+    def policy(self, variables: FloatArray) -> Policy:
+        return greedy(self.model, self.value(variables), self.discount)
+
+    def prices(self, variables: FloatArray) -> FloatArray | None:
+        """Those of the budgets on second costs, if there are any."""
+        return None
+
+    def charges(
+        self, variables: FloatArray, first: int, rows: slice | IntArray
+    ) -> FloatArray | None:
+        """What the prices add to the costs of these rows of the sample, counted from `first`."""
+        return None
+
+    def bound(
+        self, variables: FloatArray, violations: FloatArray, least_cost: float = 0.0
+    ) -> float | None:
+        """A lower bound as a cost, given each period's largest violation over all the model's rows.
+
+        Under total cost, `least_cost` is the least cost of a step before the process ends.
+        """
+        model = self.model
+        if self.criterion != model.criterion:
+            return None
+        if self.has_gain:
+            start = self.gain(variables)
+        else:
+            start = model.sign * float(self.value(variables)(model.start[None])[0])
+        return optimum_bound(self.criterion, start, -violations, least_cost)
+
+    def objective(self, weighed: Sample, relevance: FloatArray) -> FloatArray:
         """Σ relevance × V, or g."""
         means = np.zeros((self.periods, self._width))
         if not self.has_gain:
-            for t, piece in runs_of(times, len(times)):
-                means[t] += self.basis.weighted_sum(states[piece], relevance[piece])
+            for t, piece in period_slices(weighed.times, len(weighed)):
+                means[t] += self.basis.weighted_sum(weighed.states[piece], relevance[piece])
         return self.objective_from(means)
 
     def objective_from(self, means: FloatArray) -> FloatArray:
@@ -158,7 +240,7 @@ class BellmanRows:
     def build(self, times: IntArray, states: IntArray, actions: IntArray) -> Rows:
         """The rows of checked states and actions (n, k), fastest when `times` is sorted."""
         step = 1 + _ENTRIES_AT_ONCE // self._width
-        pieces = runs_of(times, step)
+        pieces = period_slices(times, step)
         return Rows.joined([self._build(t, states[each], actions[each]) for t, each in pieces])
 
     def dense(self, states: IntArray, actions: IntArray) -> tuple[FloatArray, FloatArray]:
@@ -172,10 +254,12 @@ class BellmanRows:
         gain = np.ones((len(states), int(self.has_gain)))
         return np.hstack([here, gain]), np.hstack([change, gain, costs[:, None]])
 
+    def rows_of(self, pairs: Sample) -> Rows:
+        assert pairs.actions is not None
+        return self.build(pairs.times, pairs.states, pairs.actions)
+
     def rebuild(self, labels: IntArray) -> Rows:
-        times, states, actions = np.split(labels, [1, 1 + self.model.dimension], axis=1)
-        # Real-valued states make the whole label real.
-        return self.build(times.ravel().astype(int), states.copy(), actions.astype(np.int64))
+        return self.rows_of(Sample.labelled(labels, self.model.dimension))
 
     def side_rows(self, matrix: Matrix, limits: FloatArray) -> Rows:
         """Any other rows, matrix @ variables ≤ limits."""
@@ -197,7 +281,7 @@ class BellmanRows:
 
     def _listed(self, t: int, states: IntArray, actions: IntArray) -> _Step:
         model = self.model
-        listed = transitions(model, states, actions, t)
+        listed = model.list_transitions(states, actions, t)
         costs = listed.costs.reshape(len(states), -1).sum(axis=1)
         here, change = self._differences(self.basis, states, listed)
         if self.criterion.kind == "total":
@@ -210,8 +294,8 @@ class BellmanRows:
 
     def _factored(self, states: IntArray, actions: IntArray) -> _Step | None:
         """The same with no list of outcomes, where the model and the basis both factorise."""
-        model, form = self.model, self.basis.closed_form(self.model.dimension)
-        if not isinstance(model, FactoredModel) or form is None or self.criterion.kind == "total":
+        model, form = self.model.as_factored(), self.basis.closed_form(self.model.dimension)
+        if model is None or form is None or self.criterion.kind == "total":
             return None
         (costs, chances), here = model.step(states, actions), self.basis(states)
         return costs, here, here - self.discount * form.products.means(chances)

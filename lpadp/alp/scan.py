@@ -1,28 +1,31 @@
 """Find the violated rows among listed states, without building the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
-from lpadp.alp.constraint_states import Sample
-from lpadp.alp.generation import TOLERANCE, Finding, proved_bound
-from lpadp.alp.rows import BellmanRows, Rows, runs_of
-from lpadp.basis.value import LinearValue, StagedValue
-from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.alp.generation import TOLERANCE, Finding
+from lpadp.alp.rows import BellmanRows, Rows, Sample, period_slices
+from lpadp.lp.highs import dense
 from lpadp.mdp.lookahead import Lookahead, look_ahead, look_ahead_listed
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledValue, ValueFunction
-from lpadp.mdp.transitions import LISTED_STATES, FreeStays, Transitions, free_stays, transitions
+from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.residuals import Endings, residuals_of
+from lpadp.mdp.transitions import LISTED_STATES, Transitions
 from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.threads import Result, serial_blas
+from lpadp.runtime.threads import batches, serial_blas
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.policies import Tabulated
 from lpadp.simulation.workers import Held, Workers
 
+GROUPS = 64
+"""The number of slack variables in a smoothed LP."""
 _STATES_AT_ONCE = 1 << 17
+_ROWS_AT_ONCE = 1 << 14
 _ALWAYS_CHECKED = 1 << 15
 """So many states are checked even when the time is up, since that may prove a bound."""
 _KEPT_BYTES = 1 << 29
@@ -31,104 +34,109 @@ _SHORTLIST_PER_VARIABLE, _LEAST_SHORTLIST = 30, 5_000
 _PILOT_PER_VARIABLE, _MOST_SPARE_PILOTS = 4, 2_000
 
 
-@dataclass(frozen=True)
-class Excesses:
-    """Each state's worst row: its action, its violation, and the size of its terms."""
+class ScanRequest(NamedTuple):
+    """What a scan should report. It says no more than is needed, since workers must send it."""
 
+    typical_cost: float = 1.0
+    tolerance: float | None = None
+    """Report only the states whose violation is a larger share than this. None reports all."""
+    proves: bool = False
+    """Whether a bound will rest on the largest violation."""
+    with_all_shares: bool = False
+
+
+class Violations(NamedTuple):
+    """The worst row of each state that a scan reports."""
+
+    positions: IntArray
+    """Where the states are in the whole sample."""
     actions: IntArray
-    violations: FloatArray
-    sizes: FloatArray
+    amounts: FloatArray
+    shares: FloatArray
+    """Each amount over the size of its row's terms."""
+    all_shares: FloatArray
+    """The same for every state that was scanned, if that was requested."""
     largest: FloatArray
-    """Each period's largest violation, with an allowance for rounding."""
-
-    def __getitem__(self, rows: IntArray) -> "Excesses":
-        return Excesses(self.actions[rows], self.violations[rows], self.sizes[rows], self.largest)
-
-    def relative(self, typical_cost: float) -> FloatArray:
-        return self.violations / (self.sizes + typical_cost)
+    """Each period's largest violation, with an allowance for rounding in a proof."""
 
     @staticmethod
-    def joined(parts: Sequence["Excesses"]) -> "Excesses":
-        return Excesses(
-            np.concatenate([part.actions for part in parts]),
-            np.concatenate([part.violations for part in parts]),
-            np.concatenate([part.sizes for part in parts]),
-            np.max([part.largest for part in parts], axis=0),
-        )
+    def joined(parts: Sequence["Violations"]) -> "Violations":
+        *by_state, largest = zip(*parts, strict=True)
+        return Violations._make([*map(np.concatenate, by_state), np.max(largest, axis=0)])
 
 
 class Shard:
-    """Some states, or all, with what is worth keeping between checks of their rows."""
+    """A sample's states from position `first` on, with what is worth keeping between scans."""
 
-    def __init__(self, sample: Sample) -> None:
-        self.sample = sample
-        self._ends: tuple[FreeStays, float] | None = None
+    def __init__(self, sample: Sample, first: int = 0) -> None:
+        self._sample, self._first = sample, first
+        self._endings: Endings | None = None
         self._kept: dict[tuple[bool, int], tuple[Transitions, FloatArray]] = {}
+        """A Python basis's values, by whether all states were scanned and the batch's start."""
         self._kept_for: BellmanRows | None = None
 
-    def ends(self, model: Model) -> tuple[FreeStays, float]:
-        """Which states can stay for free, and the least cost of a step in those that need not."""
-        if self._ends is None:
-            found, least = [], np.inf
-            for _, piece in runs_of(self.sample.times, LISTED_STATES):
-                few = self.sample[piece]
-                listed = transitions(model, few.states, few.actions)
-                found.append(free_stays(listed, few.states))
-                cheapest = np.minimum.reduceat(listed.costs, listed.option_start[:-1])
-                costs = cheapest.reshape(len(few), -1).sum(axis=1)
-                least = costs[~found[-1].every].min(initial=least)
-            self._ends = FreeStays(*map(np.concatenate, zip(*found, strict=True))), float(least)
-        return self._ends
+    def endings(self, model: Model) -> Endings:
+        if self._endings is None:
+            self._endings = Endings.of(model, self._sample.states, self._sample.actions)
+        return self._endings
 
     def forget_shortlist(self) -> None:
         self._kept = {key: kept for key, kept in self._kept.items() if key[0]}
 
-    def excesses(
+    def scan(
         self,
         problem: BellmanRows,
         variables: FloatArray,
-        proves: bool,
+        request: ScanRequest,
         among: IntArray | None = None,
         budget: Budget | None = None,
-    ) -> Excesses:
-        """Of all the states, or of those at the sorted positions `among`."""
-        model = problem.model
-        sample = self.sample if among is None else self.sample[among]
-        value, discount = problem.value(variables), problem.discount
-        stays = self.ends(model)[0] if problem.criterion.kind == "total" else None
-        actions = np.empty((len(sample), model.action_size), np.int64)
-        violations, all_sizes = np.empty((2, len(sample)))
-        out = Excesses(actions, violations, all_sizes, np.full(problem.periods, -np.inf))
-        in_python = isinstance(value, LinearValue) and not isinstance(value, CompiledValue)
+    ) -> Violations:
+        """Scan all the states, or those at the sorted positions `among`."""
+        model, discount = problem.model, problem.discount
+        sample = self._sample if among is None else self._sample[among]
+        value = problem.value(variables)
+        is_compiled = problem.basis.closed_form(model.dimension) is not None
+        keeps_features = not is_compiled and not model.horizon
         ahead_on: ValueFunction = value
-        is_whole = proves and among is None
-        if is_whole and isinstance(model, TabularMDP) and isinstance(value, CompiledValue):
+        scans_every_state = request.proves and among is None
+        if scans_every_state and is_compiled and not model.horizon and (table := model.as_table()):
             # Each state's value is then worked out once, not for each transition into it.
-            ahead_on = Tabulated(value, model)
-        for t, piece in runs_of(sample.times, LISTED_STATES if in_python else _STATES_AT_ONCE):
+            ahead_on = Tabulated(value, table)
+
+        actions = np.empty((len(sample), model.action_size), np.int64)
+        amounts, shares = np.empty((2, len(sample)))
+        largest = np.full(problem.periods, -np.inf)
+        at_once = LISTED_STATES if keeps_features else _STATES_AT_ONCE
+        for t, piece in period_slices(sample.times, at_once):
             if budget is not None and piece.start >= _ALWAYS_CHECKED:
                 budget.check_overrun()
-            few = sample[piece]
-            if in_python:
+            few, rows = sample[piece], piece if among is None else among[piece]
+            if keeps_features:
                 key = among is None, piece.start
                 ahead = self._look_ahead_kept(problem, key, few, value.weights)
             else:
                 ahead = look_ahead(model, ahead_on, few.states, discount, few.actions, t)
-            if isinstance(value, StagedValue):
-                held = model.sign * value(few.states, t) - discount * ahead.value
-            else:
-                held = (1 - discount) * ahead.value + problem.gain(variables)
-            drift = discount * ahead.drift
-            over = held - drift - ahead.cost
-            if stays is not None:
-                rows = piece if among is None else among[piece]
-                ends = stays.some[rows] & (ahead.value > over)
-                over[ends], ahead.actions[ends] = ahead.value[ends], stays.actions[rows][ends]
-            sizes = np.abs(ahead.cost) + np.abs(drift)
-            out.actions[piece], out.violations[piece], out.sizes[piece] = ahead.actions, over, sizes
-            rounding = _ROUNDING * (sizes + np.abs(ahead.value)) if proves else 0.0
-            out.largest[t] = np.max(over + rounding, initial=out.largest[t])
-        return out
+            now = model.sign * value(few.states, t) if model.horizon else None
+            over = -residuals_of(ahead, discount, problem.gain(variables), now)
+            sizes = np.abs(ahead.cost) + np.abs(discount * ahead.drift)
+            if problem.criterion.kind == "total":
+                endings = self.endings(model)
+                ends = endings.can_end[rows] & (ahead.value > over)
+                over[ends], ahead.actions[ends] = ahead.value[ends], endings.actions[rows][ends]
+            if (charges := problem.charges(variables, self._first, rows)) is not None:
+                over, sizes = over - charges, sizes + np.abs(charges)
+            actions[piece], amounts[piece] = ahead.actions, over
+            shares[piece] = over / (sizes + request.typical_cost)
+            rounding = _ROUNDING * (sizes + np.abs(ahead.value)) if request.proves else 0.0
+            largest[t] = np.max(over + rounding, initial=largest[t])
+
+        tolerance = request.tolerance
+        kept = np.arange(len(sample)) if tolerance is None else np.flatnonzero(shares > tolerance)
+        positions = self._first + (kept if among is None else among[kept])
+        all_shares = shares if request.with_all_shares else np.zeros(0)
+        return Violations(
+            positions, actions[kept], amounts[kept], shares[kept], all_shares, largest
+        )
 
     def _look_ahead_kept(
         self, problem: BellmanRows, key: tuple[bool, int], few: Sample, weights: FloatArray
@@ -140,7 +148,7 @@ class Shard:
         if key in self._kept:
             listed, features = self._kept[key]
         else:
-            listed = transitions(model, few.states, few.actions)
+            listed = model.list_transitions(few.states, few.actions)
             features = problem.basis(np.concatenate([few.states, listed.next_states]))
             held = sum(f.nbytes + each.next_states.nbytes for each, f in self._kept.values())
             if held < _KEPT_BYTES or not key[0]:
@@ -151,170 +159,170 @@ class Shard:
 
 
 class Shards:
-    """One for each of the workers' slots."""
+    """A sample, cut into one shard for each of the workers' slots."""
 
     def __init__(self, sample: Sample, model: Model, workers: Workers) -> None:
         # BLAS rounds by a row's place in its batch, so cut only between one machine's batches.
-        batches = runs_of(sample.times, _STATES_AT_ONCE if model.horizon else LISTED_STATES)
-        cuts = np.array([*(batch.start for _, batch in batches), len(sample)])
+        pieces = period_slices(sample.times, _STATES_AT_ONCE if model.horizon else LISTED_STATES)
+        cuts = np.array([*(piece.start for _, piece in pieces), len(sample)])
         even = np.linspace(0, len(sample), min(workers.slots, len(sample) // LISTED_STATES) + 1)
         edges = np.unique(cuts[np.abs(cuts - even[:, None]).argmin(axis=1)]).tolist()
-        self.workers, self.starts = workers, edges[:-1]
+        self.workers = workers
         self._held = [
-            workers.hold(Shard(sample[first:end]), "the states") for first, end in pairwise(edges)
+            workers.hold(Shard(sample[first:end], first), "the states")
+            for first, end in pairwise(edges)
         ]
 
-    def map(
-        self, function: Callable[..., Result], problem: Held[BellmanRows], *arguments: Any
-    ) -> list[Result]:
-        """function(shard, problem, *arguments) for each shard."""
-        calls = [((shard, problem), (function, *arguments)) for shard in self._held]
-        return self.workers.map(_with_serial_blas, calls)
+    @staticmethod
+    def of(sample: Sample, model: Model, workers: Workers | None) -> "Shards | None":
+        """None for a sample that is too small to be worth sending."""
+        if workers is None or not workers.slots or len(sample) < LISTED_STATES:
+            return None
+        return Shards(sample, model, workers)
+
+    def scan(
+        self, problem: Held[BellmanRows], variables: FloatArray, request: ScanRequest
+    ) -> Violations:
+        calls = [((shard, problem), (variables, request)) for shard in self._held]
+        return Violations.joined(self.workers.map(_scan_on_worker, calls))
 
 
-def _with_serial_blas(
-    shard: Shard, problem: BellmanRows, function: Callable[..., Result], *arguments: Any
-) -> Result:
+def _scan_on_worker(shard: Shard, *arguments: Any) -> Violations:
     with serial_blas():
-        return function(shard, problem, *arguments)
-
-
-def shards_of(sample: Sample, model: Model, workers: Workers | None) -> Shards | None:
-    """None for a sample that is too small to be worth sending."""
-    if workers is None or not workers.slots or len(sample) < LISTED_STATES:
-        return None
-    return Shards(sample, model, workers)
-
-
-def pilot_rows(
-    problem: BellmanRows,
-    sample: Sample,
-    rng: np.random.Generator,
-    relevance: FloatArray | None = None,
-) -> Rows:
-    """A few of a sample's rows at random, and as many again by relevance."""
-    size = min(_PILOT_PER_VARIABLE * problem.count + 20, problem.count + _MOST_SPARE_PILOTS)
-    picked = np.sort(rng.choice(len(sample), min(size, len(sample)), replace=False))
-    if relevance is not None and len(relevance) == len(sample) and np.ptp(relevance) > 0:
-        picked = np.union1d(picked, rng.choice(len(sample), size, p=relevance))
-    few = sample[picked]
-    if few.actions is None:
-        few = few.with_random_actions(problem.model, 1, rng)
-    assert few.actions is not None
-    return problem.build(few.times, few.states, few.actions)
+        return shard.scan(*arguments)
 
 
 @dataclass(frozen=True)
-class Violated:
-    """The positions of the states with a violated row, and their excesses."""
+class ListedStates:
+    """The states of an LP, whatever its basis."""
 
-    positions: IntArray
-    found: Excesses
-    nearness: FloatArray
-    """Every state's relative violation if a shortlist is to be drawn up, and otherwise empty."""
+    sample: Sample
+    """The states that have rows."""
+    weighed: Sample
+    """The states in the objective."""
+    relevance: FloatArray
+    """Their weights there."""
+    proves: bool
+    """Whether the sample has every row of the model."""
+    rng: np.random.Generator
+    shards: Shards | None
+    """The sample as the workers hold it, if there are any."""
 
-    @staticmethod
-    def of(found: Excesses, typical_cost: float, tolerance: float, ranks: bool) -> "Violated":
-        relative = found.relative(typical_cost)
-        positions = np.flatnonzero(relative > tolerance)
-        return Violated(positions, found[positions], relative if ranks else np.zeros(0))
-
-    @staticmethod
-    def joined(parts: Sequence["Violated"], starts: Sequence[int]) -> "Violated":
-        return Violated(
-            np.concatenate([p.positions + start for p, start in zip(parts, starts, strict=True)]),
-            Excesses.joined([part.found for part in parts]),
-            np.concatenate([part.nearness for part in parts]),
-        )
-
-
-def _violated_in(
-    shard: Shard,
-    problem: BellmanRows,
-    variables: FloatArray,
-    proves: bool,
-    test: tuple[float, float, bool],
-) -> Violated:
-    return Violated.of(shard.excesses(problem, variables, proves), *test)
+    def pilot_rows(self, problem: BellmanRows) -> Rows:
+        """A few of the sample's rows at random, and as many again by relevance."""
+        sample, rng, relevance = self.sample, self.rng, self.relevance
+        size = min(_PILOT_PER_VARIABLE * problem.count + 20, problem.count + _MOST_SPARE_PILOTS)
+        picked = np.sort(rng.choice(len(sample), min(size, len(sample)), replace=False))
+        if len(relevance) == len(sample) and np.ptp(relevance) > 0:
+            picked = np.union1d(picked, rng.choice(len(sample), size, p=relevance))
+        few = sample[picked]
+        if few.actions is None:
+            few = few.with_random_actions(problem.model, 1, rng)
+        return problem.rows_of(few)
 
 
 class Scan:
-    """The rows of a sample: those of every action, or of the one given for each state.
+    """The rows of listed states: those of every action, or of the one given for each state.
 
-    Most searches look only at a shortlist, the states that were nearest to violation when all
-    were last scanned. `proves` says that the sample has every row of the model. With `shards`
-    of the sample, the workers do the scans of all states.
+    Most searches cover only a shortlist, the states that were nearest to violation when all were
+    last scanned. Any workers do the scans of all states.
     """
 
     smoothing = 0.0
 
     def __init__(
-        self,
-        problem: BellmanRows,
-        sample: Sample,
-        rng: np.random.Generator,
-        proves: bool = False,
-        shards: Shards | None = None,
-        budget: Budget | None = None,
+        self, problem: BellmanRows, listed: ListedStates, budget: Budget | None = None
     ) -> None:
-        self.problem, self.sample, self.proves = problem, sample, proves
-        self._size = max(_SHORTLIST_PER_VARIABLE * problem.count, _LEAST_SHORTLIST)
-        self._whole, self._shards, self._budget = Shard(sample), shards, budget
-        if shards is not None:
-            self._held = shards.workers.hold(problem, "the basis")
-        self.shortlist: IntArray | None = None
-        if len(sample) > 2 * self._size:
-            self.shortlist = np.sort(rng.choice(len(sample), self._size, replace=False))
-        is_total = problem.criterion.kind == "total"
-        self._least_cost = self._whole.ends(problem.model)[1] if is_total else 0.0
+        self._problem, self._listed, self._budget = problem, listed, budget
+        self._whole = Shard(listed.sample)
+        if listed.shards is not None:
+            self._held = listed.shards.workers.hold(problem, "the basis")
+        self._shortlist: IntArray | None = None
+        size = max(_SHORTLIST_PER_VARIABLE * problem.count, _LEAST_SHORTLIST)
+        if len(listed.sample) > 2 * size:
+            self._shortlist = np.sort(listed.rng.choice(len(listed.sample), size, replace=False))
 
     def search(
         self, variables: FloatArray, typical_cost: float, most: int, complete: bool
     ) -> Finding:
         """Up to `most` of the worst rows, at most one for each state."""
-        among = None if complete else self.shortlist
-        ranks = among is None and self.shortlist is not None
-        violated = self.violated(variables, typical_cost, TOLERANCE, among, ranks)
-        found, worst = violated.found, np.arange(len(violated.positions))
-        if len(worst) > most:
-            worst = np.sort(np.argpartition(found.relative(typical_cost), -most)[-most:])
-        positions = violated.positions[worst]
-        few = self.sample[positions if among is None else among[positions]]
-        rows = self.problem.build(few.times, few.states, found.actions[worst]) if len(few) else None
+        among = None if complete else self._shortlist
+        renews_shortlist = complete and self._shortlist is not None
+        request = ScanRequest(typical_cost, TOLERANCE, self._listed.proves, renews_shortlist)
+        found = self.violations(variables, request, among)
+        worst = _largest(found.shares, most)
+        rows = self._rows(found, worst) if len(worst) else None
         if among is not None:
             return Finding(rows, complete=False)
-        if ranks:
-            self.shortlist = np.sort(np.argpartition(violated.nearness, -self._size)[-self._size :])
+        if self._shortlist is not None:
+            self._shortlist = _largest(found.all_shares, len(self._shortlist))
             self._whole.forget_shortlist()
-        violation, bound = float(found.largest.max()), self.bound(variables, found)
-        worst_share = (
-            0.0 if rows is None else float(rows.violations(variables, typical_cost)[1].max())
-        )
-        return Finding(rows, True, violation, worst_share, bound)
+        share = 0.0 if rows is None else float(rows.violations(variables, typical_cost)[1].max())
+        return Finding(rows, True, float(found.largest.max()), share, self._bound(variables, found))
 
-    def bound(self, variables: FloatArray, found: Excesses) -> float | None:
-        if not self.proves:
-            return None
-        return proved_bound(self.problem, variables, found.largest, self._least_cost)
-
-    def violated(
-        self,
-        variables: FloatArray,
-        typical_cost: float,
-        tolerance: float,
-        among: IntArray | None = None,
-        ranks: bool = False,
-    ) -> Violated:
-        """The states whose relative violation is over `tolerance`."""
-        test = typical_cost, tolerance, ranks
-        is_adjusted = type(self).excesses is not Scan.excesses  # Then a shard cannot tell.
-        if self._shards is None or among is not None or is_adjusted:
-            return Violated.of(self.excesses(variables, among), *test)
-        parts = self._shards.map(_violated_in, self._held, variables, self.proves, test)
-        return Violated.joined(parts, self._shards.starts)
-
-    def excesses(self, variables: FloatArray, among: IntArray | None = None) -> Excesses:
+    def violations(
+        self, variables: FloatArray, request: ScanRequest, among: IntArray | None = None
+    ) -> Violations:
         """Of all the states, or of those at the sorted positions `among`."""
-        if self._shards is None or among is not None:
-            return self._whole.excesses(self.problem, variables, self.proves, among, self._budget)
-        return Excesses.joined(self._shards.map(Shard.excesses, self._held, variables, self.proves))
+        if self._listed.shards is None or among is not None:
+            return self._whole.scan(self._problem, variables, request, among, self._budget)
+        return self._listed.shards.scan(self._held, variables, request)
+
+    def _rows(self, found: Violations, some: IntArray | slice) -> Rows:
+        few = self._listed.sample[found.positions[some]]
+        return self._problem.build(few.times, few.states, found.actions[some])
+
+    def _bound(self, variables: FloatArray, found: Violations) -> float | None:
+        problem = self._problem
+        if not self._listed.proves:
+            return None
+        is_total = problem.criterion.kind == "total"
+        least_cost = self._whole.endings(problem.model).least_cost if is_total else 0.0
+        return problem.bound(variables, found.largest, least_cost)
+
+
+def _largest(figures: FloatArray, count: int) -> IntArray:
+    """The sorted positions of the `count` largest, or of all if there are no more."""
+    if len(figures) <= count:
+        return np.arange(len(figures))
+    return np.sort(np.argpartition(figures, -count)[-count:])
+
+
+class SmoothedScan(Scan):
+    """The rows of the smoothed approximate LP (Desai, Farias and Moallemi 2012).
+
+    Rows may be violated, so long as the mean violation over the states is within a budget. A slack
+    for each state would make the LP as wide as the sample. Here the states fall into GROUPS groups,
+    each with one slack among the problem's extra variables. A group's row is the sum of the rows of
+    its violated states. Once no such sum is violated, the weights satisfy the smoothed LP.
+    """
+
+    smoothing = 0.7
+
+    def __init__(
+        self, problem: BellmanRows, listed: ListedStates, budget: Budget, violation_budget: float
+    ) -> None:
+        super().__init__(problem, listed, budget)
+        self._slacks = np.eye(GROUPS, problem.count, problem.count - GROUPS)
+        self.slack_rows = problem.side_rows(
+            np.vstack([-self._slacks, self._slacks.mean(axis=0)]),
+            np.append(np.zeros(GROUPS), violation_budget),
+        )
+        """No slack is negative, and their mean is within the budget."""
+
+    def search(
+        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
+    ) -> Finding:
+        found = self.violations(variables, ScanRequest(typical_cost, 0.0, self._listed.proves))
+        matrix, costs = -self._slacks, np.zeros(GROUPS)
+        for some in batches(len(found.positions), _ROWS_AT_ONCE):
+            rows, groups = self._rows(found, some), found.positions[some] % GROUPS
+            shares = np.full(len(groups), GROUPS / len(self._listed.sample))
+            places = groups, np.arange(len(groups))
+            adder = scipy.sparse.csr_array((shares, places), shape=(GROUPS, len(groups)))
+            matrix, costs = matrix + dense(adder @ rows.matrix), costs + adder @ rows.costs
+        cuts = Rows.joined([self._problem.side_rows(matrix, costs), self.slack_rows])
+        excess = (cuts.matrix @ variables - cuts.costs) / (np.abs(cuts.costs) + typical_cost)
+        worst, violation = float(excess.max()), float(found.largest.max())
+        bound = self._bound(variables, found)
+        return Finding(cuts if worst > TOLERANCE else None, True, violation, worst, bound)

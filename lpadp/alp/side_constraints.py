@@ -10,13 +10,13 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
-from lpadp.alp.constraint_states import Sample
-from lpadp.alp.rows import BellmanRows, Rows, runs_of
+from lpadp.alp.rows import BellmanRows, Rows, Sample, period_slices
 from lpadp.lp.description import Key
 from lpadp.mdp.model import Model
-from lpadp.mdp.state_index import StateIndex
+from lpadp.mdp.state_index import distinct
+from lpadp.mdp.user_calls import errors_of
 from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
-from lpadp.runtime.errors import InputError, LpadpError, TooLargeError
+from lpadp.runtime.errors import InputError, TooLargeError
 
 _LONGEST_AXIS = 10_000
 _MOST_ENTRIES = 50_000_000
@@ -53,11 +53,10 @@ def _anchors(model: Model, states: IntArray, coordinate: int, steps: int) -> Int
     if box is not None:
         points[:, coordinate] = np.minimum(points[:, coordinate], top - steps)
         points = points[points[:, coordinate] >= low]
-    index = StateIndex.of(points)
-    return index.states[: index.filled[0]]
+    return distinct(points)[0]
 
 
-def _distinct(rows: FloatArray) -> FloatArray:
+def _distinct_nonzero(rows: FloatArray) -> FloatArray:
     """The distinct nonzero rows, told apart by a projection, which is far faster than sorting."""
     rows = rows[rows.any(axis=1)]
     direction = np.random.default_rng(0).uniform(1, 2, rows.shape[1])
@@ -80,7 +79,7 @@ class _Shape(WeightConstraint):
         if not coordinates or not set(coordinates) <= set(every):
             raise InputError(f"{self} needs coordinates from 0 to {model.dimension - 1}")
         periods, held = [], 0
-        for _, piece in runs_of(sample.times, len(sample)):
+        for _, piece in period_slices(sample.times, len(sample)):
             blocks = []
             for coordinate in coordinates:
                 points = _anchors(model, sample.states[piece], coordinate, len(self.stencil) - 1)
@@ -90,7 +89,7 @@ class _Shape(WeightConstraint):
                     )
                 step = np.arange(model.dimension) == coordinate
                 terms = (f * problem.basis(points + n * step) for n, f in enumerate(self.stencil))
-                block = _distinct(np.asarray(sum(terms))[:, problem.columns])
+                block = _distinct_nonzero(np.asarray(sum(terms))[:, problem.columns])
                 blocks.append(csr_array(model.sign * block))
                 held += blocks[-1].nnz
             periods.append(scipy.sparse.vstack(blocks))
@@ -139,14 +138,8 @@ class PyomoConstraints(WeightConstraint):
 
         block = pyo.ConcreteModel()
         block.weight = weight = pyo.Var(weight_keys(problem))
-        try:
+        with errors_of("the constraints' function"):
             self.add(block)
-        except LpadpError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"the constraints' function: {type(error).__name__}: {error}"
-            ) from error
         for variable in weight.values():
             if variable.fixed:
                 variable.bounds = variable.value, variable.value
@@ -165,9 +158,8 @@ class PyomoConstraints(WeightConstraint):
         placed = csr_array((signs, (np.arange(len(places)), places)))
         both = scipy.sparse.vstack([own.matrix @ placed, placed], format="csr")
         limits = np.concatenate([own.row_upper, own.upper, -own.row_lower, -own.lower])
-        return scipy.sparse.vstack([both, -both], format="csr")[limits < math.inf], limits[
-            limits < math.inf
-        ]
+        is_finite = limits < math.inf
+        return scipy.sparse.vstack([both, -both], format="csr")[is_finite], limits[is_finite]
 
 
 def side_rows(

@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass
 
-from lpadp.basis import Basis, Indicator, PiecewiseLinear, Polynomial
-from lpadp.basis.base import Terms
-from lpadp.basis.terms import EQUALS, Atom
-from lpadp.mdp.kinds.factored import FactoredModel
-from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.basis import Atom, Basis, Indicator, PiecewiseLinear, Polynomial, Terms
 from lpadp.mdp.model import Model
 from lpadp.simulation.samplers import AllStates, Sampler, Visits
 
@@ -28,15 +24,14 @@ def suggestion_for(model: Model) -> AlpSuggestion:
     """The model's own suggestion, or a generic one."""
     if (own := model.suggest_alp()) is not None:
         return own
-    if isinstance(model, TabularMDP):
-        count = model.state_count
+    if model.is_numbered and (count := model.state_count):
         if count <= _TABULAR_COLUMNS:
             return AlpSuggestion(Indicator(count), AllStates())
         knots = [count * knot // _TABULAR_COLUMNS for knot in range(1, _TABULAR_COLUMNS)]
         return AlpSuggestion(PiecewiseLinear(knots), AllStates())
     basis: Basis = Polynomial(3 if model.dimension <= 6 else 2)
-    if isinstance(model, FactoredModel):
-        places = [(c, level) for c, count in enumerate(model.levels) for level in range(1, count)]
-        basis = Terms(((), *((Atom(c, EQUALS, level),) for c, level in places)))
+    if (factored := model.as_factored()) is not None:
+        places = [(c, level) for c, end in enumerate(factored.levels) for level in range(1, end)]
+        basis = Terms(((), *((Atom.equals(c, level),) for c, level in places)))
     listable = model.box is not None and model.box.size <= _LISTED_STATES
     return AlpSuggestion(basis, AllStates() if listable else Visits())

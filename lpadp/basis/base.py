@@ -23,6 +23,7 @@ from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_points
 from lpadp.runtime.errors import InputError, TooLargeError
 from lpadp.runtime.memory import require_memory
+from lpadp.runtime.threads import batches
 from lpadp.runtime.time_limits import check_deadlines
 
 MAX_COLUMNS = 50_000
@@ -108,8 +109,7 @@ class Basis:
 
     def weighted_sum(self, states: IntArray, weights: FloatArray) -> FloatArray:
         """weights @ basis(states), without holding the matrix."""
-        step = 1 + _ENTRIES_AT_ONCE // self(states[:1]).shape[1]
-        pieces = (slice(first, first + step) for first in range(0, len(states), step))
+        pieces = batches(len(states), 1 + _ENTRIES_AT_ONCE // self(states[:1]).shape[1])
         return np.asarray(sum(weights[piece] @ self(states[piece]) for piece in pieces))
 
     def stored_form(self, dimension: int) -> "Basis":
@@ -177,9 +177,6 @@ class Terms(Basis):
 
     def __repr__(self) -> str:
         return self.name or f"<{len(self.chosen)} chosen functions>"
-
-
-NamedTerms = Terms
 
 
 @dataclass(frozen=True)

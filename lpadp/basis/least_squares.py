@@ -74,4 +74,4 @@ def orthonormal_in_order(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
     rank = min(triangle.shape)
     rotation = np.zeros((len(lengths), rank))
     rotation[kept[:rank]] = scipy.linalg.solve_triangular(triangle[:rank, :rank], np.eye(rank))
-    return axes[:, :rank], rotation / lengths[:, None]
+    return np.asarray(axes[:, :rank], np.float64), rotation / lengths[:, None]

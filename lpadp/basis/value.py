@@ -8,11 +8,13 @@ from numpy.typing import ArrayLike
 from lpadp.basis.base import Basis, BasisLike, as_basis, basis_in
 from lpadp.basis.standard import Polynomial
 from lpadp.basis.term_sums import WeightedTerms
+from lpadp.mdp.hooks import offers
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
 from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray, as_floats, as_points, private_copy
 from lpadp.runtime.errors import InputError, whole_number
+from lpadp.runtime.threads import batches
 
 _ENTRIES_AT_ONCE = 1 << 21
 
@@ -28,11 +30,10 @@ class LinearValue:
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         batch = as_points(states, "states", self.dimension)
         values = np.empty(len(batch))
-        step = 1 + _ENTRIES_AT_ONCE // len(self.weights)
-        for first in range(0, len(batch), step):
-            features = self.basis(batch[first : first + step])
+        for rows in batches(len(batch), 1 + _ENTRIES_AT_ONCE // len(self.weights)):
+            features = self.basis(batch[rows])
             _check_count(self.basis, features.shape[1], self.weights)
-            values[first : first + step] = features @ self.weights
+            values[rows] = features @ self.weights
         return values
 
     def stored(self) -> dict[str, Any]:
@@ -85,7 +86,7 @@ class StagedValue(StagedValueFunction):
     def at_time(self, t: int) -> ValueFunction:
         model, t = self.model, whole_number("t", t, 0)
         if t == len(self.weights):
-            if type(model).terminal is Model.terminal:  # Compiled, so that nothing is listed.
+            if not offers(model, "terminal"):  # Compiled, so that nothing is listed.
                 return linear_value(Polynomial(0), [0.0], model.dimension)
             return lambda states, t=0: model.terminal(model.as_states(states))
         return linear_value(self.basis, self.weights[model.as_time(t)], model.dimension)

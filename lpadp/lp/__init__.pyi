@@ -1,4 +1,5 @@
 from .description import Description as Description
+from .export import ChangedSolution as ChangedSolution
 from .export import Export as Export
 from .export import Solved as Solved
 from .export import check_size as check_size

@@ -22,7 +22,9 @@ Names = dict[str, Sequence[Key]]
 class Description:
     """Optimise objective · x + offset, with lower ≤ x ≤ upper, row_lower ≤ matrix @ x ≤ row_upper.
 
-    Names are needed only to show the program to a user.
+    `integer` marks the integer columns. `columns` and `rows` are needed only to show the program to
+    a user. Each maps the name of a group of consecutive members to the members' keys, which are
+    numbers, strings or tuples of them. The keys of a group with one unindexed member are [None].
     """
 
     objective: FloatArray
@@ -42,7 +44,7 @@ class Description:
         return self._without_big_m()._in_plain_units()
 
     def _without_big_m(self) -> "Description":
-        """An integer column's entry need only be able to lift its row (Savelsbergh 1994)."""
+        """Cut an integer column's large entry to what makes its row slack (Savelsbergh 1994)."""
         entries, count = self.matrix.tocoo(), len(self.row_lower)
         rows, columns = entries.coords
         sides = np.isinf(self.row_lower).astype(float) - np.isinf(self.row_upper)
@@ -73,6 +75,10 @@ class Description:
             each.reduceat(sizes.data, sizes.indptr[:-1][used]) for each in (np.minimum, np.maximum)
         )
         units[used] = np.exp2(np.floor(np.log2(np.clip(1.0, least, most))))
+        return self.with_rows_over(units)
+
+    def with_rows_over(self, units: FloatArray) -> "Description":
+        """The same program, with each row and its limits divided by a positive unit."""
         return replace(
             self,
             matrix=scipy.sparse.csr_array(scipy.sparse.diags_array(1 / units) @ self.matrix),

@@ -32,8 +32,8 @@ _INTERRUPTIBLE_NONZEROS, _INTERRUPTIBLE_LINES = 200_000, 1_000
 """Larger LPs run in a thread that Ctrl-C can stop. For smaller ones that would cost too much."""
 
 Matrix = FloatArray | scipy.sparse.csr_array
-Status = Literal["optimal", "infeasible", "unbounded", "time_limit"]
-_STATUSES: dict[Any, Status] = {
+LpStatus = Literal["optimal", "infeasible", "unbounded", "time_limit"]
+STATUSES: dict[Any, LpStatus] = {
     highspy.HighsModelStatus.kOptimal: "optimal",
     highspy.HighsModelStatus.kInfeasible: "infeasible",
     highspy.HighsModelStatus.kUnbounded: "unbounded",
@@ -49,18 +49,30 @@ def stacked(blocks: Sequence[Matrix]) -> Matrix:
     return scipy.sparse.vstack([scipy.sparse.csr_array(block) for block in blocks], format="csr")
 
 
+def dense(matrix: Any) -> FloatArray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def divided(matrix: Matrix, divisors: FloatArray) -> Matrix:
+    """Each row over its divisor."""
+    if isinstance(matrix, np.ndarray):
+        return matrix / divisors[:, None]
+    return scipy.sparse.csr_array(scipy.sparse.diags_array(1 / divisors) @ matrix)
+
+
 def _nothing() -> FloatArray:
     return np.zeros(0)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The arrays are filled only for an optimal LP.
+    """How an LP's solve ended: "optimal", "infeasible", "unbounded" or "time_limit".
 
+    The rest is filled only for an optimal LP. `values` holds x, and `activities` holds rows @ x.
     A dual is the derivative of the objective by the active bound of its row or column.
     """
 
-    status: Status
+    status: LpStatus
     objective: float = math.nan
     values: FloatArray = field(default_factory=_nothing)
     activities: FloatArray = field(default_factory=_nothing)
@@ -68,7 +80,7 @@ class Outcome:
     column_duals: FloatArray = field(default_factory=_nothing)
 
 
-def _check(status: Any, call: str) -> None:
+def check_call(status: Any, call: str) -> None:
     if status == highspy.HighsStatus.kError:
         raise SolveError(f"HiGHS refused {call}")
 
@@ -119,7 +131,9 @@ class LinearProgram:
         self._sign = -1.0 if maximise else 1.0
         count = len(objective)
         self._columns = np.arange(count, dtype=np.int32)
-        _check(self._highs.addVars(count, _bounds(lower, count), _bounds(upper, count)), "columns")
+        check_call(
+            self._highs.addVars(count, _bounds(lower, count), _bounds(upper, count)), "columns"
+        )
         self.set_objective(objective)
         self.matrix: Matrix = np.zeros((0, count))
         self.row_lower, self.row_upper = _nothing(), _nothing()
@@ -135,17 +149,19 @@ class LinearProgram:
 
     def _set(self, **options: str | float) -> None:
         for name, value in options.items():
-            _check(self._highs.setOptionValue(name, value), f"the option {name} = {value!r}")
+            check_call(self._highs.setOptionValue(name, value), f"the option {name} = {value!r}")
 
     def set_objective(self, objective: FloatArray) -> None:
+        """Replace the objective, which has an entry for each column."""
         self._objective = _finite(np.asarray(objective, np.float64), LARGEST_BOUND, "cost")
         costs = self._sign * self._objective
-        _check(self._highs.changeColsCost(len(self._columns), self._columns, costs), "costs")
+        check_call(self._highs.changeColsCost(len(self._columns), self._columns, costs), "costs")
 
     def set_bounds(self, lower: ArrayLike, upper: ArrayLike) -> None:
+        """Replace the columns' bounds. Each is one number, or one for each column."""
         count = len(self._columns)
         bounds = _bounds(lower, count), _bounds(upper, count)
-        _check(self._highs.changeColsBounds(count, self._columns, *bounds), "bounds")
+        check_call(self._highs.changeColsBounds(count, self._columns, *bounds), "bounds")
 
     def add_rows(
         self, rows: Matrix, lower: ArrayLike = -math.inf, upper: ArrayLike = math.inf
@@ -163,7 +179,9 @@ class LinearProgram:
         _finite(entries, LARGEST_ENTRY, "coefficient")
         lowers, uppers = _bounds(lower, count), _bounds(upper, count)
         indices = starts.astype(np.int32), columns.astype(np.int32, copy=False)
-        _check(self._highs.addRows(count, lowers, uppers, len(entries), *indices, entries), "rows")
+        check_call(
+            self._highs.addRows(count, lowers, uppers, len(entries), *indices, entries), "rows"
+        )
         self.matrix = stacked([self.matrix, rows]) if self.matrix.shape[0] else rows
         self.row_lower = np.concatenate([self.row_lower, lowers])
         self.row_upper = np.concatenate([self.row_upper, uppers])
@@ -171,7 +189,7 @@ class LinearProgram:
     def keep_rows(self, keep: BoolArray) -> None:
         """Delete the other rows. If they are slack, the next solve still starts hot."""
         gone = np.flatnonzero(~keep).astype(np.int32)
-        _check(self._highs.deleteRows(len(gone), gone), "to delete rows")
+        check_call(self._highs.deleteRows(len(gone), gone), "to delete rows")
         self.matrix = self.matrix[keep]
         self.row_lower, self.row_upper = self.row_lower[keep], self.row_upper[keep]
 
@@ -193,7 +211,7 @@ class LinearProgram:
             if outcome and not doubted:
                 return outcome
             status = self._highs.modelStatusToString(self._highs.getModelStatus())
-            _check(self._highs.clearSolver(), "to start cold")
+            check_call(self._highs.clearSolver(), "to start cold")
         raise SolveError(
             f"HiGHS found no accurate solution (its last status: {status}). Likely causes are "
             "nearly dependent columns, and coefficients of very different sizes"
@@ -207,19 +225,22 @@ class LinearProgram:
             highs.run()
         else:
             self._run_interruptibly()
-        status = _STATUSES.get(highs.getModelStatus())
+        status = STATUSES.get(highs.getModelStatus())
         if status != "optimal":
             return None if status is None else Outcome(status)
         solution = highs.getSolution()
         values = np.array(solution.col_value)
         activities = self.matrix @ values
-        excess = np.maximum(activities - self.row_upper, self.row_lower - activities)
-        if not excess.max(initial=0) <= _RESIDUAL_TOLERANCE:
-            sizes = 1 + abs(self.matrix) @ np.abs(values)
-            if not (excess <= _RESIDUAL_TOLERANCE * sizes).all():
-                return None
+        if not self._meets_rows(values, activities, _RESIDUAL_TOLERANCE):
+            return None
         duals = self._sign * np.array(solution.row_dual), self._sign * np.array(solution.col_dual)
         return Outcome("optimal", float(self._objective @ values), values, activities, *duals)
+
+    def _meets_rows(self, values: FloatArray, activities: FloatArray, tolerance: float) -> bool:
+        excess = np.maximum(activities - self.row_upper, self.row_lower - activities)
+        if excess.max(initial=0) <= tolerance:
+            return True
+        return bool((excess <= tolerance * (1 + abs(self.matrix) @ np.abs(values))).all())
 
     def _run_interruptibly(self) -> None:
         """HiGHS is deaf in presolve, so Ctrl-C asks it to stop and does not wait until it has."""

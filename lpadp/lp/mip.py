@@ -1,10 +1,9 @@
 """A mixed-integer program in HiGHS, to be solved many times with other objectives and bounds.
 
-Limits on a linear objective that hold for any duals, however inexact.
-
-With any duals, costs · x is a constant plus a term for each column and each row: a rate times the
-distance from one of its bounds. No term is negative at a feasible point, so the constant is a
-lower bound (Neumaier and Shcherbina 2004), and smaller rates give an objective that is no larger.
+Its bounds hold however inexact the duals are. With any duals, costs · x is a constant plus one term
+for each column and each row. A term is a rate times the distance from a bound of that column or
+row, and is never negative at a feasible point. So the constant is a lower bound (Neumaier and
+Shcherbina 2004), and making the rates smaller cannot raise the objective anywhere.
 """
 
 import math
@@ -17,7 +16,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from lpadp.lp.description import ROUNDING, Description
-from lpadp.lp.highs import _STATUSES, LinearProgram, Status, _check
+from lpadp.lp.highs import STATUSES, LinearProgram, LpStatus, check_call
 from lpadp.runtime.arrays import BoolArray, FloatArray
 from lpadp.runtime.errors import SolveError
 
@@ -29,8 +28,9 @@ _INTEGER_TOLERANCE = 1e-7
 """HiGHS also prunes a branch that could gain no more than this."""
 _RESIDUAL_TOLERANCE = 1e-5
 _PRECISION, _NOISE = 1e-10, 1e-12
-_CAP, _WIDEST_SPREAD, _MOST_PASSES = 1e2, 1e4, 6
-"""Costs over `_WIDEST_SPREAD` times what is at stake are cut to `_CAP` times it, for a new pass."""
+_WIDEST_SPREAD, _CAP = 1e4, 1e2
+"""Costs over `_WIDEST_SPREAD` times the best point's gap are cut to `_CAP` times that gap."""
+_MOST_PASSES = 6
 _DEAF_SECONDS = 0.5
 """A search that takes longer starts again in a thread that Ctrl-C can stop."""
 _LEAST_RELAXATION_SECONDS = 1.0
@@ -85,7 +85,7 @@ class Region:
         widths = self.upper - self.lower
         return np.where(widths < np.inf, widths, 1 + np.abs(point))
 
-    def terms(self, costs: FloatArray, duals: FloatArray, point: FloatArray) -> "Terms":
+    def terms(self, costs: FloatArray, duals: FloatArray, point: FloatArray) -> "DualTerms":
         rows = self.rows
         duals = duals * np.isfinite(np.where(duals > 0, rows.row_lower, rows.row_upper))
         rates = np.concatenate([costs - self.transposed @ duals, duals])
@@ -95,11 +95,11 @@ class Region:
         ends = np.where(rates > 0, lower, upper)
         has_end = np.isfinite(ends)
         distances = np.where(has_end, levels - ends, np.sign(rates) * (1 + np.abs(levels)))
-        return Terms(self, costs, point, rates, distances, has_end, lower < upper)
+        return DualTerms(self, costs, point, rates, distances, has_end, lower < upper)
 
 
 @dataclass(frozen=True)
-class Terms:
+class DualTerms:
     """An objective's terms at one point: the columns', and then the rows'."""
 
     region: Region
@@ -138,21 +138,21 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Found:
+class MipOutcome:
     """The best point found, if any, and a proved limit on the objective of every point."""
 
-    status: Status
+    status: LpStatus
     values: FloatArray | None
     bound: float
 
     @staticmethod
-    def best_of(parts: "list[Found]", costs: FloatArray) -> "Found":
+    def best_of(parts: "list[MipOutcome]", costs: FloatArray) -> "MipOutcome":
         """From the searches of parts that make up a region."""
         points = [part.values for part in parts if part.values is not None]
         open_ended = (part.status for part in parts if part.status not in ("optimal", "infeasible"))
-        status: Status = next(open_ended, "optimal" if points else "infeasible")
+        status: LpStatus = next(open_ended, "optimal" if points else "infeasible")
         best = min(points, key=costs.__matmul__, default=None)
-        return Found(status, best, min(part.bound for part in parts))
+        return MipOutcome(status, best, min(part.bound for part in parts))
 
 
 class _Branching(LinearProgram):
@@ -160,9 +160,11 @@ class _Branching(LinearProgram):
 
     def set_integer(self, integer: BoolArray) -> None:
         kinds = integer.astype(np.uint8) * int(highspy.HighsVarType.kInteger)
-        _check(self._highs.changeColsIntegrality(len(kinds), self._columns, kinds), "integrality")
+        check_call(
+            self._highs.changeColsIntegrality(len(kinds), self._columns, kinds), "integrality"
+        )
 
-    def search(self, seconds: float) -> Found:
+    def search(self, seconds: float) -> MipOutcome:
         """Presolve can call a feasible program infeasible, so that verdict is checked."""
         deadline = time.perf_counter() + seconds
         for presolve in ("on", "off"):
@@ -176,14 +178,14 @@ class _Branching(LinearProgram):
             "causes are very wide bounds, and coefficients of very different sizes"
         )
 
-    def _attempt(self, deadline: float) -> Found | None:
+    def _attempt(self, deadline: float) -> MipOutcome | None:
         highs = self._highs
         for run, longest in ((highs.run, _DEAF_SECONDS), (self._run_interruptibly, math.inf)):
             left = max(deadline - time.perf_counter(), 0.0)
-            _check(highs.clearSolver(), "to start cold")
+            check_call(highs.clearSolver(), "to start cold")
             self._set(time_limit=min(left, longest))  # Unlike an LP's, its clock starts at 0.
             run()
-            status = _STATUSES.get(highs.getModelStatus())
+            status = STATUSES.get(highs.getModelStatus())
             if status != "time_limit" or left <= longest:
                 break
         if status is None:
@@ -191,11 +193,9 @@ class _Branching(LinearProgram):
         info, values = highs.getInfo(), None
         if info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible:
             values = np.array(highs.getSolution().col_value)
-            activities, sizes = self.matrix @ values, 1 + abs(self.matrix) @ np.abs(values)
-            excess = np.maximum(activities - self.row_upper, self.row_lower - activities)
-            if not (excess <= _RESIDUAL_TOLERANCE * sizes).all():
+            if not self._meets_rows(values, self.matrix @ values, _RESIDUAL_TOLERANCE):
                 return None
-        return Found(status, values, float(info.mip_dual_bound) if info.valid else -math.inf)
+        return MipOutcome(status, values, float(info.mip_dual_bound) if info.valid else -math.inf)
 
 
 class MixedProgram:
@@ -220,7 +220,7 @@ class MixedProgram:
 
     def solve(
         self, objective: FloatArray | None = None, seconds: float = math.inf, constant: float = 0.0
-    ) -> Found:
+    ) -> MipOutcome:
         """With the description's sense and offset. With no time, the relaxation gives the bound."""
         own = self.description
         sign = -1.0 if own.maximise else 1.0
@@ -228,10 +228,10 @@ class MixedProgram:
         found = self._minimise(costs, sign * (own.offset + constant), time.perf_counter() + seconds)
         return replace(found, bound=sign * found.bound)
 
-    def _minimise(self, costs: FloatArray, constant: float, deadline: float) -> Found:
+    def _minimise(self, costs: FloatArray, constant: float, deadline: float) -> MipOutcome:
         """HiGHS cannot see small costs beside a large one, such as a penalty that is not paid.
 
-        The best point so far shows how much is at stake. Costs far above that are cut down, which
+        The best point so far shows how much is left to gain. Costs far above that are cut, which
         can only lower the objective, and the search is repeated on what is left.
         """
         region, best, bound = self._region, None, -math.inf
@@ -257,9 +257,9 @@ class MixedProgram:
                 break
             capped, lowered = terms.capped(_CAP * terms.gap)
             shift += lowered - ROUNDING * abs(shift)
-        return Found(found.status, best, bound)
+        return MipOutcome(found.status, best, bound)
 
-    def _search(self, costs: FloatArray, deadline: float) -> tuple[Found, FloatArray]:
+    def _search(self, costs: FloatArray, deadline: float) -> tuple[MipOutcome, FloatArray]:
         """One pass, and the duals of its relaxation."""
         scale = (float(np.abs(costs).max(initial=0)) or 1.0) / _LARGEST_COST
         costs, seconds = costs / scale, deadline - time.perf_counter()
@@ -268,15 +268,15 @@ class MixedProgram:
         duals = scale * relaxed.row_duals
         if relaxed.status != "optimal":
             bound = math.inf if relaxed.status == "infeasible" else -math.inf
-            return Found(relaxed.status, None, bound), duals
+            return MipOutcome(relaxed.status, None, bound), duals
         floor = self._region.terms(costs, relaxed.row_duals, relaxed.values).floor
         point = self._rounded(relaxed.values)
         if costs @ point <= relaxed.objective + _INTEGER_TOLERANCE and self._region.holds(point):
-            return Found("optimal", point, scale * floor), duals
+            return MipOutcome("optimal", point, scale * floor), duals
         if not self._integer.any():
-            return Found("optimal", relaxed.values, scale * floor), duals
+            return MipOutcome("optimal", relaxed.values, scale * floor), duals
         if time.perf_counter() >= deadline:
-            return Found("time_limit", None, scale * floor), duals
+            return MipOutcome("time_limit", None, scale * floor), duals
         found = self._branch(costs, self._region, deadline)
         # HiGHS may overlook a cost as small as its tolerance, over each column's whole range.
         unseen = _INTEGER_TOLERANCE + _TOLERANCE * self._region.widths(point).sum()
@@ -290,7 +290,7 @@ class MixedProgram:
         values = np.where(self._integer, whole, values)
         return values if self._complete is None else self._complete(values)
 
-    def _branch(self, costs: FloatArray, region: Region, deadline: float) -> Found:
+    def _branch(self, costs: FloatArray, region: Region, deadline: float) -> MipOutcome:
         """Beside a large coefficient, what HiGHS takes for an integer may break a row if rounded.
 
         The search then goes on below that integer, at it, and above it.
@@ -316,4 +316,4 @@ class MixedProgram:
             lower[column], upper[column] = max(low, lower[column]), min(high, upper[column])
             if lower[column] <= upper[column]:
                 parts.append(self._branch(costs, region.within(lower, upper), deadline))
-        return Found.best_of(parts, costs)
+        return MipOutcome.best_of(parts, costs)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from lpadp.basis import Basis
-from lpadp.basis.terms import HINGE, POWER, Atom, Products, Term
+from lpadp.basis.terms import HINGE, POWER, Atom, Products, Term, factors_of
 from lpadp.lp.encoding import ONE, Encoder, Form, combined
 from lpadp.lp.mip import MixedProgram
-from lpadp.mdp.kinds.function_adapters import takes_time
 from lpadp.mdp.model import Model
+from lpadp.mdp.user_calls import errors_of, takes_time, with_time
 from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import InputError, LpadpError, ModelError
+from lpadp.runtime.errors import InputError, ModelError
 
 Expression = Any
 """A number or a Pyomo expression."""
@@ -52,16 +52,15 @@ def stated(function: StepFunction, t: int, model: Model | None = None) -> tuple[
     import pyomo.environ as pyo
 
     block = pyo.ConcreteModel()
-    try:
-        step = function(block, t) if takes_time(function, 1) else function(block)
+    with errors_of("the step function", ModelError):
+        timed = with_time(function, 1)
+        step = function(block) if timed is None else timed(block, t)
         if not isinstance(step, Step):
             raise ModelError(f"the step function must return an lpadp.Step, not {step!r}")
-        outcomes = [(chance, entries(after), cost) for chance, after, cost in step.outcomes]
-    except LpadpError:
-        raise
-    except Exception as error:
-        hint = "; outcomes must be (probability, next_state, cost)" * ("unpack" in str(error))
-        raise ModelError(f"the step function: {type(error).__name__}: {error}{hint}") from error
+        triples = list(map(entries, step.outcomes))
+    if any(len(triple) != 3 for triple in triples):
+        raise ModelError("a step's outcomes must be (probability, next_state, cost)")
+    outcomes = [(chance, entries(after), cost) for chance, after, cost in triples]
     step = Step(entries(step.state), entries(step.action), outcomes)
     if not (step.state and step.action and outcomes):
         raise ModelError("a step needs a state, an action and at least one outcome")
@@ -97,14 +96,13 @@ def _factor(encoder: Encoder, atoms: tuple[Atom, ...], level: Form) -> Form:
 
 def _feature(encoder: Encoder, term: Term, state: list[Form]) -> Form:
     product: Form = {ONE: 1.0}
-    for coordinate in sorted({atom.coordinate for atom in term}):
-        atoms = tuple(atom for atom in term if atom.coordinate == coordinate)
-        product = encoder.product(product, _factor(encoder, atoms, state[coordinate]))
+    for atoms in factors_of(term):
+        product = encoder.product(product, _factor(encoder, atoms, state[atoms[0].coordinate]))
     return product
 
 
 @dataclass(frozen=True)
-class Worst:
+class StepOptimum:
     """A search's best point, if it found one, and a proved limit on the value of any."""
 
     point: IntArray | None
@@ -117,16 +115,16 @@ class Worst:
 class StepProgram:
     """A step's constraints, with φ(x), E φ(x′) and the expected cost as linear forms.
 
-    It is built once. A search changes only the objective, and perhaps fixes the state. If it
-    always will, `given_state` leaves φ(x) out, as 0.
+    It is built once. A search changes only the objective, and may fix the state. `given_state`
+    says that every search will fix it, so that φ(x) is a constant and can be left out.
     """
 
     def __init__(
         self, block: Any, step: Step, basis: Basis, terminal: Terminal | None, given_state: bool
     ) -> None:
-        from lpadp.lp.from_pyomo import Reader
+        from lpadp.lp.from_pyomo import ExpressionReader
 
-        reader, self.dimension = Reader(block), len(step.state)
+        reader, self.dimension = ExpressionReader(block), len(step.state)
         encoder, form = reader.encoder, reader.form
         state, action = list(map(form, step.state)), list(map(form, step.action))
         outcomes = [(form(p), list(map(form, x)), form(c)) for p, x, c in step.outcomes]
@@ -159,7 +157,7 @@ class StepProgram:
 
     def search(
         self, factors: FloatArray, seconds: float = np.inf, fixed: IntArray | None = None
-    ) -> Worst | None:
+    ) -> StepOptimum | None:
         """Maximise factors · (φ(x), E φ(x′), cost, E terminal(x′)). None if nothing is feasible.
 
         `fixed` gives the state, or the state and the action.
@@ -179,7 +177,7 @@ class StepProgram:
 
     def _maximise(
         self, objective: FloatArray, constant: float, seconds: float, fixed: IntArray | None
-    ) -> Worst | None:
+    ) -> StepOptimum | None:
         own = self._program.description
         lower, upper = own.lower.copy(), own.upper.copy()
         if fixed is not None:
@@ -195,9 +193,9 @@ class StepProgram:
             raise ModelError("a step's cost is unbounded; give its variables bounds")
         bound, finished = found.bound, found.status == "optimal"
         if found.values is None:
-            return Worst(None, -np.inf, bound, finished)
+            return StepOptimum(None, -np.inf, bound, finished)
         point = found.values[self._place].astype(np.int64)
-        return Worst(point, float(objective @ found.values) + constant, bound, finished)
+        return StepOptimum(point, float(objective @ found.values) + constant, bound, finished)
 
 
 class StepPrograms:
@@ -218,8 +216,24 @@ class StepPrograms:
 
     def at(self, model: Model, t: int) -> StepProgram:
         terminal = self._terminal if t + 1 == model.horizon else None
-        key = t * self.is_timed, terminal is not None
+        key = t if self.is_timed else 0, terminal is not None
         if key not in self._built:
             block, step = stated(self._step, t, model)
             self._built[key] = StepProgram(block, step, self.basis, terminal, self._given_state)
         return self._built[key]
+
+    def most_violated(
+        self,
+        model: Model,
+        weights: FloatArray,
+        discount: float,
+        t: int,
+        seconds: float,
+        state: IntArray | None = None,
+    ) -> StepOptimum | None:
+        """Where V(x) − discount × E V(x′) − cost is largest in period t, in any state or in one."""
+        is_last = t + 1 == model.horizon
+        here = weights[t] if model.horizon else weights
+        after = 0 * here if is_last else weights[t + 1] if model.horizon else weights
+        factors = np.concatenate([here, -discount * after, [-1.0, -discount if is_last else 0.0]])
+        return self.at(model, t).search(model.sign * factors, seconds, state)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp.alp import Geometric
-from lpadp.alp.columns.pricing import Centre, Columns, Penalty
+from lpadp.alp.columns.pricing import Columns, PenalisedOptimum, Penalty
 from lpadp.basis import Decay, Indicator, Polynomial
 from lpadp.models import ControlledQueue
 
@@ -124,7 +124,10 @@ def test_prices_predict_what_a_column_adds_to_the_smoothed_problem():
     entries[:, 0] = 1.0
     columns = Columns(entries, rng.dirichlet(np.ones(400)) @ entries)
     penalty = Penalty(costs, np.full(400, 1 / 400), 1.0)
-    narrow, wide = Centre(penalty, columns[[0, 1, 2]], costs), Centre(penalty, columns, costs)
+    narrow, wide = (
+        PenalisedOptimum(penalty, columns[[0, 1, 2]], costs),
+        PenalisedOptimum(penalty, columns, costs),
+    )
     (price,), parts = narrow.price(columns[[3]])
     assert wide.duals @ entries == pytest.approx(columns.objective, abs=0.01)
     assert price**2 / (2 * (parts**2).sum()) == pytest.approx(wide.value - narrow.value, rel=0.2)

@@ -17,7 +17,7 @@ from lpadp.alp import Convex, PyomoConstraints
 from lpadp.basis import Polynomial
 from lpadp.lp import export
 from lpadp.lp.description import Description
-from lpadp.lp.writing import write_file
+from lpadp.lp.export import write_file
 from lpadp.models import NetworkRevenue
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp.lp.description import Description
-from lpadp.lp.from_pyomo import Reader, read_block
+from lpadp.lp.from_pyomo import ExpressionReader, read_block
 from lpadp.lp.mip import MixedProgram
 
 
@@ -120,7 +120,7 @@ def test_an_encoded_expression_can_take_only_its_true_value(formula, reach):
     m = pyo.ConcreteModel()
     m.x = pyo.Var(domain=pyo.Integers, bounds=(-reach, reach))
     m.y = pyo.Var(domain=pyo.Integers, bounds=(-1, 2))
-    reader = Reader(m)
+    reader = ExpressionReader(m)
     form = reader.form(formula(m.x, m.y))
     columns = [max(reader.form(variable)) for variable in (m.x, m.y)]
     *row, constant = reader.encoder.matrix([form]).toarray()[0]

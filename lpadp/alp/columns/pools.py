@@ -9,7 +9,7 @@ import numpy as np
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Basis
 from lpadp.basis.base import Selection, Terms
-from lpadp.basis.terms import DECAY, POWER, Atom, Term, multiply
+from lpadp.basis.terms import DECAY, Atom, Term, multiply
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.model import Model
@@ -19,19 +19,20 @@ Key = Any
 """What a pool knows one of its functions by."""
 
 _MOST_CANDIDATES = 1_500
-_MOST_DIALS = 400
+_MOST_RATES = 400
 _LARGEST_EXPONENT = 20.0
 """Of a rising exponential, anywhere in the sample."""
 _FASTEST_RATE = 3.0
 _LENGTH_RATIO, _MOST_LENGTHS = 3.2, 6
 
 
-class Dial(NamedTuple):
-    """A rate of the chosen function at `position`, whose derivative by it is `derivative`."""
+class Rate(NamedTuple):
+    """The exponential rate along one coordinate of the chosen function at `position`."""
 
     position: int
     coordinate: int
     derivative: Key
+    """The function's derivative by this rate."""
     unit: float
     """A change in the rate that alters the function by about its own size."""
 
@@ -44,11 +45,12 @@ class Pool(Protocol):
     def candidates(self, chosen: Sequence[Key]) -> list[Key]:
         """Distinct functions that might be added."""
 
-    def dials(self, chosen: Sequence[Key]) -> list[Dial]:
+    def rates(self, chosen: Sequence[Key]) -> list[Rate]:
+        """The rates that can be tuned."""
         return []
 
-    def turned(self, chosen: Sequence[Key], dials: Sequence[Dial], turns: FloatArray) -> list[Key]:
-        """The functions after each dial is turned by some of its units."""
+    def moved(self, chosen: Sequence[Key], rates: Sequence[Rate], steps: FloatArray) -> list[Key]:
+        """The functions after each rate has moved by its step, counted in its own unit."""
         return list(chosen)
 
 
@@ -69,7 +71,7 @@ class GivenPool(Pool):
 
 
 def _exponential(coordinate: int, rate: float) -> Term:
-    return (Atom(coordinate, DECAY, math.exp(rate)),) if rate else ()
+    return (Atom.decay(coordinate, math.exp(rate)),) if rate else ()
 
 
 class ExponentialPool(Pool):
@@ -98,7 +100,7 @@ class ExponentialPool(Pool):
 
     def _shapes_of(self, coordinate: int) -> list[Term]:
         span = self._spans[coordinate]
-        line: list[Term] = [(Atom(coordinate, POWER, 1),)] * (span > 0)
+        line: list[Term] = [(Atom.power(coordinate),)] if span > 0 else []
         if span < 2:
             return line
         rates = [-(_LENGTH_RATIO**k) / span for k in range(1, _MOST_LENGTHS + 1)]
@@ -117,9 +119,9 @@ class ExponentialPool(Pool):
         pairs = self._some(len(parents) * len(shapes), _MOST_CANDIDATES)
         products = [multiply(parents[k // len(shapes)], shapes[k % len(shapes)]) for k in pairs]
         taken = set(chosen)
-        return [t for t in dict.fromkeys(map(self._tamed, shapes + products)) if t not in taken]
+        return [t for t in dict.fromkeys(map(self._clipped, shapes + products)) if t not in taken]
 
-    def _tamed(self, term: Term) -> Term:
+    def _clipped(self, term: Term) -> Term:
         """With its rates inside their limits."""
         atoms: list[Atom] = []
         for atom in term:
@@ -131,21 +133,19 @@ class ExponentialPool(Pool):
                 atoms.append(atom)
         return tuple(atoms)
 
-    def dials(self, chosen: Sequence[Term]) -> list[Dial]:
-        dials = []
+    def rates(self, chosen: Sequence[Term]) -> list[Rate]:
+        rates = []
         for position, term in enumerate(chosen):
-            rates = {atom.coordinate: math.log(atom.a) for atom in term if atom.kind == DECAY}
+            present = {atom.coordinate: math.log(atom.a) for atom in term if atom.kind == DECAY}
             for c in sorted({atom.coordinate for atom in term}):
                 if self._spans[c] > 1:
-                    unit = max(1 / self._spans[c], abs(rates.get(c, 0.0)) / 4)
-                    dials.append(Dial(position, c, multiply(term, (Atom(c, POWER, 1),)), unit))
-        return [dials[k] for k in self._some(len(dials), _MOST_DIALS)]
+                    unit = max(1 / self._spans[c], abs(present.get(c, 0.0)) / 4)
+                    rates.append(Rate(position, c, multiply(term, (Atom.power(c),)), unit))
+        return [rates[k] for k in self._some(len(rates), _MOST_RATES)]
 
-    def turned(
-        self, chosen: Sequence[Term], dials: Sequence[Dial], turns: FloatArray
-    ) -> list[Term]:
+    def moved(self, chosen: Sequence[Term], rates: Sequence[Rate], steps: FloatArray) -> list[Term]:
         terms = list(chosen)
-        for dial, turn in zip(dials, turns.tolist(), strict=True):
-            tilt = _exponential(dial.coordinate, turn * dial.unit)
-            terms[dial.position] = multiply(terms[dial.position], tilt)
-        return list(map(self._tamed, terms))
+        for rate, step in zip(rates, steps.tolist(), strict=True):
+            tilt = _exponential(rate.coordinate, step * rate.unit)
+            terms[rate.position] = multiply(terms[rate.position], tilt)
+        return list(map(self._clipped, terms))

@@ -1,9 +1,9 @@
-"""The worth of adding, dropping or changing columns, judged by smoothed duals.
+"""What adding, dropping or changing a column would be worth, judged by smoothed duals.
 
-An LP's own duals rest on as many rows as it has columns, and so favour functions that only mend
-those rows. Here each row has an exponential penalty in place of a limit,
-which spreads the duals over all rows with little slack. That problem is smooth, so a
-column's price and the curvature along it tell how much it would add.
+An LP has only as many positive duals as columns, so they favour functions that mend only those few
+rows. Here each row has an exponential penalty in place of a limit, which spreads the duals over all
+rows with little slack. The penalised problem is smooth, so a column's price and the curvature
+along the column tell how much it would add.
 """
 
 from collections.abc import Callable
@@ -13,16 +13,18 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from lpadp.alp.scaling import norms
+from lpadp.basis.least_squares import norms, orthonormaliser
 from lpadp.runtime.arrays import FloatArray
 
 _STEEPEST = 3.0
 """Past this many temperatures of violation the penalty is quadratic, so it cannot overflow."""
 _LEAST_CURVATURE = 1e-3
 """As a share of the mean. It keeps a step from ignoring rows that are slack for now."""
-_NEWTON_STEPS, _HALVINGS = 40, 40
+_NEWTON_STEPS = 40
+_HALVINGS = 40
 _SETTLED = 1e-4
-_DEPENDENT = 1e-9
+_LEAST_GAIN = 1e-9
+"""In temperatures. A column that would add less is not worth adding."""
 _LEAST_NEW_PART = 1e-6
 
 
@@ -53,36 +55,36 @@ class Penalty:
         """The penalty, its slopes, which are the duals, and the roots of its curvatures."""
         violations = (activities - self.costs) / self.temperature
         beyond = np.maximum(violations - _STEEPEST, 0.0)
-        bends = self.masses * np.exp(np.minimum(violations, _STEEPEST))
-        total = self.temperature * float(bends @ (1 + beyond + beyond**2 / 2))
-        floor = _LEAST_CURVATURE * self.masses @ bends / self.masses.sum()
-        return total, bends * (1 + beyond), np.sqrt((bends + floor) / self.temperature)
+        curvatures = self.masses * np.exp(np.minimum(violations, _STEEPEST))
+        total = self.temperature * float(curvatures @ (1 + beyond + beyond**2 / 2))
+        floor = _LEAST_CURVATURE * self.masses @ curvatures / self.masses.sum()
+        return total, curvatures * (1 + beyond), np.sqrt((curvatures + floor) / self.temperature)
 
 
 def _inverse_root(matrix: FloatArray) -> FloatArray:
     """R such that matrix @ R is an orthonormal basis of the columns' span."""
     lengths = norms(matrix, axis=0)
-    triangle = scipy.linalg.qr(matrix / lengths, mode="raw", check_finite=False)[1]
-    _, sizes, directions = np.linalg.svd(triangle, full_matrices=False)
-    kept = sizes > _DEPENDENT * sizes[0]
-    return np.asarray(directions[kept].T / sizes[kept] / lengths[:, None])
+    rotation, is_zero = orthonormaliser(matrix / lengths)
+    return np.asarray(rotation[:, ~is_zero] / lengths[:, None])
 
 
-class Centre:
-    """The maximum of objective · variables − penalty, sought from rows' activities of `near`."""
+class PenalisedOptimum:
+    """The maximum of objective · variables − penalty.
+
+    The search starts from the variables that bring the rows' left sides closest to `near`.
+    """
 
     def __init__(self, penalty: Penalty, columns: Columns, near: FloatArray) -> None:
         self.penalty, self.columns = penalty, columns
         roots = penalty.at(near)[2]
         rotation = _inverse_root(columns.entries * roots[:, None])
         entries, objective = columns.entries @ rotation, columns.objective @ rotation
-        point = self._climb(entries, objective, (near * roots**2) @ entries)
+        point = self._newton(entries, objective, (near * roots**2) @ entries)
         self.variables, self.activities = rotation @ point, entries @ point
         total, self.duals, self._roots = penalty.at(self.activities)
         self.value = float(objective @ point - total)
 
-    def _climb(self, entries: FloatArray, objective: FloatArray, point: FloatArray) -> FloatArray:
-        """Newton's method."""
+    def _newton(self, entries: FloatArray, objective: FloatArray, point: FloatArray) -> FloatArray:
         penalty = self.penalty
         total, duals, roots = penalty.at(entries @ point)
         for _ in range(_NEWTON_STEPS):
@@ -105,7 +107,7 @@ class Centre:
         return _inverse_root(self.columns.entries * self._roots[:, None])
 
     def price(self, others: Columns) -> tuple[FloatArray, FloatArray]:
-        """Other columns' prices and weighted entries, less what the present ones make up for."""
+        """Other columns' prices and weighted entries, without the parts that these columns span."""
         (own_prices, own), (prices, parts) = (
             (each.objective - self.duals @ each.entries, each.entries * self._roots[:, None])
             for each in (self.columns, others)
@@ -124,7 +126,7 @@ class Centre:
         least, best, taken = _LEAST_NEW_PART * squares, [], np.zeros((0, len(prices)))
         for _ in range(count):
             gains = prices**2 / np.where(squares > least, squares, np.inf)
-            if gains[column := int(np.argmax(gains))] <= _DEPENDENT * self.penalty.temperature:
+            if gains[column := int(np.argmax(gains))] <= _LEAST_GAIN * self.penalty.temperature:
                 break
             best.append(column)
             length = np.sqrt(squares[column])

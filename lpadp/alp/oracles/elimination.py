@@ -4,10 +4,9 @@ A basis function on a few coordinates has an expectation that depends only on th
 under each action a row's violation is a sum of local functions of the state (Guestrin, Koller,
 Parr and Venkataraman 2003; Schuurmans and Patrascu 2001).
 
-Maximise a sum of local functions by eliminating one coordinate at a time (Dechter 1999).
-
-A coordinate's *bucket* is a table over it and its neighbours at the time that it is eliminated.
-Maximising the coordinate out leaves a *message*, which is added to the next bucket that holds it.
+Such a sum is maximised by eliminating one coordinate at a time (Dechter 1999). A coordinate's
+*bucket* is a table over it and its neighbours at the time that it is eliminated. Maximising the
+coordinate out leaves a *message*, which is added to the next bucket that holds it.
 """
 
 import math
@@ -22,7 +21,7 @@ from lpadp.basis import Basis
 from lpadp.basis.terms import Products
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.factored import Action, FactoredModel, Local, Lookup, offsets
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError, TooLargeError, positive_number
@@ -71,7 +70,7 @@ def _bucket_scopes(scopes: set[frozenset[int]], dimension: int) -> list[tuple[in
 
 
 @record()
-class _Tree(NamedTuple):
+class _BucketTree(NamedTuple):
     buckets: Lookup
     coordinates: IndexArray
     levels: IntArray
@@ -170,7 +169,7 @@ class Buckets:
             product *= table.reshape([self._levels[c] if c in factor.scope else 1 for c in scope])
         return int(self._lookup.entry_start[bucket]), product.ravel()
 
-    def _link(self) -> _Tree:
+    def _link(self) -> _BucketTree:
         shapes = [self._shape(scope[:-1]) for scope in self._scopes]
         message_start = offsets([math.prod(shape) for shape in shapes])
         parent_start, sources = [], []
@@ -180,7 +179,7 @@ class Buckets:
             parent_start.append(start)
             sources.append(spread.astype(np.uint32))
         own = [scope[-1] for scope in self._scopes]
-        return _Tree(
+        return _BucketTree(
             self._lookup,
             np.array(own, np.uint32),
             np.array(self._shape(own), np.int64),
@@ -231,7 +230,7 @@ def _functions(products: Products, levels: Sequence[int]) -> list[list[Local]]:
     return [[factors[factor] for factor in term] for term in terms]
 
 
-class _Violations:
+class _ViolationSums:
     """V(x) − discount × E V′(x′) − cost(x, a) in buckets, as a linear map of the coefficients.
 
     The coefficients are V's weights, then V′'s times −discount, then −1 for the payoffs.
@@ -302,10 +301,11 @@ class _Violations:
     def worst(
         self, weights: FloatArray, later: FloatArray, gain: float, perturbation: float
     ) -> tuple[float, IntArray, IntArray]:
-        """The largest sum, and bad states with their actions' positions. `later` is discounted.
+        """The largest sum, and some states with large sums, and the positions of their actions.
 
-        The actions' worst states are nearly the same, and so teach the LP little. Most are
-        replaced by the worst under noise, which is scaled so that they are still violated.
+        `later` holds the next period's weights, times the discount.
+        All actions have nearly the same worst state, and such rows add little to the LP. So for
+        most actions the sum is first perturbed, by noise too small to hide the violation.
         """
         coefficients = self._model.sign * np.concatenate([weights, -later, [-1.0]])
         common = self._common @ coefficients
@@ -330,14 +330,15 @@ class Elimination(Oracle):
     """
 
     def __init__(self, model: Model, smoothing: float = 0.8, perturbation: float = 3.0) -> None:
-        if not isinstance(model, FactoredModel):
+        require_model(model)
+        if (factored := model.as_factored()) is None:
             raise InputError(f"variable elimination needs a FactoredModel, not {model!r}")
-        self._model = model
+        self._model, self._given = factored, model
         self.smoothing = 0.0 if smoothing == 0 else positive_number("smoothing", smoothing, below=1)
         self._perturbation = (
             0.0 if perturbation == 0 else positive_number("perturbation", perturbation)
         )
-        self._prepared: tuple[Basis, _Violations] | None = None
+        self._prepared: tuple[Basis, _ViolationSums] | None = None
 
     def _products(self, basis: Basis) -> Products:
         form = basis.closed_form(self._model.dimension)
@@ -345,9 +346,9 @@ class Elimination(Oracle):
             raise InputError(f"variable elimination needs a built-in basis, not {basis}")
         return form.products
 
-    def _violations(self, basis: Basis) -> _Violations:
+    def _violations(self, basis: Basis) -> _ViolationSums:
         if self._prepared is None or self._prepared[0] is not basis:
-            self._prepared = basis, _Violations(self._model, self._products(basis))
+            self._prepared = basis, _ViolationSums(self._model, self._products(basis))
         return self._prepared[1]
 
     def width(self, basis: Basis) -> int:
@@ -361,7 +362,7 @@ class Elimination(Oracle):
 
     def search(self, question: Question) -> Answer:
         model, value = question.model, question.value
-        if not self._model.same_dynamics(model):
+        if not self._given.same_dynamics(model):
             raise InputError(f"this oracle was made for another model than {model.name}")
         if model.criterion.kind == "total" and question.discount == 1:
             raise InputError("variable elimination takes any criterion but the total")
@@ -379,7 +380,7 @@ class Elimination(Oracle):
 
 def elimination_for(model: Model, basis: Basis, criterion: Criterion) -> Elimination | None:
     """The oracle, if the model is factored and the basis keeps it within the limits."""
-    if not isinstance(model, FactoredModel) or criterion.kind == "total":
+    if model.as_factored() is None or criterion.kind == "total":
         return None
     oracle = Elimination(model)
     try:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.generation import Finding, proved_bound
-from lpadp.alp.rows import BellmanRows, runs_of
+from lpadp.alp.generation import Finding
+from lpadp.alp.rows import BellmanRows, Sample, period_slices
 from lpadp.basis import Basis
 from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.mdp.model import Model
@@ -15,6 +15,9 @@ from lpadp.mdp.policy import as_actions
 from lpadp.runtime.arrays import FloatArray, as_integers, as_rows
 from lpadp.runtime.errors import ModelError
 from lpadp.runtime.time_limits import Budget
+
+_CLAIM_TOLERANCE, _PROOF_TOLERANCE = 1e-4, 1e-6
+"""How far an oracle may be from the model, as shares of the size of a row's terms."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,13 @@ class Oracle(ABC):
     """A search for the most violated row."""
 
     smoothing: float = 0.7
+    """The weight of the past in the running mean of the LP's solutions, which is searched first."""
     least_cost: float = 0.0
     """Under total cost: a proved least cost of a step outside the absorbing states."""
 
     @abstractmethod
-    def search(self, question: Question) -> Answer: ...
+    def search(self, question: Question) -> Answer:
+        """The states and actions whose rows are most violated."""
 
     def smoothing_for(self, model: Model) -> float:
         return self.smoothing
@@ -68,8 +73,8 @@ class Oracle(ABC):
         return None
 
 
-class Search:
-    """An oracle as a source of rows."""
+class OracleSearch:
+    """An oracle as a source of rows. Its answers are checked against the model."""
 
     def __init__(self, problem: BellmanRows, oracle: Oracle, budget: Budget) -> None:
         self._problem, self._oracle, self._budget = problem, oracle, budget
@@ -79,46 +84,52 @@ class Search:
         self, variables: FloatArray, typical_cost: float, most: int, complete: bool
     ) -> Finding:
         problem, model = self._problem, self._problem.model
-        value = problem.value(variables)
-        answer = self._oracle.search(
-            Question(
-                model, value, problem.discount, self._budget.remaining, problem.gain(variables)
-            )
-        )
-        states = model.as_states(answer.states)
-        actions = as_rows(answer.actions, "an oracle's actions", model.action_size)
-        given = 0 if answer.times is None else as_integers(answer.times, "an oracle's times")
-        times = np.broadcast_to(given, len(states))
-        rows, seen, relative = None, np.full(problem.periods, -np.inf), 0.0
-        if len(states):
-            for t, piece in runs_of(times, len(times)):
-                as_actions(model, states[piece], actions[piece], model.as_time(t))
-            rows = problem.build(times, states, actions)
-            over = rows.matrix @ variables - rows.costs
-            sizes = abs(rows.matrix) @ np.abs(variables) + np.abs(rows.costs) + typical_cost
+        value, gain = problem.value(variables), problem.gain(variables)
+        question = Question(model, value, problem.discount, self._budget.remaining, gain)
+        answer = self._oracle.search(question)
+        pairs = _pairs_in(answer, model)
+        rows, largest, relative = None, np.full(problem.periods, -np.inf), 0.0
+        proved = largest.copy()
+        if answer.proved is not None:
+            proved[:] = np.asarray(answer.proved, np.float64) + gain
+        if len(pairs):
+            rows = problem.rows_of(pairs)
+            over, sizes = rows.matrix @ variables - rows.costs, rows.sizes(variables, typical_cost)
             relative = float((over / sizes).max())
-            np.maximum.at(seen, times, over)
+            np.maximum.at(largest, pairs.times, over)
             if answer.claimed is not None:
-                claimed = np.asarray(answer.claimed, np.float64) + problem.gain(variables)
-                row = np.argmax(np.abs(claimed - over) / sizes)
-                if abs(claimed[row] - over[row]) > 1e-4 * sizes[row]:
-                    raise ModelError(
-                        f"the oracle disagrees with the model at state "
-                        f"{model.state_name(states[row])}, action "
-                        f"{model.action_name(actions[row])}, t = {times[row]}: it finds a "
-                        f"violation of {claimed[row]:.7g} where the model has {over[row]:.7g}"
-                    )
-        if answer.proved is None:
-            return Finding(rows, answer.finished, float(seen.max()), relative)
-        proved = np.broadcast_to(np.asarray(answer.proved, np.float64), problem.periods)
-        proved = proved + problem.gain(variables)
-        if rows is not None and (over - proved[times] > 1e-6 * sizes).any():
-            row = np.argmax((over - proved[times]) / sizes)
-            raise ModelError(
-                f"the oracle disagrees with the model: it proves that no row is violated by more "
-                f"than {proved[times[row]]:.7g}, but state {model.state_name(states[row])} with "
-                f"action {model.action_name(actions[row])} is violated by {over[row]:.7g}"
-            )
-        violations = np.maximum(proved, seen)
-        bound = proved_bound(problem, variables, violations, self._oracle.least_cost)
-        return Finding(rows, answer.finished, float(violations.max()), relative, bound)
+                claimed = np.asarray(answer.claimed, np.float64) + gain
+                errors = np.abs(claimed - over) / (_CLAIM_TOLERANCE * sizes)
+                _check(model, pairs, errors, "finds a violation of", claimed, over)
+            if answer.proved is not None:
+                limits = proved[pairs.times]
+                errors = (over - limits) / (_PROOF_TOLERANCE * sizes)
+                _check(model, pairs, errors, "proves a violation of at most", limits, over)
+        largest, bound = np.maximum(proved, largest), None
+        if answer.proved is not None:
+            bound = problem.bound(variables, largest, self._oracle.least_cost)
+        return Finding(rows, answer.finished, float(largest.max()), relative, bound)
+
+
+def _pairs_in(answer: Answer, model: Model) -> Sample:
+    """The answer's states and actions, which must be the model's."""
+    states = model.as_states(answer.states)
+    actions = as_rows(answer.actions, "an oracle's actions", model.action_size)
+    given = 0 if answer.times is None else as_integers(answer.times, "an oracle's times")
+    times = np.broadcast_to(given, len(states))
+    for t, piece in period_slices(times, max(len(times), 1)):
+        as_actions(model, states[piece], actions[piece], model.as_time(t))
+    return Sample(times, states, actions)
+
+
+def _check(
+    model: Model, pairs: Sample, errors: FloatArray, claim: str, said: FloatArray, true: FloatArray
+) -> None:
+    """Name the pair with the largest error, if that is over 1."""
+    if errors[row := np.argmax(errors)] > 1:
+        assert pairs.actions is not None
+        raise ModelError(
+            f"the oracle disagrees with the model at state {model.state_name(pairs.states[row])}, "
+            f"action {model.action_name(pairs.actions[row])}, t = {pairs.times[row]}: it {claim} "
+            f"{said[row]:.7g} where the model has {true[row]:.7g}"
+        )

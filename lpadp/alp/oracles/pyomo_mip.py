@@ -8,7 +8,6 @@ from lpadp.alp.oracles.oracle import Answer, Oracle, Question
 from lpadp.basis import Polynomial
 from lpadp.lp.step import StepFunction, StepPrograms, Terminal
 from lpadp.mdp.model import Model
-from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import ModelError
 from lpadp.runtime.time_limits import current_call
 
@@ -30,7 +29,7 @@ class PyomoOracle(Oracle):
         self._stated_in: object = None
 
     def smoothing_for(self, model: Model) -> float:
-        """A row for every period in each round steadies the LP, and then a long memory lags."""
+        """Under a horizon each round adds a row for every period, so less smoothing is needed."""
         return self.smoothing / 4 if model.horizon else self.smoothing
 
     def search(self, question: Question) -> Answer:
@@ -41,9 +40,11 @@ class PyomoOracle(Oracle):
             self._programs = StepPrograms(self._step, self._terminal, value.basis)
         points, times, claimed, proved, finished = [], [], [], [], True
         for t in range(model.horizon or 1):
-            factors = violation_factors(model, value.weights, question.discount, t)
-            program = self._programs.at(model, t)
-            worst = program.search(factors, max(deadline - time.perf_counter(), 0.0))
+            self._programs.at(model, t)  # Building it takes some of the time.
+            seconds = max(deadline - time.perf_counter(), 0.0)
+            worst = self._programs.most_violated(
+                model, value.weights, question.discount, t, seconds
+            )
             if worst is None:
                 raise ModelError(f"no state and action satisfy the step's constraints at t = {t}")
             proved.append(worst.bound)
@@ -55,11 +56,3 @@ class PyomoOracle(Oracle):
         table = np.array(points, np.int64).reshape(-1, model.dimension + model.action_size)
         states, actions = np.split(table, [model.dimension], axis=1)
         return Answer(states, actions, proved, np.array(times, np.int64), finished, claimed)
-
-
-def violation_factors(model: Model, weights: FloatArray, discount: float, t: int) -> FloatArray:
-    """What `StepProgram.search` needs to maximise a row's violation in period t."""
-    is_last = t + 1 == model.horizon
-    here = weights[t] if model.horizon else weights
-    after = 0 * here if is_last else weights[t + 1] if model.horizon else weights
-    return model.sign * np.concatenate([here, -discount * after, [-1.0, -discount * is_last]])
