@@ -33,6 +33,11 @@ def label(name: object, most: int = 28) -> str:
     return text.replace("$", r"\$")
 
 
+def require_kind(given: object, kind: type, wanted: str) -> None:
+    if not isinstance(given, kind):
+        raise InputError(f"this plot needs {wanted}, not a {type(given).__name__}")
+
+
 def axes(ax: "Axes | None", size: tuple[float, float] = SIZE) -> "Axes":
     """`ax`, or those of a new pyplot figure."""
     require_extra("matplotlib")

@@ -10,9 +10,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from lpadp.mdp.decisions import ActionValues, Columns, Decisions
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.solution import Solution
-from lpadp.report.summary import model_data, number, plain_table
+from lpadp.report.summary import model_data, number, text_table
 
 Found = Sequence[tuple[list[int], Decisions]]
 """For each time, its states' places among all, and their decisions."""
@@ -40,10 +39,9 @@ def _records(each: Decisions) -> list[dict[str, Any]]:
     for state, action, value in zip(
         zip(*cells, strict=True), actions, each.state_values.tolist(), strict=True
     ):
-        is_table = isinstance(model, TabularMDP)
         records.append(
             {
-                "state": state[0] if is_table else dict(zip(names, state, strict=True)),
+                "state": state[0] if model.is_numbered else dict(zip(names, state, strict=True)),
                 **({"t": each.t} if model.horizon else {}),
                 "action": dict(zip(parts, action, strict=True)) if model.parts > 1 else action[0],
                 "value": value,
@@ -86,7 +84,7 @@ def _cell(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}={_cell(each)}" for key, each in value.items())
     if isinstance(value, bool):
-        return "yes" * value
+        return "yes" if value else ""
     if isinstance(value, float):
         return "unknown" if math.isnan(value) else f"{value:.8g}"
     return str(value)
@@ -95,7 +93,7 @@ def _cell(value: object) -> str:
 def text(solution: Solution, batches: Sequence[Found]) -> list[RenderableType]:
     model, records = solution.model, chain.from_iterable(map(_in_order, batches))
     goal = f": {model.payoff} {model.criterion}, by {solution.method}"
-    status = f" ({solution.status.replace('_', ' ')})" * (solution.status != "solved")
+    status = "" if solution.status == "solved" else f" ({solution.status.replace('_', ' ')})"
     parts: list[RenderableType] = [*map(Text, solution.notes)]
     parts.append(Text.assemble((model.name, "bold"), goal + status))
     for record in islice(records, _MOST_SHOWN):
@@ -104,11 +102,9 @@ def text(solution: Solution, batches: Sequence[Found]) -> list[RenderableType]:
         parts.append(Text.assemble("action  ", (_cell(record["action"]), "bold")))
         parts.append(Text(f"value   {_cell(record['value'])}"))
         if options := record.get("options"):
-            table = plain_table(*options[0])
-            table.columns[-1].justify = "right"
-            for option in options:
-                table.add_row(*(Text(_cell(cell)) for cell in option.values()))
-            parts += ["", table]
+            rows = (list(map(_cell, option.values())) for option in options)
+            left = [heading != "value" for heading in options[0]]
+            parts += ["", text_table(list(options[0]), rows, left)]
     if solution.truncation is not None:
         box = f"the solve was cut off at {tuple(solution.truncation.box.upper.tolist())}"
         parts += ["", Text(f"No proof supports these figures: {box}.")]

@@ -54,7 +54,8 @@ _SVG_SETTINGS = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_PIXELS_PER_INCH, _LEAST_SCALE = 96, 0.7
+_PIXELS_PER_INCH = 96
+_LEAST_SCALE = 0.7
 _FIGURE = re.compile(r"[-+−]?(\d|inf)[^a-df-z]*(\(not converged\))?")
 
 
@@ -90,7 +91,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], folded: str
     }
 
     def line(tag: str, row: Sequence[str]) -> str:
-        kinds = (" class=number" * (place in numeric) for place in range(len(row)))
+        kinds = (" class=number" if place in numeric else "" for place in range(len(row)))
         tagged = (f"<{tag}{k}>{_text(c)}</{tag}>" for k, c in zip(kinds, row, strict=True))
         return f"<tr>{''.join(tagged)}</tr>\n"
 
@@ -120,7 +121,8 @@ def figure(
     # HTML needs no prologue or namespace, and the groups' ids would repeat from plot to plot.
     drawing = re.sub(r'<g id="[^"]*"', "<g", file.getvalue().partition("<svg")[2].partition(">")[2])
     width, height = size
-    pixels, kind = width * _PIXELS_PER_INCH, " class=small" * (width <= SIZE[0])
+    pixels = width * _PIXELS_PER_INCH
+    kind = " class=small" if width <= SIZE[0] else ""
     return Markup(
         f'<figure{kind} style="width:{pixels:.0f}px"><div class=scroll>'
         f'<svg viewBox="0 0 {72 * width:g} {72 * height:g}" role="img" '

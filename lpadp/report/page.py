@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from lpadp.improvement.search.solve import PolicyCost
-from lpadp.mdp.kinds.factored import FactoredModel
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Bound, Solution
 from lpadp.mdp.storing import Stored
@@ -24,7 +22,8 @@ from lpadp.study.validation.validate import Validation, validate
 
 _COMPARE_SECONDS, _VALIDATE_SECONDS = 3.0, 5.0
 """The limits on what a page measures for itself."""
-_STATES, _PYTHON_STATES, _FACTORED_STATES, _TABLE_ENTRIES = 20_000, 3_000, 1_024, 2_000_000
+_STATES, _PYTHON_STATES, _FACTORED_STATES = 20_000, 3_000, 1_024
+_TABLE_ENTRIES = 2_000_000
 
 Solutions = Solution | Iterable[Solution] | Mapping[str, Solution]
 
@@ -42,9 +41,9 @@ def _is_same_problem(model: Model, other: Model) -> bool:
     """So that a bound for one holds for the other, which equal dynamics alone do not ensure."""
     if not model.same_dynamics(other) or outline_difference(model, Stored(outline(other), None)):
         return False
-    if model.horizon is None or not isinstance(model, TabularMDP):
+    if model.horizon is None or (table := model.as_table()) is None:
         return True
-    states = model.box.states()
+    states = table.box.states()
     return bool((model.terminal(states) == other.terminal(states)).all())
 
 
@@ -73,17 +72,15 @@ def _tightest(model: Model, solutions: Iterable[Solution], own: Bound | None) ->
 
 def _quick_states(model: Model) -> int:
     """How many states an exact solve gets through in a moment."""
-    if isinstance(model, FactoredModel):  # Every state can lead to every other.
+    if model.as_factored() is not None:  # Every state can lead to every other.
         return _FACTORED_STATES
     return _STATES if model.is_compiled else _PYTHON_STATES
 
 
 def _is_quick(model: Model) -> bool:
-    if isinstance(model, TabularMDP):
-        return (
-            len(model.rows.entries) * (model.horizon or 1) <= _TABLE_ENTRIES
-            and model.state_count <= 5 * _STATES
-        )
+    if (table := model.as_table()) is not None:
+        entries = len(table.rows.entries) * (model.horizon or 1)
+        return entries <= _TABLE_ENTRIES and table.state_count <= 5 * _STATES
     return model.has_dynamics and fits(model, _quick_states(model))
 
 
@@ -95,13 +92,8 @@ def _require_values(solution: Solution) -> None:
 
 def _quick_comparison(model: Model, solutions: Mapping[str, Solution], seed: int) -> Comparison:
     rules = model.heuristics()
-    policies = dict(
-        zip(
-            distinct_names([*solutions, *rules]),
-            [*solutions.values(), *rules.values()],
-            strict=True,
-        )
-    )
+    names = distinct_names([*solutions, *rules])
+    policies = dict(zip(names, [*solutions.values(), *rules.values()], strict=True))
     if not policies:
         raise InputError("there is no policy to measure")
     share = _COMPARE_SECONDS / len(policies)
@@ -126,7 +118,7 @@ def _quick_validation(solution: Solution, seed: int) -> Validation:
         raise InputError("exact DP needs every action and its probabilities")
     _require_values(solution)
     try:
-        if isinstance(model, TabularMDP) and not _is_quick(model):
+        if model.is_numbered and not _is_quick(model):  # It has no smaller copy.
             raise TooLargeError
         most = _quick_states(model)
         return validate(model, solution, max_states=most, time_limit=_VALIDATE_SECONDS, seed=seed)
@@ -168,7 +160,8 @@ class _Builder:
             self._reasons.append(f"{title}: {reason}.")
 
     def sections(self) -> list[Section]:
-        return self._sections + [Section("Left out", self._reasons)] * bool(self._reasons)
+        left_out = [Section("Left out", self._reasons)] if self._reasons else []
+        return self._sections + left_out
 
 
 @stoppable
@@ -196,14 +189,13 @@ def write_report(
     check_writable(path)
     named = _by_name(solutions)
     subject = _shared_model(model, named)
-    if not isinstance(comparison, Comparison | None):
-        raise InputError(f"comparison must come from compare, not be a {type(comparison).__name__}")
-    if not isinstance(validation, Validation | bool | None):
-        raise InputError(
-            f"validation must come from validate, not be a {type(validation).__name__}"
-        )
-    if not isinstance(bound, Bound | None):
-        raise InputError(f"bound must come from lpadp.bound, not be a {type(bound).__name__}")
+    for name, given, kind, source in (
+        ("comparison", comparison, Comparison, "compare"),
+        ("validation", validation, Validation | bool, "validate"),
+        ("bound", bound, Bound, "lpadp.bound"),
+    ):
+        if not isinstance(given, kind | None):
+            raise InputError(f"{name} must come from {source}, not be a {type(given).__name__}")
 
     def policies(plot: bool = True) -> sections.Parts:
         nonlocal comparison

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lpadp.mdp.solution import Bound, Solution
-from lpadp.report.axes import BLUE, GREEN, GREY, RED, SIZE, axes, label, legend
+from lpadp.report.axes import BLUE, GREEN, GREY, RED, SIZE, axes, label, legend, require_kind
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.time_limits import Trace
 from lpadp.study.compare import Comparison
@@ -49,10 +49,7 @@ def plot_policies(
 
     `payoff` is the word on the axis. A solution given as `bound` supplies it.
     """
-    if not isinstance(comparison, Comparison):
-        raise InputError(
-            f"this plot needs the result of compare, not a {type(comparison).__name__}"
-        )
+    require_kind(comparison, Comparison, "the result of compare")
     is_budgeted = isinstance(bound, Solution) and bound.prices is not None
     if isinstance(bound, Solution):
         payoff = payoff or f"{bound.model.payoff} {bound.model.criterion}"
@@ -78,7 +75,7 @@ def plot_policies(
         shown.append(limit)
     _scale(ax, shown)
     names = [
-        label(name, 22) + f"\n{estimate.brief}".replace(" (", "\n(") * bool(estimate.stable)
+        label(name, 22) + (f"\n{estimate.brief}".replace(" (", "\n(") if estimate.stable else "")
         for name, estimate in comparison.items()
     ]
     ax.set_yticks(range(len(names)), names, fontsize="small")
@@ -91,7 +88,9 @@ def caveat(trace: Trace) -> str:
     """What a reader must not take the trace for."""
     if trace.name.startswith("rough figure"):
         return "These chose the policy, so they may be too good."
-    return "The objective is not a policy's figure or a bound." * (trace.name == "LP objective")
+    if trace.name == "LP objective":
+        return "The objective is not a policy's figure or a bound."
+    return ""
 
 
 def draw_trace(trace: Trace, ax: "Axes") -> None:
@@ -111,8 +110,7 @@ def draw_trace(trace: Trace, ax: "Axes") -> None:
 
 def plot_convergence(solution: Solution, ax: "Axes | None" = None, *, trace: int = 0) -> "Axes":
     """Plot one of the traces in `solution.history` against the time of the solve."""
-    if not isinstance(solution, Solution):
-        raise InputError(f"this plot needs a Solution, not a {type(solution).__name__}")
+    require_kind(solution, Solution, "a Solution")
     if not solution.history:
         raise InputError(f"this solve by {solution.method} recorded no rounds")
     if trace not in range(len(solution.history)):
@@ -125,10 +123,7 @@ def plot_errors(validation: "Validation", ax: "Axes | None" = None) -> "Axes":
     """Plot each state's error against its exact value. Dots grow with the policy's visits."""
     from lpadp.study.validation.validate import Validation
 
-    if not isinstance(validation, Validation):
-        raise InputError(
-            f"this plot needs the result of validate, not a {type(validation).__name__}"
-        )
+    require_kind(validation, Validation, "the result of validate")
     ax, sample = axes(ax), validation.sample
     sizes = 5 + 90 * np.sqrt(np.maximum(sample.visits, 0) / (sample.visits.max() or 1.0))
     dots = {}

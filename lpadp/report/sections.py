@@ -1,22 +1,19 @@
 """The sections of a report. One that does not apply raises an error that says why."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from lpadp.formats.policy_tables import policy_table
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Bound, Solution
 from lpadp.report import results, summary
 from lpadp.report.html import Markup, figure, table
 from lpadp.report.network import drawing_of
-from lpadp.report.regions import Regions, parts_by_variety
-from lpadp.report.validation import bound_rows, mistake_rows
-from lpadp.report.values import Slices, by_spread
-from lpadp.report.visits import is_fixed
-from lpadp.report.window import Window
+from lpadp.report.slices import Regions, ValueSlice, by_spread, parts_by_variety
+from lpadp.report.window import Window, is_fixed
 from lpadp.runtime.errors import InputError
 from lpadp.study.compare import Comparison
 from lpadp.study.proofs import is_refuted
@@ -24,7 +21,8 @@ from lpadp.study.validation.validate import Validation, own_criterion
 
 Parts = Iterator[str | Markup]
 
-_MOST_PANELS, _MOST_ROWS, _MOST_TRACE_ROWS = 8, 500, 50
+_MOST_PANELS = 8
+_MOST_ROWS, _MOST_TRACE_ROWS = 500, 50
 
 
 def solves(solutions: Mapping[str, Solution]) -> Parts:
@@ -42,7 +40,7 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bo
         bound = None
         yield "The bound is withheld, because a policy measured better; please report this model."
     else:
-        proof = f" ({bound.proof})" * bool(bound.proof)
+        proof = f" ({bound.proof})" if bound.proof else ""
         claim = f"No policy does better than the proved bound{proof} of {bound.value:.7g}."
         if best and (share := summary.gap_share(model, bound.value, comparison[best])) is not None:
             claim += f" The gap is at most {summary.share_text(share, comparison[best])}."
@@ -59,9 +57,7 @@ def policies(model: Model, comparison: Comparison, bound: Bound | None, plot: bo
         )
     elif is_simulated:
         yield summary.INTERVAL_NOTE
-    headings = ["policy", model.payoff, *["worse than the best by"] * bool(comparison.gaps)]
-    rows = ([name, each.brief, comparison.gaps.get(name)] for name, each in comparison.items())
-    yield table(headings, (row[: len(headings)] for row in rows))
+    yield table(*summary.comparison_cells(model, comparison))
     yield from (f"{name}: {each.reason}." for name, each in comparison.items() if each.reason)
 
 
@@ -78,7 +74,7 @@ def convergence(solutions: Mapping[str, Solution]) -> Parts:
         raise InputError("no solve recorded its rounds")
     for name, trace in traces:
         if len(trace.figures) > 1:
-            restarts = ", afresh on each larger box" * (solutions[name].truncation is not None)
+            restarts = ", afresh on each larger box" if solutions[name].truncation else ""
             caption = f"{name}: {trace.name}{restarts}."
             yield figure(functools.partial(results.draw_trace, trace), caption)
     for name, trace in traces:
@@ -91,12 +87,12 @@ def convergence(solutions: Mapping[str, Solution]) -> Parts:
 
 
 def values(window: Window) -> Parts:
-    model, order = window.solution.model, by_spread(window)
+    model, order = window.model, by_spread(window)
     varied = [c for c in order[1:] if c < model.dimension and np.ptp(window.seen[:, c]) > 0]
     alongs = [order[0], *varied[:1]]
-    slices = [Slices.of(window, along, None) for along in alongs]
+    slices = [ValueSlice.of(window, along, None) for along in alongs]
     criterion = own_criterion(model, window.solution)
-    relative = ", so only their differences matter" * (criterion.kind == "average")
+    relative = ", so only their differences matter" if criterion.kind == "average" else ""
     yield f"These values are for {model.payoff}s {criterion}{relative}."
     for each in slices:
         yield figure(each.draw, f"The value, by {window.names[each.x]}.")
@@ -105,7 +101,7 @@ def values(window: Window) -> Parts:
 
 
 def regions(window: Window) -> Parts:
-    solution, model = window.solution, window.solution.model
+    solution, model = window.solution, window.model
     parts = sorted(parts_by_variety(solution)[:_MOST_PANELS])
     if len(parts) < model.parts:
         yield f"These are the {len(parts)} of {model.parts} parts whose choices vary most."
@@ -116,7 +112,7 @@ def regions(window: Window) -> Parts:
         yield "Blank cells were not visited or solved."
     for panel in panels:
         yield figure(panel.draw, panel.caption)
-    is_short = isinstance(model, TabularMDP) and model.state_count <= _MOST_ROWS
+    is_short = model.is_numbered and (model.state_count or math.inf) <= _MOST_ROWS
     if is_short and is_fixed(solution) and model.horizon is None:
         columns = policy_table(solution)
         yield table(list(columns), zip(*columns.values(), strict=True), "The policy as a table")
@@ -130,6 +126,6 @@ def errors(validation: Validation) -> Parts:
     yield figure(functools.partial(results.plot_errors, validation), caption)
     yield table([], validation.figures().items())
     if validation.mistakes:
-        yield table(*mistake_rows(validation), folded="The costliest wrong decisions")
+        yield table(*summary.mistake_cells(validation), folded="The costliest wrong decisions")
     verdict = "all hold" if validation.bounds_hold else "SOME FAIL"
-    yield table(*bound_rows(validation), folded=f"The theory's bounds: {verdict}")
+    yield table(*summary.bound_cells(validation), folded=f"The theory's bounds: {verdict}")

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from lpadp.report import html
 from lpadp.report.axes import COLOURS, GREY, RED, axes, label, legend, printable
-from lpadp.report.summary import estimate_data, number, plain_table
+from lpadp.report.summary import estimate_data, number, text_table
 from lpadp.runtime.errors import InputError, suggestion
 from lpadp.runtime.extras import require_extra
 from lpadp.runtime.files import PathLike, check_writable, replacing
@@ -73,8 +73,8 @@ def _remarks(sweep: Sweep) -> list[str]:
     for point in sweep:
         by_message[point.message].append(values_text(point.values))
     remarks = [
-        places[0] + f" and {len(places) - 1} more" * (len(places) > 1) + f": {message}"
-        for message, places in by_message.items()
+        f"{first} and {len(others)} more: {message}" if others else f"{first}: {message}"
+        for message, (first, *others) in by_message.items()
         if message
     ]
     estimates = [each for p in sweep for each in (p.policy_value, *p.heuristics.values()) if each]
@@ -86,13 +86,9 @@ def _remarks(sweep: Sweep) -> list[str]:
 
 
 def _table(columns: dict[str, list[str]]) -> Table:
-    table = plain_table()
-    for heading in columns:
-        side: Any = "left" if heading == "method" else "right"
-        table.add_column(Text(printable(heading).strip()), justify=side, overflow="fold")
-    for row in zip(*columns.values(), strict=True):
-        table.add_row(*map(Text, row))
-    return table
+    headings = [printable(heading).strip() for heading in columns]
+    left = [heading == "method" for heading in columns]
+    return text_table(headings, zip(*columns.values(), strict=True), left)
 
 
 def sweep_table(sweep: Sweep, width: int = 80) -> Group:
@@ -120,7 +116,7 @@ def _draw(ax: "Axes", x: list[float], estimates: list[Estimate | None], **style:
     """A line with intervals. It has gaps where there is no figure, and hollow unconverged ones."""
     means = list(map(_mean, estimates))
     widths = [each.half_width if each and each.stable else math.nan for each in estimates]
-    ax.errorbar(x, means, widths, capsize=2.5 * any(w > 0 for w in widths), **style)
+    ax.errorbar(x, means, widths, capsize=2.5 if any(w > 0 for w in widths) else 0, **style)
     rough = [
         m if e and not e.converged else math.nan for m, e in zip(means, estimates, strict=True)
     ]
@@ -155,8 +151,7 @@ def _styles(sweep: Sweep) -> dict[str, dict[str, Any]]:
     }
     if any(point.bound is not None for point in sweep):
         styles["proved bound"] = {"color": "black", "ls": "--", "marker": "_", "lw": 1}
-    looks = zip(sweep.heuristic_names, cycle(COLOURS[1:]), cycle(_MARKERS))
-    for name, colour, marker in looks:
+    for name, colour, marker in zip(sweep.heuristic_names, cycle(COLOURS[1:]), cycle(_MARKERS)):
         styles[name] = {"color": colour, "ls": ":", "marker": marker, "markersize": 3.5, "lw": 1}
     return styles
 
@@ -188,9 +183,8 @@ def plot_sweep(sweep: Sweep, ax: "Axes | None" = None, key: str | None = None) -
         entries[name] = Line2D([], [], **style)
     if missing := [float(p.values[key]) for p in sweep if math.isnan(_mean(p.policy_value))]:
         edge: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
-        entries["unstable or no result"] = ax.plot(missing, [1] * len(missing), "x", c=RED, **edge)[
-            0
-        ]
+        (crosses,) = ax.plot(missing, [1] * len(missing), "x", c=RED, **edge)
+        entries["unstable or no result"] = crosses
     if all(isinstance(point.values[key], int) for point in sweep):
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel=label(key, 60), ylabel=sweep.measure, title=label(sweep.name, 60))

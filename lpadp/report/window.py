@@ -1,8 +1,14 @@
-"""The part of the state space that a plot shows: two coordinates, with the others held."""
+"""The part of the state space that a plot shows: two coordinates, with the others held.
 
+A point is a state followed by the time, which is 0 where there is no horizon.
+"""
+
+import functools
+import itertools
 import math
 import numbers
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,24 +17,132 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lpadp.formats.policy_tables import state_texts
-from lpadp.mdp.kinds.functions import MDP
-from lpadp.mdp.kinds.sampled import SampledModel
-from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.mdp.enumeration import next_states, reachable_states
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import randomises, remembers
 from lpadp.mdp.solution import Solution
-from lpadp.report.axes import label
-from lpadp.report.visits import Points, reachable, visits
-from lpadp.runtime.arrays import as_floats
-from lpadp.runtime.errors import InputError, suggestion
+from lpadp.report.axes import label, require_kind
+from lpadp.runtime.arrays import BoolArray, IntArray, as_floats
+from lpadp.runtime.errors import InputError, LpadpError, SolveError, suggestion
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget
+from lpadp.simulation.replications import Replications, runs_compiled
 
 if TYPE_CHECKING:
     from matplotlib.axis import Axis
 
+Points = NDArray[Any]
 Coordinate = int | str
 Limits = tuple[float, float]
 
-_LEAST_SPAN, _WHOLE_SPAN, _NAMED_TICKS, _HELD_SHOWN = 10, 40, 24, 3
+_RUNS, _SLOW_RUNS = 64, 16
+_OBSERVATIONS = 128
+_STEPS, _PYTHON_STEPS, _EPISODE_STEPS = 20_000, 400, 128
+_SECONDS = 2.0
+_LISTED = 20_000
+_LEAST_SPAN, _WHOLE_SPAN = 10, 40
+_NAMED_TICKS = 24
+_HELD_SHOWN = 3
 _DENSE_SHARE = 0.05
 """With fewer states than this in the box around them, a slice would be mostly blank."""
+
+
+@dataclass(frozen=True)
+class Visited:
+    points: Points
+    actions: IntArray
+
+
+_KEPT: weakref.WeakKeyDictionary[Solution, Visited] = weakref.WeakKeyDictionary()
+
+
+def is_fixed(solution: Solution) -> bool:
+    """Whether the state and the time settle the action, with no memory and no draw."""
+    return not (remembers(solution.policy) or randomises(solution.policy))
+
+
+def _times(solution: Solution) -> list[int]:
+    model = solution.model
+    steps = _STEPS if model.is_compiled and runs_compiled(model, solution.policy) else _PYTHON_STEPS
+    if model.horizon is not None:
+        steps = model.horizon
+    elif model.discount < 1:
+        steps = min(steps, max(int(3 / (1 - model.discount)), 30))
+    elif model.criterion.kind == "total":
+        steps = _EPISODE_STEPS
+    # Uneven gaps, so that a periodic chain shows all its phases.
+    drawn = generator(0, "plots").choice(steps, min(steps, _OBSERVATIONS), replace=False)
+    return sorted({0, (model.horizon or 0) // 2, *drawn.tolist()})
+
+
+def visits(solution: Solution) -> Visited:
+    """A short simulation, made once for each solution. A slow policy's is cut shorter."""
+    require_kind(solution, Solution, "a Solution")
+    if solution not in _KEPT:
+        model, budget = solution.model, Budget(_SECONDS)
+        count = _RUNS if model.has_dynamics else _SLOW_RUNS
+        runs = Replications(model, solution.policy, generator(0, "plotted visits"), count)
+        points, actions, costs = [], [], []
+        for t in _times(solution):
+            while runs.t < t and not budget.spent:
+                runs.advance(t)
+            time = np.full(count, runs.t if model.horizon else 0)
+            points.append(np.column_stack([runs.states, time]))
+            actions.append(runs.actions().copy())
+            costs.append(runs.costs.copy())
+            if budget.spent:
+                break
+        spent = np.array(costs)
+        # A run that has earned or paid, and then never does again, has most likely ended.
+        may_end = model.criterion.kind == "total" or not model.lists_outcomes
+        going = ~(may_end & (spent == spent[-1]) & (spent != 0)).ravel()
+        _KEPT[solution] = Visited(np.concatenate(points)[going], np.concatenate(actions)[going])
+    return _KEPT[solution]
+
+
+def reachable(model: Model) -> tuple[Points, bool]:
+    """The first points that the start leads to, and whether that is all of them."""
+    if model.horizon is None:
+        states, is_all = reachable_states(model, _LISTED)
+        return np.pad(states, ((0, 0), (0, 1))), is_all
+    states, points = model.start[None], list[Points]()
+    for t in range(model.horizon):
+        points.append(np.column_stack([states, np.full(len(states), t)]))
+        room = _LISTED - sum(map(len, points))
+        if t + 1 < model.horizon:
+            if room <= 0 or (index := next_states(model, states, t, room)) is None:
+                return np.concatenate(points), False
+            states = index.states[: index.filled[0]]
+    return np.concatenate(points), True
+
+
+def ask(model: Model, function: Callable[..., Any], points: Points) -> tuple[BoolArray, Any]:
+    """Which points a policy or a value function answers for, and those answers.
+
+    An exact solution refuses a state that the start does not lead to, and the rest of its batch
+    with it, so a refused batch is halved. Where answers may be slow, batches are small.
+    """
+    answers: dict[int, Any] = {}
+    refusal: LpadpError = InputError("no state lies in this range")
+    function(model.start[None])  # One that knows no state at all need not be asked about each.
+    budget = Budget(2 * _SECONDS)
+    for t in np.unique(points[:, -1]).astype(int).tolist():
+        call = functools.partial(function, t=t) if model.horizon else function
+        rows = np.flatnonzero(points[:, -1] == t)
+        waiting = np.array_split(rows, 1 + len(rows) // (1024 if model.has_dynamics else 16))
+        while waiting:
+            if budget.spent:
+                raise SolveError("the solution is too slow to ask at so many states")
+            batch = waiting.pop()
+            try:
+                answers |= zip(batch.tolist(), np.asarray(call(points[batch, :-1])), strict=True)
+            except LpadpError as error:
+                refusal = error
+                waiting += np.array_split(batch, 2) if len(batch) > 1 else []
+    if not answers:
+        raise refusal
+    order = sorted(answers)
+    return np.isin(np.arange(len(points)), order), np.array([answers[row] for row in order])
 
 
 def position(what: str, given: Coordinate, names: Sequence[str]) -> int:
@@ -50,19 +164,23 @@ class Window:
     at: ArrayLike | None = None
     t: int | None = None
 
+    @property
+    def model(self) -> Model:
+        return self.solution.model
+
     @cached_property
     def seen(self) -> Points:
         return visits(self.solution).points
 
     @cached_property
     def names(self) -> list[str]:
-        model = self.solution.model
-        return [*model.coordinate_names, *["t"] * ((model.horizon or 1) > 1)]
+        names = list(self.model.coordinate_names)
+        return [*names, "t"] if (self.model.horizon or 1) > 1 else names
 
     @cached_property
     def anchor(self) -> Points:
         """Where coordinates are held: by default halfway in time, at the medians of the visits."""
-        model, seen = self.solution.model, self.seen
+        model, seen = self.model, self.seen
         t = (model.horizon or 0) // 2 if self.t is None else model.as_time(self.t)
         if self.at is not None:
             return np.append(model.as_states(np.reshape(self.at, (1, -1)))[0], t)
@@ -76,20 +194,18 @@ class Window:
     @property
     def _has_gaps(self) -> bool:
         """Whether a vector between states may be no state, as with a user's functions."""
-        model = self.solution.model
-        return model.box is None and isinstance(model, MDP | SampledModel)
+        return self.model.box is None and not self.model.takes_any_vector
 
     @cached_property
     def _listed(self) -> tuple[Points, bool]:
-        model = self.solution.model
-        return reachable(model) if model.has_dynamics else (self.seen, False)
+        return reachable(self.model) if self.model.has_dynamics else (self.seen, False)
 
     @cached_property
     def can_slice(self) -> bool:
         """Whether enough states are known for a slice. If not, plots show the visited ones."""
         if self.at is not None or not self._has_gaps:
             return True
-        is_flat = len(self.names) <= 2 and self.solution.model.has_dynamics
+        is_flat = len(self.names) <= 2 and self.model.has_dynamics
         points, is_all = self._listed
         is_dense = len(points) >= _DENSE_SHARE * np.prod(np.ptp(points, axis=0) + 1.0)
         return is_flat or (is_all and bool(is_dense))
@@ -117,7 +233,7 @@ class Window:
 
     def levels(self, coordinate: int, most: int, limits: Limits | None = None) -> NDArray[Any]:
         """At most `most` evenly spaced levels, by default over the range of the visits."""
-        model = self.solution.model
+        model = self.model
         is_time, box = coordinate == model.dimension, model.box
         least, greatest = (0, (model.horizon or 1) - 1) if is_time else (-math.inf, math.inf)
         if box is not None and not is_time:
@@ -127,7 +243,7 @@ class Window:
             if (ends := as_floats(limits, "limits")).shape != (2,) or ends[0] > ends[1]:
                 raise InputError(f"limits must be (low, high), not {limits!r}")
             low, high = ends.tolist()
-        elif is_time or isinstance(model, TabularMDP) or greatest - least <= _WHOLE_SPAN:
+        elif is_time or model.is_numbered or greatest - least <= _WHOLE_SPAN:
             low, high = least, greatest
         else:
             distinct = np.unique(self.seen, axis=0)[:, coordinate]
@@ -146,10 +262,7 @@ class Window:
     def grid(self, levels: dict[int, NDArray[Any]]) -> Points:
         """Every combination of the levels, the last one fastest, less any known to be no state."""
         points = np.tile(self.anchor, (math.prod(map(len, levels.values())), 1))
-        for coordinate, mesh in zip(
-            levels, np.meshgrid(*levels.values(), indexing="ij"), strict=True
-        ):
-            points[:, coordinate] = mesh.ravel()
+        points[:, list(levels)] = list(itertools.product(*levels.values()))
         if self.at is not None or not self._has_gaps:
             return points
         known = set(map(tuple, np.vstack([self._listed[0], self.seen]).tolist()))
@@ -164,19 +277,29 @@ class Window:
         ]
         if len(texts) <= _HELD_SHOWN:
             return ", ".join(texts)
-        time = self.solution.model.dimension
+        time = self.model.dimension
         others = "others at their medians" if self.at is None else "others as given"
-        return others + f", {texts[-1]}" * (len(self.names) > time and time not in shown)
+        holds_time = len(self.names) > time and time not in shown
+        return f"{others}, {texts[-1]}" if holds_time else others
+
+    def is_unordered(self, coordinate: int | None) -> bool:
+        """Whether its levels are just the numbers of the states."""
+        return self.model.is_numbered and coordinate == 0
+
+    def level_names(self, coordinate: int, levels: NDArray[Any]) -> list[str]:
+        if self.is_unordered(coordinate):
+            return state_texts(self.model, levels[:, None])
+        return list(map(str, levels.tolist()))
 
     def name_axis(self, axis: "Axis", coordinate: int, levels: NDArray[Any]) -> None:
         from matplotlib.ticker import MaxNLocator
 
-        model = self.solution.model
         step = levels[1] - levels[0] if levels.dtype.kind != "f" and len(levels) > 1 else 1
-        axis.set_label_text(label(self.names[coordinate]) + f", in steps of {step}" * int(step > 1))
-        is_named = isinstance(model, TabularMDP) and model.state_names and coordinate == 0
-        if is_named and len(levels) <= _NAMED_TICKS:
-            names = [label(name, 14) for name in state_texts(model, levels[:, None])]
+        name = label(self.names[coordinate])
+        axis.set_label_text(f"{name}, in steps of {step}" if step > 1 else name)
+        texts = self.level_names(coordinate, levels)
+        if len(levels) <= _NAMED_TICKS and texts != list(map(str, levels.tolist())):
+            names = [label(name, 14) for name in texts]
             slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
             is_crowded = len(names) * max(map(len, names)) > 40 and axis is axis.axes.xaxis
             axis.set_ticks(levels, names, fontsize="small", **slant if is_crowded else {})

@@ -1,8 +1,8 @@
-"""Where a policy switches from one action to another."""
+"""Slices of a solution: its values along a line, and where its policy switches in a plane."""
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,18 +10,122 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.report.axes import BLUE, COLOURS, axes, label, legend_below
-from lpadp.report.structure import concerns, part_title
-from lpadp.report.visits import Points, ask, is_fixed, visits
-from lpadp.report.window import Coordinate, Limits, Window, position
+from lpadp.report.window import Coordinate, Limits, Points, Window, ask, is_fixed, position, visits
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LEVELS, _COARSE_LEVELS, _MOST_TICKS = 100, 16, 20
-_NOTHING, _OTHER = ("idle", "wait", "refuse"), "any other"
+_VALUE_LEVELS = 200
+_LINES = 4
+_DOTS = 400
+_MARKED = 30
+_LEVELS, _COARSE_LEVELS = 100, 16
+_MOST_TICKS = 20
+_NOTHING = "idle", "wait", "refuse"
+_OTHER = "any other"
 _PALE, _DARK = "#d5dae1", "#374151"
+
+
+def by_spread(window: Window) -> list[int]:
+    """The coordinates, from the one that varies most in the visits. The time comes second."""
+    dimension = window.model.dimension
+    order = np.argsort(-window.seen[:, :-1].std(axis=0), kind="stable").tolist()
+    return [order[0], *range(dimension, len(window.names)), *order[1:]]
+
+
+@dataclass(frozen=True)
+class ValueSlice:
+    """The value along x, at a few levels of y. With no y known, the value of visited states."""
+
+    window: Window
+    x: int
+    y: int | None
+    levels: Points
+    points: Points
+    values: FloatArray
+
+    @staticmethod
+    def of(
+        window: Window, x: Coordinate | None, y: Coordinate | None, xlim: Limits | None = None
+    ) -> "ValueSlice":
+        along, across = window.pair(x, y, by_spread(window))
+        levels = window.levels(along, _VALUE_LEVELS, xlim)
+        if not window.can_slice:
+            points = np.unique(window.seen, axis=0)
+            points, across = points[:: len(points) // _DOTS + 1], None
+            if xlim is not None:
+                points = points[(points[:, along] >= xlim[0]) & (points[:, along] <= xlim[1])]
+        elif across is None:
+            points = window.grid({along: levels})
+        else:
+            lines = window.levels(across, _VALUE_LEVELS)
+            picks = np.linspace(0, len(lines) - 1, _LINES).round().astype(int)
+            points = window.grid({across: lines[np.unique(picks)], along: levels})
+        answered, values = ask(window.model, window.solution.value, points)
+        return ValueSlice(window, along, across, levels, points[answered], values)
+
+    def draw(self, ax: "Axes") -> None:
+        from matplotlib import colormaps
+
+        window = self.window
+        xs, values = self.points[:, self.x], np.where(np.isfinite(self.values), self.values, np.nan)
+        style = ".-" if len(self.levels) <= _MARKED else "-"
+        if self.y is None:
+            is_line = window.can_slice and not window.is_unordered(self.x)
+            ax.plot(xs, values, style if is_line else ".", color=BLUE, ms=8)
+        else:
+            heights = np.unique(ys := self.points[:, self.y])
+            colours = colormaps["viridis"](np.linspace(0, 0.8, len(heights)))
+            lines = [
+                ax.plot(xs[ys == y], values[ys == y], style, color=colour)[0]
+                for y, colour in zip(heights, colours, strict=True)
+            ]
+            legend_below(ax, lines, self._line_names(heights))
+        window.name_axis(ax.xaxis, self.x, self.levels)
+        ax.set_ylabel("value")
+        held = window.held([self.x, self.y]) if window.can_slice else "in the states visited"
+        ax.set_title(label(held, 60), fontsize="small", loc="right")
+
+    def _line_names(self, heights: Points) -> list[str]:
+        if self.y is None:
+            return ["value"]
+        return [f"{self.window.names[self.y]} = {height:g}" for height in heights]
+
+    def table(self) -> tuple[list[str], list[list[object]]]:
+        """Some rows along x, with a column for each line."""
+        xs = self.points[:, self.x]
+        ys = 0 * xs if self.y is None else self.points[:, self.y]
+        known = dict(zip(zip(xs, ys, strict=True), self.values, strict=True))
+        levels, heights = np.unique(xs), np.unique(ys)
+        levels = levels[:: (len(levels) - 1) // _MARKED + 1]
+        is_named = self.window.is_unordered(self.x)
+        names = self.window.level_names(self.x, levels) if is_named else levels.tolist()
+        return [self.window.names[self.x], *self._line_names(heights)], [
+            [name, *(known.get((x, y)) for y in heights)]
+            for name, x in zip(names, levels, strict=True)
+        ]
+
+
+def plot_values(
+    solution: Solution,
+    ax: "Axes | None" = None,
+    *,
+    x: Coordinate | None = None,
+    y: Coordinate | None = None,
+    at: ArrayLike | None = None,
+    t: int | None = None,
+    xlim: Limits | None = None,
+) -> "Axes":
+    """Plot the value function along coordinate `x`, with a line for each of a few levels of `y`.
+
+    Coordinates are names or positions, and "t" is the time. The others stay as in the state `at`
+    at time `t`. The defaults come from the states that the policy visits.
+    """
+    slices = ValueSlice.of(Window(solution, at, t), x, y, xlim)
+    slices.draw(ax := axes(ax))
+    return ax
 
 
 def _options(model: Model, part: int, actions: IntArray) -> IntArray:
@@ -46,11 +150,12 @@ def _by_influence(window: Window, part: int) -> list[int]:
 
     Within those, flags come last, and first the ones whose variance the choice explains best.
     """
-    model, kinds = window.solution.model, _kinds(window.solution, part)
+    model, kinds = window.model, _kinds(window.solution, part)
     centred = window.seen - window.seen.mean(axis=0)
     explained = [(np.bincount(kinds, c) ** 2 / np.bincount(kinds)).sum() for c in centred.T]
     shares = np.array(explained) / np.maximum((centred**2).sum(axis=0), 1e-300)
-    own, is_flag = concerns(model, part), [len(np.unique(c)) <= 2 for c in centred.T]
+    own = model.part_coordinates(part)
+    is_flag = [len(np.unique(c)) <= 2 for c in centred.T]
     return sorted(
         range(len(window.names)),
         key=lambda c: (c not in own, bool(own) and c != model.dimension, is_flag[c], -shares[c]),
@@ -91,7 +196,7 @@ class Regions:
         xlim: Limits | None = None,
         ylim: Limits | None = None,
     ) -> "Regions":
-        solution, model = window.solution, window.solution.model
+        solution, model = window.solution, window.model
         along, across = window.pair(x, y, _by_influence(window, part))
         is_slice = is_fixed(solution) and window.can_slice
         if window.at is not None and not is_slice:
@@ -120,16 +225,18 @@ class Regions:
         return self.picks.ndim > 1 and bool(np.isnan(self.picks).any())
 
     @property
+    def _title(self) -> str:
+        model = self.window.model
+        return f"{model.part_noun} {model.part_names[self.part]}".lstrip()
+
+    @property
     def caption(self) -> str:
-        part = part_title(self.window.solution.model, self.part)
+        whose = f" for {self._title}" if self.window.model.parts > 1 else ""
         shown = " and ".join(self.window.names[c] for c in reversed(self.levels))
-        return f"The choice{f' for {part}' * (self.window.solution.model.parts > 1)}, by {shown}."
+        return f"The choice{whose}, by {shown}."
 
     def draw(self, ax: "Axes") -> None:
-        window, title = (
-            self.window,
-            label(part_title(self.window.solution.model, self.part), 40),
-        )
+        window, title = self.window, label(self._title, 40)
         for axis, (coordinate, levels) in zip(
             (ax.xaxis, ax.yaxis), reversed(self.levels.items()), strict=False
         ):
@@ -140,8 +247,8 @@ class Regions:
         else:
             self._draw_plane(ax, title)
         held = window.held(list(self.levels)) if self.is_slice else "most usual in the visits"
-        lines = [title] * (window.solution.model.parts > 1) + [label(held, 50)] * bool(held)
-        ax.set_title("\n".join(lines), fontsize="medium")
+        lines = title if window.model.parts > 1 else "", label(held, 50)
+        ax.set_title("\n".join(filter(None, lines)), fontsize="medium")
 
     def _draw_line(self, ax: "Axes") -> None:
         from matplotlib.ticker import MaxNLocator
@@ -163,15 +270,8 @@ class Regions:
         (bottom, top), (left, right) = (
             (each[0] - _step(each) / 2, each[-1] + _step(each) / 2) for each in self.levels.values()
         )
-        extent = left, right, bottom, top
-        image = ax.imshow(
-            self.picks,
-            "viridis",
-            aspect="auto",
-            interpolation="none",
-            origin="lower",
-            extent=extent,
-        )
+        style: dict[str, Any] = {"aspect": "auto", "interpolation": "none", "origin": "lower"}
+        image = ax.imshow(self.picks, "viridis", extent=(left, right, bottom, top), **style)
         if not self.words:
             ax.figure.colorbar(image, ax=ax, label=title, ticks=MaxNLocator(integer=True))
             return
@@ -192,7 +292,9 @@ def _vocabulary(texts: list[str], numbers: list[int], is_line: bool) -> tuple[li
     number_of = dict(zip(texts, numbers, strict=True))
     words = sorted(kept, key=lambda word: (word not in _NOTHING, number_of[word], word))
     places = {word: place for place, word in enumerate(words)}
-    return words + [_OTHER] * (len(kept) < len(counts)), [places.get(t, len(kept)) for t in texts]
+    if len(kept) < len(counts):
+        words.append(_OTHER)
+    return words, [places.get(t, len(kept)) for t in texts]
 
 
 def plot_regions(
