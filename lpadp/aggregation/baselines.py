@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from lpadp.aggregation.quadratic import Quadratic, terms
-from lpadp.aggregation.reduction import Reduction, Solved
+from lpadp.aggregation.lifted import Quadratic, quadratic_terms
+from lpadp.aggregation.reduction import ReducedSolution, Reduction
 from lpadp.aggregation.schemes.scheme import Aggregation
+from lpadp.basis.least_squares import orthonormal_in_order
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
-from lpadp.mdp.transitions import transitions
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.time_limits import Budget
 
@@ -45,18 +45,19 @@ def fit_trend(
     relevance: FloatArray,
     trend: Quadratic | None = None,
     guess: ValueFunction | None = None,
-) -> Solved:
+) -> ReducedSolution:
     """Solve with the trend as baseline, given one state and a weight for each aggregate state.
 
     The fixed point is found by Anderson's acceleration, since plain steps can overshoot.
+    SciPy's version would hide the solves, of which the best must be kept at a time limit.
     """
     model = forgiving(aggregation.model)
     reduction = Reduction(replace(aggregation, model=model), False, FIT_TOLERANCE)
-    fit = Fit(aggregation.states, relevance)
+    fit = QuadraticFit(aggregation.states, relevance)
     weights = np.zeros(len(fit.columns)) if trend is None else trend.weights
     tried: list[FloatArray] = []
     left: list[FloatArray] = []
-    best: tuple[float, Solved] | None = None
+    best: tuple[float, ReducedSolution] | None = None
     for _ in range(_MOST_ROUNDS):
         solved = reduction.solve(Quadratic(weights), budget, guess)
         if solved.status in ("time_limit", "interrupted"):
@@ -74,24 +75,16 @@ def fit_trend(
     return best[1]
 
 
-class Fit:
+class QuadraticFit:
     """Weighted least squares on the terms that the states can tell apart, lowest degree first."""
 
     def __init__(self, states: IntArray, relevance: FloatArray) -> None:
         self._roots = np.sqrt(relevance / relevance.sum())
-        weighted = terms(states).T * self._roots
-        axes, columns = self._roots[:, None], np.zeros((len(weighted), 1))
-        for term, column in zip(weighted, np.eye(len(weighted)), strict=True):
-            rest = term
-            for _ in range(2):  # Gram–Schmidt needs a second pass to be accurate.
-                shares = axes.T @ rest
-                rest, column = rest - axes @ shares, column - columns @ shares
-            if (length := np.linalg.norm(rest)) > 1e-9 * np.linalg.norm(term):
-                axes = np.column_stack([axes, rest / length])
-                columns = np.column_stack([columns, column / length])
+        terms = np.column_stack([np.ones(len(states)), quadratic_terms(states)])
+        axes, columns = orthonormal_in_order(self._roots[:, None] * terms)
         # The first is the constant, which makes no difference to a baseline.
         self._axes = axes[:, 1:]
-        self.columns = columns[:, 1:]
+        self.columns = columns[1:, 1:]
         """The weights of each of a set of orthonormal quadratics."""
 
     def coordinates(self, values: FloatArray) -> FloatArray:
@@ -105,7 +98,7 @@ def leaks(aggregation: Aggregation) -> bool:
         return False
     if model.box is not None and extent.holds(np.array([model.box.lower, model.box.upper])).all():
         return False
-    return not extent.holds(transitions(model, aggregation.states).next_states).all()
+    return not extent.holds(model.list_transitions(aggregation.states).next_states).all()
 
 
 def extension(aggregation: Aggregation, budget: Budget) -> Quadratic | None:

@@ -1,10 +1,9 @@
 """Lossless reduction: the coarsest bisimulation (Givan, Dean and Greig 2003), and its ε-version.
 
-Partition refinement by random signatures.
-
-Each block gets a random number, and a state's signature is the expected number of its next block.
-Equal probabilities into every block give equal signatures up to rounding, and unequal ones
-almost never do. So a round is one product with a vector, and one sort.
+The partition is refined by random signatures. Each block gets a random number, and a state's
+signature is the expected number of its next block. Equal probabilities into every block give equal
+signatures up to rounding, and unequal ones almost never do. So a round is one product with a
+vector, and one sort.
 """
 
 import math
@@ -13,16 +12,17 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import eye_array, kron
 
-from lpadp.aggregation.disaggregation import listed_states
 from lpadp.aggregation.membership import Matrix, indicator, narrowed
-from lpadp.aggregation.outcomes import Options, Pairs, runs
+from lpadp.aggregation.outcomes import OptionMatrix, PairMatrix
 from lpadp.aggregation.schemes.hard import Hard
+from lpadp.mdp.enumeration import listed_states
 from lpadp.mdp.kinds.sparse_rows import SparseRows, sparse_rows
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Stored
+from lpadp.mdp.transitions import runs
 from lpadp.runtime.arrays import FloatArray, IntArray, kernel_ready
 from lpadp.runtime.compiled import inlined, kernel
 from lpadp.runtime.errors import InputError, TooLargeError
@@ -30,8 +30,9 @@ from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import stoppable
 
 _ROUNDING = 1e-12
-_NO_CHANCE, _RARE = 4e-16, 1e-6
-"""The first is what 1 − p − q may leave where it is 0."""
+_NO_CHANCE = 4e-16
+"""What 1 − p − q may leave where it is 0."""
+_RARE = 1e-6
 _QUIET_ROUNDS = 2
 """Signatures can agree by chance, so the partition must stand up to fresh ones this often."""
 _FEW = 32
@@ -63,7 +64,8 @@ class _Partition:
         count = matrix.shape[1]
         self._matrix, self._actions = matrix, matrix.shape[0] // count
         self._rng = generator(0, "bisimulation")
-        self.blocks, self._sizes, self._count = np.zeros(count, np.int64), np.zeros(count, int), 1
+        self.blocks = np.zeros(count, np.int64)
+        self._sizes, self._count = np.zeros(count, np.int64), 1
         self._sizes[0] = count
 
     @cached_property
@@ -73,18 +75,18 @@ class _Partition:
     def _numbers(self, count: int) -> FloatArray:
         return 1 + self._rng.random(count)
 
-    def signatures(self) -> FloatArray:
-        expected = self._matrix @ self._numbers(self._count)[self.blocks]
+    def _over_actions(self, expected: FloatArray) -> FloatArray:
         weights = self._numbers(self._actions) / self._actions
         return np.asarray(expected.reshape(-1, self._actions) @ weights)
+
+    def signatures(self) -> FloatArray:
+        return self._over_actions(self._matrix @ self._numbers(self._count)[self.blocks])
 
     def signatures_of_rare_moves(self) -> FloatArray:
         """From roots of the probabilities into blocks. A tiny one may lead to a huge cost."""
         into = self._matrix @ indicator(self.blocks, self._count)
         into.data = np.maximum(into.data - _NO_CHANCE, 0.0) ** 0.25
-        expected = into @ self._numbers(self._count) / np.diff(into.indptr).max()
-        weights = self._numbers(self._actions) / self._actions
-        return np.asarray(expected.reshape(-1, self._actions) @ weights)
+        return self._over_actions(into @ self._numbers(self._count) / np.diff(into.indptr).max())
 
     def signatures_near(self, moved: IntArray) -> tuple[IntArray, FloatArray]:
         """The states that lead to the newest blocks, with signatures from those blocks alone."""
@@ -266,21 +268,19 @@ def bisimulation(model: Model, tolerance: float = 0.0) -> Bisimulation:
 
 def _table(model: Model) -> tuple[IntArray, Matrix, FloatArray]:
     """The states, the transition matrix (S·A, S) and the costs (S, A)."""
-    if isinstance(model, TabularMDP):
-        return model.box.states(), model.transition_matrix, model.costs
+    if (table := model.as_table()) is not None:
+        return table.box.states(), table.transition_matrix, table.costs
     if model.varies_with_time:
         raise InputError(f"{model.name} varies with time, and a bisimulation may not")
     states = listed_states(model, _MOST_STATES if model.is_compiled else _MOST_STATES // 20)
     if states is None:
         raise TooLargeError(f"{model.name} has too many states to list, as a bisimulation must")
-    pairs = Pairs.of(Options.of(model, states))
+    pairs = PairMatrix.of(OptionMatrix.of(model, states))
     return states, pairs.rows(), pairs.costs(None)
 
 
 def _error(model: Model, matrix: Matrix, traits: FloatArray, blocks: IntArray) -> float:
     """A step of the reduced model errs by at most Δcost + discount × Δprobability × span(V) / 2."""
-    from scipy.sparse import eye_array, kron
-
     actions, size = matrix.shape[0] // len(blocks), int(blocks.max()) + 1
     belongs = indicator(blocks, size)
     means = indicator(blocks, size, 1 / np.bincount(blocks)[blocks]).T

@@ -1,4 +1,4 @@
-"""Values of aggregate states, lifted to the original states."""
+"""Values of aggregate states, lifted to the original states and added to a baseline."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -6,16 +6,93 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.aggregation.membership import CompiledMembership, Membership, Mix
-from lpadp.aggregation.quadratic import NO_BASELINE, Quadratic
+from lpadp.aggregation.membership import ByFunction, CompiledMembership, Membership, Mix
+from lpadp.mdp.box import Box
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, ValueFunction
 from lpadp.mdp.records import Values, copy_state
-from lpadp.mdp.storing import Given, Stored
-from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, as_floats, kernel_ready, scratch
+from lpadp.mdp.storing import Given, Stored, box_data
+from lpadp.mdp.user_calls import one_per_state
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, kernel_ready, scratch
 from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError, whole_number
 
+
+@record()
+class _Quadratic(NamedTuple):
+    """It serves for a trend, an extension and no baseline, so kernels compile once for all."""
+
+    weights: FloatArray
+    """Empty for zero."""
+    lower: IntArray
+    upper: IntArray
+    """Empty where there is no edge."""
+
+    def nearest(self, state: IntArray, axis: int) -> float:
+        if not len(self.lower):
+            return 0.0
+        return float(min(max(state[axis], self.lower[axis]), self.upper[axis]))
+
+    def at(self, state: IntArray, t: int) -> float:
+        total, count = 0.0, len(state) if len(self.weights) else 0
+        term = count
+        for axis in range(count):
+            slope = edge_slope = self.weights[axis]
+            for other in range(axis, count):
+                slope += self.weights[term] * state[other]
+                edge_slope += self.weights[term] * self.nearest(state, other)
+                term += 1
+            total += slope * state[axis] - edge_slope * self.nearest(state, axis)
+        return total
+
+
+def quadratic_terms(states: IntArray) -> FloatArray:
+    """The coordinates, then the products x[i]·x[j] for i ≤ j."""
+    points = states.astype(np.float64)
+    first, second = np.triu_indices(states.shape[1])
+    return np.hstack([points, points[:, first] * points[:, second]])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quadratic:
+    """quadratic_terms(x) @ weights. With an `edge`, only its rise from that box's nearest point."""
+
+    saved_as = "value/quadratic"
+
+    weights: FloatArray
+    edge: Box | None = None
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
+        batch = np.asarray(states)
+        values = self._plain(batch)
+        if self.edge is not None:
+            values -= self._plain(batch.clip(self.edge.lower, self.edge.upper))
+        return values
+
+    def _plain(self, states: IntArray) -> FloatArray:
+        dimension, points = states.shape[1], states.astype(np.float64)
+        products = np.zeros((dimension, dimension))
+        products[np.triu_indices(dimension)] = self.weights[dimension:]
+        slopes = points @ products + self.weights[:dimension]
+        return np.asarray(np.einsum("ij,ij->i", slopes, points))
+
+    def compiled(self) -> Record:
+        edge = self.edge or Box(*np.zeros((2, 0), np.int64))
+        return _Quadratic(self.weights, edge.lower, edge.upper)
+
+    def stored(self) -> dict[str, Any]:
+        return {"weights": self.weights, "edge": box_data(self.edge)}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        size = stored.solved.dimension
+        return cls(stored.floats("weights", [size * (size + 3) // 2]), stored.box("edge"))
+
+    def __repr__(self) -> str:
+        return "a fitted quadratic" if self.edge is None else "a fitted quadratic beyond the edge"
+
+
+_NO_BASELINE = Quadratic(np.zeros(0)).compiled()
 _Compiles = CompiledValue | Quadratic
 
 
@@ -83,14 +160,16 @@ class LiftedValue:
     def stored(self) -> dict[str, Any]:
         return {
             "model": self.model,
-            "membership": self.membership,
+            "membership": Given(self.membership, "function"),
             "values": self.table,
             "baseline": None if self.baseline is None else Given(self.baseline, "value"),
         }
 
     @classmethod
     def restored(cls, stored: Stored) -> "LiftedValue":
-        model, membership = stored.model, stored.get("membership", Membership)  # type: ignore[type-abstract]
+        model, membership = stored.model, stored.function("membership", "function")
+        if not isinstance(membership, Membership):
+            membership = ByFunction(model, membership)
         table = stored.floats("values", [(model.horizon or 0) + 1, membership.size], finite=False)
         baseline = stored.function("baseline", "value") if stored.has("baseline") else None
         return lift(model, membership, table, baseline)
@@ -109,7 +188,7 @@ class _CompiledLiftedValue(LiftedValue, CompiledValue):
             self.membership.compiled(),
             Mix.empty(self.membership.width),
             self.table,
-            baseline.compiled() if isinstance(baseline, _Compiles) else NO_BASELINE,
+            baseline.compiled() if isinstance(baseline, _Compiles) else _NO_BASELINE,
             scratch(self.model.dimension, np.int64),
             scratch(1),
         )
@@ -126,10 +205,7 @@ class CheckedBaseline:
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         batch = self.model.as_states(states)
-        values = as_floats(self.function(batch.copy()), "the baseline's values")
-        if values.shape not in ((len(batch),), (len(batch), 1)):
-            raise InputError(f"the baseline must give shape ({len(batch)},), not {values.shape}")
-        return values.ravel()
+        return one_per_state(self.function(batch.copy()), len(batch), "the baseline's values")
 
     def stored(self) -> dict[str, Any]:
         return {"function": Given(self.function, "function")}

@@ -1,6 +1,7 @@
 """Aggregation probabilities: the share of each aggregate state in any original state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -8,19 +9,56 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from lpadp.mdp.box import Box
+from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
+from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Stored, box_data, matrix_data
 from lpadp.runtime.arrays import FloatArray, IntArray, scratch
-from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.compiled import Record, inlined, kernel, record
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.memory import require_memory
+from lpadp.runtime.threads import batches
 
 Matrix = scipy.sparse.csr_array
+
+_DENSE_ENTRIES = 1 << 22
+"""The most probabilities to ask a user's function for at once."""
 
 
 def require_shares(count: float, what: str) -> None:
     """Refuse a matrix of probabilities that, with its working copies, would not fit."""
     instead = "use fewer aggregate states, or fewer for each state, as a simplex grid does"
     require_memory(48 * count, what, instead)
+
+
+def as_probabilities(
+    given: Any, name: str, row_name: Callable[[int], str] = "row {}".format
+) -> Matrix:
+    """A user's dense or sparse matrix, checked to hold a distribution in each row."""
+    try:
+        if not scipy.sparse.issparse(given):
+            instead = "pass a scipy.sparse matrix"
+            require_memory(8 * np.size(given), f"{name} as a dense matrix", instead)
+            given = np.asarray(given, np.float64)
+            require_shares(int(np.count_nonzero(given)), name)
+        matrix = Matrix(given)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a matrix of numbers: {error}") from error
+    if matrix.ndim != 2:
+        raise InputError(f"{name} must be a matrix, not of shape {matrix.shape}")
+    matrix = matrix.astype(np.float64)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    if len(bad := np.flatnonzero(~(matrix.data > 0))):
+        row = row_name(int(np.searchsorted(matrix.indptr, bad[0], side="right")) - 1)
+        raise InputError(f"{name}, {row}: a probability is {matrix.data[bad[0]]:.10g}")
+    sums = matrix @ np.ones(matrix.shape[1])
+    if len(bad := np.flatnonzero(np.abs(sums - 1) > SUM_TOLERANCE)):
+        row = row_name(bad[0])
+        raise InputError(f"{name}, {row}: the probabilities sum to {sums[bad[0]]:.10g}")
+    matrix.data /= np.repeat(sums, np.diff(matrix.indptr))
+    return matrix
 
 
 class Mix(NamedTuple):
@@ -42,6 +80,16 @@ class Splitter(Protocol):
         """Fill `mix` with the state's positive shares, and return how many there are."""
 
 
+@inlined
+def first_above(ordered: NDArray[Any], first: int, end: int, level: float) -> int:
+    """The position of the first entry from `first` to `end` that is above `level`, or `end`."""
+    while first < end:
+        middle = (first + end) >> 1
+        above = ordered[middle] > level
+        first, end = (first, middle) if above else (middle + 1, end)
+    return first
+
+
 class Membership(ABC):
     size: int
     """The number of aggregate states."""
@@ -51,11 +99,36 @@ class Membership(ABC):
         """The aggregation probabilities (n, M) of checked states."""
 
 
+class ByFunction(Membership):
+    """A user's function from states (n, d) to a dense or sparse matrix (n, M)."""
+
+    def __init__(self, model: Model, function: Callable[[IntArray], Any]) -> None:
+        self._model, self._function = model, function
+        self.size = self._checked(model.start[None]).shape[1]
+
+    def __call__(self, states: IntArray) -> Matrix:
+        pieces = [Matrix((0, self.size))]
+        for rows in batches(len(states), 1 + _DENSE_ENTRIES // self.size):
+            pieces.append(piece := self._checked(states[rows]))
+            if piece.shape != (wanted := (rows.stop - rows.start, self.size)):
+                raise InputError(f"probabilities must have shape {wanted}, not {piece.shape}")
+        return Matrix(scipy.sparse.vstack(pieces, "csr"))
+
+    def _checked(self, states: IntArray) -> Matrix:
+        def name(row: int) -> str:
+            return f"state {self._model.state_name(states[row])}" if row < len(states) else "a row"
+
+        return as_probabilities(self._function(states.copy()), "probabilities", name)
+
+    def stored_form(self, dimension: int) -> Callable[[IntArray], Any]:
+        return self._function
+
+
 class CompiledMembership(Membership):
     """A membership that kernels can call, so that its greedy policies simulate compiled."""
 
     width: int
-    """The most of them that share in one state."""
+    """The most aggregate states that share in one state."""
 
     @abstractmethod
     def compiled(self) -> Record:

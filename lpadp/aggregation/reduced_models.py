@@ -1,11 +1,6 @@
 """The reduced problem as a tabular model, in its two forms.
 
 The transition matrix is built once. A baseline changes only the costs.
-
-The lecture's sum q(m, u, n) = Σ d(m, i) Σ p(i, u, j) a(j, n), in one pass over the rows.
-
-Members' rows and next states' labels lie far apart in memory. So entries go through in batches,
-with each kind of look-up in a short loop of its own, where the processor overlaps the waits.
 """
 
 from abc import ABC, abstractmethod
@@ -23,11 +18,11 @@ from lpadp.aggregation.membership import (
     narrowed,
     require_shares,
 )
-from lpadp.aggregation.outcomes import Options, Pairs, runs
+from lpadp.aggregation.outcomes import OptionMatrix, PairMatrix
 from lpadp.aggregation.schemes.scheme import Aggregation
 from lpadp.mdp.kinds.sparse_rows import SparseRows, sparse_rows
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.transitions import runs
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray, kernel_ready, scratch
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
 from lpadp.runtime.errors import InputError
@@ -157,7 +152,13 @@ def _sum_rows(
 def triple_product(
     disaggregation: Matrix, rows: Record, aggregation: Matrix, costs: FloatArray
 ) -> Matrix:
-    """(M·A, M) from matrices (M, N), (N·A, J) and (J, M). Rows of infinite cost stay empty."""
+    """q(m, u, n) = Σ d(m, i) Σ p(i, u, j) a(j, n), in one pass over the model's rows.
+
+    The result is (M·A, M), from matrices (M, N), (N·A, J) and (J, M). Rows of infinite cost stay
+    empty. Members' rows and next states' labels lie far apart in memory. So entries go through in
+    batches, with each kind of look-up in a short loop of its own, where the processor overlaps the
+    waits. docs/benchmarks.md sets it beside SciPy's product.
+    """
     size, width = len(costs), costs.size
     members = sparse_rows(narrowed(disaggregation))
     is_hard = aggregation.nnz == aggregation.shape[0]
@@ -190,7 +191,7 @@ def triple_product(
     return scipy.sparse.coo_array((amounts, (row, column)), shape=(width, size)).tocsr()
 
 
-class Form(ABC):
+class ReducedForm(ABC):
     """A tabular problem whose first M states are the aggregate states."""
 
     aggregation: Aggregation
@@ -221,22 +222,25 @@ class Form(ABC):
         return arguments
 
 
-class SharedAction(Form):
+class SharedAction(ReducedForm):
     """The lecture's form: an aggregate state takes an action that all its members have."""
 
     actions: IntArray
     """(A, k): the model's action behind each column."""
 
-    def __init__(self, aggregation: Aggregation, t: int = 0, pairs: Pairs | None = None) -> None:
+    def __init__(
+        self, aggregation: Aggregation, t: int = 0, pairs: PairMatrix | None = None
+    ) -> None:
         self.aggregation, self._t, self._given_pairs = aggregation, t, pairs
         model, membership = aggregation.model, aggregation.membership
         members = aggregation.disaggregation
-        if isinstance(model, TabularMDP) and isinstance(membership, StoredMembership):
+        table, states = model.as_table(), aggregation.states[:, 0]
+        if table is not None and isinstance(membership, StoredMembership):
             # The model's own rows are read in place.
-            if members.shape[1] < model.state_count:
-                members = members @ indicator(aggregation.states[:, 0], model.state_count)
-            rows, shares, costs = model.rows, membership.matrix, model.costs
-            self.actions = np.arange(model.action_count).reshape(-1, 1)
+            if len(states) < table.state_count or (states[1:] <= states[:-1]).any():
+                members = members @ indicator(states, table.state_count)
+            rows, shares, costs = table.rows, membership.matrix, table.costs
+            self.actions = np.arange(costs.shape[1]).reshape(-1, 1)
         else:
             rows, costs = sparse_rows(narrowed(self._pairs.rows())), self._pairs.costs(None)
             shares, self.actions = membership(self._pairs.options.targets), self._pairs.actions
@@ -246,9 +250,9 @@ class SharedAction(Form):
         self.matrix = triple_product(members, rows, shares, self._plain_costs)
 
     @cached_property
-    def _pairs(self) -> Pairs:
+    def _pairs(self) -> PairMatrix:
         model, states = self.aggregation.model, self.aggregation.states
-        return self._given_pairs or Pairs.of(Options.of(model, states, self._t))
+        return self._given_pairs or PairMatrix.of(OptionMatrix.of(model, states, self._t))
 
     def costs(self, baseline: ValueFunction | None) -> FloatArray:
         if baseline is None:
@@ -265,16 +269,16 @@ class SharedAction(Form):
             member = int(np.argmin((available & left).sum(axis=1)))
             left &= available[member]
             names = [model.action_name(action) for action in self.actions[available[member]]]
-            listed = ", ".join(names[:6] + ["…"] * (len(names) > 6))
+            listed = ", ".join(names if len(names) <= 6 else [*names[:6], "…"])
             clauses.append(f"state {model.state_name(members[member])} has only {listed}")
-        others = f" Nor do those of {len(stuck) - 1:,} more." * (len(stuck) > 1)
+        others = f" Nor do those of {len(stuck) - 1:,} more." if len(stuck) > 1 else ""
         return InputError(
             f"the members of {aggregation.name(stuck[0])} share no action: {'; '.join(clauses)}."
             f"{others} Split them, or let solve_aggregate give each state its own action"
         )
 
 
-class OwnActions(Form):
+class OwnActions(ReducedForm):
     """Each original state takes its own action, so a step has two stages.
 
     First an aggregate state draws a member and one part of its decision. Then that part takes an
@@ -284,15 +288,15 @@ class OwnActions(Form):
 
     stages = 2
 
-    def __init__(self, aggregation: Aggregation, options: Options) -> None:
+    def __init__(self, aggregation: Aggregation, options: OptionMatrix) -> None:
         self.aggregation, self._options = aggregation, options
-        size, (count, groups) = aggregation.size, options.first.shape
-        slots = -options.least(-options.masses)
+        size, listed = aggregation.size, options.listed
+        slots = -listed.least(-options.masses)
+        count, groups = slots.shape
         slots[:, 0] = np.maximum(1 - slots[:, 1:].sum(axis=1), slots[:, 0])
-        self._is_drawn = (slots.ravel() > _NO_CHANCE) & (aggregation.model.discount > 0)
-        drawn = np.flatnonzero(self._is_drawn)
-        owners, places = runs(options.counts.ravel()[drawn])
-        self._chosen = options.first.ravel()[drawn][owners] + places
+        drawn = np.flatnonzero((slots.ravel() > _NO_CHANCE) & (aggregation.model.discount > 0))
+        owners, places = runs(listed.group_sizes().ravel()[drawn])
+        self._chosen = listed.option_start[drawn][owners] + places
         self._slots = slots.ravel()[drawn][owners]
         self._shape = size + len(drawn), int(places.max(initial=0)) + 1
         self._rows = (size + owners) * self._shape[1] + places
@@ -314,23 +318,23 @@ class OwnActions(Form):
         self.matrix = Matrix(indicator(rows, self._shape[0] * self._shape[1]).T @ stacked)
 
     def costs(self, baseline: ValueFunction | None) -> FloatArray:
-        options, costs = self._options, self._options.costs(baseline)
+        listed, costs = self._options.listed, self._options.costs(baseline)
         # Each group's least cost is paid in the first stage, and an option's excess in the second.
-        member_costs, excess = options.least(costs).sum(axis=1), options.excess(costs)[self._chosen]
+        member_costs, excess = listed.least(costs).sum(axis=1), listed.excess(costs)[self._chosen]
         table = np.full(self._shape, np.inf)
         table[: self.aggregation.size, 0] = self.aggregation.disaggregation @ member_costs
         table.ravel()[self._rows] = excess / (self._slots * self.aggregation.model.discount**0.5)
         return table
 
 
-def form_for(aggregation: Aggregation, shared_action: bool, t: int = 0) -> Form:
+def form_for(aggregation: Aggregation, shared_action: bool, t: int = 0) -> ReducedForm:
     """The two forms agree when each aggregate state has one member. Then take the smaller."""
     if shared_action:
         return SharedAction(aggregation, t)
-    options = Options.of(aggregation.model, aggregation.states, t)
+    options = OptionMatrix.of(aggregation.model, aggregation.states, t)
     room = _CELLS_PER_OPTION * len(options.masses)
-    if aggregation.disaggregation.nnz == aggregation.size and options.joint_count <= room:
-        pairs = Pairs.of(options, limit=np.inf)
+    if aggregation.disaggregation.nnz == aggregation.size and options.pair_count <= room:
+        pairs = PairMatrix.of(options, limit=np.inf)
         if len(aggregation.states) * len(pairs.actions) <= _CELLS_PER_OPTION * room:
             return SharedAction(aggregation, t, pairs)
     return OwnActions(aggregation, options)

@@ -6,22 +6,22 @@ from functools import cached_property
 import numpy as np
 
 from lpadp.aggregation.lifted import LiftedValue, lift
-from lpadp.aggregation.reduced_models import Form, form_for
+from lpadp.aggregation.reduced_models import ReducedForm, form_for
 from lpadp.aggregation.schemes.grid import Grid
 from lpadp.aggregation.schemes.scheme import Aggregation
 from lpadp.exact.solve import solve_exact
-from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import ValueFunction
+from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import ModelError, SolveError
 from lpadp.runtime.memory import require_memory
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, Status
+from lpadp.runtime.time_limits import Budget, OutOfTime, Status
+from lpadp.simulation.policies import greedy
 
-TOLERANCE = 1e-8
+_TOLERANCE = 1e-8
 _LEAST_SECONDS = 1e-3
 _NO_END = (
     "the reduced problem has no finite total from the start; "
@@ -30,33 +30,58 @@ _NO_END = (
 
 
 @dataclass(frozen=True)
-class Solved:
+class Round:
+    """One refinement. Its figure took part in the choice, so it is not an evaluation."""
+
+    size: int
+    figure: float
+    kept: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ReducedSolution:
     aggregation: Aggregation
     value: LiftedValue
     status: Status
     iterations: int
     gain: float | None
     """The reduced problem's own."""
+    own_policy: Policy | None = None
+    """In place of the greedy one."""
+    rounds: tuple[Round, ...] = ()
+
+    def policy(self, model: Model) -> Policy:
+        """For the original model, where the values may be those of a discounted stand-in."""
+        return self.own_policy or greedy(model, self.value, self.value.model.discount)
 
 
-def unsolved(model: Model, baseline: ValueFunction | None) -> Solved:
+def require_finished(status: Status) -> None:
+    """Pass on the time limit or Ctrl-C that ended an inner solve."""
+    if status == "time_limit":
+        raise OutOfTime
+    if status == "interrupted":
+        raise KeyboardInterrupt
+
+
+def unsolved(model: Model, baseline: ValueFunction | None) -> ReducedSolution:
     """The baseline with no correction, for when there is no time to find one."""
     grid = Grid(model.start[:, None]).aggregate(model, generator(0, "aggregation"))
     value = lift(model, grid.membership, np.zeros(((model.horizon or 0) + 1, 1)), baseline)
-    return Solved(grid, value, "time_limit", 0, None)
+    return ReducedSolution(grid, value, "time_limit", 0, None)
 
 
 class Reduction:
-    def __init__(self, aggregation: Aggregation, shared_action: bool, tol: float = TOLERANCE):
+    def __init__(self, aggregation: Aggregation, shared_action: bool, tol: float = _TOLERANCE):
         self.aggregation, self._shared_action, self._tol = aggregation, shared_action, tol
 
     @cached_property
-    def form(self) -> Form:
+    def form(self) -> ReducedForm:
         return form_for(self.aggregation, self._shared_action)
 
     def solve(
         self, baseline: ValueFunction | None, budget: Budget, guess: ValueFunction | None = None
-    ) -> Solved:
+    ) -> ReducedSolution:
         """Find the correction to `baseline`, starting from the values `guess`."""
         aggregation, model = self.aggregation, self.aggregation.model
         if model.horizon is not None:
@@ -75,17 +100,18 @@ class Reduction:
             raise SolveError(_NO_END)
         gain = None if exact.gain is None else form.stages * exact.gain
         value = lift(model, aggregation.membership, table, baseline)
-        return Solved(aggregation, value, exact.status, exact.iterations, gain)
+        return ReducedSolution(aggregation, value, exact.status, exact.iterations, gain)
 
-    def _solve_finite(self, baseline: ValueFunction | None, budget: Budget, horizon: int) -> Solved:
+    def _solve_finite(
+        self, baseline: ValueFunction | None, budget: Budget, horizon: int
+    ) -> ReducedSolution:
         """Data that vary with time make a new reduced problem for each period."""
         aggregation, model = self.aggregation, self.aggregation.model
         what = f"{aggregation.size:,} aggregate states over {horizon:,} steps"
         require_memory(40 * aggregation.size * horizon, what, "use fewer of either")
         table = np.empty((horizon + 1, aggregation.size))
         table[horizon] = aggregation.average(model.terminal(aggregation.states), baseline)
-        varies = isinstance(model, SampledModel) and model.distinct_periods > 1
-        periods = 1 if varies or model.varies_with_time else horizon
+        periods = 1 if model.distinct_periods > 1 else horizon
         nodes = np.arange(aggregation.size)
         for first in range(horizon - periods, -1, -periods):
             form = form_for(aggregation, self._shared_action, first) if first else self.form
@@ -96,7 +122,7 @@ class Reduction:
             for t in range(periods):
                 table[first + t] = exact.value(nodes, t * form.stages)
         value = lift(model, aggregation.membership, table, baseline)
-        return Solved(aggregation, value, "solved", horizon, None)
+        return ReducedSolution(aggregation, value, "solved", horizon, None)
 
     def _exactly(
         self, reduced: TabularMDP, budget: Budget, initial: FloatArray | None = None

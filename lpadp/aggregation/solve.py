@@ -1,33 +1,40 @@
 """Aggregation (Bertsekas, Dynamic Programming and Optimal Control, volume II, chapter 6)."""
 
-import contextlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from lpadp.aggregation.baselines import extension, fit_trend, leaks, relative_weights
-from lpadp.aggregation.disaggregation import listed_states
 from lpadp.aggregation.lifted import CheckedBaseline, LiftedValue
 from lpadp.aggregation.reduced_models import SharedAction
-from lpadp.aggregation.reduction import Reduction, Solved
-from lpadp.aggregation.refinement.automatic import Automatic, refine
-from lpadp.aggregation.refinement.race import Round
-from lpadp.aggregation.refinement.simulated import refine_by_simulation
-from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
+from lpadp.aggregation.reduction import ReducedSolution, Reduction, Round
+from lpadp.aggregation.refinement.automatic import Automatic
+from lpadp.aggregation.refinement.rounds import TRACE
+from lpadp.aggregation.schemes.scheme import (
+    Aggregation,
+    Scheme,
+    aggregation_of,
+    as_scheme,
+    states_if_few,
+)
 from lpadp.basis.value import LinearValue
-from lpadp.mdp.kinds.sampled import SampledModel
+from lpadp.mdp.enumeration import listed_states
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledValue, ValueFunction
+from lpadp.mdp.policy import CompiledValue, Policy, ValueFunction
 from lpadp.mdp.residuals import ErrorBound, proved_errors
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, TooLargeError, whole_number
-from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable, within
-from lpadp.simulation.policies import greedy
+from lpadp.runtime.time_limits import (
+    Budget,
+    ProgressCallback,
+    stoppable,
+    until_stopped,
+    within,
+)
 
 _MOST_RESIDUALS = 20_000_000
 
@@ -83,13 +90,11 @@ def reduce(model: Model, scheme: Scheme, *, seed: int = 0) -> ReducedMDP:
     """
     if model.varies_with_time:
         raise InputError(f"{model.name} varies with time, so no one reduced model stands for it")
-    aggregation = _aggregate(model, scheme, seed)
+    aggregation = aggregation_of(model, scheme, seed)
     form, baseline = SharedAction(aggregation), extension(aggregation, Budget(None))
     terminal = aggregation.average(model.terminal(aggregation.states)) if model.horizon else None
-    if isinstance(model, TabularMDP):
-        names = model.action_names
-    else:
-        names = tuple(map(model.action_name, form.actions))
+    table = model.as_table()
+    names = tuple(map(model.action_name, form.actions)) if table is None else table.action_names
     reduced = ReducedMDP(**form.arguments(baseline, terminal, model.horizon), action_names=names)
     reduced.aggregation, reduced.actions = aggregation, model.for_user(form.actions)
     return reduced
@@ -98,7 +103,7 @@ def reduce(model: Model, scheme: Scheme, *, seed: int = 0) -> ReducedMDP:
 @stoppable
 def solve_aggregate(
     model: Model,
-    scheme: Scheme | Automatic | None = None,
+    scheme: Scheme | None = None,
     *,
     shared_action: bool = False,
     baseline: Solution | ValueFunction | Literal["quadratic"] | None = None,
@@ -118,64 +123,51 @@ def solve_aggregate(
     working = model if discount is None else model.with_criterion(discount=discount)
     fits = isinstance(baseline, str) and baseline == "quadratic"
     base = None if fits else _as_baseline(model, baseline)
-    rounds: list[Round] = []
-    policy, scheme = None, Automatic() if scheme is None else scheme
-    if isinstance(scheme, Automatic) and isinstance(working, SampledModel):
-        # Refinement by residuals needs exact ones, which a simulator cannot give.
-        most = scheme.most(budget)
-        solved, policy, rounds = refine_by_simulation(working, most, base, seed, budget)
-    elif isinstance(scheme, Automatic):
-        if shared_action:
-            raise InputError("an automatic scheme gives each state its own action")
-        solved, rounds = refine(working, scheme, base, seed, budget)
-    else:
-        aggregation = _aggregate(working, scheme, seed)
+    scheme = Automatic() if scheme is None else as_scheme(scheme)
+    if (solved := scheme.refined(working, shared_action, base, seed, budget)) is None:
+        aggregation = aggregation_of(working, scheme, seed)
         budget.report("Aggregating", f"solving for {aggregation.size:,} aggregate states")
         if fits:
             solved = _solve_with_trend(aggregation, budget)
         else:
             reduction = Reduction(aggregation, shared_action)
             solved = reduction.solve(base or extension(aggregation, budget), budget)
-    solution = AggregateSolution(
+    status, policy, error = solved.status, solved.policy(model), None
+    if status != "interrupted" and not budget.spent:
+        with until_stopped() as ending, within(budget):
+            error = _errors_if_quick(model, solved, policy)
+        status = "interrupted" if ending.status == "interrupted" else status
+    had_no_time = status == "time_limit" and not solved.iterations
+    return AggregateSolution(
         model=model,
         method="aggregation",
-        status=solved.status,
+        status=status,
         value=solved.value,
-        policy=policy or greedy(model, solved.value, solved.value.model.discount),
-        iterations=len(rounds) or solved.iterations,
+        policy=policy,
+        iterations=len(solved.rounds) or solved.iterations,
         aggregation=solved.aggregation,
         reduced_gain=solved.gain,
-        rounds=tuple(rounds),
-        notes=(budget.too_short(model.is_compiled),)
-        * (solved.status == "time_limit" and not solved.iterations),
-        history=budget.trace("rough figure of each refinement"),
-        seconds=0.0,
+        error=error,
+        bound=error.optimum if error is not None and math.isfinite(error.optimum) else None,
+        rounds=solved.rounds,
+        notes=(budget.too_short(model.is_compiled),) if had_no_time else (),
+        history=budget.trace(TRACE),
+        seconds=budget.elapsed,
     )
-    if solved.status != "interrupted" and not budget.spent:
-        try:
-            with contextlib.suppress(OutOfTime), within(budget):
-                solution = _with_bound(solution, solved)
-        except KeyboardInterrupt:
-            solution = replace(solution, status="interrupted")
-    return replace(solution, seconds=budget.elapsed)
 
 
 @stoppable
 def error_bound(solution: Solution, limit: int = 20_000_000) -> ErrorBound:
     """The bound for any solution of a model with at most `limit` states."""
     model = solution.model
+    if not model.lists_outcomes:
+        raise InputError(f"{model.name} can only be simulated, and draws prove no bound")
     if (states := listed_states(model, whole_number("limit", limit))) is None:
         raise TooLargeError(f"the states of {model.name} cannot be listed in {limit:,}")
     return proved_errors(model, solution.value, solution.policy, states)
 
 
-def _aggregate(model: Model, scheme: Scheme, seed: int) -> Aggregation:
-    if not isinstance(scheme, Scheme):
-        raise InputError(f"scheme must be one such as Hard(labels) or Grid(axes), not {scheme!r}")
-    return scheme.aggregate(model, generator(seed, "aggregation"))
-
-
-def _solve_with_trend(aggregation: Aggregation, budget: Budget) -> Solved:
+def _solve_with_trend(aggregation: Aggregation, budget: Budget) -> ReducedSolution:
     """Both forms of the reduced problem are the same here."""
     states, start = aggregation.states, aggregation.model.start
     if not np.array_equal(aggregation.disaggregation.indices, np.arange(aggregation.size)):
@@ -199,16 +191,13 @@ def _as_baseline(model: Model, given: object) -> ValueFunction | None:
     return CheckedBaseline(model, value)
 
 
-def _with_bound(solution: AggregateSolution, solved: Solved) -> AggregateSolution:
+def _errors_if_quick(model: Model, solved: ReducedSolution, policy: Policy) -> ErrorBound | None:
     """A model that is not known to be finite is searched only if it stays within the scheme."""
-    model, aggregation = solution.model, solved.aggregation
-    if isinstance(model, SampledModel):  # Nothing that rests on draws is a proof.
-        return solution
-    if not model.is_finite and (model.box is not None or leaks(aggregation)):
-        return solution
-    states = listed_states(model)
+    if not model.lists_outcomes:  # Nothing that rests on draws is a proof.
+        return None
+    if not model.is_finite and (model.box is not None or leaks(solved.aggregation)):
+        return None
+    states = states_if_few(model)
     if states is None or len(states) * (model.horizon or 0) > _MOST_RESIDUALS:
-        return solution
-    error = proved_errors(model, solution.value, solution.policy, states)
-    optimum = error.optimum if math.isfinite(error.optimum) else None
-    return replace(solution, error=error, bound=optimum)
+        return None
+    return proved_errors(model, solved.value, policy, states)

@@ -14,7 +14,7 @@ from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import Lookahead, look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction, as_actions
-from lpadp.mdp.transitions import LISTED_STATES, free_stays, transitions
+from lpadp.mdp.transitions import LISTED_STATES, free_stays
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.threads import batches
 
@@ -63,11 +63,9 @@ class Endings(NamedTuple):
         pieces = []
         for rows in batches(len(states), LISTED_STATES):
             few = states[rows]
-            listed = transitions(model, few, None if actions is None else actions[rows])
+            listed = model.list_transitions(few, None if actions is None else actions[rows])
             stays = free_stays(listed, few)
-            by_group = np.minimum.reduceat(listed.costs, listed.option_start[:-1])
-            cheapest = by_group.reshape(len(few), -1).sum(axis=1)
-            sources = np.repeat(np.arange(len(few)), np.diff(listed.first_outcomes()))
+            cheapest, sources = listed.least(listed.costs).sum(axis=1), listed.outcome_owners()
             has_ended = stays.some & (cheapest == 0)
             has_ended[sources[(listed.next_states != few[sources]).any(axis=1)]] = False
             pieces.append((stays.some, stays.actions, has_ended, cheapest))

@@ -17,16 +17,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lpadp.formats.policy_tables import state_texts
-from lpadp.mdp.enumeration import next_states, reachable_states
+from lpadp.mdp.enumeration import layers, reachable_states
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import randomises, remembers
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.state_index import states_in
 from lpadp.report.axes import label, require_kind
 from lpadp.runtime.arrays import BoolArray, IntArray, as_floats
 from lpadp.runtime.errors import InputError, LpadpError, SolveError, suggestion
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.replications import Replications, runs_compiled
+from lpadp.simulation.samplers import observe
 
 if TYPE_CHECKING:
     from matplotlib.axis import Axis
@@ -61,7 +63,7 @@ def is_fixed(solution: Solution) -> bool:
     return not (remembers(solution.policy) or randomises(solution.policy))
 
 
-def _times(solution: Solution) -> list[int]:
+def _times(solution: Solution) -> IntArray:
     model = solution.model
     steps = _STEPS if model.is_compiled and runs_compiled(model, solution.policy) else _PYTHON_STEPS
     if model.horizon is not None:
@@ -70,33 +72,24 @@ def _times(solution: Solution) -> list[int]:
         steps = min(steps, max(int(3 / (1 - model.discount)), 30))
     elif model.criterion.kind == "total":
         steps = _EPISODE_STEPS
-    # Uneven gaps, so that a periodic chain shows all its phases.
+    # A picture is for all the states that runs pass through, however little the late ones weigh.
     drawn = generator(0, "plots").choice(steps, min(steps, _OBSERVATIONS), replace=False)
-    return sorted({0, (model.horizon or 0) // 2, *drawn.tolist()})
+    return np.union1d([0, (model.horizon or 0) // 2], drawn)
 
 
 def visits(solution: Solution) -> Visited:
     """A short simulation, made once for each solution. A slow policy's is cut shorter."""
     require_kind(solution, Solution, "a Solution")
     if solution not in _KEPT:
-        model, budget = solution.model, Budget(_SECONDS)
+        model, times = solution.model, _times(solution)
         count = _RUNS if model.has_dynamics else _SLOW_RUNS
         runs = Replications(model, solution.policy, generator(0, "plotted visits"), count)
-        points, actions, costs = [], [], []
-        for t in _times(solution):
-            while runs.t < t and not budget.spent:
-                runs.advance(t)
-            time = np.full(count, runs.t if model.horizon else 0)
-            points.append(np.column_stack([runs.states, time]))
-            actions.append(runs.actions().copy())
-            costs.append(runs.costs.copy())
-            if budget.spent:
-                break
-        spent = np.array(costs)
+        seen = observe(runs, times, Budget(_SECONDS), with_actions=True, may_stop_early=True)
         # A run that has earned or paid, and then never does again, has most likely ended.
         may_end = model.criterion.kind == "total" or not model.lists_outcomes
-        going = ~(may_end & (spent == spent[-1]) & (spent != 0)).ravel()
-        _KEPT[solution] = Visited(np.concatenate(points)[going], np.concatenate(actions)[going])
+        going = ~(may_end & (seen.costs == seen.costs[:, -1:]) & (seen.costs != 0))
+        when = times[np.nonzero(going)[1]] if model.horizon else np.zeros(going.sum(), np.int64)
+        _KEPT[solution] = Visited(np.column_stack([seen.states[going], when]), seen.actions[going])
     return _KEPT[solution]
 
 
@@ -105,15 +98,9 @@ def reachable(model: Model) -> tuple[Points, bool]:
     if model.horizon is None:
         states, is_all = reachable_states(model, _LISTED)
         return np.pad(states, ((0, 0), (0, 1))), is_all
-    states, points = model.start[None], list[Points]()
-    for t in range(model.horizon):
-        points.append(np.column_stack([states, np.full(len(states), t)]))
-        room = _LISTED - sum(map(len, points))
-        if t + 1 < model.horizon:
-            if room <= 0 or (index := next_states(model, states, t, room)) is None:
-                return np.concatenate(points), False
-            states = index.states[: index.filled[0]]
-    return np.concatenate(points), True
+    by_time = list(map(states_in, itertools.islice(layers(model, _LISTED), model.horizon)))
+    points = [np.insert(states, model.dimension, t, axis=1) for t, states in enumerate(by_time)]
+    return np.concatenate(points), len(points) == model.horizon
 
 
 def ask(model: Model, function: Callable[..., Any], points: Points) -> tuple[BoolArray, Any]:

@@ -26,7 +26,6 @@ MODULES = (
     "lpadp.improvement.rollout",
     "lpadp.aggregation.membership",
     "lpadp.aggregation.lifted",
-    "lpadp.aggregation.quadratic",
     "lpadp.aggregation.schemes.grid",
     "lpadp.aggregation.schemes.hard",
     "lpadp.aggregation.schemes.bins",

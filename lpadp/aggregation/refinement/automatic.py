@@ -1,46 +1,36 @@
 """Aggregation that refines itself, given only a budget."""
 
-import contextlib
-import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lpadp.aggregation.baselines import (
     FIT_TOLERANCE,
-    Fit,
+    QuadraticFit,
     extension,
     fit_trend,
     forgiving,
     relative_weights,
 )
-from lpadp.aggregation.disaggregation import Members, listed_states
-from lpadp.aggregation.quadratic import Quadratic
-from lpadp.aggregation.reduction import Reduction, Solved, unsolved
+from lpadp.aggregation.lifted import Quadratic
+from lpadp.aggregation.reduction import ReducedSolution, Reduction, require_finished
 from lpadp.aggregation.refinement.knots import PROBES, finer_grid, first_grid, on_valid_states
-from lpadp.aggregation.refinement.race import Race, Round
-from lpadp.aggregation.refinement.trial import Stopped, Trial
+from lpadp.aggregation.refinement.rounds import ByResiduals, PolicyTrial
+from lpadp.aggregation.refinement.simulated import BySimulation
 from lpadp.aggregation.schemes.grid import Grid
-from lpadp.aggregation.schemes.hard import partition
-from lpadp.aggregation.schemes.scheme import Aggregation
-from lpadp.aggregation.schemes.soft import Representatives
+from lpadp.aggregation.schemes.hard import Members, partition
+from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
 from lpadp.alp.solve import solve_alp
 from lpadp.basis import Polynomial
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.residuals import residuals
 from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import SolveError, TooLargeError, whole_number
-from lpadp.runtime.noise import generator
+from lpadp.runtime.errors import InputError, SolveError, whole_number
 from lpadp.runtime.time_limits import (
     Budget,
-    OutOfTime,
-    Status,
     seconds_since,
-    within,
     working_seconds,
 )
 
@@ -48,40 +38,21 @@ _UNVISITED = 0.02
 """The weight that is spread evenly, so that no state goes without."""
 _FIRST_GROUPS, _FIRST_NODES = 16, 3**8
 _ALP_STATES = 4_000
-_FIRST_GRID_SHARE, _PROBE_SHARE, _FEWEST_PROBES = 0.3, 0.04, 8
+_FEWEST_PROBES = 8
+_FIRST_GRID_SHARE, _PROBE_SHARE = 0.3, 0.04
 """The shares of a time limit, where the model's functions may be slow."""
-DEFAULT_STATES = 5_000
-_STATES_WHEN_TIMED = 200_000
-_GROWTH = 1.5
-_WHOLE_SHARE = 0.3
-"""Of the time, for finding out whether slow functions give few enough states to solve whole."""
-_GRACE = 0.1
 
 
-class Refiner(ABC):
-    def __init__(
-        self, model: Model, baseline: ValueFunction | None, most: int, seed: int, budget: Budget
-    ) -> None:
-        self.model, self.baseline, self.most = forgiving(model), baseline, most
-        self.seed, self.budget, self.rng = seed, budget, generator(seed, "refinement")
-
-    @abstractmethod
-    def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
-        """The solution on about `size` aggregate states, or None if no refinement would help."""
-
-    def hedged(self, last: Solved, trial: Trial) -> Solved | None:
-        """Another solution on the same aggregation, for when its policy has done badly."""
-        return None
-
-
-class GridRefiner(Refiner):
+class _ByKnots(ByResiduals):
     """Adds knots to a grid, under a quadratic trend unless there is a baseline."""
 
     _grid: Grid
     _probes: float = PROBES
 
-    def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
-        model = self.model
+    def refined(
+        self, last: ReducedSolution | None, trial: PolicyTrial, size: int
+    ) -> ReducedSolution | None:
+        model = forgiving(self.model)
         if last is None:
             self._grid = self._first_grid(trial)
         elif finer := self._finer_grid(last, trial, size):
@@ -98,7 +69,7 @@ class GridRefiner(Refiner):
         baseline = self.baseline or extension(aggregation, self.budget)
         return reduction.solve(baseline, self.budget, guess)
 
-    def _first_grid(self, trial: Trial) -> Grid:
+    def _first_grid(self, trial: PolicyTrial) -> Grid:
         size: float = min(self.most, _FIRST_NODES)
         if not self.model.is_compiled:
             affordable = self.budget.remaining * len(trial.states) / trial.seconds
@@ -106,8 +77,8 @@ class GridRefiner(Refiner):
             self._probes = _PROBE_SHARE * affordable / self.model.dimension
         return first_grid(self.model, trial, int(size))
 
-    def _finer_grid(self, last: Solved, trial: Trial, size: int) -> Grid | None:
-        model, began = self.model, working_seconds()
+    def _finer_grid(self, last: ReducedSolution, trial: PolicyTrial, size: int) -> Grid | None:
+        model, began = forgiving(self.model), working_seconds()
         probes = int(min(max(self._probes, _FEWEST_PROBES), PROBES))
         finer = finer_grid(self._grid, model, last.value, trial, size, self.most, probes, self.rng)
         if not model.is_compiled:
@@ -117,7 +88,7 @@ class GridRefiner(Refiner):
                 return self._finer_grid(last, trial, size)
         return finer
 
-    def hedged(self, last: Solved, trial: Trial) -> Solved | None:
+    def hedged(self, last: ReducedSolution, trial: PolicyTrial) -> ReducedSolution | None:
         """Under average cost, a policy can chase small errors far ahead. Discounting at the
         model's own time scale, the spread of the values over that of the costs, hides them."""
         model, trend = self.model, last.value.baseline
@@ -138,23 +109,25 @@ class GridRefiner(Refiner):
             return None
         seconds = max(self.budget.remaining / 2, 1e-3)
         try:
-            alp = solve_alp(self.model, Polynomial(2), time_limit=seconds, seed=self.seed)
+            alp = solve_alp(
+                forgiving(self.model), Polynomial(2), time_limit=seconds, seed=self.seed
+            )
         except SolveError:
             return None
         if alp.status == "interrupted":
             raise KeyboardInterrupt
         states = alp.states[:: 1 + len(alp.states) // _ALP_STATES]
-        fit = Fit(states, np.ones(len(states)))
+        fit = QuadraticFit(states, np.ones(len(states)))
         return Quadratic(fit.columns @ fit.coordinates(alp.value(states)))
 
 
-def _relevance(aggregation: Aggregation, trial: Trial) -> FloatArray:
+def _relevance(aggregation: Aggregation, trial: PolicyTrial) -> FloatArray:
     centre = trial.states[trial.visits.argmax()]
     typical = trial.visits @ np.abs(trial.states - centre).sum(axis=1)
     return relative_weights(aggregation.states, centre, float(typical))
 
 
-class GroupRefiner(Refiner):
+class _ByGroups(ByResiduals):
     """Splits groups by their members' residuals (after Bertsekas and Castañon 1989).
 
     It is for tabular models, where neighbouring numbers need not be similar states.
@@ -162,9 +135,11 @@ class GroupRefiner(Refiner):
 
     _labels: IntArray
 
-    def refined(self, last: Solved | None, trial: Trial, size: int) -> Solved | None:
-        model = self.model
-        assert isinstance(model, TabularMDP)
+    def refined(
+        self, last: ReducedSolution | None, trial: PolicyTrial, size: int
+    ) -> ReducedSolution | None:
+        model = forgiving(self.model).as_table()
+        assert model is not None
         states = model.box.states()
         weights = np.full(len(states), _UNVISITED / len(states))
         weights[trial.states[:, 0]] += trial.visits
@@ -199,16 +174,8 @@ def _split(labels: IntArray, errors: FloatArray, weights: FloatArray, size: int)
     return labels
 
 
-def unreduced(model: Model, most: int, rng: np.random.Generator) -> Reduction | None:
-    """An aggregate state for each state, if there are at most `most`."""
-    if (states := listed_states(model, most)) is None:
-        return None
-    aggregation = Representatives(states, extend=False).aggregate(model, rng)
-    return Reduction(replace(aggregation, description="every state"), False)
-
-
 @dataclass(frozen=True)
-class Automatic:
+class Automatic(Scheme):
     """Refines where the Bellman residual, weighted by visits, is largest.
 
     It stops at `states` aggregate states or at the solve's time limit. The default is 5,000
@@ -221,43 +188,23 @@ class Automatic:
         if self.states is not None:
             whole_number("states", self.states)
 
-    def most(self, budget: Budget) -> int:
-        """The most aggregate states within this budget."""
-        return int(self.states or (DEFAULT_STATES if budget.is_unlimited else _STATES_WHEN_TIMED))
+    def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
+        """That of the best refinement, which takes a solve to find."""
+        best = self.refined(model, False, None, int(rng.integers(2**32)), Budget(None))
+        require_finished(best.status)
+        return replace(best.aggregation, model=model)
 
-
-def refine(
-    model: Model, scheme: Automatic, baseline: ValueFunction | None, seed: int, budget: Budget
-) -> tuple[Solved, list[Round]]:
-    """Solve finer and finer reduced problems, and keep the one whose policy simulates best."""
-    most = scheme.most(budget)
-    kind = GroupRefiner if isinstance(model, TabularMDP) else GridRefiner
-    refiner, race = kind(model, baseline, most, seed, budget), Race(model, seed, budget)
-    status: Status = "solved"
-    try:
-        with contextlib.suppress(OutOfTime), within(budget.share(_WHOLE_SHARE), _GRACE):
-            if whole := unreduced(model, int(scheme.states or DEFAULT_STATES), refiner.rng):
-                return whole.solve(baseline, budget), []
-        last, size = None, 1
-        with within(budget, _GRACE):
-            while size <= most and (last := refiner.refined(last, race.visits(), size)):
-                if race.enter(last, last) and (hedged := refiner.hedged(last, race.leading)):
-                    race.enter(hedged, last)
-                reached = max(size, last.aggregation.size)
-                size = min(math.ceil(reached * _GROWTH), most) + (reached == most)
-    except OutOfTime:
-        status = "time_limit"
-    except Stopped as stop:
-        status = stop.status
-    except KeyboardInterrupt:
-        status = "interrupted"
-    except (SolveError, TooLargeError):
-        if race.leader is None and not budget.spent:
-            raise
-        status = "time_limit" if budget.spent else "iteration_limit"
-    if race.leader is None:
-        if status == "interrupted":
-            raise KeyboardInterrupt
-        return unsolved(model, baseline), []
-    leader = race.leader
-    return leader if status == "solved" else replace(leader, status=status), race.rounds
+    def refined(
+        self,
+        model: Model,
+        shared_action: bool,
+        baseline: ValueFunction | None,
+        seed: int,
+        budget: Budget,
+    ) -> ReducedSolution:
+        if shared_action:
+            raise InputError("an automatic scheme gives each state its own action")
+        if (simulator := model.as_simulator()) is not None:  # It has no exact residuals.
+            return BySimulation(simulator, self.states, baseline, seed, budget).best()
+        kind = _ByKnots if model.as_table() is None else _ByGroups
+        return kind(model, self.states, baseline, seed, budget).best()

@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpadp.aggregation.lifted import LiftedValue
-from lpadp.aggregation.outcomes import Options, distinct
-from lpadp.aggregation.refinement.trial import Trial
+from lpadp.aggregation.outcomes import OptionMatrix
+from lpadp.aggregation.refinement.rounds import PolicyTrial
 from lpadp.aggregation.schemes.grid import Grid
 from lpadp.aggregation.schemes.scheme import Aggregation
 from lpadp.aggregation.schemes.soft import ByDistance
-from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.residuals import residuals
-from lpadp.mdp.transitions import transitions
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
+from lpadp.mdp.state_index import distinct
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States
 from lpadp.runtime.errors import ModelError
 
 STATE_FAULTS = ArithmeticError, AssertionError, LookupError, ValueError
@@ -27,15 +26,15 @@ _MULTILINEAR_AXES = 6
 PROBES = 4096
 _MOST_STRETCH = 3
 _TAIL, _FAR_TAIL = 0.02, 0.002
-MOST_KNOTS = 200
+_MOST_KNOTS = 200
 _FEW_LEVELS = 12
 """A coordinate with no more may be a label, between which it makes no sense to interpolate."""
 _WANDERED_WEIGHT = 0.15
 _LEAST_BEND = 1 / 400
-_PERIODS_LOOKED_AT = 16
+_SAMPLED_PERIODS = 16
 
 
-def grid_on(axes: list[IntArray]) -> Grid:
+def _grid_on(axes: list[IntArray]) -> Grid:
     spanned = sum(len(axis) > 1 for axis in axes)
     return Grid(axes, "multilinear" if spanned <= _MULTILINEAR_AXES else "simplex")
 
@@ -44,7 +43,7 @@ def _quantile(levels: IntArray, weights: FloatArray, share: float) -> int:
     return int(np.quantile(levels, share, weights=weights, method="inverted_cdf"))
 
 
-def first_grid(model: Model, trial: Trial, size: int) -> Grid:
+def first_grid(model: Model, trial: PolicyTrial, size: int) -> Grid:
     """Three knots on each axis, which curvature needs. If `size` is short, the widest go first."""
     lows, middles, highs = (
         np.array([_quantile(levels, trial.visits, share) for levels in trial.states.T])
@@ -61,14 +60,14 @@ def first_grid(model: Model, trial: Trial, size: int) -> Grid:
             knots = np.unique(wanted[axis][:count])
             if math.prod(map(len, axes)) // len(axes[axis]) * len(knots) <= size:
                 axes[axis] = knots
-    return grid_on(axes)
+    return _grid_on(axes)
 
 
 def finer_grid(
     grid: Grid,
     model: Model,
     value: ValueFunction,
-    trial: Trial,
+    trial: PolicyTrial,
     size: int,
     most: int,
     probes: int,
@@ -99,7 +98,7 @@ def finer_grid(
         knot = _new_knot(axes[axis], states[inside, axis], blames[axis][inside])
         axes[axis], is_finer = np.union1d(axes[axis], [knot]), True
         blames[axis][inside] *= (states[inside, axis] != knot) / 2
-    return grid_on(axes) if is_finer else None
+    return _grid_on(axes) if is_finer else None
 
 
 def _thinned(
@@ -119,13 +118,13 @@ def _with_rivals(
 
     A policy shuns the states that are valued too badly, so its own visits never show that error.
     """
-    options = Options.of(model, states)
+    options = OptionMatrix.of(model, states)
     scores = options.costs(lambda batch, t=0: value(batch, 0 if model.horizon is None else 1))
-    errors, excess = residuals(model, value, states), options.excess(scores)
+    errors, excess = residuals(model, value, states), options.listed.excess(scores)
     doubt = weights @ np.abs(errors - weights @ errors / weights.sum()) / weights.sum()
     closeness = np.exp(-excess / doubt) if doubt else 1.0 * (excess == 0)
-    closeness[options.first[:, 0]] = 0.0
-    reach = (closeness * np.repeat(weights, options.counts.sum(axis=1))) @ options.moves
+    closeness[~options.listed.decided()] = 0.0
+    reach = (closeness * weights[options.listed.option_owners()]) @ options.moves
     total = reach / max(reach.sum(), 1e-300) + np.bincount(options.own, weights, len(reach))
     kept = total > 1e-6 * total.max()
     return options.targets[kept], total[kept]
@@ -181,7 +180,7 @@ def on_valid_states(aggregation: Aggregation, visited: IntArray, t: int = 0) -> 
 
 def _are_valid(model: Model, states: IntArray, t: int) -> BoolArray:
     try:
-        transitions(model, states, t=t)
+        model.list_transitions(states, t=t)
     except STATE_FAULTS:
         if len(states) == 1:
             return np.array([False])
@@ -200,7 +199,7 @@ def grid_over(followed: States, wandered: States, size: float, bends: FloatArray
     columns = [np.unique(column, return_inverse=True) for column in states.T]
     counts = _knot_counts([len(levels) for levels, _ in columns], size, bends)
     pairs = zip(columns, counts, strict=True)
-    return grid_on([_knots(levels, np.bincount(at, weights), n) for (levels, at), n in pairs])
+    return _grid_on([_knots(levels, np.bincount(at, weights), n) for (levels, at), n in pairs])
 
 
 def _knot_counts(levels: list[int], size: float, bends: FloatArray) -> list[int]:
@@ -216,7 +215,8 @@ def _knot_counts(levels: list[int], size: float, bends: FloatArray) -> list[int]
     while open_axes := [
         axis
         for axis, count in enumerate(counts)
-        if count < min(levels[axis], MOST_KNOTS) and math.prod(counts) / count * (count + 1) <= size
+        if count < min(levels[axis], _MOST_KNOTS)
+        and math.prod(counts) / count * (count + 1) <= size
     ]:
         counts[max(open_axes, key=need)] += 1
     return counts
@@ -248,7 +248,7 @@ def _knots(levels: States, weights: NDArray[Any], count: int) -> States:
 def bends_of(value: LiftedValue, grid: Grid, visited: States) -> FloatArray:
     """For each axis, the visits' error from interpolating over a knot, times the knots squared."""
     weights = np.asarray(grid(visited).sum(axis=0)).reshape(grid.shape)
-    table = value.table[:: 1 + len(value.table) // _PERIODS_LOOKED_AT].reshape(-1, *grid.shape)
+    table = value.table[:: 1 + len(value.table) // _SAMPLED_PERIODS].reshape(-1, *grid.shape)
     bends = np.full(len(grid.axes), np.nan)
     for axis, knots in enumerate(grid.axes):
         if len(knots) > 2:

@@ -5,6 +5,7 @@ Work is counted in calls, each of which is one step from one state with one draw
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -14,20 +15,20 @@ from numpy.typing import ArrayLike
 
 from lpadp.aggregation.lifted import LiftedValue, lift
 from lpadp.aggregation.membership import Matrix, indicator, narrowed
-from lpadp.aggregation.outcomes import runs, sorted_distinct
-from lpadp.aggregation.reduction import Solved, unsolved
+from lpadp.aggregation.reduction import ReducedSolution, require_finished
 from lpadp.aggregation.refinement.knots import STATE_FAULTS, bends_of, grid_over, on_valid_states
-from lpadp.aggregation.refinement.race import Round
+from lpadp.aggregation.refinement.rounds import Refinement
 from lpadp.aggregation.schemes.grid import Grid
 from lpadp.aggregation.schemes.scheme import Aggregation
 from lpadp.exact.solve import solve_exact
-from lpadp.mdp.kinds.sampled import SampledModel, States
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.mdp.state_index import StateIndex, sorted_distinct, state_numbers
 from lpadp.mdp.storing import Stored
-from lpadp.runtime.arrays import FloatArray, IntArray, kernel_ready
-from lpadp.runtime.errors import InputError, TooLargeError
+from lpadp.mdp.transitions import runs
+from lpadp.runtime.arrays import FloatArray, IntArray, States, kernel_ready
+from lpadp.runtime.errors import InputError
 from lpadp.runtime.memory import require_memory
 from lpadp.runtime.noise import generator
 from lpadp.runtime.threads import batches
@@ -39,12 +40,13 @@ from lpadp.runtime.time_limits import (
     within,
     working_seconds,
 )
-from lpadp.simulation.estimate import half_width
+from lpadp.simulation.choosing import Difference
 from lpadp.simulation.policies import greedy
 from lpadp.simulation.scenarios import Paths, Scenarios, follow, path_shape, wander
 
 _STATES_AT_ONCE, _OUTCOMES_AT_ONCE = 1024, 1 << 16
-_NEARLY_UNDISCOUNTED, _TOLERANCE = 1 - 1e-5, 1e-9
+_TOLERANCE = 1e-9
+_NEARLY_UNDISCOUNTED = 1 - 1e-5
 """A discount keeps values finite on any grid, and tells classes of unequal gain apart."""
 _FIRST_CELLS = 128
 """Nodes × scenarios in the first round."""
@@ -90,10 +92,8 @@ class InterpolatedPolicy:
             means = np.add.reduceat(weights * np.nan_to_num(corners), firsts)
             means /= np.add.reduceat(weights, firsts)
         counts, offered = model.menu(states, t)
-        (owners, places), columns = (
-            runs(counts),
-            state_numbers(self._index, kernel_ready(offered, np.int64)),
-        )
+        owners, places = runs(counts)
+        columns = state_numbers(self._index, kernel_ready(offered, np.int64))
         regrets = np.full((len(states), counts.max()), np.inf)
         regrets[owners, places] = np.where(columns < 0, np.nan, means[owners, columns])
         actions: IntArray = offered[np.cumsum(counts) - counts + regrets.argmin(axis=1)]
@@ -108,8 +108,8 @@ class InterpolatedPolicy:
 
     @classmethod
     def restored(cls, stored: Stored) -> Self:
-        model, value = stored.model, stored.get("value", LiftedValue)
-        if not isinstance(model, SampledModel):
+        model, value = stored.model.as_simulator(), stored.get("value", LiftedValue)
+        if model is None:
             raise InputError("interpolated regrets need a model that can only be simulated")
         actions = stored.integers("actions", [None, model.action_size])
         shape = [model.horizon or 1, value.membership.size, len(actions) or 1]
@@ -154,24 +154,18 @@ def _period(
             costs = costs + weight * (expected @ baseline(after))
         pieces.append((costs, final, expected @ grid.membership(after)))
     all_costs, finals, moves = zip(*pieces, strict=True)
-    matrix = Matrix(scipy.sparse.vstack(moves, "csr"))
-    return _Period(
-        counts,
-        kernel_ready(actions, np.int64),
-        np.concatenate(all_costs),
-        np.concatenate(finals),
-        matrix,
-    )
+    actions, matrix = kernel_ready(actions, np.int64), Matrix(scipy.sparse.vstack(moves, "csr"))
+    return _Period(counts, actions, np.concatenate(all_costs), np.concatenate(finals), matrix)
 
 
-def solve_on_grid(
+def _solve_on_grid(
     model: SampledModel,
     thinned: SampledModel,
     grid: Aggregation,
     baseline: ValueFunction | None,
     visited: list[States],
     budget: Budget,
-) -> tuple[Solved, InterpolatedPolicy]:
+) -> ReducedSolution:
     """Solve with the scenarios of `thinned`. `visited` holds valid states of each period."""
     valid = grid
 
@@ -207,10 +201,10 @@ def solve_on_grid(
         found.append((period.counts, period.actions, factors - np.repeat(table[t], period.counts)))
     value = lift(working, grid.membership, model.sign * table, baseline)
     policy = InterpolatedPolicy(model, value, *_by_action(found[::-1]))
-    return Solved(valid, value, "solved", periods, gain), policy
+    return ReducedSolution(valid, value, "solved", periods, gain, policy)
 
 
-def load_kernels(model: SampledModel) -> None:
+def _load_kernels(model: SampledModel) -> None:
     """Solve a toy. Compiling shortens a time limit, so it must come before work is planned."""
     moves, actions = Grid([[0.5, 1.5]])(np.ones((4, 1))), np.arange(4).reshape(-1, 1) % 2
     toy = _Period(np.array([2, 2]), actions, np.arange(4.0), np.arange(4.0), moves)
@@ -226,10 +220,7 @@ def _stationary_values(period: _Period, discount: float, budget: Budget) -> Floa
     matrix = Matrix(indicator(owners * costs.shape[1] + places, costs.size).T @ period.moves)
     reduced = TabularMDP(narrowed(matrix), costs=costs, discount=discount)
     exact = solve_exact(reduced, tol=_TOLERANCE, time_limit=budget.remaining + 1e-3)
-    if exact.status == "interrupted":
-        raise KeyboardInterrupt
-    if exact.status == "time_limit":
-        raise OutOfTime
+    require_finished(exact.status)
     return np.array(exact.value(np.arange(len(costs))))
 
 
@@ -244,38 +235,29 @@ def _by_action(found: list[tuple[IntArray, IntArray, FloatArray]]) -> tuple[IntA
     return actions, table
 
 
-class _Candidate(NamedTuple):
-    solved: Solved
-    policy: Policy
+class BySimulation(Refinement):
+    """Each round does several times the work of the one before."""
 
-
-class _Rounds:
-    def __init__(
-        self,
-        model: SampledModel,
-        most: int,
-        baseline: ValueFunction | None,
-        seed: int,
-        budget: Budget,
-    ) -> None:
-        self._model, self._most, self._baseline = model, most, baseline
-        self._seed, self._budget, self._rng = seed, budget, generator(seed, "refinement")
-        self._bends = np.ones(model.dimension)
-        self._followed: list[Paths] = []
-        self._wandered: list[Paths] = []
-        self.rounds: list[Round] = []
-        start = unsolved(model, baseline)
-        self.leader = _Candidate(start, greedy(model, start.value))
+    model: SampledModel
+    _bends: FloatArray
+    _followed: Sequence[Paths] = ()
+    """The latest trials of the candidate and the incumbent."""
+    _wandered: Sequence[Paths] = ()
 
     def run(self) -> Status:
-        load_kernels(self._model)
-        model, budget, began = self._model, self._budget, working_seconds()
-        self._wandered.append(first := wander(model, 0, self._rng, budget))
+        with within(self.budget):
+            return self._refine()
+
+    def _refine(self) -> Status:
+        _load_kernels(self.model)
+        model, budget, began = self.model, self.budget, working_seconds()
+        self._bends = np.ones(model.dimension)
+        self._wandered = [first := wander(model, 0, self.rng, budget)]
         pace = seconds_since(began) / first.states[..., 0].size
         times = range(0, len(first.states), 1 + len(first.states) // 4)
         offered = [model.menu(first.states[t], t if model.horizon else 0)[0] for t in times]
         actions = float(np.mean(offered))
-        most = min(self._most, _MOST_PAIRS / actions / (model.horizon or 1))
+        most = min(self.most, _MOST_PAIRS / actions / (model.horizon or 1))
         per_cell = actions * model.distinct_periods
         done, calls = 0.0, _FIRST_CELLS * per_cell
         while True:
@@ -300,11 +282,11 @@ class _Rounds:
 
     def _round(self, calls: float, cells: float, most: float) -> bool:
         """Solve on one more grid. Return whether more work would gain nothing."""
-        model, budget, rng = self._model, self._budget, self._rng
+        model, budget, rng = self.model, self.budget, self.rng
         steps = min(_PATH_SHARE * calls, _MOST_PATH_STEPS)
-        base = self.leader.policy if self.rounds else None
+        base = self.incumbent.policy(model) if self.incumbent else None
         self._wandered = [*self._wandered[-1:], wander(model, steps, rng, budget, base)]
-        paths = self._followed + self._wandered
+        paths = [*self._followed, *self._wandered]
         wandered = np.concatenate([each.visited for each in self._wandered])
         followed = np.concatenate([each.visited for each in self._followed or paths])
         size = cells / min(max(cells**0.3, 2), model.samples)
@@ -315,58 +297,37 @@ class _Rounds:
         if model.distinct_periods > 1:
             visited = list(np.concatenate([each.states for each in paths], axis=1))
         aggregation, thinned = grid.aggregate(model, rng), scenarios.given_to(model)
-        solved = solve_on_grid(model, thinned, aggregation, self._baseline, visited, budget)
-        self._enter(_Candidate(*solved), steps)
-        self._bends = bends_of(solved[0].value, grid, self._followed[0].visited)
+        solved = _solve_on_grid(model, thinned, aggregation, self.baseline, visited, budget)
+        self._challenge(solved, steps)
+        self._bends = bends_of(solved.value, grid, self._followed[0].visited)
         is_finest = size >= most or grid.size * _GROWTH < size
         has_draws = count == model.samples and scenarios.pool >= _ENOUGH_DRAWS
         return is_finest and has_draws and steps >= _ENOUGH_STEPS
 
-    def _enter(self, newcomer: _Candidate, steps: float) -> None:
-        """The newcomer is the finer, so it leads unless it is measured to be worse."""
-        model, budget, size = self._model, self._budget, newcomer[0].aggregation.size
-        entrants, self.leader = [newcomer, self.leader][: 1 + bool(self.rounds)], newcomer
-        self.rounds.append(Round(size, math.nan, True, budget.elapsed))
-        self._followed = [self._trial(each.policy, steps) for each in entrants]
+    def _challenge(self, candidate: ReducedSolution, steps: float) -> None:
+        """The candidate is the finer, so it takes over unless it is measured to be worse."""
+        earlier, self.incumbent = self.incumbent, candidate
+        rivals = [candidate] if earlier is None else [candidate, earlier]
+        self._followed = [
+            self._follow(each.policy(self.model), candidate, steps) for each in rivals
+        ]
         if _is_worse(self._followed[0], self._followed[-1]):
-            self.leader = entrants[-1]
-        figure = model.sign * float(self._followed[0].costs.mean())
-        self.rounds[-1] = Round(size, figure, self.leader is newcomer, budget.elapsed)
-        budget.note("rough figure of each refinement", figure)
-        budget.report("Aggregating", f"{size:,} states: about {figure:.5g}")
+            self.incumbent = earlier
+        self.record(candidate, self._followed[0].costs)
 
     def _try_looking_ahead(self, steps: float) -> None:
         """Its decisions are dearer, but they see the costs that lie between a grid's nodes."""
-        if math.prod(path_shape(self._model, steps)) <= steps:
-            value = self.leader.solved.value
-            ahead = greedy(self._model, value, value.model.discount)
-            if _is_worse(self._trial(self.leader.policy, steps), self._trial(ahead, steps)):
-                self.leader = self.leader._replace(policy=ahead)
+        if self.incumbent is None or math.prod(path_shape(self.model, steps)) > steps:
+            return
+        rivals = self.incumbent, replace(self.incumbent, own_policy=None)
+        if _is_worse(*(self._follow(each.policy(self.model), each, steps) for each in rivals)):
+            self.incumbent = rivals[1]
 
-    def _trial(self, policy: Policy, steps: float) -> Paths:
-        """The leader's values stand for what follows, or a short trial would reward haste."""
-        model, rng = self._model, generator(self._seed, "aggregation trials")
-        shape, later = path_shape(model, steps), self.leader.solved.value
-        return follow(model, policy, shape, rng, self._budget, later)
+    def _follow(self, policy: Policy, later: ReducedSolution, steps: float) -> Paths:
+        """The values of `later` stand for what follows, or a short trial would reward haste."""
+        model, rng = self.model, generator(self.seed, "aggregation trials")
+        return follow(model, policy, path_shape(model, steps), rng, self.budget, later.value)
 
 
 def _is_worse(one: Paths, other: Paths) -> bool:
-    excess = one.costs - other.costs
-    return bool(excess.mean() > half_width(excess))
-
-
-def refine_by_simulation(
-    model: SampledModel, most: int, baseline: ValueFunction | None, seed: int, budget: Budget
-) -> tuple[Solved, Policy, list[Round]]:
-    """With no time for one round, the policy is greedy on the baseline alone."""
-    rounds = _Rounds(model, most, baseline, seed, budget)
-    try:
-        with within(budget):
-            status = rounds.run()
-    except OutOfTime:
-        status = "time_limit"
-    except (KeyboardInterrupt, TooLargeError) as stop:
-        if not rounds.rounds:
-            raise
-        status = "iteration_limit" if isinstance(stop, TooLargeError) else "interrupted"
-    return replace(rounds.leader.solved, status=status), rounds.leader.policy, rounds.rounds
+    return Difference.between(one.costs, other.costs).is_clear_loss()

@@ -2,27 +2,70 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.aggregation.disaggregation import Disaggregation, Keys, Members
-from lpadp.aggregation.membership import CompiledMembership, Membership
-from lpadp.aggregation.schemes.hard import ByKey, feature_rows, partition
+from lpadp.aggregation.membership import CompiledMembership, Membership, Mix, Splitter, first_above
+from lpadp.aggregation.schemes.hard import (
+    ByKey,
+    Disaggregation,
+    Keys,
+    Members,
+    feature_rows,
+    partition,
+)
 from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
-from lpadp.aggregation.schemes.splitters import Cells, LinearFeatures, ValueFeature
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
-from lpadp.runtime.compiled import Record
+from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError
 
 FeaturesLike = Solution | Callable[[IntArray], ArrayLike] | ArrayLike | None
 
 _COMPILED_CELLS = 1 << 22
+
+
+@record()
+class _LinearFeatures(NamedTuple):
+    weights: FloatArray
+    """(features, d)."""
+
+    def feature(self, state: IntArray, number: int) -> float:
+        total = 0.0
+        for coordinate in range(len(state)):
+            total += self.weights[number, coordinate] * state[coordinate]
+        return total
+
+
+@record()
+class _ValueFeature(NamedTuple):
+    values: Record
+
+    def feature(self, state: IntArray, number: int) -> float:
+        return float(self.values.at(state, 0))
+
+
+@record(Splitter)
+class _Cells(NamedTuple):
+    features: Record
+    edges: FloatArray
+    edge_start: IntArray
+    groups: IntArray
+    """The aggregate state of each cell, in C order."""
+
+    def split(self, state: IntArray, mix: Mix) -> int:
+        cell = 0
+        for number in range(len(self.edge_start) - 1):
+            first, end = self.edge_start[number], self.edge_start[number + 1]
+            above = first_above(self.edges, first, end, self.features.feature(state, number))
+            cell = cell * (end - first + 1) + above - first
+        mix.nodes[0], mix.shares[0] = self.groups[cell], 1.0
+        return 1
 
 
 class BinFeatures:
@@ -51,7 +94,7 @@ class BinFeatures:
 
     def compiled(self) -> Record:
         source = self._source
-        return ValueFeature(source.compiled()) if callable(source) else LinearFeatures(source)
+        return _ValueFeature(source.compiled()) if callable(source) else _LinearFeatures(source)
 
     def stored(self) -> dict[str, Any]:
         source = self._source
@@ -111,7 +154,7 @@ class ByCell(CompiledMembership):
     def compiled(self) -> Record:
         features, edges = self._bins.features.compiled(), self._bins.edges
         starts = np.cumsum([0, *map(len, edges)])
-        return Cells(features, np.concatenate(edges), starts, self._groups)
+        return _Cells(features, np.concatenate(edges), starts, self._groups)
 
     def stored(self) -> dict[str, Any]:
         return {"bins": self._bins, "cells": self._known}

@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.aggregation.membership import CompiledMembership, c_strides, indicator
+from lpadp.aggregation.membership import (
+    CompiledMembership,
+    Mix,
+    Splitter,
+    c_strides,
+    first_above,
+    indicator,
+)
 from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
-from lpadp.aggregation.schemes.splitters import Interpolation
 from lpadp.mdp.box import Box
 from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Stored
-from lpadp.runtime.arrays import IntArray, as_integers, as_points, scratch
-from lpadp.runtime.compiled import Record
+from lpadp.runtime.arrays import FloatArray, IntArray, as_integers, as_points, scratch
+from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError, TooLargeError, suggestion
 
 MAX_NODES = 5_000_000
@@ -25,6 +31,58 @@ _INTERPOLATIONS = ("multilinear", "simplex")
 def _as_axis(given: ArrayLike) -> IntArray:
     """Integers, unless there are fractions, which suit only a model with real-valued states."""
     return as_points(given, "axes").reshape(np.shape(given))
+
+
+@record(Splitter)
+class _Interpolation(NamedTuple):
+    """A state beyond the grid's edge is split like the nearest point on the edge."""
+
+    knots: IntArray
+    axis_start: IntArray
+    strides: IntArray
+    simplex: bool
+    fractions: FloatArray
+    steps: IntArray
+
+    def split(self, state: IntArray, mix: Mix) -> int:
+        corner = between = 0
+        for axis in range(len(state)):
+            first, end, level = self.axis_start[axis], self.axis_start[axis + 1], state[axis]
+            knot = first_above(self.knots, first + 1, end, level) - 1
+            corner += (knot - first) * self.strides[axis]
+            below = self.knots[knot]
+            if level > below and knot + 1 < end:
+                self.fractions[between] = (level - below) / (self.knots[knot + 1] - below)
+                self.steps[between] = self.strides[axis]
+                between += 1
+        if self.simplex:
+            return self.walk_simplex(corner, between, mix)
+        return self.fill_cell(corner, between, mix)
+
+    def fill_cell(self, corner: int, between: int, mix: Mix) -> int:
+        mix.nodes[0], mix.shares[0] = corner, 1.0
+        for axis in range(between):
+            half, fraction, step = 1 << axis, self.fractions[axis], self.steps[axis]
+            for entry in range(half):
+                mix.nodes[half + entry] = mix.nodes[entry] + step
+                mix.shares[half + entry] = mix.shares[entry] * fraction
+                mix.shares[entry] *= 1 - fraction
+        return 1 << between
+
+    def walk_simplex(self, corner: int, between: int, mix: Mix) -> int:
+        """Kuhn's triangulation: step along the axes in order of falling fraction."""
+        count, previous = 0, 1.0
+        for _ in range(between):
+            largest = 0
+            for axis in range(between):
+                largest = axis if self.fractions[axis] > self.fractions[largest] else largest
+            fraction = self.fractions[largest]
+            mix.nodes[count], mix.shares[count] = corner, previous - fraction
+            count += fraction < previous
+            corner, previous = corner + self.steps[largest], fraction
+            self.fractions[largest] = 0.0
+        mix.nodes[count], mix.shares[count] = corner, previous
+        return count + 1
 
 
 class Grid(Scheme, CompiledMembership):
@@ -88,7 +146,7 @@ class Grid(Scheme, CompiledMembership):
         return np.column_stack([axis[numbers // stride % len(axis)] for axis, stride in pairs])
 
     def compiled(self) -> Record:
-        return Interpolation(
+        return _Interpolation(
             np.concatenate(self.axes),
             np.cumsum([0, *self.shape]),
             c_strides(self.shape),

@@ -1,20 +1,88 @@
 """Hard aggregation: each state belongs to one group."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.aggregation.disaggregation import Disaggregation, Keys, Members, numbered
 from lpadp.aggregation.membership import Matrix, Membership, StoredMembership, indicator
-from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
+from lpadp.aggregation.outcomes import OptionMatrix
+from lpadp.aggregation.schemes.scheme import Aggregation, Scheme, states_if_few
 from lpadp.mdp.model import Model
+from lpadp.mdp.state_index import distinct, sorted_distinct
 from lpadp.mdp.storing import Given, Stored
-from lpadp.runtime.arrays import IntArray, as_floats
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_floats
 from lpadp.runtime.errors import InputError
+from lpadp.simulation.samplers import Mixture, Sampler, Uniform, Visits
 
+Disaggregation = Sampler | ArrayLike | None
+Keys = NDArray[Any]
+"""(n,) or (n, k): states with equal keys form a group."""
 KeyFunction = Callable[[IntArray], Keys]
+
+_SAMPLES, _SIMULATOR_SAMPLES = 50_000, 2_000
+_CLOSING_ROUNDS = 32
+
+
+def _samples(model: Model) -> int:
+    return _SAMPLES if model.lists_outcomes else _SIMULATOR_SAMPLES
+
+
+@dataclass(frozen=True, eq=False)
+class Members:
+    """The distinct states that stand for the groups, with weights.
+
+    A group in which all weigh 0 weighs its states equally.
+    """
+
+    states: IntArray
+    weights: FloatArray
+    complete: bool
+    """Whether these are all the model's states, in the order of `listed_states`."""
+
+    @staticmethod
+    def of(model: Model, disaggregation: Disaggregation, rng: np.random.Generator) -> "Members":
+        listed = states_if_few(model)
+        if disaggregation is None and listed is not None:
+            return Members(listed, np.ones(len(listed)), True)
+        source = disaggregation
+        if source is None:
+            is_bounded = model.box is not None and model.box.is_finite
+            source = Mixture([Visits(), Uniform()]) if is_bounded else Visits()
+        drawn = model.as_states(
+            source.draw(model, _samples(model), rng) if isinstance(source, Sampler) else source
+        )
+        if not len(drawn):
+            raise InputError("disaggregation holds no states")
+        known = model.start[None] if listed is None else listed
+        states, numbers = distinct(np.concatenate([known, drawn]))
+        counts = np.bincount(numbers[len(known) :], minlength=len(states)).astype(np.float64)
+        weights = np.ones(len(states)) if disaggregation is None else counts
+        return Members(states, weights, listed is not None and len(states) == len(listed))
+
+    def closed(self, model: Model, keys_of: KeyFunction) -> "Members":
+        """With members for the groups that these lead to, for a limited number of steps."""
+        states = fresh = self.states
+        known = sorted_distinct(keys_of(states))[0]
+        for _ in range(_CLOSING_ROUNDS):
+            targets = OptionMatrix.of(model, fresh).targets
+            found, numbers = sorted_distinct(np.concatenate([known, keys_of(targets)]))
+            fresh = targets[~np.isin(numbers[len(known) :], numbers[: len(known)])]
+            if not 0 < len(fresh) <= 2 * _samples(model) - len(states):
+                break
+            states, known = np.concatenate([states, fresh]), found
+        weights = np.pad(self.weights, (0, len(states) - len(self.states)))
+        return Members(states, weights, self.complete)
+
+    def shares(self, groups: IntArray) -> tuple[BoolArray, FloatArray]:
+        """Which states have a share in their group, and those shares."""
+        weights, totals = self.weights, np.bincount(groups, self.weights)
+        if not totals.all():
+            weights = weights + (totals == 0)[groups]
+            totals = np.bincount(groups, weights)
+        return weights > 0, weights / totals[groups]
 
 
 class ByKey(Membership):
@@ -61,7 +129,7 @@ def partition(
     """The groups of states with equal keys, in sorted order."""
     if not members.complete:
         members = members.closed(model, keys_of)
-    known, groups = numbered(keys_of(members.states))
+    known, groups = sorted_distinct(keys_of(members.states))
     belongs = indicator(groups, len(known))
     membership: Membership
     if members.complete and model.box is not None:
@@ -110,11 +178,8 @@ class Labels:
             raise InputError(f"labels must have shape ({len(states)},), not {labels.shape}")
         if labels.dtype.kind == "O":
             plain = np.array(labels.tolist())  # Numbers must sort as numbers.
-            labels = (
-                plain
-                if plain.dtype.kind != "O" and plain.shape == labels.shape
-                else labels.astype(str)
-            )
+            is_plain = plain.dtype.kind != "O" and plain.shape == labels.shape
+            labels = plain if is_plain else labels.astype(str)
         return (as_floats(labels, "labels") if labels.dtype.kind == "f" else labels).reshape(-1)
 
     def stored(self) -> dict[str, Any]:

@@ -1,22 +1,49 @@
 """What a scheme is, and what it gives for one model."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.aggregation.membership import Matrix, Membership
+from lpadp.aggregation.membership import (
+    ByFunction,
+    Matrix,
+    Membership,
+    StoredMembership,
+    as_probabilities,
+)
 from lpadp.mdp.box import Box
+from lpadp.mdp.enumeration import listed_states
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import InputError
+from lpadp.runtime.noise import generator
+from lpadp.runtime.time_limits import Budget
+
+if TYPE_CHECKING:
+    from lpadp.aggregation.reduction import ReducedSolution
+
+_LISTED_BOX, _LISTED_COMPILED, _LISTED_PYTHON = 1_000_000, 250_000, 50_000
+
+
+def states_if_few(model: Model) -> IntArray | None:
+    """Every state, or None if they cannot be listed in a moment."""
+    if model.box is not None:
+        return listed_states(model, math.inf if model.is_numbered else _LISTED_BOX)
+    return listed_states(model, _LISTED_COMPILED if model.is_compiled else _LISTED_PYTHON)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Aggregation:
-    """The two sets of probabilities that tie a model to M aggregate states."""
+    """The two sets of probabilities that tie a model to M aggregate states.
+
+    A scheme of your own makes one with `Aggregation.of`.
+    """
 
     model: Model
     description: str
@@ -29,6 +56,37 @@ class Aggregation:
     """What each aggregate state is called, where it has more than a number."""
     extent: Box | None = None
     """The box beyond which values have to be extended, if any."""
+
+    @staticmethod
+    def of(
+        model: Model,
+        states: ArrayLike,
+        probabilities: Callable[[IntArray], Any],
+        disaggregation: Any = None,
+        description: str = "a given scheme",
+    ) -> "Aggregation":
+        """From the `states` (N, d) that stand for the aggregate states, and a function.
+
+        `probabilities` maps any states (n, d) to their shares (n, M) in the aggregate states.
+        `disaggregation` (M, N) says which of `states` each aggregate state stands for; by default
+        it stands for each in proportion to its share. Both matrices may be dense or sparse.
+        """
+        if not callable(probabilities):
+            raise InputError(f"probabilities must be a function of states, not {probabilities!r}")
+        support = model.as_states(states)
+        membership: Membership = ByFunction(model, probabilities)
+        if disaggregation is None:
+            shares = membership(support)
+            if not (totals := shares.sum(axis=0)).all():
+                raise InputError(f"none of states has a share in aggregate state {totals.argmin()}")
+            disaggregation = shares.multiply(1 / totals).T
+        matrix = as_probabilities(disaggregation, "disaggregation")
+        if matrix.shape != (wanted := (membership.size, len(support))):
+            raise InputError(f"disaggregation must have shape {wanted}, not {matrix.shape}")
+        if model.box is not None and (every := states_if_few(model)) is not None:
+            # As a matrix it can run in kernels, and be saved as data.
+            membership = StoredMembership(model.box, membership(every))
+        return Aggregation(model, description, support, matrix, membership)
 
     @property
     def size(self) -> int:
@@ -63,3 +121,30 @@ class Scheme(ABC):
     @abstractmethod
     def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
         """The probabilities for this model."""
+
+    def refined(
+        self,
+        model: Model,
+        shared_action: bool,
+        baseline: ValueFunction | None,
+        seed: int,
+        budget: Budget,
+    ) -> "ReducedSolution | None":
+        """For a scheme that is found by solving reduced problems: the best of their solutions."""
+        return None
+
+
+def aggregation_of(model: Model, scheme: Scheme, seed: int) -> Aggregation:
+    found = as_scheme(scheme).aggregate(model, generator(seed, "aggregation"))
+    if not isinstance(found, Aggregation):
+        raise InputError(
+            f"{type(scheme).__name__}.aggregate must return an Aggregation, such as "
+            f"Aggregation.of(model, states, probabilities), not a {type(found).__name__}"
+        )
+    return found
+
+
+def as_scheme(given: object) -> Scheme:
+    if not isinstance(given, Scheme):
+        raise InputError(f"scheme must be one such as Hard(labels) or Grid(axes), not {given!r}")
+    return given

@@ -1,64 +1,35 @@
 """Schemes in which a state shares in several aggregate states."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.aggregation.membership import (
     CompiledMembership,
-    Matrix,
+    Mix,
+    Splitter,
     StoredMembership,
+    as_probabilities,
+    first_above,
     indicator,
-    require_shares,
 )
-from lpadp.aggregation.outcomes import distinct
 from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
-from lpadp.aggregation.schemes.splitters import Nearest
 from lpadp.mdp.box import Box
-from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
-from lpadp.mdp.kinds.sampled import States
 from lpadp.mdp.model import Model
+from lpadp.mdp.state_index import distinct
 from lpadp.mdp.storing import Stored
-from lpadp.runtime.arrays import as_points
-from lpadp.runtime.compiled import Record
+from lpadp.runtime.arrays import FloatArray, IntArray, States, as_points
+from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError, whole_number
-from lpadp.runtime.memory import require_memory
-
-
-def _probabilities(given: Any, name: str) -> Matrix:
-    try:
-        if not hasattr(given, "tocsr"):
-            instead = "pass a scipy.sparse matrix"
-            require_memory(8 * np.size(given), f"{name} as a dense matrix", instead)
-            given = np.asarray(given, np.float64)
-            require_shares(int(np.count_nonzero(given)), name)
-        matrix = Matrix(given)
-    except InputError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be a matrix of numbers: {error}") from error
-    if matrix.ndim != 2:
-        raise InputError(f"{name} must be a matrix, not of shape {matrix.shape}")
-    matrix = matrix.astype(np.float64)
-    matrix.sum_duplicates()
-    matrix.eliminate_zeros()
-    if len(bad := np.flatnonzero(~(matrix.data > 0))):
-        row = np.searchsorted(matrix.indptr, bad[0], side="right") - 1
-        raise InputError(f"{name}, row {row}: a probability is {matrix.data[bad[0]]:.10g}")
-    sums = matrix @ np.ones(matrix.shape[1])
-    if len(bad := np.flatnonzero(np.abs(sums - 1) > SUM_TOLERANCE)):
-        raise InputError(f"{name}, row {bad[0]}: the probabilities sum to {sums[bad[0]]:.10g}")
-    matrix.data /= np.repeat(sums, np.diff(matrix.indptr))
-    return matrix
 
 
 class Soft(Scheme):
     """Probabilities as matrices, dense or sparse: `aggregation` (S, M), `disaggregation` (M, S)."""
 
     def __init__(self, aggregation: Any, disaggregation: Any) -> None:
-        self.aggregation = _probabilities(aggregation, "aggregation")
-        self.disaggregation = _probabilities(disaggregation, "disaggregation")
+        self.aggregation = as_probabilities(aggregation, "aggregation")
+        self.disaggregation = as_probabilities(disaggregation, "disaggregation")
         if self.disaggregation.shape != (wanted := self.aggregation.shape[::-1]):
             raise InputError(
                 f"disaggregation must have shape {wanted}, not {self.disaggregation.shape}"
@@ -80,6 +51,52 @@ class Soft(Scheme):
         )
 
 
+@record(Splitter)
+class _Nearest(NamedTuple):
+    """The points are sorted along one axis, so a search goes outward from the state's place."""
+
+    points: FloatArray
+    numbers: IntArray
+    axis: int
+    levels: FloatArray
+    """The points' coordinates along that axis."""
+
+    def split(self, state: IntArray, mix: Mix) -> int:
+        count, distances = len(mix.nodes), mix.shares
+        for entry in range(count):
+            distances[entry] = np.inf
+        middle = first_above(self.levels, 0, len(self.levels), state[self.axis])
+        for point, step in ((middle - 1, -1), (middle, 1)):
+            while 0 <= point < len(self.levels):
+                if (self.levels[point] - state[self.axis]) ** 2 > distances[count - 1]:
+                    break
+                self.offer(state, point, mix)
+                point += step
+        if distances[0] == 0:
+            mix.shares[0] = 1.0
+            return 1
+        total = 0.0
+        for entry in range(count):
+            mix.shares[entry] = 1 / np.sqrt(distances[entry])
+            total += mix.shares[entry]
+        for entry in range(count):
+            mix.shares[entry] /= total
+        return count
+
+    def offer(self, state: IntArray, point: int, mix: Mix) -> None:
+        """Insert a point among the nearest so far, whose squared distances are in `mix.shares`."""
+        distance, number = 0.0, self.numbers[point]
+        for coordinate in range(len(state)):
+            distance += (self.points[point, coordinate] - state[coordinate]) ** 2
+        for entry in range(len(mix.nodes) - 1, -1, -1):
+            held = mix.shares[entry]
+            if held < distance or (held == distance and mix.nodes[entry] < number):
+                break
+            if entry + 1 < len(mix.nodes):
+                mix.nodes[entry + 1], mix.shares[entry + 1] = mix.nodes[entry], held
+            mix.nodes[entry], mix.shares[entry] = number, distance
+
+
 class ByDistance(CompiledMembership):
     """Shares among the nearest of some states, in inverse proportion to their distances."""
 
@@ -90,7 +107,7 @@ class ByDistance(CompiledMembership):
         axis = int(states.std(axis=0).argmax())
         order = np.argsort(states[:, axis], kind="stable")
         points = states[order].astype(np.float64)
-        self._search = Nearest(points, order, axis, points[:, axis].copy())
+        self._search = _Nearest(points, order, axis, points[:, axis].copy())
 
     def compiled(self) -> Record:
         return self._search
