@@ -1,5 +1,6 @@
 """Proved errors and lossless reduction, whatever the units and however large a penalty."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lpadp
-from lpadp.aggregation import Hard, bisimulation
+from lpadp.aggregation import Hard, bisimulation, error_bound
 
 STATES = 5
 CRITERIA = [{"discount": 0.95}, {"criterion": "average"}, {"horizon": 4}, {"criterion": "total"}]
@@ -107,3 +108,13 @@ def test_a_state_that_was_not_listed_has_no_block():
     assert solution.value([0]) == pytest.approx(1 / (1 - 0.5**3))
     with pytest.raises(lpadp.InputError, match=r"state \(77,\) is in no block"):
         solution.value([77])
+
+
+def test_a_policy_that_pays_to_stay_at_the_end_has_no_finite_error():
+    P = np.tile([0.0, 1.0], (2, 2, 1))
+    model = lpadp.TabularMDP(P, [[4.0, 5.0], [0.0, 1.0]], first_axis="state", criterion="total")
+    best = lpadp.solve_exact(model)
+    paying = dataclasses.replace(best, policy=lambda states, t=0: np.ravel(states))
+    assert error_bound(best).policy == pytest.approx(0, abs=1e-9)
+    assert error_bound(paying).policy == np.inf
+    assert error_bound(paying).optimum == pytest.approx(4)

@@ -202,6 +202,20 @@ def test_the_other_networks_have_their_links():
     assert links(own) == set(map(frozenset, graph.edges))
 
 
+def test_a_users_graph_with_groups_is_drawn_in_columns(ax):
+    graph = nx.DiGraph(groups={"ward": "12 beds"})
+    graph.add_node("triage", group="door", inflow="5 a day")
+    graph.add_nodes_from(["mild", "acute"], group="ward", outflow="home")
+    graph.add_edge("triage", "acute", label="0.2")
+    model = machine()
+    model.graph = lambda: graph
+    places = {text.get_text(): text.get_position() for text in report.plot_network(model, ax).texts}
+    assert places.keys() == {*graph, "door", "ward", "12 beds", "5 a day", "home", "0.2"}
+    columns = [places[name][0] for name in ("door", "triage", "ward", "mild", "acute")]
+    assert columns[0] == columns[1] < columns[2] == columns[3] == columns[4]
+    assert columns[1] < places["0.2"][0] < columns[4]
+
+
 def test_a_tables_graph_shows_the_policy(ax):
     report.plot_network(lpadp.solve_exact(machine()), ax)
     nodes = ["new\n→ run", "worn\n→ run", "old\n→ repair", "broken\n→ repair"]
