@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 import numpy as np
 
-from lpadp.formats.policy_tables import action_texts, state_texts
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Solution
@@ -159,8 +158,8 @@ class _Columns:
     def __init__(self, graph: "nx.Graph[Any]") -> None:
         self.graph = graph
         self.groups: dict[Any, list[Any]] = defaultdict(list)
-        for node, group in graph.nodes(data="group"):
-            self.groups[group].append(node)
+        for node in graph:
+            self.groups[graph.nodes[node].get("group")].append(node)
         self.rows = max(map(len, self.groups.values()))
         self.width = _COLUMN_PITCH * len(self.groups) + 0.3
         self.height = _ROW_PITCH * (self.rows - 1) + _ABOVE + _BELOW
@@ -188,7 +187,7 @@ class _Columns:
         size = 9.5 * min(room[0] / self.width / self.stretch, room[1] / self.height, 1.3)
 
         def write(x: float, y: float, text: object, colour: str, **style: Any) -> None:
-            style = {"ha": "center", "va": "center", "fontsize": 0.85 * size} | style
+            style = {"ha": "center", "va": "center", "fontsize": 0.85 * size, **style}
             ax.text(x, y, label(text, letters + 2), color=colour, **style)
 
         def box(x: float, top: float, wide: float, high: float, **style: Any) -> None:
@@ -236,7 +235,7 @@ class _Columns:
 def _table_graph(model: TabularMDP, solution: Solution | None) -> "nx.DiGraph[int]":
     _check_size(count := model.state_count, _MOST_STATES, "states")
     states, matrix = model.box.states(), model.transition_matrix
-    names = state_texts(model, states)
+    names = model.state_texts(states)
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from((state, {"label": name}) for state, name in enumerate(names))
     rows, targets = matrix.nonzero()
@@ -248,7 +247,7 @@ def _table_graph(model: TabularMDP, solution: Solution | None) -> "nx.DiGraph[in
     graph.add_edges_from(moves if len(moves) <= 3 * count else (), colour=_FAINT)
     actions = np.ravel(solution.policy(states))
     chances = matrix[np.arange(count) * model.action_count + actions].toarray()
-    for state, action in enumerate(action_texts(model, states, actions)):
+    for state, action in enumerate(model.action_texts(states, actions)):
         graph.add_node(state, label=[names[state], f"→ {action}"])
     for a, b in itertools.permutations(range(count), 2):
         if chance := chances[a, b]:

@@ -73,7 +73,7 @@ class ValueSlice:
         xs, values = self.points[:, self.x], np.where(np.isfinite(self.values), self.values, np.nan)
         style = ".-" if len(self.levels) <= _MARKED else "-"
         if self.y is None:
-            is_line = window.can_slice and not window.is_unordered(self.x)
+            is_line = window.can_slice and not (window.model.is_numbered and self.x == 0)
             ax.plot(xs, values, style if is_line else ".", color=BLUE, ms=8)
         else:
             heights = np.unique(ys := self.points[:, self.y])
@@ -100,8 +100,7 @@ class ValueSlice:
         known = dict(zip(zip(xs, ys, strict=True), self.values, strict=True))
         levels, heights = np.unique(xs), np.unique(ys)
         levels = levels[:: (len(levels) - 1) // _MARKED + 1]
-        is_named = self.window.is_unordered(self.x)
-        names = self.window.level_names(self.x, levels) if is_named else levels.tolist()
+        names = self.window.level_names(self.x, levels) or levels.tolist()
         return [self.window.names[self.x], *self._line_names(heights)], [
             [name, *(known.get((x, y)) for y in heights)]
             for name, x in zip(names, levels, strict=True)

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.formats.policy_tables import state_texts
 from lpadp.mdp.enumeration import layers, reachable_states
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import randomises, remembers
@@ -269,14 +268,10 @@ class Window:
         holds_time = len(self.names) > time and time not in shown
         return f"{others}, {texts[-1]}" if holds_time else others
 
-    def is_unordered(self, coordinate: int | None) -> bool:
-        """Whether its levels are just the numbers of the states."""
-        return self.model.is_numbered and coordinate == 0
-
-    def level_names(self, coordinate: int, levels: NDArray[Any]) -> list[str]:
-        if self.is_unordered(coordinate):
-            return state_texts(self.model, levels[:, None])
-        return list(map(str, levels.tolist()))
+    def level_names(self, coordinate: int, levels: NDArray[Any]) -> list[str] | None:
+        """None where the levels are just numbers."""
+        names = self.model.level_names(coordinate) if coordinate < self.model.dimension else None
+        return None if names is None else [names[level] for level in levels.tolist()]
 
     def name_axis(self, axis: "Axis", coordinate: int, levels: NDArray[Any]) -> None:
         from matplotlib.ticker import MaxNLocator
@@ -285,7 +280,7 @@ class Window:
         name = label(self.names[coordinate])
         axis.set_label_text(f"{name}, in steps of {step}" if step > 1 else name)
         texts = self.level_names(coordinate, levels)
-        if len(levels) <= _NAMED_TICKS and texts != list(map(str, levels.tolist())):
+        if texts is not None and len(levels) <= _NAMED_TICKS:
             names = [label(name, 14) for name in texts]
             slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
             is_crowded = len(names) * max(map(len, names)) > 40 and axis is axis.axes.xaxis
