@@ -225,7 +225,7 @@ def validate(
         outputs = Outputs({"--report": report}, instance)
         model = lpadp.load(instance, discount=discount, horizon=horizon, criterion=criterion)
         outputs.check(model)
-        from lpadp.report import summary, validation
+        from lpadp.report import summary
         from lpadp.study.proofs import checked_against
 
         # "auto" would solve a small model exactly, which leaves nothing to judge.
@@ -242,13 +242,13 @@ def validate(
             session.write_report(outputs.spared(report), solution, validation=result)
     if as_json:
         data = summary.model_data(model) | summary.solution_data(solution)
-        data |= {} if result is None else validation.validation_data(result)
+        data |= {} if result is None else summary.validation_data(result)
         data["notes"] = [*solution.notes, *(() if result is None else result.notes)]
         show_json(data | ({"status": "interrupted"} if session.is_interrupted else {}))
     else:
         show(summary.model_text(model), summary.solution_text(solution))
         if result is not None:
-            show("", validation.validation_tables(result))
+            show("", summary.validation_tables(result))
         show_interruption(session.is_interrupted)
     if result is None:
         raise typer.Exit(INTERRUPTED)

@@ -18,8 +18,7 @@ from lpadp.runtime.errors import InputError, suggestion
 from lpadp.runtime.extras import require_extra
 from lpadp.runtime.files import PathLike, check_writable, replacing
 from lpadp.simulation.estimate import Estimate
-from lpadp.study.sweeps.points import Point
-from lpadp.study.sweeps.result import Sweep, values_text
+from lpadp.study.sweeps.points import Point, Sweep, values_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
