@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lpadp.models.revenue.network import MAX_SEATS, ROUNDING, check_size
-from lpadp.runtime import BoolArray, FloatArray, InputError, files, require_memory
+from lpadp.runtime import BoolArray, FloatArray, InputError, read_text, require_memory
 
 HUB = 0
 MAX_BYTES = 256 << 20
@@ -130,13 +130,6 @@ def _read_periods(lines: _Lines, periods: int, itineraries: list[Itinerary]) -> 
     return table
 
 
-def _text(path: Path) -> str:
-    with files.reading(path):
-        files.check_ordinary(path)
-        files.check_size(path, MAX_BYTES)
-        return path.read_text(encoding="utf-8-sig")
-
-
 def incidence(legs: Sequence[Hashable], routes: Sequence[Sequence[Hashable]]) -> BoolArray:
     """(legs, itineraries): which legs each route uses."""
     what = f"{len(legs):,} legs times {len(routes):,} itineraries"
@@ -150,7 +143,7 @@ def incidence(legs: Sequence[Hashable], routes: Sequence[Sequence[Hashable]]) ->
 
 def read_arrays(path: Path) -> dict[str, Any]:
     """The arguments of `NetworkRevenue`, with legs and itineraries in file order."""
-    lines = _Lines(_text(path))
+    lines = _Lines(read_text(path, MAX_BYTES))
     try:
         periods = lines.count("periods")
         capacities = _read_legs(lines)
