@@ -8,9 +8,7 @@ import numpy as np
 import pydantic
 
 from lpadp.alp import AlpSuggestion, Mixture, Uniform, Visits
-from lpadp.basis import Basis
-from lpadp.basis.base import Terms
-from lpadp.basis.terms import POWER, Atom
+from lpadp.basis import Atom, Basis, Terms
 from lpadp.formats import Fields, Instance, NonNegative, Probability
 from lpadp.mdp import (
     Action,
@@ -254,7 +252,7 @@ class SysAdmin(FactoredModel):
         """The constant and each machine's level; with `links`, also each linked pair's product."""
         pairs = {(min(a, b), max(a, b)) for a, each in enumerate(self.neighbours) for b in each}
         groups = [(), *((m,) for m in range(self.dimension)), *sorted(pairs if links else ())]
-        return Terms(tuple(tuple(Atom(m, POWER, 1) for m in group) for group in groups))
+        return Terms(tuple(tuple(map(Atom.power, group)) for group in groups))
 
     def heuristics(self) -> dict[str, CompiledPolicy]:
         """Reboot the machine with the most reward at stake, or first the fewest neighbours down."""

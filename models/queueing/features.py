@@ -6,10 +6,11 @@ server that runs out of work, which grows with the jobs elsewhere and fades with
 
 from itertools import combinations
 
-from lpadp.basis import Basis
-from lpadp.basis.terms import DECAY, POWER, Atom, Term, multiply
+from lpadp.basis import Atom, Basis, multiply
 from lpadp.improvement import interactions, ladder, quadratic
 from lpadp.models.queueing.topology import Topology
+
+Term = tuple[Atom, ...]
 
 _MOST_PAIRED_SERVERS = 3
 _MOST_FOR_PRODUCTS = 300
@@ -22,11 +23,11 @@ def _starvation(topology: Topology, ratio: float) -> list[Term]:
     for queues in topology.servers.values():
         work = topology.service_rates[queues].min() / topology.service_rates[queues]
         shares = zip(queues, work.tolist(), strict=True)
-        fades.append(tuple(Atom(queue, DECAY, ratio**share) for queue, share in shares))
+        fades.append(tuple(Atom.decay(queue, ratio**share) for queue, share in shares))
     count = len(topology.queues)
     if len(fades) * count > _MOST_FOR_PRODUCTS:
         return fades
-    lengths = [(Atom(queue, POWER, 1),) for queue in range(count)]
+    lengths = [(Atom.power(queue),) for queue in range(count)]
     products = [multiply(fade, length) for fade in fades for length in lengths]
     # Long products slow every step of a simulation, so only a few servers are paired.
     pairs = combinations(fades, 2) if len(fades) <= _MOST_PAIRED_SERVERS else ()
@@ -36,11 +37,11 @@ def _starvation(topology: Topology, ratio: float) -> list[Term]:
 def network_bases(topology: Topology) -> list[Basis]:
     """Ever richer bases, none of which grows faster than a quadratic."""
     count = len(topology.queues)
+    lengths = set(map(Atom.power, range(count)))
 
     def products(order: int, *ratios: float) -> list[Term]:
-        shapes = [[Atom(q, POWER, 1), *(Atom(q, DECAY, r) for r in ratios)] for q in range(count)]
-        terms = interactions(shapes, order)
-        return [term for term in terms if sum(atom.kind == POWER for atom in term) <= 2]
+        shapes = [[Atom.power(q), *(Atom.decay(q, r) for r in ratios)] for q in range(count)]
+        return [term for term in interactions(shapes, order) if len(lengths & set(term)) <= 2]
 
     first = quadratic(count) + products(1, 0.5) + _starvation(topology, 0.5)
     return ladder(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse
 
-from lpadp.lp import Description, Export, Solved, check_size
+from lpadp.lp import ChangedSolution, Description, Export, check_size
 from lpadp.mdp import Solution
 from lpadp.models.revenue.prices import BidPricePolicy, affine_value, reserves_for
 from lpadp.runtime import Budget, FloatArray, InputError, OutOfTime, ProgressCallback, until_stopped
@@ -118,7 +118,7 @@ class _AffineExport(Export):
             rows={"balance": seats} | ({"has_seat": held} if tail else {}),
         )
 
-    def solution(self, solved: Solved, budget: Budget) -> Solution:
+    def solution(self, solved: ChangedSolution, budget: Budget) -> Solution:
         if solved.row_duals is None or solved.column_duals is None:
             raise InputError("bid prices are an LP's duals, so it can have no integer variables")
         weights = _weights_from(self.model, self.tail, solved.row_duals, solved.column_duals)
