@@ -4,19 +4,20 @@ import ast
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import inspect
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import lpadp
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = ["lpadp"] + [
-    f"lpadp.{name}" for name in ("basis", "alp", "aggregation", "learning", "models", "report")
-]
+FOR_USE = ("basis", "alp", "aggregation", "learning", "models", "report")
+FOR_EXTENDING = ("mdp", "runtime", "simulation", "improvement", "lp", "formats")
+"""Their classes are shown with their members."""
+MODULES = ["lpadp", *(f"lpadp.{name}" for name in FOR_USE + FOR_EXTENDING)]
 RESULTS = (
     lpadp.Solution,
     lpadp.Estimate,
@@ -27,15 +28,17 @@ RESULTS = (
     lpadp.Model,
 )
 """These and their subclasses are shown with their members."""
-HOOKS = {"stored", "restored", "suggest_alp", "suggest_improvement", "oracle"}
-"""What a family offers to the library. The pages on models and on saving describe these once."""
+SAVING = {"stored", "restored"}
+"""The page on saving describes these once."""
+
+_PLAIN_DEFAULT = re.compile(r"<function (?P<function>\S+) at \w+>|<class '(?P<class>\S+)'>")
 
 HEADING = """\
 # API reference
 
 Every public name, with its signature and docstring. `python docs/make_api.py` writes this page, so
-edit the source instead. A class lists only the members that it adds to its documented bases,
-without [a family's hooks](models.md#a-family-of-your-own).
+edit the source instead. A class lists only the members that it adds to its documented bases.
+The packages from `lpadp.mdp` on are for [extending lpadp](extending.md).
 """
 
 
@@ -46,10 +49,39 @@ class Entry(NamedTuple):
     members: tuple["Entry", ...] = ()
 
 
+class Definition(NamedTuple):
+    """A statement that defines a name, with the docstring in it or after it."""
+
+    node: ast.stmt
+    text: str
+
+
+def _definitions(body: list[ast.stmt]) -> Iterator[tuple[str, Definition]]:
+    for node, following in zip(body, [*body[1:], None], strict=True):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            yield node.name, Definition(node, ast.get_docstring(node) or "")
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            is_text = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
+            text = inspect.cleandoc(following.value.value) if is_text else ""
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            yield ast.unparse(target), Definition(node, text)
+
+
 @functools.cache
-def _definitions(module: str) -> dict[str, ast.AST]:
-    body = ast.parse(inspect.getsource(sys.modules[module])).body
-    return {node.name: node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+def _syntax(module: str) -> ast.Module:
+    """A package that loads lazily has its imports in a stub."""
+    source = Path(importlib.util.find_spec(module).origin)
+    stub = source.with_suffix(".pyi")
+    return ast.parse((stub if stub.exists() else source).read_text(encoding="utf-8"))
+
+
+def _definition(module: str, name: str) -> Definition:
+    """Follow a name's imports to where it is defined."""
+    if own := dict(_definitions(_syntax(module).body)).get(name):
+        return own
+    imports = (node for node in ast.walk(_syntax(module)) if isinstance(node, ast.ImportFrom))
+    node = next(node for node in imports if name in [alias.name for alias in node.names])
+    return _definition(f"{module}.{node.module}" if node.level else node.module, name)
 
 
 def _signature(function, node: ast.AST | None = None) -> str:
@@ -57,88 +89,116 @@ def _signature(function, node: ast.AST | None = None) -> str:
     parameters = [
         each.replace(annotation=each.empty)
         for each in inspect.signature(function).parameters.values()
-        if each.name not in ("self", "cls")
+        if each.name not in ("self", "cls", "typing_context")
     ]
     returns = getattr(node, "returns", None)
     result = "" if returns is None else " -> " + ast.unparse(returns).strip("'")
-    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{inspect.Signature(parameters)}{result}")
+    text = f"{inspect.Signature(parameters)}{result}"
+    return _PLAIN_DEFAULT.sub(lambda found: found["function"] or found["class"], text)
 
 
 def _own_members(owner: type) -> Iterator[Entry]:
-    body = _definitions(owner.__module__)[owner.__name__].body
-    for node, following in zip(body, [*body[1:], None], strict=True):
+    for name, (node, text) in _definitions(_definition(owner.__module__, owner.__name__).node.body):
         if isinstance(node, ast.AnnAssign):
-            is_text = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
-            text = inspect.cleandoc(following.value.value) if is_text else ""
-            yield Entry(node.target.id, ": " + ast.unparse(node.annotation).strip("'"), text)
+            yield Entry(name, ": " + ast.unparse(node.annotation).strip("'"), text)
         elif isinstance(node, ast.FunctionDef):
-            member = getattr(owner, node.name)
+            member = getattr(owner, name)
             is_method = inspect.isfunction(member) or inspect.ismethod(member)
             kind = f": {ast.unparse(node.returns)}".replace("'", "")
-            signature = _signature(member, node) if is_method else kind
-            yield Entry(node.name, signature, ast.get_docstring(node) or "")
+            yield Entry(name, _signature(member, node) if is_method else kind, text)
+
+
+def _is_called(owner: type, name: str) -> bool:
+    """Whether this is the `__call__` that an implementation of a protocol must have."""
+    return name == "__call__" and (inspect.isabstract(owner) or _is_protocol(owner))
+
+
+def _is_protocol(owner: type) -> bool:
+    return getattr(owner, "_is_protocol", False)
 
 
 def _members(owner: type, public: set) -> tuple[Entry, ...]:
     """Its own, and those of its private bases. An override keeps its base's docstring."""
     ours = [each for each in owner.__mro__ if each.__module__.startswith("lpadp.")]
     documented = {each for base in ours[1:] if base in public for each in base.__mro__}
-    hidden = HOOKS | {m.name for each in ours if each in documented for m in _own_members(each)}
+    hidden = SAVING | {m.name for each in ours if each in documented for m in _own_members(each)}
     found = {}
     for each in ours:
         for member in _own_members(each):
-            if not (member.name.startswith("_") or member.name in hidden):
+            is_private = member.name.startswith("_") and not _is_called(owner, member.name)
+            if not (is_private or member.name in hidden):
                 first = found.setdefault(member.name, member)
                 found[member.name] = first._replace(text=first.text or member.text)
     return tuple(found.values())
 
 
-def _entry(name: str, thing, public: set) -> Entry:
-    node = _definitions(thing.__module__)[thing.__name__]
-    text = ast.get_docstring(node) or ""
-    if not inspect.isclass(thing):
+def _entry(name: str, thing, definition: Definition, public: set, detailed: set) -> Entry:
+    node, text = definition
+    if isinstance(node, ast.FunctionDef):
         return Entry(name, _signature(thing, node), text)
-    members = _members(thing, public) if issubclass(thing, RESULTS) else ()
-    is_built = inspect.isfunction(thing.__init__) and not getattr(thing, "_is_protocol", False)
-    is_result = members and dataclasses.is_dataclass(thing)
-    signature = _signature(thing.__init__) if is_built and not is_result else ""
+    if not isinstance(node, ast.ClassDef):
+        return Entry(name, "", f"`{ast.unparse(node)}`\n\n{text}".strip())
+    is_result = issubclass(thing, RESULTS)
+    is_record = hasattr(thing, "__compiled_methods__")
+    members = _members(thing, public) if is_result or (thing in detailed and not is_record) else ()
+    is_built = inspect.isfunction(thing.__init__) and not _is_protocol(thing)
+    signature = ""
+    if is_built and not (is_result and dataclasses.is_dataclass(thing)):
+        signature = _signature(thing.__init__)
+        arguments = () if is_result else inspect.signature(thing.__init__).parameters
+        members = tuple(each for each in members if each.text or each.name not in arguments)
     bases = [each.__name__ for each in thing.__mro__[1:] if each in public]
     if text and bases:
         text += f" Extends `{bases[0]}`."
     return Entry(name, signature, text, members)
 
 
+def _exports(module: str) -> dict[str, object]:
+    """In alphabetical order."""
+    package = importlib.import_module(module)
+    things = {name: getattr(package, name) for name in sorted(package.__all__, key=str.casefold)}
+    return {name: thing for name, thing in things.items() if not inspect.ismodule(thing)}
+
+
+def _classes(modules: Iterable[str]) -> set[type]:
+    return {each for name in modules for each in _exports(name).values() if inspect.isclass(each)}
+
+
 def entries() -> dict[str, list[Entry]]:
-    """By module, in alphabetical order."""
-    things = {
-        module.__name__: {
-            name: thing
-            for name in sorted(module.__all__, key=str.casefold)
-            if not inspect.ismodule(thing := getattr(module, name))
-        }
-        for module in map(importlib.import_module, MODULES)
-    }
-    public = {thing for named in things.values() for thing in named.values()}
-    return {
-        module: [_entry(f"{module}.{name}", thing, public) for name, thing in named.items()]
-        for module, named in things.items()
-    }
+    """By module. What several modules export goes under the first."""
+    public, detailed = _classes(MODULES), _classes(f"lpadp.{name}" for name in FOR_EXTENDING)
+    found, shown = {module: [] for module in MODULES}, set()
+    for module in MODULES:
+        for name, thing in _exports(module).items():
+            if (definition := _definition(module, name)) not in shown:
+                shown.add(definition)
+                entry = _entry(f"{module}.{name}", thing, definition, public, detailed)
+                found[module].append(entry)
+    return found
+
+
+def _paragraphs(entry: Entry) -> Iterator[str]:
+    yield f"### {entry.name}"
+    if entry.signature:
+        yield f"`{entry.name.rpartition('.')[2]}{entry.signature}`"
+    yield entry.text
+    yield "\n".join(
+        f"- `{member.name}{member.signature}` {' '.join(member.text.split())}".rstrip()
+        for member in entry.members
+    )
 
 
 def page() -> str:
-    parts = [HEADING, " · ".join(f"[{name}](#{name.replace('.', '')})" for name in MODULES) + "\n"]
+    contents = " · ".join(f"[{name}](#package-{name.replace('.', '')})" for name in MODULES)
+    parts = [HEADING.strip(), contents]
     for module, found in entries().items():
-        parts.append(f"## {module}\n\n{inspect.getdoc(sys.modules[module])}\n")
-        for name, signature, text, members in found:
-            parts.append(f"### {name}\n")
-            parts += [f"`{name.rpartition('.')[2]}{signature}`\n"] * bool(signature)
-            parts += [f"{text}\n"] * bool(text)
-            rows = [
-                f"- `{member.name}{member.signature}` {' '.join(member.text.split())}".rstrip()
-                for member in members
-            ]
-            parts += ["\n".join(rows) + "\n"] * bool(rows)
-    return "\n".join(parts)
+        parts += [f"## Package {module}", inspect.getdoc(importlib.import_module(module))]
+        own = {entry.name for entry in found}
+        if above := [f"`{name}`" for name in _exports(module) if f"{module}.{name}" not in own]:
+            parts.append(f"It also exports these, which are described above: {', '.join(above)}.")
+        for entry in found:
+            parts += _paragraphs(entry)
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 if __name__ == "__main__":
