@@ -11,16 +11,17 @@ from lpadp.alp.rows import BellmanRows
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.basis.base import Basis, BasisLike, as_basis
 from lpadp.basis.value import LinearValue
-from lpadp.improvement.equations import least_squares, squared
+from lpadp.improvement.equations import least_squares_step, squared
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction, as_actions
+from lpadp.mdp.residuals import residuals_of
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError, positive_number, whole_number
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, Status, stoppable
+from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable, until_stopped
 from lpadp.simulation.policies import greedy
 
 _HALVINGS = 5
@@ -34,7 +35,9 @@ def actions_of(model: Model, policy: Any, states: IntArray) -> IntArray:
 
 
 @dataclass(frozen=True)
-class Fit:
+class Iterate:
+    """A point of the descent."""
+
     variables: FloatArray
     error: float
     """The weighted mean of the squared residuals."""
@@ -56,27 +59,26 @@ class BellmanError:
     decide: Callable[[ValueFunction, IntArray], IntArray] | None = None
     """The actions (n, k) that a value function leads to, if they are not the greedy ones."""
 
-    def at(self, variables: FloatArray) -> Fit:
+    def at(self, variables: FloatArray) -> Iterate:
         rows, value = self.rows, self.rows.value(variables)
         given = None if self.decide is None else self.decide(value, self.states)
         ahead = look_ahead(rows.model, value, self.states, rows.discount, given)
-        change = rows.discount * ahead.drift - (1 - rows.discount) * ahead.value
-        residuals = ahead.cost + change - rows.gain(variables)
+        residuals = residuals_of(ahead, rows.discount, rows.gain(variables))
         weights = self.relevance * np.where(residuals < 0, self.caution, 1.0)
-        return Fit(variables, float(weights @ residuals**2), ahead.actions, weights)
+        return Iterate(variables, float(weights @ residuals**2), ahead.actions, weights)
 
     def of_policy(self, actions: IntArray, budget: Budget) -> FloatArray:
         """The variables with the least error when the actions are fixed."""
         sums = squared(self.rows, self.states, actions, self.relevance, budget)
-        return least_squares(sums, np.zeros(self.rows.count))
+        return least_squares_step(sums, np.zeros(self.rows.count))
 
-    def descend(self, variables: FloatArray, damping: float, budget: Budget) -> Iterator[Fit]:
+    def descend(self, variables: FloatArray, damping: float, budget: Budget) -> Iterator[Iterate]:
         """The start, and then fits with ever less error until no step finds one."""
         fit = self.at(variables)
         yield fit
         sums = squared(self.rows, self.states, fit.actions, fit.weights, budget)
         while True:
-            step = least_squares(sums, fit.variables) - fit.variables
+            step = least_squares_step(sums, fit.variables)
             tried = (self.at(fit.variables + damping / 2**k * step) for k in range(_HALVINGS))
             better = next((each for each in tried if each.error < fit.error), None)
             if better is None:
@@ -84,7 +86,7 @@ class BellmanError:
             yield better
             sums, fit = self._updated(sums, fit, better, budget), better
 
-    def _updated(self, sums: FloatArray, old: Fit, new: Fit, budget: Budget) -> FloatArray:
+    def _updated(self, sums: FloatArray, old: Iterate, new: Iterate, budget: Budget) -> FloatArray:
         """Late steps change few rows, and only those are built again."""
         changed = (old.actions != new.actions).any(axis=1) | (old.weights != new.weights)
         if changed.mean() > 0.5:
@@ -139,10 +141,8 @@ def solve_bellman(
     budget = Budget(time_limit, progress)
     if positive_number("damping", damping) > 1:
         raise InputError(f"damping must be at most 1, not {damping!r}")
-    tol, max_iterations = (
-        positive_number("tol", tol),
-        whole_number("max_iterations", max_iterations),
-    )
+    tol = positive_number("tol", tol)
+    max_iterations = whole_number("max_iterations", max_iterations)
     polished = start.value if isinstance(start, Solution) else None
     if basis is None:
         basis = polished.basis if isinstance(polished, LinearValue) else suggestion_for(model).basis
@@ -154,8 +154,8 @@ def solve_bellman(
     error = BellmanError(rows, sample.states, shares, positive_number("caution", caution))
 
     errors: list[float] = []
-    status: Status = "time_limit" if source.is_cut_short else "solved"
-    try:
+    with until_stopped(lambda: errors) as ending:
+        ending.status = "time_limit" if source.is_cut_short else "solved"
         for fit in error.descend(_first_variables(error, start, budget), damping, budget):
             variables, errors = fit.variables, [*errors, fit.error**0.5]
             budget.note("Bellman error", errors[-1])
@@ -163,19 +163,15 @@ def solve_bellman(
             if len(errors) > 1 and errors[-1] > (1 - tol) * errors[-2]:
                 break
             if len(errors) > max_iterations:
-                status = "iteration_limit"
+                ending.status = "iteration_limit"
                 break
-    except (OutOfTime, KeyboardInterrupt) as stop:
-        if not errors:
-            if isinstance(stop, KeyboardInterrupt):
-                raise
-            raise SolveError("the fit was stopped before it had a first value function") from None
-        status = "time_limit" if isinstance(stop, OutOfTime) else "interrupted"
+    if not errors:
+        raise SolveError("the fit was stopped before it had a first value function")
     value = rows.value(variables)
     return BellmanSolution(
         model=model,
         method="bellman",
-        status=status,
+        status=ending.status,
         value=value,
         policy=greedy(model, value, rows.discount),
         seconds=budget.elapsed,

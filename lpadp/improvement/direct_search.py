@@ -7,27 +7,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.improvement.hints import hints_for
-from lpadp.improvement.search.race import (
-    Entrant,
-    Race,
-    affordable_scale,
-    first_visits,
-    race_for,
-    require_endless,
-)
-from lpadp.improvement.search.solve import short_of_time, solution_of, until_stopped
+from lpadp.improvement.search.duels import Duels, Stage, first_visits, require_endless
+from lpadp.improvement.search.solve import short_of_time, solution_of
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.solution import Attempt, Solution
 from lpadp.runtime.arrays import FloatArray, as_floats
 from lpadp.runtime.errors import InputError, whole_number
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
+from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable, until_stopped
+from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.risks import Risks
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SearchedSolution(Solution):
     parameters: FloatArray
+    """The best that were found."""
 
 
 @stoppable
@@ -51,10 +47,8 @@ def direct_search(
     model's own tunable heuristic is searched.
     """
     budget = Budget(time_limit, progress)
-    halvings, max_trials = (
-        whole_number("halvings", halvings, 0),
-        whole_number("max_trials", max_trials),
-    )
+    halvings = whole_number("halvings", halvings, 0)
+    max_trials = whole_number("max_trials", max_trials)
     require_endless(model)
     name = "the given policy"
     if policy is None and (own := hints_for(model).tunable) is not None:
@@ -64,44 +58,41 @@ def direct_search(
     point, sizes = as_floats(start, "start").ravel().copy(), as_floats(steps, "steps").ravel()
     if len(sizes) not in (1, len(point)):
         raise InputError(f"steps must be one number, or one for each of {len(point)} parameters")
-    moves = [row for row in np.diag(np.broadcast_to(sizes, len(point))) if row.any()]
+    axes = np.diag(np.broadcast_to(sizes, len(point)))
+    moves = [sign * axis for axis in axes if axis.any() for sign in (1, -1)]
 
-    def entrant(parameters: FloatArray) -> Entrant:
-        made, shown = policy(parameters.copy()), parameters.round(12).tolist()
-        repeat = f"{name} with the parameters {shown}"
-        return Entrant(name, "direct-search", made, getattr(made, "value", None), repeat)
+    def candidate_at(parameters: FloatArray) -> Candidate:
+        made = policy(parameters.copy())
+        return Candidate(name, "direct-search", made, getattr(made, "value", None))
 
-    best, attempts = entrant(point), list[Attempt]()
+    incumbent, attempts = candidate_at(point), list[Attempt]()
 
-    def tried(race: Race, move: FloatArray) -> bool:
+    def takes(duels: Duels, move: FloatArray) -> bool:
         """Take the move if it is a clear gain."""
-        nonlocal best, point
+        nonlocal incumbent, point
         try:
-            challenger = entrant(point + move)
+            candidate = candidate_at(point + move)
         except InputError:
             return False
-        if wins := race.verdict(challenger, best).wins(2):
-            best, point = challenger, point + move
-        attempts.append(Attempt(name, race.figure(challenger), budget.elapsed, wins))
-        budget.report("Searching", f"{len(attempts)} tried, best about {race.figure(best):.5g}")
-        race.keep_only(best)
+        if wins := duels.beats(candidate, incumbent, errors=2):
+            incumbent, point = candidate, point + move
+        attempts.append(Attempt(name, duels.figure(candidate), budget.elapsed, wins))
+        budget.report(
+            "Searching", f"{len(attempts)} tried, best about {duels.figure(incumbent):.5g}"
+        )
         return wins
 
-    def settle(race: Race, scale: float) -> None:
-        moved = True
-        while moved:
-            moved = False
-            for move in (sign * scale * each for each in moves for sign in (1, -1)):
-                while len(attempts) < max_trials and tried(race, move):
-                    moved = True
-
-    def work() -> None:
-        scale, rng = affordable_scale(model, budget), generator(seed, "direct search")
-        visits = first_visits(model, best.policy, rng, budget, scale)
-        for stage in range(halvings + 1):
-            settle(race_for(model, visits, stage, seed, budget, scale=scale)[0], 0.5**stage)
-
-    status = until_stopped(work)
-    status = "iteration_limit" if len(attempts) >= max_trials else status
-    found = short_of_time(solution_of(model, best, attempts, status, budget), budget, True)
+    with until_stopped() as ending:
+        first, rng = Stage.first(model, budget), generator(seed, "direct search")
+        visits = first_visits(model, incumbent.policy, first, rng, budget)
+        for halved in range(halvings + 1):
+            stage, has_moved = Stage(halved, first.scale), True
+            duels = Duels(model, visits, stage, seed, budget, Risks(model, seed, budget))
+            while has_moved:
+                has_moved = False
+                for move in moves:
+                    while len(attempts) < max_trials and takes(duels, move / 2**halved):
+                        has_moved = True
+    status = "iteration_limit" if len(attempts) >= max_trials else ending.status
+    found = short_of_time(solution_of(model, incumbent, attempts, status, budget), budget, True)
     return SearchedSolution(**vars(found), parameters=point)

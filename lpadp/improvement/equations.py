@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
+from lpadp.basis.least_squares import ridge_solver
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.threads import core_count, in_parallel, serial_blas
 from lpadp.runtime.time_limits import Budget
@@ -66,21 +67,15 @@ def _summed(
     return total
 
 
-def least_squares(sums: FloatArray, near: FloatArray) -> FloatArray:
-    """The variables with the least weighted squared residual. Those left open stay `near`."""
+def least_squares_step(sums: FloatArray, variables: FloatArray) -> FloatArray:
+    """The change in the variables that gives the least weighted squared residual."""
     matrix = sums[:-1, :-1]
-    return near + _solve(matrix, sums[:-1, -1] - matrix @ near, np.diag(matrix), _SQUARES_RIDGE)
+    with serial_blas():
+        solve = ridge_solver(matrix, np.diag(matrix), _SQUARES_RIDGE)
+        return solve(sums[:-1, -1] - matrix @ variables)
 
 
 def projected(sums: FloatArray) -> FloatArray:
     """The variables whose residuals are orthogonal to the tests."""
-    return _solve(sums[:-1, :-1], sums[:-1, -1], sums[-1, :-1], _PROJECTION_RIDGE)
-
-
-def _solve(matrix: FloatArray, right: FloatArray, squares: FloatArray, ridge: float) -> FloatArray:
-    scales = np.zeros(len(right))
-    used = squares > 0
-    scales[used] = squares[used] ** -0.5
-    scaled = matrix * scales * scales[:, None] + ridge * np.eye(len(right))
     with serial_blas():
-        return np.asarray(scales * np.linalg.solve(scaled, scales * right))
+        return ridge_solver(sums[:-1, :-1], sums[-1, :-1], _PROJECTION_RIDGE)(sums[:-1, -1])

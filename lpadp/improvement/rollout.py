@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.improvement.bases import zero_value
-from lpadp.improvement.samples import distinct
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.state_index import distinct
 from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, TooLargeError, whole_number
@@ -25,7 +25,8 @@ from lpadp.simulation.samplers import require_sample
 
 _RUNS_AT_ONCE = 1 << 16
 _MOST_DEPTH = 50
-_NEGLIGIBLE_WEIGHT, _UNDISCOUNTED_STEPS = 1e-3, 1000
+_NEGLIGIBLE_WEIGHT = 1e-3
+_UNDISCOUNTED_STEPS = 1000
 
 
 def _value_of(model: Model, value: ValueFunction | Solution) -> ValueFunction:
@@ -132,8 +133,7 @@ class SimulatedValue:
         paths = Replications(
             model, self.policy, rng, len(starts), model.discount, starts=starts, t=t, streams=runs
         )
-        while paths.t < end:
-            paths.advance(end)
+        paths.run_to(end)
         later = model.discount ** (end - t) * self.final(paths.states, end)
         return np.asarray((model.sign * paths.costs + later).reshape(-1, runs).mean(axis=1))
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.improvement.bases import zero_value
-from lpadp.improvement.search.race import Entrant
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import NONE, Dynamics, Rule
@@ -16,7 +15,8 @@ from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError, ModelError
 from lpadp.runtime.noise import generator
-from lpadp.simulation.policies import RandomPolicy, greedy, random_actions
+from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.policies import RandomPolicy, greedy
 from lpadp.simulation.replications import Replications
 
 _MOST_FIXED_ACTIONS = 12
@@ -58,12 +58,11 @@ class FixedPolicy(CompiledPolicy):
         return _Nearest(self.action)
 
     def decide(self, states: IntArray, memory: IntArray, t: int) -> IntArray:
-        if (menu := getattr(self.model, "menu", None)) is None:
+        if self.model.has_dynamics:
             return super().decide(states, memory, t)
-        counts, offered = menu(states, t)
-        owners = np.repeat(np.arange(len(states)), counts)
-        order = np.lexsort((np.abs(offered - self.action).sum(axis=1), owners))
-        return np.asarray(offered[order[np.cumsum(counts) - counts]])
+        choices = self.model.list_choices(states, t)
+        order = np.lexsort((np.abs(choices.labels - self.action).sum(axis=1), choices.owners))
+        return choices.labels[order[np.searchsorted(choices.owners, np.arange(len(states)))]]
 
     def stored(self) -> dict[str, Any]:
         return {"model": self.model, "action": self.action}
@@ -76,9 +75,12 @@ class FixedPolicy(CompiledPolicy):
         return f"<policy that always takes {self.model.action_name(self.action)}, or the nearest>"
 
 
-def myopic(model: Model, route: str = "improvement") -> Entrant:
-    call = "lpadp.greedy(model, lambda states, t=0: 0 * states[:, 0])"
-    return Entrant("myopic", route, greedy(model, zero_value(model)), None, call)
+def heuristic_rules(model: Model) -> list[Candidate]:
+    return [Candidate(name, "heuristics", policy) for name, policy in model.heuristics().items()]
+
+
+def myopic(model: Model, route: str = "improvement") -> Candidate:
+    return Candidate("myopic", route, greedy(model, zero_value(model)))
 
 
 def _usual_actions(model: Model) -> IntArray:
@@ -86,32 +88,27 @@ def _usual_actions(model: Model) -> IntArray:
     rng, found = generator(0, "usual actions"), []
     runs = Replications(model, RandomPolicy(model), rng, _RUNS)
     for t in range(min(_STEPS, model.horizon or _STEPS)):
-        runs.advance(t) if t else None
-        found.append(random_actions(model, np.repeat(runs.states, _DRAWS, axis=0), rng, t))
+        runs.run_to(t)
+        found.append(model.random_actions(np.repeat(runs.states, _DRAWS, axis=0), rng, t))
     actions = np.unique(np.concatenate(found), axis=0)
     spread = np.linspace(0, len(actions) - 1, _MOST_FIXED_ACTIONS).round().astype(np.int64)
     others = actions[np.unique(spread)]
     return np.vstack([0 * actions[0], others[others.any(axis=1)]])
 
 
-def trivial_rules(model: Model, route: str) -> list[Entrant]:
+def trivial_rules(model: Model, route: str) -> list[Candidate]:
     """Fixed actions, and the random and the myopic policy, with the quickest to simulate first."""
-    rules = []
     try:
-        actions = _usual_actions(model) if model.has_dynamics or hasattr(model, "menu") else ()
+        actions = _usual_actions(model) if model.lists_actions else ()
     except ModelError:
         raise
     except InputError:  # The menu is too long, and every one of these rules needs it.
         return []
-    for action in actions:
-        call = f"lpadp.FixedPolicy(model, {action.tolist()})"
-        name = f"always {model.action_name(action)}"
-        rules.append(Entrant(name, route, FixedPolicy(model, action), None, call))
-    return rules + plain_rules(model, route)
-
-
-def plain_rules(model: Model, route: str) -> list[Entrant]:
-    rules = [Entrant("random", route, RandomPolicy(model), None, "lpadp.RandomPolicy(model)")]
+    rules = [
+        Candidate(f"always {model.action_name(action)}", route, FixedPolicy(model, action))
+        for action in actions
+    ]
+    rules.append(Candidate("random", route, RandomPolicy(model)))
     with contextlib.suppress(InputError):  # Some models can take no decision without a fit.
         rules.append(myopic(model, route))
     return rules

@@ -13,8 +13,7 @@ from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, deadline
 from lpadp.simulation.estimate import CTRL_C, NO_LIMIT, Estimate, undecided, unstable
-from lpadp.simulation.measurement import Episodes, LongRun
-from lpadp.simulation.measurement import Measurement as Measurement
+from lpadp.simulation.measurement import Episodes, LongRun, Measurement
 from lpadp.simulation.replications import runs_compiled
 from lpadp.simulation.shared_runs import FULL_BATCH, Simulation
 from lpadp.simulation.workers import Workers, workers_for

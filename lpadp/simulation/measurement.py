@@ -1,10 +1,6 @@
-"""What simulations under every criterion share: when a figure may be called converged.
+"""A policy's figure by simulation, and when it may be called converged.
 
-Average cost, from long independent replications.
-
-Each replication gives one number, its mean after the warm-up, so the interval needs no model of
-the autocorrelation. The runs are cut into 16 to 32 equal blocks, which only serve to tell
-whether they are long enough to have forgotten the start, and whether the cost keeps growing.
+`Episodes` serves a horizon, a discount and total cost, and `LongRun` serves average cost.
 """
 
 import math
@@ -15,11 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.kinds.events import EventModel
-from lpadp.mdp.kinds.truncated import free_axes
-from lpadp.mdp.transitions import free_stays, transitions
+from lpadp.mdp.transitions import free_stays
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
-from lpadp.runtime.time_limits import working_seconds
+from lpadp.runtime.time_limits import seconds_since, working_seconds
 from lpadp.simulation.estimate import (
     LEAST_SAMPLES,
     NO_LIMIT,
@@ -30,6 +24,7 @@ from lpadp.simulation.estimate import (
 )
 from lpadp.simulation.rare_costs import RareOutcomes, rare_outcomes
 from lpadp.simulation.replications import Replications
+from lpadp.simulation.samplers import WARM_UP_SHARE
 from lpadp.simulation.shared_runs import Simulation
 
 TOO_SLOW = "raise time_limit or max_steps, or make the policy and the model faster"
@@ -44,14 +39,14 @@ _LEAST_EPISODES_IF_ALIKE = 8_192
 _STAGE_WEIGHT = 1 / 16
 """A discounted episode runs in stages, over each of which the discount falls by this factor."""
 _LEAST_STAGES = 3
-_LAST_WEIGHT, _LEAST_SCOUTS = 2.0**-64, 32
+_LEAST_LATE_EPISODES = 32
+_LAST_WEIGHT = 2.0**-64
 """A few episodes run on until the discount is this small, in case a large cost comes late."""
 _USUAL_STEPS = 64
 _STALLED_STEPS = 1 << 18
 _BLOCKS = 16
 _FIRST_BLOCK = 256
 _LEAST_RUN = _BLOCKS * _FIRST_BLOCK
-_WARM_UP_SHARE = 8
 _MOST_CORRELATION = 0.25
 """Between neighbouring blocks. A block is then over 2.5 relaxation times, and the warm-up 5."""
 _LEAST_CONSTANT_RUN = 1 << 16
@@ -153,6 +148,8 @@ class Measurement(ABC):
 
 
 class Episodes(Measurement):
+    """Independent episodes, in batches that double their number."""
+
     def __init__(
         self, simulation: Simulation, rng: np.random.Generator, precision: float, careful: bool
     ) -> None:
@@ -166,7 +163,8 @@ class Episodes(Measurement):
         self._tail = 0.0
         """An allowance for the discounted cost after the episodes' end."""
         self._seconds_each = 0.0
-        is_linear = isinstance(self._model, EventModel) and not self._model.table.any_priced
+        events = self._model.as_events()
+        is_linear = events is not None and not events.table.any_priced
         self._may_cost_late = careful and self._model.criterion.kind == "discounted"
         self._may_cost_late &= not is_linear or simulation.cost is not None
 
@@ -181,8 +179,9 @@ class Episodes(Measurement):
     @property
     def _expected_steps(self) -> int:
         """Of an episode, or 0 under total cost, where nothing is known of it."""
-        is_discounted = self._model.discount < 1
-        return self._model.horizon or (self._least_steps + 2 * self._stage) * is_discounted
+        if self._model.criterion.kind == "discounted":
+            return self._least_steps + 2 * self._stage
+        return self._model.horizon or 0
 
     def _next_count(self) -> int:
         simulation = self.simulation
@@ -198,19 +197,16 @@ class Episodes(Measurement):
         model, count, began = self._model, self._next_count(), working_seconds()
         first_draw = self._rng.bit_generator.state
         runs = self.simulation.start(self._rng, count, model.discount)
-        final: FloatArray | float = 0.0
         if model.horizon is not None:
             yield from self._run(runs, model.horizon)
-            if self.simulation.cost is None:
-                final = model.discount**model.horizon * model.terminal(runs.states)
         elif model.discount < 1:
             yield from self._run_discounted(runs)
         elif (added := (yield from self._run_to_the_end(runs))).any():
             self._give_up(self._sign * added)
             return
-        self.samples = np.concatenate([self.samples, self._sign * runs.costs + final])
+        self.samples = np.concatenate([self.samples, self._sign * runs.totals()])
         count = len(runs.states)
-        self._seconds_each, length = (working_seconds() - began + 1e-9) / count, runs.t
+        self._seconds_each, length = seconds_since(began) / count, runs.t
         self._update()
         if self._rare is None:
             starts = np.tile(model.start, (max(count // 4, 1), 1))
@@ -275,7 +271,7 @@ class Episodes(Measurement):
         """Run ever fewer episodes on. If a stage adds much, later episodes include it."""
         negligible, late, least = self._negligible(runs), 0.0, self._least_steps
         while self._model.discount**runs.t >= _LAST_WEIGHT:
-            runs.keep(max(len(runs.states) // 2, _LEAST_SCOUTS))
+            runs.keep(max(len(runs.states) // 2, _LEAST_LATE_EPISODES))
             late += (added := (yield from self._run_stage(runs)))
             if added > negligible:
                 self._least_steps = runs.t
@@ -291,7 +287,7 @@ class Episodes(Measurement):
             costs, states = runs.costs.copy(), runs.states.copy()
             yield from self._run(runs, max(2 * runs.t, 32))
             last = runs.states.copy()
-            ended = free_stays(transitions(self._model, last, runs.step()), last).some
+            ended = free_stays(self._model.list_transitions(last, runs.step()), last).some
             ended &= (runs.costs == costs) & (last == states).all(axis=1)
             counts.append(int(ended.sum()))
             is_stalled = runs.t >= patience and counts[-1] == counts[-3]
@@ -300,6 +296,13 @@ class Episodes(Measurement):
 
 
 class LongRun(Measurement):
+    """Long independent replications.
+
+    Each gives one number, its mean after the warm-up, so the interval needs no model of the
+    autocorrelation. The runs are cut into 16 to 32 equal blocks, which only serve to tell whether
+    they are long enough to have forgotten the start, and whether the cost keeps growing.
+    """
+
     def __init__(
         self,
         simulation: Simulation,
@@ -328,7 +331,7 @@ class LongRun(Measurement):
 
     @property
     def exposure(self) -> float:
-        return self._t * len(self.samples) * (1 - 1 / _WARM_UP_SHARE)
+        return self._t * len(self.samples) * (1 - 1 / WARM_UP_SHARE)
 
     def extend(self) -> Iterator[None]:
         """Lengthen the runs by up to a quarter."""
@@ -368,7 +371,7 @@ class LongRun(Measurement):
 
     def _update(self, blocks: FloatArray, before: IntArray) -> bool:
         """Return whether the runs have forgotten the start."""
-        kept, t = blocks[len(blocks) // _WARM_UP_SHARE :], self._t
+        kept, t = blocks[len(blocks) // WARM_UP_SHARE :], self._t
         self.samples = kept.mean(axis=0)
         mean, width = float(self.samples.mean()), half_width(self.samples)
         alike = np.ptp(self.samples) == 0
@@ -397,7 +400,7 @@ class LongRun(Measurement):
         model = self._model
         distances = np.abs(self._runs.states - model.start)
         if model.box is not None:
-            distances = distances[:, (model.box.upper >= UNBOUNDED) & ~free_axes(model)]
+            distances = distances[:, (model.box.upper >= UNBOUNDED) & ~model.free_axes]
         return float(distances.max(axis=1, initial=0).mean())
 
     def _has_run_away(self, acceleration: float, before: IntArray) -> bool:

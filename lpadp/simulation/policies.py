@@ -5,22 +5,23 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp.basis.value import StagedValue
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.implicit_actions import UnlistedModel
-from lpadp.mdp.kinds.sampled import SampledModel
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.lookahead import IndexedValues, best_option, look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import (
+    ActionChances,
     CompiledPolicy,
     CompiledValue,
     Policy,
     StagedValueFunction,
     ValueFunction,
 )
-from lpadp.mdp.records import NONE, Dynamics, Rule
+from lpadp.mdp.records import Dynamics, Rule, random_option
 from lpadp.mdp.storing import Given, Stored
-from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, scratch
+from lpadp.mdp.transitions import all_actions
+from lpadp.mdp.user_calls import one_per_state
+from lpadp.runtime.arrays import FloatArray, IntArray, scratch
 from lpadp.runtime.compiled import Record, record, signed
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.noise import generator, scramble, stream_keys, uniform
@@ -92,8 +93,16 @@ class GreedyPolicy:
         batch, t = model.as_states(states), model.as_time(t)
         return model.for_user(look_ahead(model, self.value, batch, self.discount, t=t).actions)
 
+    @property
+    def is_stateless(self) -> bool:
+        """Whether it calls no value function of the user's, so that its copies decide alike."""
+        model, value = self.model, self.value
+        if not (model.has_dynamics and isinstance(value, StagedValue)):
+            return False
+        return value.basis.closed_form(model.dimension) is not None
+
     def stored(self) -> dict[str, Any]:
-        value = self.value._value if isinstance(self.value, Tabulated) else self.value
+        value = self.value.value if isinstance(self.value, Tabulated) else self.value
         return {
             "model": self.model,
             "value": Given(value.function if isinstance(value, CheckedValue) else value, "value"),
@@ -124,12 +133,14 @@ class _CompiledGreedyPolicy(GreedyPolicy, CompiledPolicy):
 
 
 class Tabulated(CompiledValue):
-    def __init__(self, value: ValueFunction, model: TabularMDP) -> None:
-        self._value = value
-        self._table = value(model.box.states())
+    """A value function on numbered states, worked out once for each."""
+
+    def __init__(self, value: ValueFunction, model: Model) -> None:
+        assert model.state_count is not None
+        self.value, self._table = value, value(np.arange(model.state_count)[:, None])
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
-        return self._value(states)
+        return self.value(states)
 
     def compiled(self) -> Record:
         return IndexedValues(self._table)
@@ -148,10 +159,8 @@ class CheckedValue:
         batch = model.as_states(states)
         if t == model.horizon:
             return model.terminal(batch)
-        result = as_floats(value(batch) if model.horizon is None else value(batch, t), "values")
-        if result.shape not in ((len(batch),), (len(batch), 1)):
-            raise InputError(f"values must have shape ({len(batch)},), not {result.shape}")
-        return result.ravel()
+        result = value(batch) if model.horizon is None else value(batch, t)
+        return one_per_state(result, len(batch), "values")
 
     def stored(self) -> dict[str, Any]:
         return {"model": self.model, "value": Given(self.function, "value")}
@@ -172,8 +181,8 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
     factor = model.discount if discount is None else Criterion.of(discount).discount
     if getattr(value, "dimension", model.dimension) != model.dimension:
         raise InputError(f"{value} is not for states of {model.dimension} coordinates")
-    if isinstance(model, UnlistedModel):
-        return model.greedy(value, factor)
+    if not model.lists_actions and (implicit := model.as_implicit()) is not None:
+        return implicit.greedy(value, factor)
     if isinstance(value, StagedValueFunction):
         return GreedyPolicy(model, value, factor)
     if model.criterion.kind == "total" and factor == 1:
@@ -184,7 +193,7 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
             return finishing
     if not isinstance(value, CompiledValue):
         value = CheckedValue(model, value)
-        if not isinstance(model, TabularMDP) or model.horizon is not None:
+        if not model.is_numbered or model.horizon is not None:
             return GreedyPolicy(model, value, factor)
         value = Tabulated(value, model)
     return _CompiledGreedyPolicy(model, value, factor)
@@ -199,16 +208,8 @@ class _Random(NamedTuple):
     def choose(
         self, dynamics: Dynamics, state: IntArray, t: int, memory: IntArray, part: int
     ) -> int:
-        first, end = dynamics.options(state, part)
-        count = 0
-        for option in range(first, end):
-            count += dynamics.available(state, option)
-        skip = int(count * uniform(memory[0], t * dynamics.parts() + part))
-        for option in range(first, end):
-            skip -= dynamics.available(state, option)
-            if skip < 0:
-                return option
-        return NONE
+        draw = uniform(memory[0], t * dynamics.parts() + part)
+        return random_option(dynamics, state, part, draw)
 
 
 class RandomPolicy(CompiledPolicy):
@@ -229,12 +230,16 @@ class RandomPolicy(CompiledPolicy):
     def compiled(self) -> Record:
         return _Random()
 
+    def action_chances(self, states: IntArray, t: int) -> ActionChances:
+        owners, actions = all_actions(self.model, states, t)
+        return ActionChances(owners, actions, 1 / np.bincount(owners)[owners])
+
     def memory(self, states: IntArray, rng: np.random.Generator) -> IntArray:
         return stream_keys(rng, len(states)).reshape(-1, 1)
 
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         batch, t = self.model.as_states(states), self.model.as_time(t)
-        return self.model.for_user(random_actions(self.model, batch, self._rng, t))
+        return self.model.for_user(self.model.random_actions(batch, self._rng, t))
 
     def stored(self) -> dict[str, Any]:
         return {"model": self.model, "draws": self._rng.bit_generator.state}
@@ -253,7 +258,4 @@ def random_actions(
     model: Model, states: IntArray, rng: np.random.Generator, t: int = 0
 ) -> IntArray:
     """One random action (n, k) in each checked state."""
-    if isinstance(model, UnlistedModel | SampledModel):
-        return model.random_actions(states, rng, t)
-    policy = RandomPolicy(model)
-    return policy.decide(states, policy.memory(states, rng), t).reshape(-1, model.action_size)
+    return model.random_actions(states, rng, t)

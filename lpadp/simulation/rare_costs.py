@@ -3,10 +3,9 @@
 The unlikely outcomes of a sample of visited states are taken on purpose. Each is run on beside
 the likeliest outcome of its state, on common random numbers, and the difference is its effect.
 
-Large costs that only several unlikely steps lead to, by importance sampling.
-
-Short walks begin with an unlikely outcome and favour further ones. Each is weighted by its
-likelihood ratio, as in the failure biasing of reliability models.
+A large cost that only several unlikely steps lead to is found by importance sampling. Short walks
+begin with an unlikely outcome and favour further ones. Each is weighted by its likelihood ratio,
+as in the failure biasing of reliability models.
 """
 
 from collections.abc import Generator
@@ -15,12 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.exact.following import Moves, moves_of
-from lpadp.mdp.kinds.events import EventModel
-from lpadp.mdp.kinds.factored import FactoredModel
-from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
-from lpadp.mdp.state_index import StateIndex, state_numbers
+from lpadp.mdp.state_index import distinct
+from lpadp.mdp.transitions import Moves, moves_of
+from lpadp.mdp.user_calls import failure_text
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.threads import batches
 from lpadp.runtime.time_limits import OutOfTime
@@ -28,7 +25,8 @@ from lpadp.simulation.estimate import half_width
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.shared_runs import Simulation
 
-STEPS, _MOST_WALKS = 16, 256
+_WALK_STEPS = 16
+_MOST_WALKS = 256
 _BIASES = 0.5, 0.9
 """The chance of an unlikely outcome, in one half of the walks and in the other."""
 _OUTLIER = 1000
@@ -38,15 +36,18 @@ _UNLIKELY, _COMMON_DRAWS = 0.01, 2000
 _ENOUGH_DRAWS = 30
 _SMALL_SHIFT = 1 / 16
 """One draw that moves the mean by less than this share of the half-width is ordinary noise."""
-_LOOKS, _MOST_WORDS = 256, 1 << 22
+_OBSERVATIONS = 256
+_MOST_ENTRIES = 1 << 22
 _SCREENED_BATCHES, _SCREENED_STEPS = 32, 2
 _WALKS_EXCESS = 2
-_BLOCKS, _FOLLOWED, _LASTING_STEPS = 8, 16, 1 << 14
+_BLOCKS = 8
+_FOLLOWED = 16
+_LASTING_STEPS = 1 << 14
 
 Work = Generator[None, None, "RareOutcomes"]
 
 
-class LargeCosts(NamedTuple):
+class _LargeCosts(NamedTuple):
     rates: FloatArray
     """Per step. A cost counts once for each unlikely step before it, so they may be too high."""
     sizes: FloatArray
@@ -75,16 +76,17 @@ def _draw(
     return drawn, ratios * ((unlikely > 0) | (biases < 1))
 
 
-def large_costs(
+def _large_costs(
     simulation: Simulation, rng: np.random.Generator, visited: IntArray, first: int
-) -> Generator[None, None, LargeCosts]:
+) -> Generator[None, None, _LargeCosts]:
     """Those that are met from a sample of visits, at time `first`."""
     model, count = simulation.model, min(8 * simulation.batch, _MOST_WALKS)
-    visits = np.bincount(state_numbers(index := StateIndex.of(visited), visited))
+    seen, numbers = distinct(visited)
+    visits = np.bincount(numbers)
     rows = rng.integers(len(visits), size=count)  # Or a state where runs end could take them all.
-    states, weights = index.states[rows], visits[rows] / visits.mean() / count
+    states, weights = seen[rows], visits[rows] / visits.mean() / count
     biases, usual, found = rng.choice(_BIASES, count), 0.0, []
-    for step in range(min(STEPS, (model.horizon or STEPS) - first)):
+    for step in range(min(_WALK_STEPS, (model.horizon or _WALK_STEPS) - first)):
         t = first + step if model.horizon else 0
         runs = Replications(model, simulation.policy, rng, count, starts=states, t=t)
         moves = moves_of(model, states, actions := runs.actions(), t)
@@ -101,7 +103,7 @@ def large_costs(
         states, biases = moves.next_states[drawn[rows]], biases[rows]
         yield
     rates, sizes = map(np.concatenate, zip(*found, strict=True))
-    return LargeCosts(rates, sizes, max(float(each @ np.abs(size)) for each, size in found))
+    return _LargeCosts(rates, sizes, max(float(each @ np.abs(size)) for each, size in found))
 
 
 class RareOutcomes(NamedTuple):
@@ -138,7 +140,9 @@ class RareOutcomes(NamedTuple):
         return self.lasting_effect if self.lasting_rate * exposure < _ENOUGH_DRAWS else 0.0
 
 
-class _Pairs(NamedTuple):
+class _Forks(NamedTuple):
+    """Pairs of states that differ by one unlikely outcome."""
+
     states: IntArray
     """(n, 2, d): after the unlikely outcome, and after the likeliest."""
     times: IntArray
@@ -148,15 +152,15 @@ class _Pairs(NamedTuple):
     """The discount up to then."""
     kinds: IntArray
 
-    def at(self, rows: IntArray | slice) -> "_Pairs":
-        return _Pairs._make(array[rows] for array in self)
+    def at(self, rows: IntArray | slice) -> "_Forks":
+        return _Forks._make(array[rows] for array in self)
 
     def even_shares(self) -> FloatArray:
         """The same for each kind, so that the many outcomes of one do not crowd out another."""
         shares: FloatArray = 1 / np.bincount(self.kinds)[self.kinds]
         return shares / float(shares.sum())
 
-    def sample(self, shares: FloatArray, count: int, rng: np.random.Generator) -> "_Pairs":
+    def sample(self, shares: FloatArray, count: int, rng: np.random.Generator) -> "_Forks":
         """A systematic sample, whose rates stand for those of all."""
         ends = np.cumsum(shares)
         rows = np.searchsorted(ends, (np.arange(count) + rng.random()) * ends[-1] / count)
@@ -166,10 +170,12 @@ class _Pairs(NamedTuple):
 def _forks(
     model: Model, states: IntArray, actions: IntArray, t: int, unlikely: float
 ) -> tuple[IntArray, FloatArray, IntArray]:
-    """Each unlikely next state beside the likeliest (m, 2, d), its chance, and each state's
-    likeliest (n, d). In a factored model, one coordinate at a time is unlikely."""
-    if isinstance(model, FactoredModel):
-        chances = model.step(states, actions)[1]
+    """Unlikely next states beside the likeliest (m, 2, d), their chances, and the likeliest.
+
+    In a factored model, one coordinate at a time is unlikely.
+    """
+    if (factored := model.as_factored()) is not None:
+        chances = factored.step(states, actions)[1]
         owners, coordinates, levels = np.nonzero((chances > 0) & (chances < unlikely))
         usual = chances.argmax(axis=2)
         both = np.repeat(usual[owners, None], 2, axis=1)
@@ -183,21 +189,27 @@ def _forks(
     return both, moves.chances[rare], usual
 
 
-class _Trial:
+class _OutcomeSearch:
     def __init__(
-        self, simulation: Simulation, rng: np.random.Generator, looks: int, common_rate: float
+        self,
+        simulation: Simulation,
+        rng: np.random.Generator,
+        observations: int,
+        common_rate: float,
     ) -> None:
         self._simulation, self._model, self._rng = simulation, simulation.model, rng
-        self._looks, self._common_rate = looks, common_rate
+        self._observations, self._common_rate = observations, common_rate
         self._visited: dict[int, IntArray] = {}
 
     def pairs(
         self, starts: IntArray, length: int, unlikely: float
-    ) -> Generator[None, None, _Pairs]:
+    ) -> Generator[None, None, _Forks]:
         """The unlikely outcomes along fresh runs. Their rates are for one whole run."""
         model, policy, rng = self._model, self._simulation.policy, self._rng
-        early = self._looks // 4
-        marks = np.linspace(min(early, length), length, self._looks - early + 1).astype(np.int64)
+        early = self._observations // 4
+        marks = np.linspace(min(early, length), length, self._observations - early + 1).astype(
+            np.int64
+        )
         edges = np.union1d(np.arange(marks[0]), marks)
         times = rng.integers(edges[:-1], edges[1:])
         runs, found, seen = Replications(model, policy, rng, len(starts), starts=starts), [], []
@@ -205,7 +217,7 @@ class _Trial:
             while runs.t < t:
                 runs.advance(t)
                 yield
-            count, room = len(runs.states), 1 + _MOST_WORDS // (len(times) * model.dimension)
+            count, room = len(runs.states), 1 + _MOST_ENTRIES // (len(times) * model.dimension)
             both, chances, usual = _forks(model, runs.states, runs.actions(), t, unlikely)
             kept = rng.permutation(len(chances))[:room]
             visits = np.full(len(kept), span / count * len(chances) / max(len(kept), 1))
@@ -224,12 +236,11 @@ class _Trial:
         chances: FloatArray,
         visits: FloatArray,
         seen: IntArray,
-    ) -> _Pairs:
+    ) -> _Forks:
         """One pair for each state that an unlikely outcome leads to, at its earliest."""
         model = self._model
         weights, times = model.discount ** times.astype(float), times * bool(model.horizon)
-        keys = np.column_stack([states[:, 0], times])
-        numbers = state_numbers(StateIndex.of(keys), keys)
+        numbers = distinct(np.column_stack([states[:, 0], times]))[1]
         first = np.unique(numbers, return_index=True)[1]
         rates = np.bincount(numbers, chances * visits * weights) / (weights[first] + 1e-300)
         # A kind is an order of magnitude, and a coordinate that leaves its usual range.
@@ -237,7 +248,7 @@ class _Trial:
         is_new = (after < seen.min(axis=0)) | (after > seen.max(axis=0))
         coordinates = (is_new * np.arange(1, model.dimension + 1)).max(axis=1)
         kinds = 20 * coordinates + np.minimum(-np.log10(chances[first]), 19).astype(np.int64)
-        return _Pairs(states[first], times[first], rates, weights[first], kinds)
+        return _Forks(states[first], times[first], rates, weights[first], kinds)
 
     def _run(self, states: IntArray, t: int, until: int) -> Generator[None, None, FloatArray]:
         """Move pairs of states on in place, and return the differences in cost."""
@@ -258,12 +269,10 @@ class _Trial:
             runs.advance(until)
             yield
         states[:] = np.stack(np.split(runs.states, 2), axis=1)
-        costs = runs.costs
-        if until == model.horizon and simulation.cost is None:
-            costs = costs + model.sign * model.discount ** (until - t) * model.terminal(runs.states)
+        costs = runs.totals()
         return costs[:count] - costs[count:]
 
-    def screen(self, pairs: _Pairs, size: int) -> Generator[None, None, FloatArray]:
+    def screen(self, pairs: _Forks, size: int) -> Generator[None, None, FloatArray]:
         """The effects within the first few steps."""
         effects = np.zeros(len(pairs.times))
         for t in np.unique(pairs.times).tolist():
@@ -273,7 +282,7 @@ class _Trial:
                 effects[rows[few]] = yield from self._run(pairs.states[rows[few]], t, until)
         return effects * pairs.weights
 
-    def follow(self, pairs: _Pairs, end: int) -> Generator[None, None, FloatArray]:
+    def follow(self, pairs: _Forks, end: int) -> Generator[None, None, FloatArray]:
         """The effects up to a time. Each pair joins the run at its own."""
         effects = np.zeros(len(pairs.times))
         for t, until in pairwise([*np.unique(pairs.times).tolist(), end]):
@@ -284,7 +293,7 @@ class _Trial:
             pairs.states[rows] = states
         return effects * pairs.weights
 
-    def persist(self, pairs: _Pairs, effects: FloatArray, length: int) -> Work:
+    def persist(self, pairs: _Forks, effects: FloatArray, length: int) -> Work:
         """With no discount, go on with the pairs that stay apart and still differ in cost."""
         rates, live = pairs.rates, np.arange(len(effects))
         counted, drifts = np.ones(len(effects)), np.zeros(len(effects))
@@ -332,9 +341,9 @@ class _Trial:
         model, visited, rng = self._model, self._visited, self._rng.spawn(1)[0]
         first, pool = 0, np.concatenate(list(visited.values()))
         if model.horizon is not None:
-            first = max(t for t in visited if t <= max(model.horizon - STEPS, 0) // 2)
+            first = max(t for t in visited if t <= max(model.horizon - _WALK_STEPS, 0) // 2)
             pool = visited[first]
-        rates, sizes, least = yield from large_costs(self._simulation, rng, pool, first)
+        rates, sizes, least = yield from _large_costs(self._simulation, rng, pool, first)
         is_average = model.criterion.kind == "average"
         steps = 1 if is_average else float((model.discount ** np.arange(length)).sum())
         if steps * least <= _WALKS_EXCESS * (found.rates @ np.abs(found.effects)):
@@ -354,7 +363,7 @@ def rare_outcomes(
     starts: IntArray,
     length: int,
     steps: float,
-    looks: int = _LOOKS,
+    observations: int = _OBSERVATIONS,
     common_rate: float = np.inf,
 ) -> Work:
     """Those of runs of this length from `starts`, in a simulation that has taken `steps` steps.
@@ -362,19 +371,20 @@ def rare_outcomes(
     Outcomes that come more often than `common_rate` are not followed far.
     """
     model, unlikely = simulation.model, min(_UNLIKELY, _COMMON_DRAWS / steps)
-    if isinstance(model, SampledModel):
+    is_factored = model.as_factored() is not None
+    if not (model.lists_outcomes or is_factored):
         return RareOutcomes()
-    if isinstance(model, EventModel):
-        chances = model.table.probabilities
+    if (events := model.as_events()) is not None:
+        chances = events.table.probabilities
         if chances[chances > 0].min(initial=1) >= unlikely:
             return RareOutcomes()
-    trial, found = _Trial(simulation, rng, looks, common_rate), None
+    search, found = _OutcomeSearch(simulation, rng, observations, common_rate), None
     try:
-        found = yield from trial.outcomes(starts, length, unlikely)
-        if isinstance(model, FactoredModel):  # Its outcomes are too many to list.
+        found = yield from search.outcomes(starts, length, unlikely)
+        if is_factored:  # A walk would have to list its outcomes, which are too many.
             return found
-        return (yield from trial.with_bad_luck(found, length))
+        return (yield from search.with_bad_luck(found, length))
     except OutOfTime:
         raise
     except Exception as error:  # A user's function may raise anything where no run has been.
-        return found or RareOutcomes(fault=f"{type(error).__name__}: {error}")
+        return found or RareOutcomes(fault=failure_text(error))

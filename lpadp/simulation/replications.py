@@ -1,18 +1,17 @@
 """The simulator: independent runs of one policy from the start state, advanced together."""
 
-import inspect
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, GivenAction, PolicyWithMemory, as_actions
 from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state, write_option
 from lpadp.mdp.second_costs import SecondCost
+from lpadp.mdp.user_calls import BatchFunction
 from lpadp.runtime.arrays import FloatArray, IntArray, private_copy
 from lpadp.runtime.compiled import Record, kernel
 from lpadp.runtime.errors import InputError
@@ -112,6 +111,7 @@ def _trace(
 
 
 def runs_compiled(model: Model, policy: AnyPolicy) -> bool:
+    """Whether kernels can run this policy on this model. Any other is called from Python."""
     is_compiled = isinstance(policy, CompiledPolicy) and model.same_dynamics(policy.model)
     return is_compiled and model.has_dynamics
 
@@ -126,30 +126,27 @@ class _PythonPolicy:
                 f"a policy must be a function of a batch of states, not {policy!r}{hint}"
             )
         self._model, self._policy = model, policy
-        self._remembers = isinstance(policy, PolicyWithMemory)
-        self._memory = policy.start(states.copy()) if self._remembers else None
-        self._takes_time = model.horizon is not None and "t" in inspect.signature(policy).parameters
+        self._call = BatchFunction(policy, model.horizon)
+        self.has_memory = isinstance(policy, PolicyWithMemory)
+        self._memory = policy.start(states.copy()) if self.has_memory else None
 
     def act(self, states: IntArray, t: int) -> IntArray:
         check_deadlines()
-        if self._remembers:
+        if self.has_memory:
             self._before = states.copy()
-            actions = self._policy(states.copy(), self._memory)
-        elif self._takes_time:
-            actions = self._policy(states.copy(), t=t)
+            self._actions = self._policy(states.copy(), self._memory)
         else:
-            actions = self._policy(states.copy())
-        self._actions = actions
-        return as_actions(self._model, states, actions, t)
+            self._actions = self._call(states, t=t)
+        return as_actions(self._model, states, self._actions, t)
 
     def observe(self, states: IntArray) -> None:
-        if self._remembers:
+        if self.has_memory:
             self._memory = self._policy.update(
                 self._memory, self._before, self._actions, states.copy()
             )
 
 
-class Snapshot(NamedTuple):
+class RunState(NamedTuple):
     """All that some runs need in order to go on elsewhere."""
 
     runs: _Runs
@@ -160,7 +157,7 @@ class Snapshot(NamedTuple):
     streams: int
 
     @staticmethod
-    def joined(parts: Sequence["Snapshot"]) -> "Snapshot":
+    def joined(parts: Sequence["RunState"]) -> "RunState":
         width = max(part.runs.memory.shape[1] for part in parts)
         padded = (
             runs._replace(memory=np.pad(runs.memory, ((0, 0), (0, width - runs.memory.shape[1]))))
@@ -195,32 +192,30 @@ class Replications:
         cost: SecondCost | None = None,
     ) -> None:
         self._cost, self._spent = cost, np.zeros(count)
-        self._can_shrink = not isinstance(policy, PolicyWithMemory)
         self.model, self._discount = model, discount
         self.t = self._first_time = t
         keys = np.resize(stream_keys(rng, streams or count), count)
         states = np.tile(model.start, (count, 1)) if starts is None else starts.copy()
         policy_rng = np.random.default_rng(rng.integers(2**63))
         self._policy: CompiledPolicy | _PythonPolicy
-        if isinstance(policy, CompiledPolicy) and runs_compiled(model, policy):
-            self._policy, memory = policy, policy.memory(states, policy_rng)
+        if runs_compiled(model, policy):
+            self._policy = cast(CompiledPolicy, policy)
+            memory, self._can_shrink = self._policy.memory(states, policy_rng), True
         else:
-            self._policy, memory = (
-                _PythonPolicy(model, policy, states),
-                np.zeros((count, 0), np.int64),
-            )
+            self._policy = _PythonPolicy(model, policy, states)
+            memory, self._can_shrink = np.zeros((count, 0), np.int64), not self._policy.has_memory
         times, standing = np.full(count, t, np.int64), np.full(count, np.nan)
         self._runs = _Runs(keys, states, memory, times, standing, np.ones(count), np.zeros(count))
         self._stride, self._streams = 1, streams or count
         self._noise_key, self._draws = int(keys[0]) % 2**64, np.arange(count) % self._streams
         self._local = threading.local()
 
-    def snapshot(self, rows: slice = slice(None)) -> Snapshot:
+    def snapshot(self, rows: slice = slice(None)) -> RunState:
         runs = _Runs._make(array[rows].copy() for array in self._runs)
         own = self._spent[rows].copy(), self._draws[rows]
-        return Snapshot(runs, *own, self.t, self._noise_key, self._streams)
+        return RunState(runs, *own, self.t, self._noise_key, self._streams)
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: RunState) -> None:
         self._runs, self._spent, self._draws, self.t, self._noise_key, self._streams = snapshot
 
     def keep(self, count: int) -> None:
@@ -275,14 +270,8 @@ class Replications:
 
     def _advance(self, until: int) -> None:
         if isinstance(self._policy, _PythonPolicy):
-            self._runs = self._runs._replace(memory=self._policy.act(self.states, self.t))
-            if isinstance(self.model, SampledModel):
-                self._sample_step(self.model)
-            else:
-                with self.model.dynamics_for(self.states, self._runs.memory, self.t) as dynamics:
-                    _simulate(dynamics, GivenAction(), self._runs, self.t + 1, self._discount)
+            self._take(self._policy.act(self.states, self.t))
             self._policy.observe(self.states)
-            self.t += 1
             return
         until = min(until, self.t + self._stride)
 
@@ -316,14 +305,20 @@ class Replications:
         now = self.states, self.actions() if with_actions and reached else actions, self.costs
         return Observations._make(np.repeat(array[:, None], reached, axis=1) for array in now)
 
-    def _sample_step(self, model: SampledModel) -> None:
-        """Take the actions that the memory holds."""
-        runs, t = self._runs, self.t
-        rng = np.random.default_rng([self._noise_key, t])
-        noise = model.noise(rng, self._streams, t)[self._draws]
-        runs.states[:], costs = model.advance(runs.states.copy(), runs.memory, noise, t)
-        runs.costs[:] += runs.weights * costs
-        runs.weights[:] *= self._discount
+    def _take(self, actions: IntArray) -> None:
+        """One step with checked actions, which the memory then holds."""
+        model, t = self.model, self.t
+        self._runs = runs = self._runs._replace(memory=actions)
+        if model.has_dynamics or (simulator := model.as_simulator()) is None:
+            with model.dynamics_for(runs.states, actions, t) as dynamics:
+                _simulate(dynamics, GivenAction(), runs, t + 1, self._discount)
+        else:
+            rng = np.random.default_rng([self._noise_key, t])
+            noise = simulator.noise(rng, self._streams, t)[self._draws]
+            runs.states[:], costs = simulator.advance(runs.states.copy(), actions, noise, t)
+            runs.costs[:] += runs.weights * costs
+            runs.weights[:] *= self._discount
+        self.t += 1
 
     def actions(self) -> IntArray:
         """What each run would do now, (n, k)."""

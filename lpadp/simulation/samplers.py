@@ -4,15 +4,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.enumeration import all_states
+from lpadp.mdp.enumeration import all_states, layers
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
-from lpadp.mdp.transitions import transitions
+from lpadp.mdp.state_index import sorted_distinct, states_in
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
 from lpadp.runtime.errors import InputError, TooLargeError, whole_number
 from lpadp.runtime.memory import count_text, require_memory
@@ -164,17 +165,14 @@ class Uniform(Sampler):
 
     def draw(self, model: Model, count: int, rng: np.random.Generator) -> IntArray:
         require_sample(model, count)
-        box, ends = _box(model), []
-        for name, given, default in (
-            ("lower", self.lower, box.lower),
-            ("upper", self.upper, box.upper),
-        ):
-            end = default if given is None else as_integers(given, name)
-            _per_coordinate(end, model, name)
-            ends.append(
-                end if (model.box or model.limits) is None else np.clip(end, box.lower, box.upper)
-            )
-        lower, upper = ends
+        box = _box(model)
+
+        def end(name: str, given: ArrayLike | None, default: IntArray) -> IntArray:
+            levels = default if given is None else as_integers(given, name)
+            _per_coordinate(levels, model, name)
+            return np.clip(levels, box.lower, box.upper) if model.box or model.limits else levels
+
+        lower, upper = end("lower", self.lower, box.lower), end("upper", self.upper, box.upper)
         if (upper >= UNBOUNDED).any() or (lower > upper).any():
             raise InputError("Uniform needs a finite upper end, at least the lower one, everywhere")
         return rng.integers(lower, upper, (count, model.dimension), endpoint=True)
@@ -272,14 +270,12 @@ class AllStates(Sampler):
             states = self.draw(model, count, rng)
             require_sample(model, len(states) * sampled_periods(model))
             return [states] * sampled_periods(model)
-        periods = [model.start[None]]
-        for t in range(sampled_periods(model) - 1):
-            periods.append(np.unique(transitions(model, periods[-1], t=t).next_states, axis=0))
-            if sum(map(len, periods)) > self._limit(model):
-                raise TooLargeError(
-                    f"{model.name} has too many states to list by period {t + 1}; sample them"
-                )
-        return periods
+        periods = list(islice(layers(model, self._limit(model)), sampled_periods(model)))
+        if len(periods) < model.horizon:
+            raise TooLargeError(
+                f"{model.name} has too many states to list by period {len(periods)}; sample them"
+            )
+        return [sorted_distinct(states_in(period))[0] for period in periods]
 
     @staticmethod
     def _limit(model: Model) -> int:

@@ -12,19 +12,21 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.mdp.kinds.sampled import SampledModel, States
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
 from lpadp.mdp.storing import Given, Stored, rebuilt
-from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.arrays import FloatArray, IntArray, States
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.replications import Replications
 
 _LEAST_RUNS, _MOST_RUNS = 4, 1024
-_SHORTEST, _LONGEST, _LONGEST_WANDER = 16, 512, 2048
+_SHORTEST, _LONGEST = 16, 512
+_LONGEST_WANDER = 2048
 _TIME_CONSTANTS = 4
 _RUNAWAY = 1e6
-_LEAST_PROBES, _MOST_PROBES, _DRAWS_PER_PROBE = 2, 16, 64
+_LEAST_PROBES, _MOST_PROBES = 2, 16
+_DRAWS_PER_PROBE = 64
 _LARGEST_POOL = 4096
 
 
@@ -109,13 +111,11 @@ def follow(
         budget.check()
         states.append(runs.states.copy())
         actions.append(runs.step())
-    costs, weight = runs.costs, model.sign * model.discount**runs.t
-    if model.horizon is not None:
-        costs += weight * model.terminal(runs.states)
-    elif later is not None:
-        is_average = model.criterion.kind == "average"
-        costs += weight * (later(runs.states) - is_average * later(model.start[None]))
-        costs /= runs.t if is_average else 1
+    costs = runs.totals()
+    if later is not None and model.criterion.kind == "average":
+        costs = (costs + model.sign * (later(runs.states) - later(model.start[None]))) / runs.t
+    elif later is not None and model.horizon is None:
+        costs += model.sign * model.discount**runs.t * later(runs.states)
     return Paths(np.array(states), np.array(actions), runs.states, costs)
 
 
@@ -229,8 +229,7 @@ class PolicyOnScenarios:
         pool = stored.whole("pool", 1, 1 << 24)
         picks = [each.integers("picks", [None], 0) for each in stored.each("picks")]
         chances = [each.floats("chances", [None]) for each in stored.each("chances")]
-        model = stored.model
-        if not isinstance(model, SampledModel):
+        if (model := stored.model.as_simulator()) is None:
             raise InputError("scenarios need a model that can only be simulated")
         sizes = list(map(len, picks))
         if len(sizes) != model.distinct_periods or 0 in sizes or sizes != list(map(len, chances)):

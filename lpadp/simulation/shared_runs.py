@@ -1,4 +1,4 @@
-"""Replications that are shared among workers, each of which advances some of the runs.
+"""A policy's replications, in batches that suit its speed, and shared among any workers.
 
 A run's random numbers depend on its key and the time alone. So neither the split nor the length
 of a round, both of which follow the clock, has any effect on a result.
@@ -13,14 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.basis.value import StagedValue
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, PolicyWithMemory
+from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, is_stateless, remembers
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.runtime.arrays import IntArray
-from lpadp.runtime.time_limits import Budget, OutOfTime, working_seconds
-from lpadp.simulation.policies import GreedyPolicy
-from lpadp.simulation.replications import Observations, Replications, Snapshot, runs_compiled
+from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, working_seconds
+from lpadp.simulation.replications import Observations, Replications, RunState, runs_compiled
 from lpadp.simulation.samplers import observe
 from lpadp.simulation.workers import Held, Workers
 
@@ -32,16 +30,15 @@ _PYTHON_GRAIN = 16
 """BLAS rounds the last rows of a batch differently, unless their number is a multiple of this."""
 FULL_BATCH = 512
 """A call to Python costs as much as a thousand steps, so each serves this many runs."""
-_TRIAL_STEPS, _QUICK_STEP_SECONDS = 24, 0.002
+_TIMED_STEPS = 24
+_QUICK_STEP_SECONDS = 0.002
 
 
-def can_be_split(model: Model, policy: Any) -> bool:
+def _can_be_split(model: Model, policy: AnyPolicy) -> bool:
     """A Python function may keep a state, such as a generator, which copies would repeat."""
-    value = policy.value if type(policy) is GreedyPolicy and model.has_dynamics else None
-    is_staged = isinstance(value, StagedValue) and value.basis.closed_form(model.dimension)
-    if is_staged or runs_compiled(model, policy):
-        return True
-    return getattr(policy, "is_stateless", False) and not isinstance(policy, PolicyWithMemory)
+    if isinstance(policy, CompiledPolicy):  # Outside kernels, it may draw from its own generator.
+        return runs_compiled(model, policy)
+    return is_stateless(policy) and not remembers(policy)
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class Simulation:
     ) -> None:
         self.model, self.policy, self.cost = model, policy, cost
         self.budget, self.batch = budget or Budget(None), FULL_BATCH
-        self.workers = workers if workers is not None and can_be_split(model, policy) else None
+        self.workers = workers if workers is not None and _can_be_split(model, policy) else None
         self._seconds, self._steps = 0.0, 0
 
     def start(self, rng: np.random.Generator, count: int, discount: float = 1.0) -> Replications:
@@ -101,7 +98,7 @@ class Simulation:
     def _step_seconds(self, count: int) -> float:
         rng, budget, seconds = np.random.default_rng(count), self.budget, list[float]()
         runs = Replications(self.model, self.policy, rng, count, cost=self.cost)
-        while runs.t < min(self.model.horizon or _TRIAL_STEPS, _TRIAL_STEPS):
+        while runs.t < min(self.model.horizon or _TIMED_STEPS, _TIMED_STEPS):
             budget.check()
             began = working_seconds()
             runs.advance(runs.t + 1)
@@ -135,8 +132,8 @@ class Simulation:
 
 
 def _carry_on(
-    subject: _Subject, snapshot: Snapshot, discount: float, until: int, times: IntArray
-) -> tuple[Snapshot, Observations | None, float]:
+    subject: _Subject, snapshot: RunState, discount: float, until: int, times: IntArray
+) -> tuple[RunState, Observations | None, float]:
     """The task: advance some runs, observing at `times`. It also tells the seconds that it took."""
     began, unused = working_seconds(), np.random.default_rng(0)
     count = len(snapshot.spent)
@@ -145,7 +142,7 @@ def _carry_on(
     seen = observe(runs, times, with_actions=True) if len(times) else None
     while runs.t < until:
         runs.advance(until)
-    return runs.snapshot(), seen, max(working_seconds() - began, 0.0)
+    return runs.snapshot(), seen, seconds_since(began)
 
 
 class _Shared(Replications):
@@ -203,11 +200,11 @@ class _Shared(Replications):
         snapshots, seen, seconds = zip(*self._workers.map(_carry_on, calls), strict=True)
         if self._workers.rounds > 1:  # The first is all overhead.
             self._simulation.record(sum(seconds), count * (until - self.t))
-        self.restore(Snapshot.joined(snapshots))
+        self.restore(RunState.joined(snapshots))
         return list(seen)
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
         began, t = working_seconds(), self.t
         yield
-        self._simulation.record(max(working_seconds() - began, 0), len(self.states) * (self.t - t))
+        self._simulation.record(seconds_since(began), len(self.states) * (self.t - t))

@@ -1,15 +1,12 @@
 """Race the rules, the rival methods and the search for improvements."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from lpadp.improvement.knockout import Knockout
-from lpadp.improvement.search.race import Entrant
-from lpadp.improvement.search.schedule import Search
-from lpadp.improvement.search.solve import heuristic_entrants, short_of_time, solution_of
-from lpadp.improvement.simple_rules import myopic, trivial_rules
+from lpadp.improvement.search.selection import Selection
+from lpadp.improvement.search.solve import short_of_time, solution_of
+from lpadp.improvement.simple_rules import heuristic_rules, myopic, trivial_rules
 from lpadp.mdp.hooks import offers
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Attempt, Bound, Solution
@@ -17,6 +14,8 @@ from lpadp.runtime.errors import InputError, ModelError, SolveError
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, ProgressCallback, Status, until_stopped, within
+from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.knockout import Knockout
 from lpadp.simulation.workers import workers_for
 from lpadp.study.compare import compare
 from lpadp.study.methods import methods_for
@@ -43,10 +42,6 @@ def _is_untried(solution: Solution) -> bool:
     return not solution.iterations and solution.status == "time_limit"
 
 
-def _while_worthwhile(search: Search) -> Iterator[Entrant]:
-    return itertools.takewhile(lambda _: not search.has_done_enough, search.candidates())
-
-
 @dataclass
 class Racing:
     """One automatic solve's race. A rival is a method that runs for a share of the time."""
@@ -60,7 +55,7 @@ class Racing:
     executor: "AnyExecutor | None" = None
     start: Solution | None = None
     failures: list[str] = field(default_factory=list)
-    _solutions: dict[Entrant, Solution] = field(default_factory=dict)
+    _solutions: list[Candidate] = field(default_factory=list)
     _bounds: list[Bound] = field(default_factory=list)
     _has_run_short: bool = False
     """Whether some rival had no time to find a policy."""
@@ -74,10 +69,10 @@ class Racing:
             return self._search(incumbent)
         return self._knockout(incumbent)
 
-    def _search(self, incumbent: Entrant | None) -> Solution:
+    def _search(self, incumbent: Candidate | None) -> Solution:
         """Improve on the heuristics. After the first stage, the rivals challenge the best."""
         budget, improves = self.budget, "improvement" in self.routes
-        search = Search(
+        search = Selection(
             self.model,
             self._starts,
             self.seed,
@@ -85,26 +80,26 @@ class Racing:
             self._may_return,
             executor=self.executor,
             trivial_route=self._trivial_route or "improvement",
-            incumbent=incumbent,
+            held=incumbent,
         )
         with until_stopped() as ending:
             search.begin()
-            candidates = _while_worthwhile(search) if improves else iter(())
-            for _ in candidates:
-                if search.stage or budget.elapsed > _RIVALS_AFTER * budget.limit:
+            steps = search.steps() if improves else iter(())
+            for stage in steps:
+                if stage or budget.elapsed > _RIVALS_AFTER * budget.limit:
                     break
             for rival in self._rivals(_SHARE_BESIDE_SEARCH if improves else _SHARE_WITHOUT_SEARCH):
                 search.offer(rival)
             self._prove(_BOUND_SHARE * budget.limit)
-            for _ in candidates:
+            for _ in steps:
                 pass
             # A proof starts afresh, so it needs clearly more time to get further.
             is_unfinished = any(bound.status == "time_limit" for bound in self._bounds)
             if is_unfinished and budget.remaining > 1.3 * _BOUND_SHARE * budget.limit:
                 self._prove(budget.remaining)
-        return self.result(search.winner(), search.attempts, ending.status, search.count > 0)
+        return self.result(search.winner(), search.attempts, ending.status, search.has_searched)
 
-    def _knockout(self, incumbent: Entrant | None) -> Solution:
+    def _knockout(self, incumbent: Candidate | None) -> Solution:
         """Gather a policy from each route, and drop losers early."""
         model, budget = self.model, self.budget
         steps = _KNOCKOUT_STEPS if model.is_compiled else _KNOCKOUT_STEPS // 64
@@ -132,7 +127,7 @@ class Racing:
         if found.status == "interrupted":
             return found
         model, budget = self.model, self.budget
-        incumbent = Entrant(found.method, found.method, found.policy, found.value, "")
+        incumbent = Candidate.of(found.method, found.method, found)
         seconds = _CHALLENGE_SECONDS if budget.is_unlimited else budget.remaining / 2
         own = Budget(seconds + 1e-9, self.progress)
         knockout = Knockout(model, self.seed, own, _CHALLENGE_STEPS)
@@ -150,7 +145,7 @@ class Racing:
         rule = solution_of(model, best, knockout.attempts(best), status, budget)
         return with_tightest(replace(rule, notes=notes), [found])
 
-    def _is_confirmed(self, winner: Entrant, solution: Solution, seconds: float) -> bool:
+    def _is_confirmed(self, winner: Candidate, solution: Solution, seconds: float) -> bool:
         """Whether a rule's win in short runs holds in a full measurement, which sees a slow drift.
 
         Where that cannot tell in the time, the short runs decide, but not against an exact solve.
@@ -170,7 +165,7 @@ class Racing:
 
     def result(
         self,
-        winner: Entrant | None,
+        winner: Candidate | None,
         attempts: list[Attempt],
         status: Status,
         has_searched: bool = False,
@@ -184,15 +179,11 @@ class Racing:
             untested.sort(key=lambda each: each.route != "start")
             route = self._trivial_route or "improvement"
             winner = untested[0] if untested else myopic(self.model, route)
-        solutions = {
-            (candidate.name, candidate.route): solution
-            for candidate, solution in self._solutions.items()
-            if solution.model is self.model
-        }
-        own = solutions.get((winner.name, winner.route))
-        found = solution_of(self.model, winner, attempts, status, self.budget, own)
+        found = solution_of(self.model, winner, attempts, status, self.budget)
         found = short_of_time(found, self.budget, has_searched or self._has_raced_any(attempts))
-        return with_tightest(found, [*self._bounds, *solutions.values()])
+        solved = (each.solution for each in self._solutions)
+        own = [each for each in solved if each is not None and each.model is self.model]
+        return with_tightest(found, [*self._bounds, *own])
 
     def _has_raced_any(self, attempts: list[Attempt]) -> bool:
         """Whether some method's solution was measured, and not just rules."""
@@ -209,23 +200,23 @@ class Racing:
     def _trivial_route(self) -> str | None:
         return next((each for each in ("heuristics", "improvement") if each in self.routes), None)
 
-    def _may_return(self, candidate: Entrant) -> bool:
+    def _may_return(self, candidate: Candidate) -> bool:
         return candidate.route in (*self.routes, "start")
 
     @functools.cached_property
-    def _starts(self) -> list[Entrant]:
+    def _starts(self) -> list[Candidate]:
         """The given start comes first, so it is held until another policy beats it."""
-        start, heuristics = self.start, heuristic_entrants(self.model)
+        start, heuristics = self.start, heuristic_rules(self.model)
         if start is None:
             return heuristics
-        return [Entrant("the start", "start", start.policy, start.value, ""), *heuristics]
+        return [Candidate("the start", "start", start.policy, start.value), *heuristics]
 
-    def _rules(self) -> list[Entrant]:
+    def _rules(self) -> list[Candidate]:
         route = self._trivial_route
         trivial = [] if route is None else trivial_rules(self.model, route)
         return [*filter(self._may_return, self._starts), *trivial]
 
-    def _rivals(self, usual_share: float) -> Iterator[Entrant]:
+    def _rivals(self, usual_share: float) -> Iterator[Candidate]:
         """Each is solved when it is asked for."""
         model = self.model
         for name, entry in methods_for(model).items():
@@ -248,15 +239,15 @@ class Racing:
             else:
                 yield self._candidate(name, entry.route, solution)
 
-    def _improved_under_discount(self) -> Iterator[Entrant]:
+    def _improved_under_discount(self) -> Iterator[Candidate]:
         """The search's policy for a discounted model whose runs last about as long."""
         model = self.model
         survival = 1 - 1 / model.horizon if model.horizon else _DISCOUNT_FOR_TOTAL_COST
         discounted = model.with_criterion(model.discount * survival, criterion="discounted")
         budget = Budget(self._seconds(_SHARE_IN_KNOCKOUT), self.progress)
-        search = Search(
+        search = Selection(
             discounted,
-            heuristic_entrants(discounted),
+            heuristic_rules(discounted),
             self.seed,
             budget,
             lambda start: start.route == "improvement",
@@ -265,15 +256,15 @@ class Racing:
         )
         with until_stopped(search.winner) as ending, within(budget):
             search.begin()
-            for _ in _while_worthwhile(search):
+            for _ in search.steps():
                 pass
         if (best := search.winner()) is not None:
             found = solution_of(discounted, best, search.attempts, ending.status, budget)
             yield self._candidate(f"{best.name}, discounted", "improvement", found)
 
-    def _candidate(self, name: str, route: str, solution: Solution) -> Entrant:
-        candidate = Entrant(name, route, solution.policy, solution.value, "")
-        self._solutions[candidate] = solution
+    def _candidate(self, name: str, route: str, solution: Solution) -> Candidate:
+        candidate = Candidate.of(name, route, solution)
+        self._solutions.append(candidate)
         if solution.status == "interrupted":
             raise KeyboardInterrupt
         return candidate

@@ -7,7 +7,7 @@ from reference import random_arrays, stationary
 import lpadp
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Indicator, Polynomial, linear_value
-from lpadp.improvement.search.recipe import PolicyIteration, variables_of
+from lpadp.improvement.search.fitting import PolicyIteration, variables_of
 from lpadp.runtime.time_limits import Budget
 
 STATES = np.arange(8)[:, None]

@@ -18,7 +18,9 @@ from reference import (
 import lpadp
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Decay, Function, Indicator, Polynomial
-from lpadp.improvement.search.trial import Course, Trial
+from lpadp.improvement.search.duels import PolicyRuns, RunPlan
+from lpadp.improvement.search.solve import solution_of
+from lpadp.improvement.simple_rules import myopic
 from lpadp.runtime.time_limits import Budget
 
 P, COSTS = service_arrays()
@@ -113,14 +115,14 @@ def test_rows_from_the_terms_that_move_equal_those_from_all_features():
 
 
 @pytest.mark.parametrize("criterion", [{"criterion": "average"}, {"discount": 0.9}])
-def test_a_trial_with_a_perfect_critic_has_no_noise(criterion):
+def test_runs_with_a_perfect_critic_have_no_noise(criterion):
     chances, costs = random_arrays(1)
     model, actions = from_arrays(chances, costs, **criterion), costs.argmin(axis=1)
     chain, paid = chances[np.arange(8), actions], costs.min(axis=1)
     values = np.linalg.solve(np.eye(8) - 0.9 * chain, paid)
     exact = stationary(chain) @ paid if model.discount == 1 else 0.1 * values[0]
-    course = Course(BellmanRows(model, Indicator(8), model.criterion), 2, 0, "test", Budget(None))
-    reading = Trial(course, lambda states: actions[states[:, 0]]).reading()
+    plan = RunPlan(BellmanRows(model, Indicator(8), model.criterion), 2, 0, "test", Budget(None))
+    reading = PolicyRuns(plan, lambda states: actions[states[:, 0]]).reading()
     assert reading.figures == pytest.approx(exact, rel=1e-4) != reading.costs
 
 
@@ -168,7 +170,7 @@ def test_direct_search_finds_the_best_threshold():
 
 
 def test_improvement_starts_from_a_given_policy():
-    found = lpadp.improve(queue(criterion="average"), threshold(99), candidate=6)
+    found = lpadp.improve(queue(criterion="average"), threshold(99))
     assert found.attempts[0].name == "the start"
     assert gain(found.policy(STATES)) < 0.6 * gain(threshold(99)(STATES))
 
@@ -193,9 +195,6 @@ def test_bad_input_gets_a_clear_error(call, message):
 
 
 def test_the_myopic_policys_flat_value_is_not_its_value_function():
-    from lpadp.improvement.search.solve import myopic, solution_of
-    from lpadp.runtime.time_limits import Budget
-
     model = lpadp.TabularMDP(np.full((2, 2, 2), 0.5), [[1, 2], [4, 3]], discount=0.5)
     solution = solution_of(model, myopic(model), [], "solved", Budget(None))
     assert solution.values == pytest.approx([3, 5]) and solution.weights is None

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import lpadp
-from lpadp.improvement.knockout import Knockout
-from lpadp.improvement.search.schedule import Search
+from lpadp.improvement.search.selection import Selection
 from lpadp.runtime.time_limits import OutOfTime
+from lpadp.simulation.knockout import Knockout
 from lpadp.study.methods import METHODS
 
 CRITERIA = [{"discount": 0.9}, {"criterion": "average"}, {"horizon": 20}, {"criterion": "total"}]
@@ -65,7 +65,7 @@ def depot():
 
 @pytest.mark.parametrize("is_settled", [True, False])
 @pytest.mark.parametrize(
-    "last", [(Knockout, "enter"), (Knockout, "run"), (Search, "_consider"), (Search, "candidates")]
+    "last", [(Knockout, "enter"), (Knockout, "run"), (Selection, "_enter"), (Selection, "steps")]
 )
 def test_an_exact_policy_is_kept_wherever_the_time_ends(monkeypatch, is_settled, last):
     def out_of_time(*given, **options):

@@ -1,51 +1,44 @@
-"""The search for a better policy, as a method."""
+"""The search for a better policy as a method, and the solution that any race ends in."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, cast
 
 from numpy.typing import ArrayLike
 
-from lpadp.improvement.search.race import Entrant
-from lpadp.improvement.search.schedule import Search
-from lpadp.improvement.simple_rules import myopic, plain_rules
+from lpadp.improvement.search.selection import Selection
+from lpadp.improvement.simple_rules import heuristic_rules, myopic, trivial_rules
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
 from lpadp.mdp.solution import Attempt, Solution
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Given, Stored
 from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.errors import InputError, SolveError, positive_number, whole_number
+from lpadp.runtime.errors import InputError, SolveError
 from lpadp.runtime.executors import AnyExecutor
-from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, Status, Trace, stoppable
+from lpadp.runtime.time_limits import (
+    Budget,
+    ProgressCallback,
+    Status,
+    Trace,
+    stoppable,
+    until_stopped,
+)
+from lpadp.simulation.choosing import Candidate
+
+Start = AnyPolicy | Solution
 
 
-def heuristic_entrants(model: Model) -> list[Entrant]:
-    return [
-        Entrant(name, "heuristics", policy, None, f"model.heuristics()[{name!r}]")
-        for name, policy in model.heuristics().items()
-    ]
-
-
-def starting_policies(model: Model) -> list[Entrant]:
-    """The model's heuristics or, where it has none, the random and the myopic policy."""
-    return heuristic_entrants(model) or plain_rules(model, "improvement")[::-1]
-
-
-def until_stopped(work: Callable[[], None]) -> Status:
-    """Do the work until it ends, its time is up, or Ctrl-C."""
-    try:
-        work()
-    except OutOfTime:
-        return "time_limit"
-    except KeyboardInterrupt:
-        return "interrupted"
-    return "solved"
+def starting_policies(model: Model) -> list[Candidate]:
+    """The model's heuristics or, where it has none, the myopic and the random policy."""
+    return heuristic_rules(model) or trivial_rules(model, "improvement")[:-3:-1]
 
 
 class NoValue:
+    """Stands for the value function of a policy that has none."""
+
     saved_as = "value/none"
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
@@ -95,15 +88,11 @@ class PolicyCost:
 
 
 def solution_of(
-    model: Model,
-    winner: Entrant,
-    attempts: Sequence[Attempt],
-    status: Status,
-    budget: Budget,
-    own: Solution | None = None,
+    model: Model, winner: Candidate, attempts: Sequence[Attempt], status: Status, budget: Budget
 ) -> Solution:
-    """The result of a race. It is the winner's `own` solution, where it has one."""
-    if own is None:
+    """The result of a race. It is the winner's own solution, where it has one for this model."""
+    own = winner.solution
+    if own is None or own.model is not model:
         own = Solution(
             model=model,
             method=winner.route,
@@ -121,7 +110,6 @@ def solution_of(
         status=own.status if status == "solved" and own.method == "exact" else status,
         seconds=budget.elapsed,
         winner=winner.name,
-        repeat=winner.repeat,
         attempts=tuple(attempts),
         history=Trace.of("rough figure of each leader", leaders) or own.history,
     )
@@ -139,58 +127,35 @@ def short_of_time(solution: Solution, budget: Budget, has_tried: bool) -> Soluti
 @stoppable
 def improve(
     model: Model,
-    start: Mapping[str, AnyPolicy | Solution] | AnyPolicy | Solution | None = None,
+    start: Mapping[str, Start] | Start | None = None,
     *,
-    candidate: int | None = None,
-    scale: float | None = None,
     time_limit: float | None = None,
     seed: int = 0,
     executor: "AnyExecutor | None" = None,
     progress: ProgressCallback | None = None,
 ) -> Solution:
-    """Improve on the best of the `start` policies, which are the model's heuristics by default.
-
-    `candidate` returns the search's candidate with that number, whether or not it is the best.
-    `scale` is the share of the usual samples to begin with. By default it suits the model's speed.
-    """
+    """Improve on the best of the `start` policies, which are the model's heuristics by default."""
     budget = Budget(time_limit, progress)
-    wanted = None if candidate is None else whole_number("candidate", candidate)
-    starts = heuristic_entrants(model) if start is None else _given(start)
-    search = Search(
-        model,
-        starts,
-        seed,
-        budget,
-        start_argument=None if start is None else "start",
-        executor=executor,
-        scale=None if scale is None else min(max(positive_number("scale", scale), 1 / 64), 1),
-        trivial_route="improvement" if start is None else None,
+    starts, route = (
+        (heuristic_rules(model), "improvement") if start is None else (_given(start), None)
     )
-    chosen: list[Entrant] = []
-
-    def work() -> None:
-        search.begin()
-        for fitted in search.candidates():
-            if search.count == wanted:
-                return chosen.append(fitted)
-            if wanted is None and search.has_done_enough:
-                return
-        if wanted is not None:
-            raise InputError(f"the search ends after {search.count} candidates, before {wanted}")
-
-    status = until_stopped(work)
-    winner = next(iter(chosen), None) or search.winner() or next(iter(starts), None)
-    found = solution_of(model, winner or myopic(model), search.attempts, status, budget)
-    return short_of_time(found, budget, search.count > 0)
+    selection = Selection(model, starts, seed, budget, executor=executor, trivial_route=route)
+    with until_stopped() as ending:
+        selection.begin()
+        for _ in selection.steps():
+            pass
+    winner = selection.winner() or next(iter(starts), None) or myopic(model)
+    found = solution_of(model, winner, selection.attempts, ending.status, budget)
+    return short_of_time(found, budget, selection.has_searched)
 
 
-def _given(start: Mapping[str, AnyPolicy | Solution] | AnyPolicy | Solution) -> list[Entrant]:
+def _given(start: Mapping[str, Start] | Start) -> list[Candidate]:
     named = start if isinstance(start, Mapping) else {"the start": start}
     if not named:
         raise InputError("start holds no policy")
     return [
-        Entrant(str(name), "improvement", each.policy, each.value, "the policy given as start")
+        Candidate(str(name), "improvement", each.policy, each.value)
         if isinstance(each, Solution)
-        else Entrant(str(name), "improvement", each, None, "the policy given as start")
+        else Candidate(str(name), "improvement", each)
         for name, each in named.items()
     ]

@@ -6,33 +6,40 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, OutOfTime, within
+from lpadp.simulation.choosing import Candidate
 from lpadp.simulation.policies import RandomPolicy
-from lpadp.simulation.rare_costs import RareOutcomes, rare_outcomes
+from lpadp.simulation.rare_costs import RareOutcomes, Work, rare_outcomes
 from lpadp.simulation.shared_runs import Simulation
 
-_RUNS, _LENGTH, _LOOKS = 8, 256, 32
+_RUNS = 8
+_LENGTH = 256
+_OBSERVATIONS = 32
 _STATES_PER_STEP = 8
 """About how many a search meets, for each step of its first runs."""
-_COMPILED_STEPS, _COMMON = 2e6, 1e-4
-"""About how many steps a race takes on a compiled model, and what even a short one meets."""
+_COMPILED_STEPS = 2e6
+"""About how many a race takes on a compiled model."""
+_COMMON_RATE = 1e-4
+"""Even a short race meets outcomes that come this often."""
 _LARGE_STEPS = 100
 """An effect is large if it is worth so many ordinary steps."""
-_LEAST_SHARE, _ALIKE = 0.005, 1.4
+_LEAST_SHARE = 0.005
+"""Of a policy's cost. Rare outcomes that add less are ignored."""
+_ALIKE = 1.4
 _TIME_SHARE, _MOST_SECONDS = 0.2, 10.0
 _HUGE = 1e100
 
 
 def _stake(outcomes: RareOutcomes) -> float:
+    """What they add to the mean."""
     return float(outcomes.rates @ outcomes.effects) + outcomes.lasting_effect
 
 
 class Risks:
-    """Each policy's are looked for once.
+    """The rare outcomes of a race's candidates. Each one's are looked for once.
 
     Once a search has outlasted its time, all further policies are taken to have the worst known.
     A `figure` is a policy's rough cost: per step under average cost, and otherwise per episode.
@@ -42,24 +49,25 @@ class Risks:
         self._model, self._seed, self._budget = model, seed, budget
         steps = 4 / (1 - model.discount) if model.discount < 1 else _LENGTH
         self._length = model.horizon or min(math.ceil(steps), 4 * _LENGTH)
-        self._known: WeakKeyDictionary[object, RareOutcomes] = WeakKeyDictionary()
+        self._known = WeakKeyDictionary[Candidate, RareOutcomes]()
         self._distinct: list[RareOutcomes] = []
-        self._is_affordable = not isinstance(model, SampledModel)
+        self._is_affordable = True
 
-    def __contains__(self, entrant: object) -> bool:
-        return entrant in self._known
+    def __contains__(self, candidate: Candidate) -> bool:
+        return candidate in self._known
 
-    def may_have_some(self, entrant: object) -> bool:
+    def are_unknown(self, candidate: Candidate) -> bool:
         """Whether its own have not been looked for, although other policies have some."""
-        return bool(self._distinct) and entrant not in self
+        return bool(self._distinct) and candidate not in self
 
-    def look_for(self, entrant: object, policy: AnyPolicy, figure: float) -> None:
-        if entrant not in self:
-            self._known[entrant] = self._or_earlier(self._only_large(self._search(policy), figure))
+    def look_for(self, candidate: Candidate, figure: float) -> None:
+        if candidate not in self:
+            large = self._only_large(self._search(candidate.policy), figure)
+            self._known[candidate] = self._or_earlier(large)
 
-    def missed(self, entrant: object, exposure: float) -> float:
+    def missed(self, candidate: Candidate, exposure: float) -> float:
         """To add to a mean cost over so many steps or episodes. It is 0 until looked for."""
-        return self._known[entrant].missed(exposure) if entrant in self else 0.0
+        return self._known[candidate].missed(exposure) if candidate in self else 0.0
 
     def may_be_gains(self, figure: float) -> bool:
         """Whether a policy that trails in the runs may yet be the best."""
@@ -68,10 +76,6 @@ class Risks:
     @functools.cached_property
     def _of_random_policy(self) -> RareOutcomes:
         return self._search(RandomPolicy(self._model))
-
-    @functools.cached_property
-    def _seconds_per_run(self) -> float:
-        return _STATES_PER_STEP * self._length * self._model.seconds_per_state() + 1e-9
 
     def _only_large(self, found: RareOutcomes, figure: float) -> RareOutcomes:
         steps = 1 if self._model.criterion.kind == "average" else self._length / 4
@@ -91,17 +95,25 @@ class Risks:
             self._distinct.append(found)
         return found
 
+    def _work(self, policy: AnyPolicy, seconds: float) -> Work:
+        model, rng = self._model, generator(self._seed, "risks")
+        seconds_per_run = _STATES_PER_STEP * self._length * model.seconds_per_state() + 1e-9
+        runs = int(min(max(seconds / seconds_per_run, 2), _RUNS))
+        simulation, starts = Simulation(model, policy), np.tile(model.start, (runs, 1))
+        simulation.batch = 2 * runs
+        steps = _COMPILED_STEPS if model.is_compiled else 1
+        return rare_outcomes(
+            simulation, rng, starts, self._length, steps, _OBSERVATIONS, _COMMON_RATE
+        )
+
     def _search(self, policy: AnyPolicy) -> RareOutcomes:
         if not self._is_affordable:
             return max(self._distinct, key=_stake, default=RareOutcomes())
-        model, budget, rng = self._model, self._budget, generator(self._seed, "risks")
+        budget = self._budget
         own = Budget(min(_TIME_SHARE * budget.limit, _MOST_SECONDS))
         try:
             with within(own):
-                runs = int(min(max(own.limit / self._seconds_per_run, 2), _RUNS))
-                simulation, starts = Simulation(model, policy), np.tile(model.start, (runs, 1))
-                simulation.batch, steps = 2 * runs, _COMPILED_STEPS if model.is_compiled else 1
-                work = rare_outcomes(simulation, rng, starts, self._length, steps, _LOOKS, _COMMON)
+                work = self._work(policy, own.limit)
                 while True:
                     budget.check()
                     own.check()

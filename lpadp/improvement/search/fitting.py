@@ -1,0 +1,172 @@
+"""The two ways in which the search makes a value function: by a recipe, and by policy iteration."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lpadp.alp.rows import BellmanRows
+from lpadp.basis import Basis
+from lpadp.basis.value import LinearValue
+from lpadp.improvement.bellman import BellmanError, actions_of
+from lpadp.improvement.cautious import cautious
+from lpadp.improvement.equations import projected, squared, tested
+from lpadp.improvement.hints import hints_for
+from lpadp.improvement.search.duels import Stage
+from lpadp.improvement.search.recipe import Recipe, detours, scattered
+from lpadp.mdp.lookahead import look_ahead
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
+from lpadp.mdp.state_index import sorted_distinct
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.time_limits import Budget
+from lpadp.simulation.policies import greedy
+
+_STEP = 0.5
+"""How far policy iteration moves toward a policy's own value function."""
+_LEAD = 4.0
+"""The lead of its tests, as a multiple of the steps between two observations of a run."""
+_PENALTY = 4.0
+"""The weight of its penalty, as a multiple of the same steps."""
+_DAMPING = 0.7
+_ENOUGH_GAIN = 0.02
+_LEAST_STATES, _STATES_PER_COLUMN = 12_000, 16
+_ON_DETOURS = Recipe(spread=1.0, visited=0.5, focus=1.5, caution=1.0, steps=1.5)
+_FOR_PENALTY = Recipe(focus=3.0)
+
+
+@dataclass(frozen=True)
+class FittedValue:
+    recipe: Recipe
+    rows: BellmanRows
+    variables: FloatArray
+
+
+class WideSample(NamedTuple):
+    """Distinct states, with a policy's actions."""
+
+    states: IntArray
+    actions: IntArray
+    relevance: FloatArray
+
+
+@dataclass(frozen=True)
+class PolicyIteration:
+    """Visits say nothing of the states that they miss, where a free step can lose stability.
+
+    So a step also pays for changing the Bellman residuals of the wider sample.
+    """
+
+    rows: BellmanRows
+    spacing: int
+    penalty: FloatArray
+
+    @staticmethod
+    def held_on(
+        rows: BellmanRows, spacing: int, sample: WideSample, budget: Budget
+    ) -> "PolicyIteration":
+        penalty = _PENALTY * spacing * squared(rows, *sample, budget)[:-1, :-1]
+        penalty[rows.weight_count :] = penalty[:, rows.weight_count :] = 0  # The gain is free.
+        return PolicyIteration(rows, spacing, penalty)
+
+    def step(
+        self, variables: FloatArray, states: IntArray, actions: IntArray, budget: Budget
+    ) -> FloatArray:
+        """Move toward the value function of the policy that made these visits."""
+        sums = tested(self.rows, states, actions, _LEAD * self.spacing, budget) / len(states)
+        sums[:-1, :-1] += self.penalty
+        sums[:-1, -1] += self.penalty @ variables
+        sums[-1, :-1] += np.diag(self.penalty)
+        return variables + _STEP * (projected(sums) - variables)
+
+
+def variables_of(value: object, rows: BellmanRows) -> FloatArray | None:
+    """A value function as variables of a basis that has all its terms, or None for any other."""
+    if not isinstance(value, LinearValue):
+        return None
+    own, wanted = (basis.closed_form(rows.model.dimension) for basis in (value.basis, rows.basis))
+    if own is None or wanted is None or not set(own.terms) <= set(wanted.terms):
+        return None
+    places = {wanted.terms[column]: place for place, column in enumerate(rows.columns)}
+    weights = rows.model.sign * value.weights
+    return np.bincount([places[term] for term in own.terms], weights, rows.count).astype(float)
+
+
+class Fitter:
+    """Makes one stage's value functions and policies."""
+
+    def __init__(
+        self,
+        model: Model,
+        bases: Sequence[Basis],
+        spacing: int,
+        stage: Stage,
+        rng: np.random.Generator,
+        budget: Budget,
+    ) -> None:
+        self._model, self._spacing, self._stage = model, spacing, stage
+        self._rng, self._budget = rng, budget
+        self._restricted = hints_for(model).restricted
+        self._open_box = None if model.is_finite else model.box
+        """Wide samples are scattered over it. Where there is none, they come from detours."""
+        self.rows = [BellmanRows(model, basis, model.criterion) for basis in bases]
+        self.first = _ON_DETOURS if self._open_box is None else Recipe()
+        self._zero = self.rows[0].value(np.zeros(self.rows[0].count))
+
+    def settings(self, with_freedom: bool) -> list[str]:
+        """Those of a recipe that have an effect here."""
+        names = ["spread", "visited", "focus", "caution"]
+        names += ["steps"] if self._open_box is None else ["evenness", "scatter"]
+        return [*names, "freedom"] if with_freedom and self._restricted is not None else names
+
+    def policy(self, value: ValueFunction, ceiling: float) -> Policy:
+        if self._restricted is None:
+            return greedy(self._model, value)
+        return cautious(self._model, value, self._model.discount, self._restricted, ceiling)
+
+    def iteration(self, rows: BellmanRows, policy: AnyPolicy, visits: IntArray) -> PolicyIteration:
+        recipe = _ON_DETOURS if self._open_box is None else _FOR_PENALTY
+        sample, _ = self._sample(recipe, policy, visits, int(self._stage.scale * _LEAST_STATES))
+        return PolicyIteration.held_on(rows, self._spacing, sample, self._budget)
+
+    def fit(self, recipe: Recipe, policy: AnyPolicy, visits: IntArray) -> tuple[FittedValue, float]:
+        """A fit that starts from `policy`'s value function, and the ceiling for its own policy."""
+        rows, scale, budget = self.rows[recipe.rung], self._stage.scale, self._budget
+        count = max(scale * _LEAST_STATES, _STATES_PER_COLUMN * max(scale, 0.25) * rows.count)
+        growth = min(1.25**self._stage.number, 3)
+        sample, mean_cost = self._sample(recipe, policy, visits, int(growth * count))
+        ceiling = recipe.freedom * mean_cost
+
+        def cautiously(value: ValueFunction, states: IntArray) -> IntArray:
+            return actions_of(self._model, self.policy(value, ceiling), states)
+
+        decide = None if self._restricted is None else cautiously
+        error = BellmanError(rows, sample.states, sample.relevance, recipe.caution, decide)
+        first, before = error.of_policy(sample.actions, budget), math.inf
+        for step, point in enumerate(error.descend(first, _DAMPING, budget)):
+            if step + 1 > recipe.steps or point.error > (1 - _ENOUGH_GAIN) * before:
+                break
+            before = point.error
+        return FittedValue(recipe, rows, point.variables), ceiling
+
+    def _sample(
+        self, recipe: Recipe, policy: AnyPolicy, visits: IntArray, count: int
+    ) -> tuple[WideSample, float]:
+        """The policy's visits mixed with wider states, and its mean cost."""
+        model, rng, wide = self._model, self._rng, count - int(recipe.visited * count)
+        if self._open_box is None:
+            steps = recipe.spread * self._spacing / 2
+            others = detours(model, policy, visits, wide, steps, rng, self._budget)
+        else:
+            others = scattered(recipe, self._open_box, visits, wide, rng)
+        usual = rng.choice(visits, int(2048 * self._stage.scale))
+        states, places = sorted_distinct(np.concatenate([rng.choice(visits, count - wide), others]))
+        actions = actions_of(model, policy, states)
+        costs = look_ahead(model, self._zero, states, 1, actions).cost
+        mean = look_ahead(model, self._zero, usual, 1, actions_of(model, policy, usual)).cost.mean()
+        least = min(costs.min(), mean)
+        sizes = 0.3 + (costs - least) / ((mean - least) or 1.0)
+        relevance = np.bincount(places) * sizes**-recipe.focus
+        return WideSample(states, actions, relevance / relevance.sum()), float(mean)

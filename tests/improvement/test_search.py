@@ -1,0 +1,157 @@
+"""The parts of the search, on a queue whose policies' costs are known exactly."""
+
+import dataclasses
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import service_arrays, stationary
+
+import lpadp
+from lpadp.basis import Polynomial
+from lpadp.improvement.hints import Hints
+from lpadp.improvement.search.duels import Duels, Stage
+from lpadp.improvement.search.recipe import RANGES, Recipe, scattered
+from lpadp.improvement.search.schedule import Search
+from lpadp.improvement.search.selection import Selection
+from lpadp.runtime.time_limits import Budget
+from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.risks import Risks
+
+P, COSTS = service_arrays()
+LEVELS = np.arange(13)
+NO_LIMIT = Budget(None)
+
+
+def queue():
+    model = lpadp.TabularMDP(P, costs=COSTS, criterion="average")
+    model.suggest_improvement = lambda: Hints(bases=[Polynomial(k) for k in (2, 3, 4)])
+    return model
+
+
+def gain(candidate):
+    actions = candidate.policy(LEVELS[:, None])
+    return stationary(P[LEVELS, actions]) @ COSTS[LEVELS, actions]
+
+
+def threshold(level, route="heuristics"):
+    return Candidate(f"from {level}", route, lambda states: (states[:, 0] >= level).astype(int))
+
+
+BEST_LEVEL = min(range(14), key=lambda level: gain(threshold(level)))
+
+
+def slow_service(model):
+    return Candidate("slow", "heuristics", lpadp.FixedPolicy(model, 0))
+
+
+def search_from(model, start, scale=1 / 8):
+    return Search(model, start, Stage(0, scale), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
+
+
+def test_only_a_better_contender_becomes_the_incumbent():
+    start, best = threshold(7), threshold(BEST_LEVEL)
+    search = search_from(queue(), start)
+    search.challenge(threshold(99))
+    search.challenge(threshold(7))
+    search.challenge(best, is_contender=False)
+    assert search.incumbent is start
+    search.challenge(best)
+    assert search.incumbent is best
+
+
+def test_a_duel_measures_the_difference_in_exact_cost():
+    model, good, bad = queue(), threshold(BEST_LEVEL), threshold(8)
+    duels = Duels(model, LEVELS[:, None], Stage(), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
+    assert duels.lag(good, bad, base=bad) == pytest.approx(gain(good) / gain(bad) - 1, abs=0.01)
+    assert duels.figure(good) == pytest.approx(gain(good), rel=0.01)
+    runs = weakref.ref(duels.runs(bad))
+    del bad
+    gc.collect()
+    assert runs() is None
+
+
+def test_a_stage_fits_iterates_enriches_mutates_and_averages_in_that_order():
+    model = queue()
+    search = search_from(model, slow_service(model))
+    first_stage = itertools.takewhile(lambda _: not search.stage.number, search.steps())
+    tried = [step.candidate for step in first_stage]
+    kinds = [each.name.split(" on ")[0] for each in tried]
+    assert kinds[:3] == ["Bellman-error fit", "policy iteration", "policy iteration"]
+    recipes = [each.fit.recipe for each in tried if each.name.startswith("Bellman")]
+    assert recipes[1] == dataclasses.replace(recipes[0], rung=1)
+    assert len({dataclasses.replace(each, rung=0) for each in recipes}) == 11
+    assert kinds.count("average of fits") == 5 and "iteration" in kinds[-1]
+
+
+def test_the_search_ends_at_the_optimum_after_three_full_stages_with_no_gain():
+    model = queue()
+    search = Search(
+        model, slow_service(model), Stage(0, 0.5), 0, Budget(3600), Risks(model, 0, NO_LIMIT)
+    )
+    gains = [(search.stage.number, gain(search.incumbent)) for _ in search.steps()]
+    best = gain(threshold(BEST_LEVEL))
+    assert gains[-1][1] == pytest.approx(best)
+    last_gain = min(stage for stage, cost in gains if cost < best + 1e-9)
+    assert gains[-1][0] == last_gain + 3
+
+
+def test_stages_grow_to_full_scale_and_their_duels_to_a_limit():
+    stages = list(itertools.accumulate(range(8), lambda s, _: s.next(), initial=Stage(0, 1 / 4)))
+    assert [each.scale for each in stages] == [0.25, 0.5] + [1] * 7
+    assert [each.most_batches for each in stages] == [4, 8, 16, 32, 64, 128, 256, 256, 256]
+
+
+@pytest.mark.parametrize(("seconds", "scale"), [(0, 1), (2e-5, 1), (7e-5, 1 / 4), (1, 1 / 64)])
+def test_a_slow_model_begins_at_a_smaller_scale(seconds, scale):
+    model = queue()
+    model.seconds_per_state = lambda: seconds
+    assert Stage.first(model, Budget(10.001)) == Stage(0, scale)
+
+
+@given(st.integers(0, 10**6), st.lists(st.sampled_from(list(RANGES)), min_size=1, unique=True))
+def test_a_mutation_moves_two_of_the_named_settings_within_their_ranges(seed, names):
+    recipe, rng = Recipe(), np.random.default_rng(seed)
+    for _ in range(20):
+        before, after = vars(recipe), vars(recipe := recipe.mutated(names, rng))
+        changed = {name for name in after if after[name] != before[name]}
+        assert changed <= set(names) and len(changed) == min(2, len(names))
+        assert all(RANGES[name].least <= after[name] <= RANGES[name].most for name in changed)
+
+
+def test_scattered_states_reach_as_far_as_the_recipe_says():
+    box, visits = lpadp.Box(np.array([1, 0]), np.full(2, 10**6)), np.array([[3, 10], [5, 30]])
+    recipe = Recipe(spread=2, evenness=0, scatter=0)
+    states = scattered(recipe, box, visits, 50_000, np.random.default_rng(0))
+    assert (states - box.lower).mean(axis=0) == pytest.approx([6, 40], rel=0.03)
+
+
+def test_a_rival_may_win_but_never_changes_the_candidates():
+    def run(*rivals):
+        model = queue()
+        selection = Selection(model, [slow_service(model)], 0, NO_LIMIT, trivial_route=None)
+        selection.begin()
+        for rival in rivals:
+            selection.offer(rival)
+        list(itertools.islice(selection.steps(), 6))
+        return selection.winner(), selection.attempts[-6:]
+
+    (_, alone), (winner, beside) = run(), run(threshold(BEST_LEVEL, "alp"))
+    assert winner.route == "alp" and [each.name for each in alone] == [each.name for each in beside]
+    assert [each.figure for each in beside] == pytest.approx([e.figure for e in alone], rel=5e-3)
+
+
+def test_an_excluded_start_is_searched_from_but_not_returned():
+    def is_fitted(candidate):
+        return candidate.route == "improvement"
+
+    start = threshold(BEST_LEVEL)
+    selection = Selection(queue(), [start], 0, NO_LIMIT, is_fitted, trivial_route=None)
+    selection.begin()
+    assert selection.winner() is None
+    next(selection.steps())
+    assert selection.winner().name.startswith("Bellman-error fit")
