@@ -16,12 +16,12 @@ from .alp.solve import solve_alp as solve_alp
 from .exact.evaluate import evaluate_exact as evaluate_exact
 from .exact.solve import solve_exact as solve_exact
 from .formats.archive import save_model as save_model
+from .formats.decisions import policy_table as policy_table
+from .formats.decisions import write_policy as write_policy
 from .formats.environments import from_gymnasium as from_gymnasium
 from .formats.graphs import from_graph as from_graph
 from .formats.instances import bundled as bundled
 from .formats.instances import load as load
-from .formats.policy_tables import policy_table as policy_table
-from .formats.policy_tables import write_policy as write_policy
 from .improvement.bellman import solve_bellman as solve_bellman
 from .improvement.direct_search import direct_search as direct_search
 from .improvement.rollout import lookahead as lookahead
@@ -54,7 +54,7 @@ from .runtime.errors import LpadpError as LpadpError
 from .runtime.errors import ModelError as ModelError
 from .runtime.errors import SolveError as SolveError
 from .runtime.errors import TooLargeError as TooLargeError
-from .saving.reading import load_solution as load_solution
+from .saving.solutions import load_solution as load_solution
 from .simulation.estimate import Estimate as Estimate
 from .simulation.evaluate import evaluate as evaluate
 from .simulation.policies import RandomPolicy as RandomPolicy

@@ -7,7 +7,7 @@ import pytest
 
 import lpadp
 from lpadp.models import NetworkRevenue
-from lpadp.saving import writing
+from lpadp.saving import solutions
 
 STATES, ACTIONS = ["NA", "007", "=A1", "b, c", "e", "f"], ["keep", "-fix", "sell"]
 
@@ -90,14 +90,15 @@ def round_trip(solution, folder, model=None, **keywords):
 def contents(path):
     with np.load(path) as file:
         arrays = dict(file)
-    return json.loads(arrays[writing.HEADER].tobytes()), arrays
+    return json.loads(arrays[solutions.HEADER].tobytes()), arrays
 
 
 def rewrite(path, header, arrays):
     """With a checksum that fits, so that the checks behind it are reached."""
-    arrays = {**arrays, writing.HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    arrays = {**arrays, solutions.HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    checksum = solutions.checksum(arrays)
     with open(path, "wb") as file:
-        np.savez(file, **{**arrays, writing.CHECKSUM: writing.checksum(arrays)})
+        np.savez(file, **{**arrays, solutions.CHECKSUM: np.frombuffer(checksum, np.uint8)})
 
 
 def refused(match, *arguments, **keywords):

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from lpadp.formats.assembly import OwnActionsMDP
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import as_integers
 from lpadp.runtime.errors import InputError, suggestion
 from lpadp.runtime.files import PathLike, replacing
@@ -157,25 +158,24 @@ def read_archive(path: Path, overrides: dict[str, Any]) -> TabularMDP:
     return OwnActionsMDP(_matrix(arrays), labels=labels, action_labels=table, **keywords)
 
 
-def save_model(model: TabularMDP, path: PathLike) -> None:
+def save_model(model: Model, path: PathLike) -> None:
     """Write a tabular model as an .npz file that `load` reads back."""
-    if not isinstance(model, TabularMDP):
+    if not isinstance(model, Model) or (table := model.as_table()) is None:
         raise InputError(f"only a tabular model can be saved as arrays, not {model!r}")
     if Path(path).suffix.casefold() != ".npz":
         raise InputError(f"{os.fspath(path)}: the name of a saved model must end in .npz")
-    matrix = model.transition_matrix
-    terminal = model.terminal(model.box.states())
+    matrix = table.transition_matrix
+    terminal = table.terminal(table.box.states())
     fields = {
         **{key: getattr(matrix, key) for key in _SPARSE},
-        f"{model.payoff}s": model.sign * model.costs + 0.0,
-        **model.criterion.keywords(),
-        "start": model.start.item(),
+        f"{table.payoff}s": table.sign * table.costs + 0.0,
+        **table.criterion.keywords(),
+        "start": table.start.item(),
         "terminal": terminal if terminal.any() else None,
-        "state_names": model.state_names,
-        "action_names": model.action_names,
+        "state_names": table.state_names,
+        "action_names": table.labels or table.action_names,
+        "action_labels": table.action_labels,
     }
-    if isinstance(model, OwnActionsMDP):
-        fields |= {"action_names": model.labels, "action_labels": model.action_labels}
     forget_input(path, unless_read_by_code=True)  # A loaded model may be saved in its own place.
     with replacing(path) as file:
         np.savez(file, **{key: value for key, value in fields.items() if value is not None})

@@ -29,6 +29,9 @@ class OwnActionsMDP(TabularMDP):
     most actions in one state, however many names there are.
     """
 
+    labels: Sequence[str]
+    action_labels: IntArray
+
     def __init__(
         self, P: Any, *, labels: Sequence[str], action_labels: ArrayLike, **keywords: Any
     ) -> None:
@@ -86,7 +89,7 @@ def _check_figures(listed: TransitionList) -> None:
     ):
         if not fine.all():
             first = int(np.argmin(fine))
-            hint = ", not between 0 and 1" * (name == "probability")
+            hint = ", not between 0 and 1" if name == "probability" else ""
             raise listed.fault(first, f"the {name} is {figures[first]:.10g}{hint}")
 
 

@@ -1,8 +1,7 @@
 """A networkx graph as a stochastic shortest path problem.
 
-Taking the cycles that cost nothing out of a problem of reaching a target.
-
-Under total cost a policy may end by staying for ever where that is free, and so never arrive.
+Under total cost a policy may stay for ever where that is free, and so never arrive. The cycles
+that cost nothing are therefore taken out, all but the moves that lead to their best way out.
 """
 
 import numbers
@@ -61,7 +60,7 @@ def _best_exits(model: TabularMDP, cycles: IntArray, inside: BoolArray) -> BoolA
     return exits
 
 
-def costs_without_free_cycles(model: TabularMDP, targets: list[int]) -> FloatArray:
+def _costs_without_free_cycles(model: TabularMDP, targets: list[int]) -> FloatArray:
     """Costs (S, A) under which the best policy is the best of those that reach a target.
 
     Where free moves form cycles, only those that lead to the best way out stay available. With no
@@ -181,6 +180,6 @@ def from_graph(
         listed, OwnActionsMDP, criterion="total", start=first, name=graph.name or "graph"
     )
     if np.count_nonzero(model.costs == 0) > len(targets):
-        model.costs = costs_without_free_cycles(model, list(targets))
+        model.costs = _costs_without_free_cycles(model, list(targets))
         del model.transition_matrix  # It is worked out again, without the unavailable actions.
     return model

@@ -55,7 +55,8 @@ def _read(path: Path) -> dict[str, Any]:
         # Quoting the line shows what an editor hides, such as a no-break space.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1][:80] if place else None
-        raise InputError(f"this is not valid TOML: {error}" + f": {line!r}" * bool(line)) from None
+        quoted = f": {line!r}" if line else ""
+        raise InputError(f"this is not valid TOML: {error}{quoted}") from None
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:

@@ -146,8 +146,8 @@ def function_template(source: Model | Factory, overrides: Overrides, name: str) 
                 f"cannot change {others[0]!r} in a finished model, only the discount and the "
                 "horizon; give the function that builds it, as in file.py:function"
             )
-        takes_any = len(keys) < len(kinds)
-        arguments, criterion = split_criterion(changes, overrides, keys + others * takes_any)
+        accepted = keys + others if len(keys) < len(kinds) else keys  # It may take **keywords.
+        arguments, criterion = split_criterion(changes, overrides, accepted)
         try:
             signature.bind(**arguments)
         except TypeError as error:

@@ -1,25 +1,74 @@
-"""States as a user writes them: on a command line, or in the rows of a CSV file."""
+"""States as a user gives them: by name, on a command line, in a data frame or in a CSV file."""
 
 import contextlib
+import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lpadp.formats.numerals import NumberColumn, read_number
-from lpadp.formats.sheet import RepeatedColumn, Sheet, read_name
-from lpadp.mdp.decisions import state_named
-from lpadp.mdp.kinds.sampled import States
-from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.formats.sheet import NumberColumn, RepeatedColumn, Sheet, read_name, read_number
+from lpadp.formats.total_rows import (
+    check_frame,
+    check_last_row,
+    check_unlabelled_sums,
+    labelled_totals,
+)
 from lpadp.mdp.model import Model
-from lpadp.mdp.total_rows import check_last_row, check_unlabelled_sums, labelled_totals
-from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
+from lpadp.runtime.arrays import FloatArray, IntArray, States, as_integers
 from lpadp.runtime.errors import InputError, suggestion
 from lpadp.runtime.files import PathLike, check_size, reading
 
 MAX_BYTES = 64 << 20
+
+
+def _levels(model: Model, coordinate: int, cells: NDArray[Any]) -> NDArray[Any]:
+    if (numbers := model.level_numbers(coordinate)) is None:
+        return cells.astype(np.float64)
+    names = list(map(str, cells.tolist()))
+    if (stray := next((name for name in names if name not in numbers), None)) is not None:
+        what, known = model.coordinate_names[coordinate], model.level_names(coordinate)
+        advice = f"the {what}s are 0 to {len(numbers) - 1}"
+        advice = suggestion(stray, known[:1000]) if known else advice
+        raise InputError(f"no {what} is named {stray!r}; {advice[:300]}")
+    return np.array([numbers[name] for name in names], np.int64)
+
+
+def _from_cells(model: Model, cells: NDArray[Any]) -> States:
+    """Checked states from cells (n, d), which hold names where a coordinate's levels have them."""
+    try:
+        columns = [_levels(model, coordinate, column) for coordinate, column in enumerate(cells.T)]
+    except InputError:
+        raise
+    except (ValueError, TypeError):
+        raise InputError("each entry must be a number") from None
+    return model.as_states(np.column_stack(columns))
+
+
+def given_states(model: Model, states: Any) -> States:
+    """From an array of numbers or names, or from a data frame or dictionary with named columns."""
+    names, coordinates = model.coordinate_names, range(model.dimension)
+    # A series is one row of a frame if it has the names, and otherwise a column.
+    if hasattr(states, "keys") and (np.ndim(states) != 1 or names[0] in states):
+        if missing := [name for name in names if name not in states]:
+            raise InputError(f"the states have no column {missing[0]!r}")
+        if hasattr(states, "itertuples"):
+            check_frame(states, names)
+        # pandas reads the names 1, 2, 3 as numbers.
+        kind = object if any(map(model.level_names, coordinates)) else None
+        states = np.column_stack([np.asarray(states[name], kind) for name in names])
+    with contextlib.suppress(ValueError):  # `as_states` explains a ragged list.
+        states = np.asarray(states)
+    is_text = isinstance(states, np.ndarray) and states.dtype.kind in "UO"
+    if is_text and any(map(model.level_numbers, coordinates)):
+        cells = states.reshape(-1, 1) if len(names) == 1 else np.atleast_2d(states)
+        if cells.shape[1:] == (len(names),):
+            return _from_cells(model, cells)
+    return model.as_states(states)
 
 
 def _in_order(pairs: list[tuple[str, str]], names: list[str]) -> list[str]:
@@ -36,9 +85,10 @@ def _in_order(pairs: list[tuple[str, str]], names: list[str]) -> list[str]:
 
 
 def parse_state(model: Model, text: str) -> States:
-    """One state (1, d), from a table's state name, "3,0", "(3, 0)" or "q1=3,q2=0"."""
-    if isinstance(model, TabularMDP):
-        return state_named(model, [text if text in model.numbers_by_name else read_name(text)])
+    """One state (1, d), from its name, "3,0", "(3, 0)" or "q1=3,q2=0"."""
+    if model.dimension == 1 and (numbers := model.level_numbers(0)) is not None:
+        name = text if text in numbers else read_name(text)
+        return _from_cells(model, np.array([[name]], object))
     names, plain = list(model.coordinate_names), text.strip()
     try:
         if "=" in plain:
@@ -47,12 +97,11 @@ def parse_state(model: Model, text: str) -> States:
         else:
             cells = re.split(r"\s*[,;]\s*|\s+", plain.strip("()[]").strip().removesuffix(","))
         if len(cells) != len(names):
-            shown = ", ".join(names[:12]) + ", …" * (len(names) > 12)
+            shown = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
             raise InputError(f"a state has {len(names)} numbers ({shown}), not {len(cells)}")
-        return model.as_states([[float(cell) for cell in cells]])
-    except ValueError as error:
-        problem = error if isinstance(error, InputError) else "each entry must be a number"
-        raise InputError(f"state {text!r}: {problem}") from None
+        return _from_cells(model, np.array([list(map(str.strip, cells))], object))
+    except InputError as error:
+        raise InputError(f"state {text!r}: {error}") from None
 
 
 def _sheet(path: Path, model: Model) -> Sheet:
@@ -77,7 +126,7 @@ def _sheet(path: Path, model: Model) -> Sheet:
 
 def _numbers(
     sheet: Sheet, columns: dict[str, list[str]], line: Callable[[int], int]
-) -> list[FloatArray]:
+) -> dict[str, FloatArray]:
     marks: set[str] = set()
     read = {name: NumberColumn(marks) for name in columns}
     for name, column in read.items():
@@ -89,10 +138,10 @@ def _numbers(
         if (doubt := column.settle_thousands(sheet.separator)) is not None:
             cell = columns[name][doubt]
             raise InputError(f"line {line(doubt)}: {name} is {cell!r}, which reads two ways")
-    return [column.numbers() for column in read.values()]
+    return {name: column.numbers() for name, column in read.items()}
 
 
-def _figures(model: Model, cells: list[str], notes: list[str]) -> FloatArray:
+def _figures(cells: list[str], levels: Mapping[str, int] | None, notes: list[str]) -> FloatArray:
     """A column as `labelled_totals` takes it. Text that is no state goes into the notes."""
     with contextlib.suppress(ValueError):
         return np.array(list(map(float, cells)))
@@ -100,9 +149,8 @@ def _figures(model: Model, cells: list[str], notes: list[str]) -> FloatArray:
     def figure(cell: str) -> float:
         if not math.isnan(number := read_number(cell)):
             return number
-        if isinstance(model, TabularMDP):
-            return math.inf if read_name(cell) in model.numbers_by_name else math.nan
-        return math.inf if re.search(r"\d", cell) else math.nan
+        is_state = re.search(r"\d", cell) if levels is None else read_name(cell) in levels
+        return math.inf if is_state else math.nan
 
     figures = np.array(list(map({cell: figure(cell) for cell in set(cells)}.__getitem__, cells)))
     for row in np.flatnonzero(np.isnan(figures)).tolist():
@@ -110,10 +158,13 @@ def _figures(model: Model, cells: list[str], notes: list[str]) -> FloatArray:
     return figures
 
 
-def _state_rows(sheet: Sheet, model: Model, columns: list[list[str]], notes: list[str]) -> IntArray:
+def _state_rows(sheet: Sheet, numbers: FloatArray, notes: list[str]) -> IntArray:
     """The rows other than totals."""
-    numbers = np.column_stack([_figures(model, cells, notes) for cells in columns])
-    totals = labelled_totals(numbers, notes, lambda row: f"line {sheet.line(row)}")
+
+    def place(row: int) -> str:
+        return f"line {sheet.line(row)}"
+
+    totals = labelled_totals(numbers, notes, place)
     rows = np.delete(np.arange(len(notes)), totals)
 
     def stands_apart() -> bool:
@@ -127,10 +178,31 @@ def _state_rows(sheet: Sheet, model: Model, columns: list[list[str]], notes: lis
         )
 
     if not totals:
-        check_unlabelled_sums(numbers, notes, lambda row: f"line {sheet.line(row)}")
+        check_unlabelled_sums(numbers, notes, place)
     if len(notes) - 1 not in totals:
-        check_last_row(numbers, stands_apart, lambda: f"line {sheet.line(rows[-1])}")
+        check_last_row(numbers, stands_apart, lambda: place(rows[-1]))
     return rows
+
+
+def _naming_the_line(
+    convert: Callable[[Any], States], rows: Sequence[Any] | NDArray[Any], line: Callable[[int], int]
+) -> States:
+    """`convert(rows)`. If that fails, bisect for the first row at fault."""
+
+    def fault(first: int, end: int) -> InputError | None:
+        try:
+            convert(rows[first:end])
+        except InputError as error:
+            return error
+        return None
+
+    try:
+        return convert(rows)
+    except InputError as error:
+        first, end = 0, len(rows)
+        while (middle := (first + end) // 2) > first:
+            first, end = (first, middle) if fault(first, middle) else (middle, end)
+        raise InputError(f"line {line(first)}: {fault(first, end) or error}") from None
 
 
 def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
@@ -141,49 +213,34 @@ def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
             cells += more
     if not notes:
         raise InputError("there is no state below the header")
-    has_times = len(columns) > 1 and sheet.names[-1] == "t" and "t" not in model.coordinate_names
-    kept = _state_rows(sheet, model, list(columns.values())[: len(columns) - has_times], notes)
+    levels = {name: model.level_numbers(c) for c, name in enumerate(model.coordinate_names)}
+    time_cells = None if "t" in levels else columns.pop("t", None)
+    figures = [_figures(cells, levels.get(name), notes) for name, cells in columns.items()]
+    kept = _state_rows(sheet, np.column_stack(figures), notes).tolist()
     if len(kept) < len(notes):
-        columns = {name: [cells[row] for row in kept.tolist()] for name, cells in columns.items()}
+        columns = {name: [cells[row] for row in kept] for name, cells in columns.items()}
 
     def line(row: int) -> int:
-        return sheet.line(int(kept[row]))
+        return sheet.line(kept[row])
+
+    def parsed(texts: list[str]) -> States:
+        return np.concatenate([parse_state(model, text) for text in texts])
 
     times = None
-    if has_times:
-        times = as_integers(_numbers(sheet, {"t": columns.pop("t")}, line)[0], "t")
-        if (stray := (times < 0) | (times >= (model.horizon or 1))).any():
-            last = (model.horizon or 1) - 1
+    if time_cells is not None:
+        numbers = _numbers(sheet, {"t": [time_cells[row] for row in kept]}, line)
+        times, last = as_integers(numbers["t"], "t"), (model.horizon or 1) - 1
+        if (stray := (times < 0) | (times > last)).any():
             raise InputError(f"line {line(int(stray.argmax()))}: t must be from 0 to {last}")
-    if isinstance(model, TabularMDP):
-        given: States = np.array(list(map(read_name, columns["state"])), object)
-    elif list(columns) == list(model.coordinate_names):
-        given = np.column_stack(_numbers(sheet, columns, line))
-    else:
-        given = np.array(columns["state"], object)
-
-    def converted(rows: States) -> States:
-        if isinstance(model, TabularMDP):
-            return state_named(model, rows)
-        if rows.dtype == object:
-            return np.concatenate([parse_state(model, text) for text in rows])
-        return model.as_states(rows)
-
-    try:
-        return converted(given), times
-    except InputError as error:
-        first, end, reason = 0, len(given), error
-        while end - first > 1:  # Bisect for the first row at fault.
-            try:
-                converted(given[first : (middle := (first + end) // 2)])
-                first = middle
-            except InputError:
-                end = middle
-        try:
-            converted(given[first:end])
-        except InputError as own:
-            reason = own
-        raise InputError(f"line {line(first)}: {reason}") from None
+    if list(columns) != list(levels):
+        return _naming_the_line(parsed, columns["state"], line), times
+    numbers = _numbers(sheet, {n: cells for n, cells in columns.items() if not levels[n]}, line)
+    read = [
+        np.array(list(map(read_name, cells)), object) if levels[name] else numbers[name]
+        for name, cells in columns.items()
+    ]
+    convert = functools.partial(_from_cells, model)
+    return _naming_the_line(convert, np.column_stack(read), line), times
 
 
 def read_states(path: PathLike, model: Model) -> tuple[States, IntArray | None]:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from lpadp.formats.assembly import MAX_CELLS, OwnActionsMDP, TransitionList, assemble, spelling_hint
-from lpadp.formats.numerals import NumberColumn, reads_two_ways
-from lpadp.formats.sheet import Sheet, read_name
+from lpadp.formats.sheet import NumberColumn, Sheet, read_name, reads_two_ways
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.runtime.arrays import IntArray
@@ -102,7 +101,7 @@ def _check_no_empty_name(listed: TransitionList) -> None:
     ):
         if "" in names and (empty := numbers == names.index("")).any():
             row = int(np.argmax(empty))
-            hint = "; if this row is a total, delete it" * (row == len(empty) - 1)
+            hint = "; if this row is a total, delete it" if row == len(empty) - 1 else ""
             raise listed.fault(row, f"the {column} is empty{hint}")
 
 

@@ -143,12 +143,15 @@ def _walk(model: object) -> Iterator[tuple[object, str]]:
         else:
             if not isinstance(value, tuple):
                 seen[id(value)] = len(seen), value
-            parts = [*_parts(value), *[type(value)] * is_users_module(type(value).__module__)]
+            parts = list(_parts(value))
+            if is_users_module(type(value).__module__):
+                parts.append(type(value))
             yield value, f"{type(value).__name__}({len(parts)},"
             waiting += parts
 
 
 def model_digest(model: object) -> str:
+    """It is equal for two objects that were built from the same code and numbers."""
     digest = hashlib.sha256()
     for _, text in _walk(model):
         digest.update(text.encode())

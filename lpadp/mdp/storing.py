@@ -219,14 +219,6 @@ class FunctionTable:
         return f"<table of {self.__name__}>"
 
 
-def is_variant(one: Model, other: Model) -> bool:
-    """Whether one is the other, or a copy of it under another criterion."""
-    ours, theirs = vars(one), vars(other)
-    shared = ours.keys() & theirs.keys() - {"criterion", "name", "post_decision"}
-    is_copy = type(one) is type(other) and all(ours[key] is theirs[key] for key in shared)
-    return is_copy and ours.get("terminal") is theirs.get("terminal")
-
-
 def rebuilt(pieces: Any, old: Model, new: Model) -> Any:
     """Copies of the pieces that refer to the model `new` in place of `old`."""
     made: dict[int, tuple[Any, Any]] = {}

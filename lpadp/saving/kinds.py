@@ -5,6 +5,7 @@ modules. So it cannot choose what is imported or called.
 """
 
 import importlib
+import sys
 from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
@@ -48,7 +49,8 @@ def _first_named(name: str, members: Iterable[Any]) -> Any:
 
 
 def _defined_in(modules: Iterable[str], name: str) -> Any:
-    imported = map(importlib.import_module, modules)
+    loaded_first = sorted(modules, key=lambda module: module not in sys.modules)
+    imported = map(importlib.import_module, loaded_first)
     return _first_named(name, (member for each in imported for member in vars(each).values()))
 
 

@@ -1,31 +1,29 @@
 """What a file holds in place of a user's own function: its table, or enough to recognise it."""
 
 import contextlib
-import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lpadp.mdp.hooks import offers
-from lpadp.mdp.kinds.sampled import SampledModel, States
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import PolicyWithMemory
-from lpadp.mdp.storing import FunctionTable, Given, Stored
-from lpadp.mdp.transitions import Choices, transitions
-from lpadp.runtime.arrays import as_points
+from lpadp.mdp.policy import randomises, remembers
+from lpadp.mdp.storing import FunctionTable, Given, Stored, kind_of
+from lpadp.mdp.user_calls import BatchFunction
+from lpadp.runtime.arrays import States, as_points
 from lpadp.runtime.errors import InputError
 from lpadp.saving.fingerprint import first_unequal
+from lpadp.saving.models import Unmatched
 
-Tabulated = FunctionTable
-MOST_STATES, MOST_ENTRIES = 250_000, 20_000_000
+_MOST_STATES = 250_000
+_MOST_ENTRIES = 20_000_000
 _SAMPLED_STATES = 256
 _ROLES = {"value": "value function", "cost": "second cost"}
 
 
-def name_of(thing: object) -> str:
+def _name_of(thing: object) -> str:
     return str(getattr(thing, "__name__", type(thing).__name__))
 
 
@@ -33,13 +31,12 @@ def _answer(
     function: Any, role: str, arguments: Sequence[NDArray[Any]], t: int | None
 ) -> NDArray[Any]:
     """The result of calling it as its role is called."""
-    copies = [each.copy() for each in arguments]
     if role == "policy":
         function = getattr(function, "action_probabilities", function)
     if t is not None and role == "value":
-        return np.asarray(function(*copies, t))
-    timed = t is not None and "t" in inspect.signature(function).parameters
-    return np.asarray(function(*copies, t=t) if timed else function(*copies))
+        return np.asarray(function(*(each.copy() for each in arguments), t))
+    horizon = None if t is None else t + 1
+    return np.asarray(BatchFunction(function, horizon, len(arguments))(*arguments, t=t or 0))
 
 
 def _agree(one: NDArray[Any], other: NDArray[Any]) -> bool:
@@ -58,14 +55,14 @@ def _times(model: Model, given: Given) -> Sequence[int | None]:
 def tabulated(model: Model, given: Given) -> FunctionTable | None:
     """None if the states cannot be listed, or if the answers depend on more than the state."""
     box, thing, times = model.box, given.thing, _times(model, given)
-    if box is None or (box.size > MOST_STATES and not isinstance(model, TabularMDP)):
+    if box is None or (box.size > _MOST_STATES and not model.is_numbered):
         return None
-    draws = hasattr(thing, "action_probabilities") or isinstance(thing, PolicyWithMemory)
-    if draws or given.role == "cost" or offers(model, "post_decision"):
+    is_varying = randomises(thing) or remembers(thing)
+    if is_varying or given.role == "cost" or offers(model, "post_decision"):
         return None
     try:
         width = _answer(thing, given.role, [model.start[None]], times[0]).size
-        if width * box.size * len(times) > MOST_ENTRIES:
+        if width * box.size * len(times) > _MOST_ENTRIES:
             return None
         states = box.states()
         rows = [_answer(thing, given.role, [states], t) for t in times]
@@ -76,7 +73,7 @@ def tabulated(model: Model, given: Given) -> FunctionTable | None:
     except Exception:  # It may be stated only for the states that the start leads to.
         return None
     fits = table.dtype.kind in "biufU" and table.shape[1:2] == (len(states),)
-    return FunctionTable(model, table, name_of(thing)) if fits and _agree(rows[0], again) else None
+    return FunctionTable(model, table, _name_of(thing)) if fits and _agree(rows[0], again) else None
 
 
 def _inputs(model: Model, given: Given, states: States) -> list[list[NDArray[Any]]]:
@@ -85,14 +82,10 @@ def _inputs(model: Model, given: Given, states: States) -> list[list[NDArray[Any
     inputs = [[states], [model.start[None]]]
     if given.role == "cost" or offers(model, "post_decision"):
         with contextlib.suppress(InputError):
-            if isinstance(model, SampledModel):
-                counts, actions = model.menu(states, 0)
-                owners = np.repeat(np.arange(len(states)), counts)
-            else:
-                listed = transitions(model, states)
-                choices, firsts = Choices.of(listed), listed.option_start[:-1]
-                held = listed.labels[firsts.reshape(len(states), -1)[:, 1:]]
-                owners, actions = choices.owners, choices.within(held)
+            choices = model.list_choices(states)
+            firsts = np.cumsum(sizes := choices.sizes()) - sizes.ravel()
+            owners = choices.owners
+            actions = choices.within(choices.labels[firsts].reshape(len(states), -1))
             some = slice(None, None, 1 + len(owners) // (8 * _SAMPLED_STATES))
             before, actions = states[owners[some]], actions[some].copy()
             if offers(model, "post_decision") and given.role != "cost":
@@ -105,9 +98,9 @@ def description(model: Model, given: Given, states: States) -> dict[str, Any]:
     """Its name, and its answers at some of `states` where they are the same every time."""
     if given.role == "store":
         raise InputError(
-            f"this solution keeps its values in a {name_of(given.thing)} store, which is not data, "
-            f"and the states of {model.name} cannot be listed in its place; to save a solution, "
-            "learn on a basis or in one of the built-in tables"
+            f"this solution keeps its values in a {_name_of(given.thing)} store, which is not "
+            f"data, and the states of {model.name} cannot be listed in its place; to save a "
+            "solution, learn on a basis or in one of the built-in tables"
         )
     calls, times = [], _times(model, given)
     for arguments in _inputs(model, given, states):
@@ -117,10 +110,10 @@ def description(model: Model, given: Given, states: States) -> dict[str, Any]:
                 if _agree(first, second):
                     result = first if first.dtype.kind in "biuf" else first.astype(str)
                     calls.append({"arguments": arguments, "t": t, "result": result})
-    return {"role": given.role, "name": name_of(given.thing), "calls": calls}
+    return {"role": given.role, "name": _name_of(given.thing), "calls": calls}
 
 
-def is_described(function: object, saved: Stored) -> bool:
+def _is_described(function: object, saved: Stored) -> bool:
     """Whether it gives the answers in this `description` or, if there are none, has its name."""
     calls = [each.section("calls") for each in saved.each("calls")]
     for call in calls:
@@ -132,9 +125,49 @@ def is_described(function: object, saved: Stored) -> bool:
                 return False
         except Exception:
             return False
-    return bool(calls) or name_of(function) == saved.get("name", str)
+    return bool(calls) or _name_of(function) == saved.get("name", str)
 
 
-def described(saved: Stored) -> str:
-    role = saved.get("role", str)
-    return f"the {_ROLES.get(role, role)} {saved.get('name', str)!r}"
+def _functions_within(data: Any, dimension: int) -> Iterator[Any]:
+    """The user's functions within some pieces."""
+    if isinstance(data, Given):
+        data = data.piece(dimension)
+        if not kind_of(data):
+            yield data
+    if kind_of(data) and not isinstance(data, Model):
+        data = data.stored()
+    if isinstance(data, list | dict):
+        for each in data.values() if isinstance(data, dict) else data:
+            yield from _functions_within(each, dimension)
+
+
+def _suggested(model: Model, winner: object) -> Iterator[Any]:
+    """The functions in what the model itself suggests, which its user need not give again."""
+    from lpadp.alp.suggestion import suggestion_for
+    from lpadp.improvement.hints import hints_for
+    from lpadp.learning.approximation import store_for
+
+    rules = model.heuristics()
+    yield from (rules[name] for name in sorted(rules, key=lambda name: name != winner))
+    stores = [store_for(model, None, after) for after in (False, True)]
+    parts = [*stores, suggestion_for(model).basis, *hints_for(model).bases]
+    yield from _functions_within([Given(part, "function") for part in parts], model.dimension)
+
+
+def recognised(saved: Stored, given: list[Any], winner: object) -> Any:
+    """The function that fits a `description`, among those `given` or else the model's own."""
+    model, name, role = saved.solved, saved.get("name", str), saved.get("role", str)
+    within = _functions_within([Given(each, "function") for each in given], model.dimension)
+    for function in sorted([*given, *within], key=lambda each: _name_of(each) != name):
+        if _is_described(function, saved):
+            return function
+    with contextlib.suppress(InputError):
+        for function in _suggested(model, winner):
+            if _is_described(function, saved):
+                return function
+    advice = (
+        "none of the functions given has the same results"
+        if given
+        else "give it, as in load_solution(path, model, functions=[...])"
+    )
+    raise Unmatched(f"it needs the {_ROLES.get(role, role)} {name!r}, which is not data; {advice}")

@@ -148,7 +148,7 @@ def test_a_change_in_one_state_at_one_time_is_caught(tmp_path):
 
 
 def test_a_change_far_out_in_a_model_too_large_to_list_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr("lpadp.saving.coverage._PYTHON_OUTCOMES", 20_000)
+    monkeypatch.setattr("lpadp.saving.probes._PYTHON_COVER_OUTCOMES", 20_000)
     path, basis = tmp_path / "plan.npz", lpadp.basis.Polynomial(1)
     lpadp.solve_alp(conveyor(900_000), basis, states=range(50)).save(path)
     lpadp.load_solution(path, conveyor(900_000))

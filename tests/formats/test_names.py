@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import lpadp
 from lpadp.cli import app
 from lpadp.formats.sheet import read_name
+from lpadp.formats.states import parse_state, read_states
 
 NAMES = ["NA", "007", "=A1", "[bold]", "1e5", "TRUE", "[/x]", ":smile:", "-1", "@a"]
 
@@ -67,3 +68,25 @@ def test_a_saved_solution_is_not_taken_for_a_model(table):
     lpadp.solve(lpadp.load(table, discount=0.9)).save("plan.npz")
     with pytest.raises(lpadp.InputError, match="load_solution"):
         lpadp.load("plan.npz")
+
+
+class Farm(lpadp.MDP):
+    def level_names(self, coordinate):
+        return ("dry", "wet", "7") if coordinate == 0 else None
+
+
+def test_a_model_that_names_the_levels_of_one_coordinate_is_read_and_shown_by_them(tmp_path):
+    def outcomes(state, action):
+        return [(1 / 3, (weather, min(state[1] + action, 2)), -state[1]) for weather in range(3)]
+
+    names = ["weather", "crop"]
+    model = Farm(lambda state: [0, 1], outcomes, (0, 0), discount=0.5, coordinate_names=names)
+    solution = lpadp.solve_exact(model)
+    frame = solution.to_frame([[1, 2], [2, 0]])
+    assert frame[names].to_numpy().tolist() == [["wet", 2], ["7", 0]]
+    assert solution.to_frame(frame).equals(frame)
+    frame.to_csv(tmp_path / "states.csv")
+    assert read_states(tmp_path / "states.csv", model)[0].tolist() == [[1, 2], [2, 0]]
+    assert parse_state(model, "crop=1, weather= wet").tolist() == [[1, 1]]
+    with pytest.raises(lpadp.InputError, match=r"no weather is named 'wett'.*'wet'"):
+        parse_state(model, "wett,1")

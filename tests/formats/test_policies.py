@@ -2,14 +2,16 @@
 
 import csv
 import json
+from dataclasses import replace
 
+import networkx
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import lpadp
 from lpadp.cli import app
-from lpadp.formats.policy_tables import write_columns
+from lpadp.formats.decisions import write_columns
 
 WRITTEN = {
     "NA": "NA",
@@ -103,3 +105,15 @@ def test_a_column_of_mixed_cells_is_written_as_text_and_numbers(tmp_path):
         [{"a": [None, "=A1"], "b": [float("nan"), None], "c": [1.5, None]}], tmp_path / "t"
     )
     assert (tmp_path / "t").read_text().splitlines() == ["a,b,c", ",,1.5", "'=A1,,"]
+
+
+def test_a_familys_decision_of_one_part_is_written_by_name():
+    solution = lpadp.solve_exact(lpadp.models.SysAdmin(networkx.path_graph(2), discount=0.9))
+    assert lpadp.policy_table(solution)["action"] == solution.to_frame()["action"].tolist()
+    assert lpadp.policy_table(solution)["action"][0].startswith("reboot")
+
+
+def test_no_table_passes_off_one_draw_as_a_random_policy(model_file):
+    solution = lpadp.solve_exact(lpadp.load(model_file, discount=0.5))
+    with pytest.raises(lpadp.InputError, match="at random"):
+        lpadp.policy_table(replace(solution, policy=lpadp.RandomPolicy(solution.model)))

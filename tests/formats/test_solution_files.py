@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from saving_cases import contents, own_queue, refused, rewrite, table
 
 import lpadp
-from lpadp.saving import writing
+from lpadp.saving import solutions
 
 SAMPLES = Path(__file__).with_name("saved")
 WANTED = json.loads((SAMPLES / "1" / "decisions.json").read_text())
@@ -44,8 +44,27 @@ def test_a_stored_sample_gives_its_decisions(name):
     assert_decides(load(name), WANTED[name])
 
 
+@pytest.mark.parametrize("name", WANTED)
+def test_a_stored_sample_gives_each_figure_that_it_holds(name):
+    (header, arrays), loaded = contents(SAMPLES / "1" / f"{name}.npz"), load(name)
+    for key, held in header["solution"]["keys"].items():
+        if isinstance(held, dict) and "array" in held:
+            np.testing.assert_array_equal(getattr(loaded, key), arrays[held["array"]])
+        elif not isinstance(held, dict | list) and key not in ("repeat", "status"):
+            assert getattr(loaded, key) == held
+    assert loaded.describe() == header["solution"]["keys"]["lines"]
+
+
+def test_a_file_cannot_supply_a_special_method(path):
+    header, arrays = contents(SAMPLES / "1" / "network-alp.npz")
+    fields = header["solution"]["keys"]
+    fields["__deepcopy__"] = fields["policy"]
+    rewrite(path, header, arrays)
+    assert not hasattr(lpadp.load_solution(path), "__deepcopy__")
+
+
 def test_each_version_has_samples():
-    assert {int(folder.name) for folder in SAMPLES.iterdir()} == {*range(1, writing.VERSION + 1)}
+    assert {int(folder.name) for folder in SAMPLES.iterdir()} == {*range(1, solutions.VERSION + 1)}
 
 
 def test_foreign_files_are_named_for_what_they_are(path):
@@ -66,7 +85,7 @@ def test_foreign_files_are_named_for_what_they_are(path):
 
 def test_a_newer_file_or_a_changed_array_is_refused(path):
     header, arrays = contents(SAMPLES / "1" / "network-alp.npz")
-    rewrite(path, {"version": writing.VERSION + 1}, {})
+    rewrite(path, {"version": solutions.VERSION + 1}, {})
     refused("upgrade lpadp", path)
     np.savez(path, **{**arrays, "a0": arrays["a0"] + 1})
     refused("checksum", path)
@@ -127,7 +146,7 @@ def use_forged(path, name, rng):
         node, key = rng.choice(list(places(header)))
         node[key] = copy.deepcopy(rng.choice(JUNK))
     else:
-        key = rng.choice(sorted(arrays.keys() - {writing.HEADER, writing.CHECKSUM}))
+        key = rng.choice(sorted(arrays.keys() - {solutions.HEADER, solutions.CHECKSUM}))
         with np.errstate(all="ignore"):
             arrays[key] = damaged(arrays[key], rng)
     rewrite(path, header, arrays)

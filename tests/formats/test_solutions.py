@@ -1,11 +1,14 @@
 import importlib
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
 from pyomo_cases import pyomo_shop
 from saving_cases import airline, assert_same, own_queue, refused, round_trip, table
 
@@ -371,3 +374,60 @@ def test_a_family_of_another_package(tmp_path, monkeypatch):
         patch.syspath_prepend(tmp_path)
         round_trip(lpadp.solve_exact(importlib.import_module("desks").Desk(0.2)), tmp_path)
     refused("family 'desk'; install", tmp_path / "plan")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NewSolution(lpadp.Solution):
+    figure: object = None
+    criterion: str = "regret"
+    solver: object = print
+    samples: object = field(default=(1, 2), metadata={"saved_as": None})
+    second_value: object = field(default=lambda x: x[:, 0] ** 2, metadata={"saved_as": "value"})
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
+ARRAYS = arrays.arrays(st.sampled_from("?if"), arrays.array_shapes(min_dims=0, min_side=0))
+FIGURES = st.recursive(
+    SCALARS | ARRAYS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(figure=FIGURES)
+def test_a_new_methods_figures_are_kept_and_its_working_is_not(tmp_path_factory, figure):
+    model, path = table(), tmp_path_factory.mktemp("new") / "plan"
+    solution = NewSolution(**vars(with_policy(model, lpadp.RandomPolicy(model))), figure=figure)
+    for _ in range(2):
+        solution.save(path)
+        solution = lpadp.load_solution(path)
+        np.testing.assert_equal(solution.figure, figure)
+        assert (solution.criterion, solution.second_value([3])) == ("regret", 9)
+        assert not hasattr(solution, "solver") and not hasattr(solution, "samples")
+
+
+def test_the_librarys_methods_keep_their_own_figures(network, fitted, tmp_path):
+    loaded = round_trip(fitted, tmp_path)
+    assert (loaded.criterion, loaded.violation) == (fitted.criterion, fitted.violation)
+    assert not hasattr(loaded, "states") and not hasattr(loaded, "relevance")
+    learned = lpadp.solve(examples.AssetSelling(), **QUICK)
+    loaded = round_trip(learned, tmp_path, examples.AssetSelling())
+    after = learned.model.post_decision(learned.model.start[None], np.zeros((1, 1), int), 0)
+    assert loaded.post_decision_value(after) == learned.post_decision_value(after)
+
+
+def test_a_policy_of_a_class_that_no_reader_knows_is_saved_as_a_function(tmp_path):
+    class Shifts:
+        saved_as, schedule = "policy/shifts", "nights"
+
+        def __call__(self, states):
+            return np.asarray(states)[:, 0] % 2
+
+        def stored(self):
+            return {}
+
+    model = own_queue(room=9)
+    with_policy(model, Shifts()).save(tmp_path / "plan")
+    loaded = lpadp.load_solution(tmp_path / "plan", model, functions=Shifts())
+    assert loaded.policy([[2], [3]]).tolist() == [0, 1]

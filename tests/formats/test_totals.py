@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp.formats.states import read_states
-from lpadp.mdp.total_rows import check_frame
+from lpadp.formats.total_rows import check_frame
 
 MODEL = lpadp.MDP(
     lambda s: [0], lambda s, a: [(1.0, s, 0)], (0, 0), horizon=3, coordinate_names=["a", "b"]

@@ -64,12 +64,19 @@ def labelled_totals(
     if not (rows := _labelled_rows(notes)):
         return []
     finite = np.where(np.isfinite(numbers), numbers, 0.0)
-    above, totals, totalled = finite.cumsum(axis=0) - finite, list[int](), 0.0 * finite[0]
+    above = finite.cumsum(axis=0) - finite
+    totals: list[int] = []
+    totalled = np.zeros(numbers.shape[1])
     for row in filter(lambda row: _SUM_LABEL.search(notes[row]), rows):
-        first, is_bare = totals[-1] + 1 if totals else 0, _BARE_SUM.search(notes[row])
-        sums = [above[row] - totalled] * (row - len(totals) > (0 if is_bare else 1))
-        sums += [above[row] - above[first]] * (row - first > (0 if totals else 1))
-        sums += [finite[1:].sum(axis=0)] if row == 0 and len(finite) > 2 else []
+        is_bare = _BARE_SUM.search(notes[row])
+        group_start = totals[-1] + 1 if totals else 0
+        sums = []
+        if row - len(totals) > (0 if is_bare else 1):  # Of all the states above.
+            sums.append(above[row] - totalled)
+        if row - group_start > (0 if totals else 1):  # Of those since the last total.
+            sums.append(above[row] - above[group_start])
+        if row == 0 and len(finite) > 2:  # Of all below.
+            sums.append(finite[1:].sum(axis=0))
         has_figures = is_bare or not np.isnan(numbers[row]).all()
         if has_figures and any(_adds_up(numbers[row], each) for each in sums):
             totals.append(row)
