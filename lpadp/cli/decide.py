@@ -51,7 +51,7 @@ def _decisions(
     """In batches, since text takes many times the memory of the arrays that it is made from."""
     import numpy as np
 
-    from lpadp.mdp.decisions import take_actions, weigh_actions
+    from lpadp.formats.decisions import take_actions, weigh_actions
 
     decide_at = take_actions if brief else weigh_actions
 
@@ -96,8 +96,7 @@ def decide(
         if model is None and any(each is not None for each in overrides.values()):
             raise InputError("--discount, --horizon and --criterion go with --model")
         outputs = Outputs({"--out": out}, model, plan, states)
-        from lpadp.formats.policy_tables import write_columns
-        from lpadp.mdp.decisions import covering
+        from lpadp.formats.decisions import covering, write_columns
         from lpadp.report import decisions as report
 
         given = lpadp.load(model, **overrides) if model else None

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.kinds.truncated import Truncation
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import Policy, ValueFunction
-from lpadp.mdp.storing import Given, Stored, rebuilt
+from lpadp.mdp.storing import Given, rebuilt
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.extras import frame_of, require_extra
@@ -18,7 +18,7 @@ from lpadp.runtime.files import PathLike
 from lpadp.runtime.time_limits import Status, Trace
 
 if TYPE_CHECKING:
-    from lpadp.mdp.decisions import ActionValues
+    from lpadp.formats.decisions import ActionValues
 
 
 _SHOWN_ATTEMPTS = 8
@@ -166,13 +166,13 @@ class Solution(HasFormulation):
         A separable decision has a value for each option of each part, with the other parts as
         the policy sets them. `states` may be a table's state names, or a data frame.
         """
-        from lpadp.mdp.decisions import action_values
+        from lpadp.formats.decisions import action_values
 
         return action_values(self, states, t)
 
     def to_frame(self, states: ArrayLike | None = None, t: int = 0) -> Any:
         """A pandas data frame of states, by default all, with their actions and values by name."""
-        from lpadp.mdp.decisions import decisions
+        from lpadp.formats.decisions import decisions
         from lpadp.mdp.enumeration import table_states
 
         require_extra("pandas")
@@ -181,7 +181,7 @@ class Solution(HasFormulation):
 
     def save(self, path: PathLike) -> None:
         """Write one file, at exactly this path, that `lpadp.load_solution` reads back."""
-        from lpadp.saving.writing import write_solution
+        from lpadp.saving.solutions import write_solution
 
         write_solution(self, path)
 
@@ -191,13 +191,10 @@ class Solution(HasFormulation):
         A greedy policy looks ahead on the new model, and a table keeps its actions. What was
         proved for the old model, such as the bound, is left out, and the method is "start".
         """
-        from lpadp.saving.fingerprint import order_difference, outline, outline_difference
+        from lpadp.saving.fingerprint import check_alike
 
         require_model(model)
-        if found := outline_difference(model, Stored(outline(self.model), None), shape_only=True):
-            raise InputError(f"{model.name} has another shape than {self.model.name}: {found}")
-        if found := order_difference(model, self.model):
-            raise InputError(f"{model.name} has another order than {self.model.name}: {found}")
+        check_alike(model, self.model)
         try:
             pieces = [Given(self.value, "value"), Given(self.policy, "policy")]
             value, policy = rebuilt(pieces, self.model, model)

@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
-from lpadp.mdp.decisions import ActionValues, Columns, Decisions
+from lpadp.formats.decisions import ActionValues, Columns, Decisions
 from lpadp.mdp.solution import Solution
 from lpadp.report.summary import model_data, number, text_table
 

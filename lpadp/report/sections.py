@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lpadp.formats.policy_tables import policy_table
+from lpadp.formats.decisions import policy_table
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Bound, Solution
 from lpadp.report import results, summary

@@ -22,7 +22,7 @@ def start_option(model: Model, method: str, start: Any) -> dict[str, Any]:
     """The keyword that gives a solution, or a saved one's path, to a method."""
     option = method_named(model, method).start_option
     if isinstance(start, str | os.PathLike):
-        from lpadp.saving.reading import read_solution
+        from lpadp.saving.solutions import read_solution
 
         start = _moved(read_solution(start, model, (), changed=True), model)
     elif not isinstance(start, Solution):

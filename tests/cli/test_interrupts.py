@@ -93,7 +93,7 @@ def test_a_slow_policy_table_is_left_as_it_was(monkeypatch, tmp_path):
         press()
         aside(lambda: released.wait(60))
 
-    monkeypatch.setattr("lpadp.formats.policy_tables._cell", endless)
+    monkeypatch.setattr("lpadp.formats.decisions._cell", endless)
     (tmp_path / "table").write_text("old")
     result = run("solve", "single-queue", "--method=alp", "--out=plan", "--policy-out=table")
     released.set()

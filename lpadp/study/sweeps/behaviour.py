@@ -9,9 +9,9 @@ from lpadp.mdp.digest import code_in, model_digest
 from lpadp.mdp.model import Model
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.time_limits import Budget, one_call
-from lpadp.saving.coverage import nearest_states
 from lpadp.saving.fingerprint import figures_at_start
-from lpadp.saving.writing import model_data
+from lpadp.saving.models import model_data
+from lpadp.saving.probes import nearest_states
 
 _TRIAL_SECONDS = 0.03
 _MOST_TRIED = 4**7

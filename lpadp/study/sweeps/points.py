@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from lpadp.formats.changes import Number
-from lpadp.formats.policy_tables import write_columns
+from lpadp.formats.decisions import write_columns
 from lpadp.mdp.digest import code_in
 from lpadp.mdp.model import Model
 from lpadp.runtime.errors import InputError, Overloaded, TooLargeError, explained
