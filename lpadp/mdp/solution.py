@@ -135,8 +135,6 @@ class Solution(HasFormulation):
     """What a reader must know before using it, such as that there was no time to try anything."""
     winner: str | None = None
     """After a race, the name of the policy that won."""
-    repeat: str | None = None
-    """After a race, a call that gives the same policy again."""
     attempts: tuple[Attempt, ...] = ()
     """After a race, the policies that were measured."""
     history: tuple[Trace, ...] = ()
