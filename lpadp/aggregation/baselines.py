@@ -16,6 +16,7 @@ from lpadp.basis.least_squares import orthonormal_in_order
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.threads import serial_blas
 from lpadp.runtime.time_limits import Budget
 
 FIT_TOLERANCE = 1e-6
@@ -81,7 +82,8 @@ class QuadraticFit:
     def __init__(self, states: IntArray, relevance: FloatArray) -> None:
         self._roots = np.sqrt(relevance / relevance.sum())
         terms = np.column_stack([np.ones(len(states)), quadratic_terms(states)])
-        axes, columns = orthonormal_in_order(self._roots[:, None] * terms)
+        with serial_blas():
+            axes, columns = orthonormal_in_order(self._roots[:, None] * terms)
         # The first is the constant, which makes no difference to a baseline.
         self._axes = axes[:, 1:]
         self.columns = columns[1:, 1:]
