@@ -56,6 +56,7 @@ class Racing:
     start: Solution | None = None
     failures: list[str] = field(default_factory=list)
     _solutions: list[Candidate] = field(default_factory=list)
+    """The candidates that a method found, as against rules."""
     _bounds: list[Bound] = field(default_factory=list)
     _has_run_short: bool = False
     """Whether some rival had no time to find a policy."""
@@ -117,9 +118,10 @@ class Racing:
             knockout.run(incumbent)
         winner, status = knockout.winner(incumbent), ending.status
         attempts = knockout.attempts(winner)
-        had_solvers = self._has_run_short or self._solutions
-        if status == "solved" and not budget.is_unlimited:
-            status = "time_limit" if had_solvers and not self._has_raced_any(attempts) else status
+        has_run_methods = self._has_run_short or self._solutions
+        has_lacked_time = has_run_methods and not self._has_raced_any(attempts)
+        if status == "solved" and has_lacked_time and not budget.is_unlimited:
+            status = "time_limit"
         return self.result(winner, attempts, status)
 
     def unless_beaten(self, found: Solution) -> Solution:
@@ -181,8 +183,8 @@ class Racing:
             winner = untested[0] if untested else myopic(self.model, route)
         found = solution_of(self.model, winner, attempts, status, self.budget)
         found = short_of_time(found, self.budget, has_searched or self._has_raced_any(attempts))
-        solved = (each.solution for each in self._solutions)
-        own = [each for each in solved if each is not None and each.model is self.model]
+        solved = filter(None, (each.solution for each in self._solutions))
+        own = [each for each in solved if each.model is self.model]
         return with_tightest(found, [*self._bounds, *own])
 
     def _has_raced_any(self, attempts: list[Attempt]) -> bool:
