@@ -198,8 +198,9 @@ def test_a_race_has_the_same_verdicts(options, monkeypatch):
     assert inline.tasks > 10
 
 
-def test_the_search_by_name_uses_the_executor():
-    model, options = small_network(discount=0.9), {"candidate": 1, "prove": False}
+def test_the_search_by_name_uses_the_executor(monkeypatch):
+    monkeypatch.setattr("lpadp.improvement.search.schedule._DEFAULT_WORK", 0.1)
+    model, options = small_network(discount=0.9), {"prove": False}
     shared = lpadp.solve(model, "improvement", executor=(inline := Inline()), **options)
     assert outcome(shared) == outcome(lpadp.solve(model, "improvement", **options))
     assert inline.tasks > 0

@@ -31,11 +31,12 @@ def test_value_iterations_residual_contracts_by_the_discount(table):
     [
         ("aggregation", {"scheme": lpadp.aggregation.Automatic(8)}),
         ("bellman", {"max_iterations": 3}),
-        ("improvement", {"candidate": 1}),
+        ("improvement", {}),
         ("q-learning", {"iterations": 3}),
     ],
 )
-def test_a_history_lies_within_the_solve(table, method, options):
+def test_a_history_lies_within_the_solve(table, method, options, monkeypatch):
+    monkeypatch.setattr("lpadp.improvement.search.schedule._DEFAULT_WORK", 0.1)
     solution = lpadp.solve(table, method, **options)
     (trace,) = solution.history
     assert list(trace.seconds) == sorted(trace.seconds)
