@@ -1,9 +1,12 @@
 """The examples in the docs run, in order. A page's blocks share a namespace and a folder."""
 
+import ast
 import re
 import runpy
 import shlex
 import shutil
+import tomllib
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
@@ -55,6 +58,18 @@ def run_shell(code):
                 assert is_this_suite or NOT_RUN.match(step), f"no test runs: {step}"
 
 
+def install(project, monkeypatch):
+    """What `pip install -e .` leaves: the folder on the path, and the package's entry points."""
+    metadata = Path(f"{project['name']}-{project['version']}.dist-info")
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    lines = []
+    for group, entries in project["entry-points"].items():
+        lines += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
+    (metadata / "entry_points.txt").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
 @each_page
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -63,7 +78,9 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if name := FILE_NAME.match(code):
             Path(name[1]).write_text(code, encoding="utf-8")
-            if language in ("toml", "python"):
+            if name[1] == "pyproject.toml":
+                install(tomllib.loads(code)["project"], monkeypatch)
+            elif language in ("toml", "python"):
                 lpadp.load(name[1])
         elif language == "python":
             exec(compile(code, str(page), "exec"), namespace)
@@ -111,3 +128,29 @@ def test_every_public_name_has_a_docstring(reference):
     bare = [entry.name for entry in entries if not entry.text]
     bare += [f"{entry.name}.{m.name}" for entry in entries for m in entry.members if not m.text]
     assert bare == []
+
+
+def test_the_families_may_import_exactly_the_documented_packages(reference):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    contracts = settings["tool"]["importlinter"]["contracts"]
+    (contract,) = (each for each in contracts if each.get("id") == "families")
+    allowed = {each.split(" -> ")[1] for each in contract["allowed_imports"]}
+    above_the_families = {"lpadp.models", "lpadp.report"}
+    assert {"lpadp", *allowed} == set(reference["MODULES"]) - above_the_families
+
+
+def test_the_page_on_extending_imports_only_documented_names(reference):
+    text = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+    code = "\n".join(code for language, code in BLOCK.findall(text) if language == "python")
+    imports = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.ImportFrom)]
+    ours = [node for node in imports if node.module.startswith("lpadp")]
+    assert ours
+    for node in ours:
+        assert node.module in reference["MODULES"]
+        assert {each.name for each in node.names} <= set(import_module(node.module).__all__)
+
+
+def test_the_page_on_extending_has_every_hook_and_every_declaration():
+    named = set(re.findall(r"`(\w+)", prose(ROOT / "docs" / "extending.md")))
+    hooks = {name for name in vars(lpadp.mdp.Hooks) if not name.startswith("_")}
+    assert (hooks | lpadp.Model.__annotations__.keys()) - named == set()
