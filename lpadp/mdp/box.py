@@ -17,14 +17,18 @@ class Box:
     """The integer points with lower ≤ state ≤ upper. Every one of them is a state."""
 
     lower: IntArray
+    """(d,): each coordinate's least level."""
     upper: IntArray
+    """(d,): each coordinate's largest level, or `UNBOUNDED`."""
 
     @property
     def is_finite(self) -> bool:
+        """Whether every coordinate has an upper end."""
         return bool((self.upper < UNBOUNDED).all())
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of levels of each coordinate."""
         return tuple((self.upper - self.lower + 1).tolist())
 
     @property
@@ -33,6 +37,7 @@ class Box:
         return math.prod(self.shape) if self.is_finite else math.inf
 
     def holds(self, states: IntArray) -> BoolArray:
+        """Whether each state of a batch (n, d) is inside."""
         inside: BoolArray = np.all((states >= self.lower) & (states <= self.upper), axis=1)
         return inside
 

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.enumeration import reachable_states
+from lpadp.mdp.enumeration import reachable_states, sampled_layers
 from lpadp.mdp.model import Model
-from lpadp.mdp.transitions import transitions
 from lpadp.runtime.errors import whole_number
+from lpadp.runtime.noise import generator
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def check_model(model: Model, states: ArrayLike | None = None, limit: int = 20_0
         batch, complete = reachable_states(model, limit)
     else:
         batch, complete = model.as_states(states), False
-    transitions(model, batch)
+    model.list_transitions(batch)
     if model.horizon is not None:
         model.terminal(batch)
     return Checked(len(batch), complete)
@@ -40,11 +39,8 @@ def check_model(model: Model, states: ArrayLike | None = None, limit: int = 20_0
 
 def _check_over_time(model: Model, limit: int) -> Checked:
     horizon = model.horizon or 1
-    room = max(limit // horizon, 1)
-    batch, count, complete = model.start[None], 0, True
-    for t in range(horizon):
-        count += len(batch)
-        batch = np.unique(transitions(model, batch, t=t).next_states, axis=0)
-        batch, complete = batch[:room], complete and len(batch) <= room
-    model.terminal(batch)
-    return Checked(count, complete)
+    *periods, (last, complete) = sampled_layers(
+        model, max(limit // horizon, 1), generator(0, "check")
+    )
+    model.terminal(last)
+    return Checked(sum(len(states) for states, _ in periods), complete)

@@ -4,6 +4,8 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from lpadp.runtime.errors import InputError, TooLargeError, suggestion, whole_number
 from lpadp.runtime.memory import count_text
 
@@ -16,45 +18,50 @@ class Criterion:
     """One of the four criteria. `discount` is 1 where nothing is discounted."""
 
     kind: Literal["discounted", "average", "total", "finite"]
+    """The discounted sum, the mean per step, the sum until the end, or the sum to a horizon."""
     discount: float = 1.0
+    """For each step."""
     horizon: int | None = None
+    """The number of steps, for the finite kind alone."""
+
+    def __post_init__(self) -> None:
+        kind, discount, horizon = self.kind, self.discount, self.horizon
+        if kind not in _KINDS:
+            raise InputError(f"unknown criterion {kind!r}; {suggestion(str(kind), _KINDS)}")
+        if not (isinstance(discount, numbers.Real) and 0 <= discount <= 1):
+            raise InputError(f"discount must be between 0 and 1, not {discount!r}")
+        object.__setattr__(self, "discount", float(discount))
+        if horizon is not None:
+            if kind != "finite":
+                raise InputError(f"the {kind} criterion takes no horizon")
+            if isinstance(horizon, numbers.Real) and horizon > MAX_HORIZON:
+                raise TooLargeError(
+                    f"a horizon of {count_text(horizon)} steps is over the limit of "
+                    f"{MAX_HORIZON:,}; use a discount or the average criterion in its place"
+                )
+            object.__setattr__(self, "horizon", whole_number("horizon", horizon))
+        elif kind == "finite":
+            raise InputError("the finite criterion needs a horizon")
+        if kind in ("average", "total") and discount < 1:
+            raise InputError(f"the {kind} criterion takes no discount, but got {discount}")
+        if kind == "discounted" and discount == 1:
+            raise InputError("the discounted criterion needs a discount below 1")
 
     @staticmethod
     def of(
         discount: float | None = None, horizon: int | None = None, criterion: str | None = None
     ) -> "Criterion":
         """The criterion that these keywords state. A discount of 1 alone means total cost."""
-        if criterion is not None and criterion not in _KINDS:
-            raise InputError(
-                f"unknown criterion {criterion!r}; {suggestion(str(criterion), _KINDS)}"
-            )
-        if discount is not None and not (isinstance(discount, numbers.Real) and 0 <= discount <= 1):
-            raise InputError(f"discount must be between 0 and 1, not {discount!r}")
-        factor = 1.0 if discount is None else float(discount)
-        if horizon is not None:
-            if criterion == "average":
-                raise InputError("the average criterion takes no horizon")
-            if isinstance(horizon, numbers.Real) and horizon > MAX_HORIZON:
-                raise TooLargeError(
-                    f"a horizon of {count_text(horizon)} steps is over the limit of "
-                    f"{MAX_HORIZON:,}; use a discount or the average criterion in its place"
-                )
-            return Criterion("finite", factor, whole_number("horizon", horizon))
-        if criterion == "finite":
-            raise InputError("the finite criterion needs a horizon")
-        if factor < 1:
-            if criterion in ("average", "total"):
-                raise InputError(f"the {criterion} criterion takes no discount, but got {discount}")
-            return Criterion("discounted", factor)
-        if criterion == "discounted":
-            raise InputError("the discounted criterion needs a discount below 1")
-        if criterion == "average":
-            return Criterion("average")
-        if criterion is None and discount is None:
+        if discount is None and horizon is None and criterion is None:
             raise InputError(
                 "no criterion: give a discount, a horizon, or the criterion 'average' or 'total'"
             )
-        return Criterion("total")
+        kind: Any = criterion
+        if horizon is not None and criterion in (None, "discounted", "total"):
+            kind = "finite"
+        elif criterion is None:
+            kind = "total" if np.array_equal(discount, 1) else "discounted"
+        return Criterion(kind, 1.0 if discount is None else discount, horizon)
 
     def overridden(
         self,

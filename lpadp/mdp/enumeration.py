@@ -369,6 +369,19 @@ def all_states(model: Model, limit: int) -> IntArray:
     )
 
 
+def _at_any_time(model: Model, limit: int) -> IntArray:
+    """`all_states`, and those that only the moves of later times lead to."""
+    states = all_states(model, limit)
+    if model.box is not None or not model.varies_with_time:
+        return states
+    index, walk = StateIndex.of(states), layers(model, MAX_DECISIONS, widest=limit)
+    for _ in range(model.horizon or 0):
+        if (layer := next(walk, None)) is None:
+            raise TooLargeError(f"{model.name} has too many states to list")
+        index = extended(index, states_in(layer))
+    return states_in(index).copy()
+
+
 def table_states(model: Model) -> IntArray:
     """The states that a policy's table has, or an error that says why it cannot be made."""
     if (table := model.as_table()) is not None:
@@ -383,7 +396,7 @@ def table_states(model: Model) -> IntArray:
         raise TooLargeError(f"{model.name} has more than {MAX_STATES:,} states, too many to list")
     else:
         try:
-            states = all_states(model, MAX_STATES if model.is_compiled else MAX_STATES // 10)
+            states = _at_any_time(model, MAX_STATES if model.is_compiled else MAX_STATES // 10)
         except TooLargeError as error:
             if model.horizon is None or model.box is not None:
                 raise

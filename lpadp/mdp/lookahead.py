@@ -7,9 +7,10 @@ import numpy as np
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledValue, StagedValueFunction, ValueFunction
 from lpadp.mdp.records import NONE, Dynamics, Values, find_option, write_option
-from lpadp.mdp.transitions import LISTED_STATES, Transitions, transitions
+from lpadp.mdp.transitions import LISTED_STATES, Transitions
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record
+from lpadp.runtime.threads import batches
 
 
 class Lookahead(NamedTuple):
@@ -170,9 +171,8 @@ def look_ahead(
 
         model.spread_in_batches(work, len(states), grain=1000)
         return out
-    for first in range(0, len(states), LISTED_STATES):
-        rows = slice(first, first + LISTED_STATES)
-        listed = transitions(model, states[rows], None if actions is None else actions[rows], t)
+    for rows in batches(len(states), LISTED_STATES):
+        listed = model.list_transitions(states[rows], None if actions is None else actions[rows], t)
         values = value(np.concatenate([states[rows], listed.next_states]), t + 1)
         look_ahead_listed(listed, values, discount, model.sign, out.rows(rows))
     return out

@@ -30,6 +30,7 @@ class Dynamics(Protocol):
     """
 
     def parts(self) -> int:
+        """The number of independent parts in a decision."""
         return 1
 
     def is_light(self) -> bool:
@@ -53,6 +54,7 @@ class Dynamics(Protocol):
         """The range of a part's options, at least one of which is available."""
 
     def available(self, state: IntArray, option: int) -> bool:
+        """Whether an option in that range may be taken in this state."""
         return True
 
     @abstractmethod
@@ -210,5 +212,6 @@ def write_option(
 
 @inlined
 def copy_state(source: IntArray, target: IntArray) -> None:
+    """Copy entry by entry, which in a kernel is quicker than assigning to a slice."""
     for coordinate in range(len(source)):
         target[coordinate] = source[coordinate]

@@ -6,7 +6,7 @@ from reference import optimal_values, service_actions, service_arrays, service_o
 import lpadp
 from lpadp.basis import Indicator
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds import functions
+from lpadp.mdp.kinds import function_adapters
 from lpadp.runtime.threads import core_count
 
 
@@ -91,7 +91,7 @@ def test_rounded_probabilities_pass():
 
 def test_a_full_store_is_emptied_and_refilled(monkeypatch):
     monkeypatch.setattr("lpadp.mdp.kinds.function_cache._OUTCOME_WORDS", 30)
-    monkeypatch.setattr(functions, "_idle", [])
+    monkeypatch.setattr(function_adapters, "_idle", [])
     model = lpadp.MDP(service_actions, service_outcomes, (0,), discount=0.9)
     values = lpadp.solve_alp(model, Indicator(13), "all").value(np.arange(13))
     np.testing.assert_allclose(values, optimal_values(*service_arrays(), 0.9))
@@ -156,7 +156,7 @@ def test_many_models_take_turns_with_a_few_stores():
     models = [steady_cost([price, 99.0]) for price in range(40)]
     values = [lpadp.solve(model).value([[0]])[0] for model in models]
     assert values == pytest.approx(2 * np.arange(40))
-    assert len(functions._idle) <= core_count() + 1
+    assert len(function_adapters._idle) <= core_count() + 1
 
 
 def test_a_declared_box_is_checked():

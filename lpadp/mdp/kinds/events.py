@@ -13,7 +13,7 @@ from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, Rule, Values
-from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray, as_floats
+from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray, as_floats, as_integers
 from lpadp.runtime.compiled import Fixed, Record, fixed, index, record, signed
 from lpadp.runtime.errors import ModelError
 from lpadp.runtime.intrinsics import assume, select
@@ -26,7 +26,9 @@ class Event:
     """With this probability, add `change[c]` to each coordinate c, unless that leaves the box."""
 
     probability: float
+    """In one step. For continuous time, divide each rate by the largest total of rates."""
     change: Mapping[int, int]
+    """By coordinate: {0: -1, 1: +1} moves one unit from coordinate 0 to coordinate 1."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,11 @@ class Option:
     """One choice in one part of a decision."""
 
     label: int
+    """The action's entry for this part. No two options of a part have the same."""
     events: Sequence[Event] = ()
+    """What can happen only in a step in which the option is taken."""
     cost: float = 0.0
+    """Paid in each such step."""
     needs: int | None = None
     """A coordinate that must be positive for the option to be available."""
     last_resort: bool = False
@@ -44,7 +49,10 @@ class Option:
 
 @record(Dynamics)
 class EventTable(NamedTuple):
-    """Options are numbered through the parts, and events through them and then the background."""
+    """The `Dynamics` of an `EventModel`, which a compiled `Rule` is given.
+
+    Options are numbered through the parts, and events through them and then the background.
+    """
 
     lower: IntArray
     upper: IntArray
@@ -76,7 +84,7 @@ class EventTable(NamedTuple):
     can_block: bool
     """Whether an event of an available option can ever leave the box."""
     guide: IndexArray
-    """The first slot that overlaps each of equal cells of [0, 1)."""
+    """A guide table: the first slot that overlaps each of equal cells of [0, 1)."""
 
     def parts(self) -> int:
         return len(self.option_start) - 1
@@ -119,6 +127,7 @@ class EventTable(NamedTuple):
         return width
 
     def fits(self, state: IntArray, event: int) -> bool:
+        """Whether the event keeps the state inside the box."""
         inside = True
         for entry in range(self.changes()):
             coordinate = self.coordinates[event, entry]
@@ -220,11 +229,20 @@ def _can_block(box: Box, options: Sequence[Option]) -> bool:
     )
 
 
+def _checked_box(box: Box) -> Box:
+    lower, upper = as_integers(box.lower, "box"), as_integers(box.upper, "box")
+    if lower.ndim != 1 or not len(lower) or upper.shape != lower.shape or (lower > upper).any():
+        raise ModelError("box needs a least and a largest level for each coordinate, in order")
+    return Box(lower, upper)
+
+
 def _check(box: Box, parts: Sequence[Sequence[Option]], events: Sequence[Event]) -> None:
     coordinates = range(len(box.lower))
     for event in events:
         if not 0 <= event.probability <= 1 or any(c not in coordinates for c in event.change):
             raise ModelError(f"{event} needs a probability, and coordinates in {coordinates}")
+        if any(delta % 1 for delta in event.change.values()):
+            raise ModelError(f"{event} must change the state by integers")
     if not parts:
         raise ModelError("a decision needs at least one part")
     for number, part in enumerate(parts):
@@ -241,12 +259,22 @@ def _check(box: Box, parts: Sequence[Sequence[Option]], events: Sequence[Event])
 
 
 class EventModel(Model):
-    """A step costs unit_costs · state plus the chosen options' costs, before its event.
+    """A model in which at most one event happens in a step, and a decision has independent parts.
 
-    An action holds the label of one option from each part. The state starts at `box.lower`.
+    box: the states. An upper end of `UNBOUNDED` is open. The start is `box.lower`.
+    parts: for each part of the decision, its options. An action (parts,) has a label from each.
+    background: the events that can happen whatever is decided.
+    unit_costs: one number, or one for each coordinate. A step costs unit_costs · state plus the
+        chosen options' costs, before its event.
+    criterion: such as `Criterion.of(discount=0.99)` or `Criterion("average")`.
+
+    The probabilities of the background and of each part's busiest option may add up to 1 at most.
+    With the rest, nothing happens.
     """
 
     box: Box
+    table: EventTable
+    """Its dynamics."""
 
     def __init__(
         self,
@@ -256,10 +284,14 @@ class EventModel(Model):
         unit_costs: ArrayLike,
         criterion: Criterion,
     ) -> None:
-        options = [option for part in parts for option in part]
+        box, options = _checked_box(box), [option for part in parts for option in part]
         event_lists = [*(option.events for option in options), background]
         events = [event for events in event_lists for event in events]
         _check(box, parts, events)
+        if not isinstance(criterion, Criterion):
+            raise ModelError(f"criterion is one such as Criterion('average'), not {criterion!r}")
+        if np.size(unit_costs) not in (1, len(box.lower)):
+            raise ModelError(f"unit_costs must be one number, or {len(box.lower)}")
         self.box, self.start, self.criterion = box, box.lower.copy(), criterion
         self.parts, self.action_shape = len(parts), (len(parts),)
 
@@ -279,7 +311,7 @@ class EventModel(Model):
             upper=box.upper,
             unit_costs=costs_per_unit,
             option_start=option_start,
-            labels=np.array([option.label for option in options], np.int64),
+            labels=as_integers([option.label for option in options], "the options' labels"),
             costs=as_floats([option.cost for option in options], "option costs"),
             needed=np.array([option.needs or 0 for option in options], np.uint32),
             least=np.array([box.lower[0] if o.needs is None else 1 for o in options], np.int64),
@@ -318,7 +350,7 @@ class EventModel(Model):
         return self
 
     def same_dynamics(self, other: Model) -> bool:
-        if not isinstance(other, EventModel):
+        if (events := other.as_events()) is None:
             return False
-        pairs = zip(self.table, other.table, strict=True)
+        pairs = zip(self.table, events.table, strict=True)
         return all(np.array_equal(np.asarray(ours), np.asarray(theirs)) for ours, theirs in pairs)

@@ -192,7 +192,7 @@ class FactoredDynamics(NamedTuple):
         return self.option_cost(option), _DRAWN
 
 
-def own_scratch(
+def _own_scratch(
     dimension: int,
 ) -> tuple[IntArray, IndexArray, IndexArray, IntArray, IntArray, FloatArray]:
     """The last fields of `FactoredDynamics`, for one thread."""
@@ -202,7 +202,7 @@ def own_scratch(
 
 
 @kernel
-def look_up(
+def _look_up(
     dynamics: Record, states: IntArray, actions: IntArray, costs: FloatArray, entries: IndexArray
 ) -> None:
     """Each state and action's cost, and each coordinate's entry of `chances`."""
@@ -348,12 +348,12 @@ class FactoredModel(Model):
             self.sign * np.concatenate([np.zeros(0), *(term.table.ravel() for term in terms)]),
             offsets([len(group) for group in payoffs]),
             self.box.states() if self.lists_outcomes else np.zeros((0, len(levels)), np.int64),
-            *own_scratch(len(levels)),
+            *_own_scratch(len(levels)),
         )
 
     @contextmanager
     def dynamics(self) -> Iterator[Record]:
-        fresh = own_scratch(self.dimension)
+        fresh = _own_scratch(self.dimension)
         try:
             yield FactoredDynamics._make((*self._tables[: -len(fresh)], *fresh))
         except Fault:
@@ -379,5 +379,5 @@ class FactoredModel(Model):
         """
         costs, entries = np.empty(len(states)), np.empty(states.shape, np.uint32)
         with self.dynamics() as dynamics:
-            look_up(dynamics, states, actions, costs, entries)
+            _look_up(dynamics, states, actions, costs, entries)
         return costs, self._tables.chances.take(entries, axis=0)

@@ -68,11 +68,8 @@ class Listed(NamedTuple):
         probabilities = np.empty(outcome_room)
         next_states = np.empty((outcome_room, dimension), np.int64)
         shared = (labels, costs, outcome_start, probabilities, next_states)
-        header[OPTION_ROOM:] = [
-            _OPTION_ROOM,
-            outcome_room,
-            *(a.ctypes.data for a in (key, *shared)),
-        ]
+        header[OPTION_ROOM], header[OUTCOME_ROOM] = _OPTION_ROOM, outcome_room
+        header[KEY:] = [array.ctypes.data for array in (key, *shared)]
         known = StateIndex.empty(dimension + 1, _STATE_ROOM)
         option_start = np.zeros(_STATE_ROOM + 1, np.int64)
         limits, used = np.empty((2, dimension), np.int64), np.empty(_STATE_ROOM, np.int64)

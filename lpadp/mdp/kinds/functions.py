@@ -1,138 +1,77 @@
-"""A model from two functions.
-
-The stores of all models from two functions, lent to one thread at a time.
-
-A store reserves much address space, so the process has a few and models take turns with them.
-"""
+"""Models from a user's functions of one state at a time."""
 
 import contextlib
-import ctypes
-import functools
 import itertools
 import warnings
-from collections.abc import Generator, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numba
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds import function_cache
-from lpadp.mdp.kinds.function_adapters import Functions
-from lpadp.mdp.kinds.stated import StatedModel
+from lpadp.mdp.kinds.function_adapters import Functions, borrowed, machine_code
+from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Fault
-from lpadp.mdp.user_calls import UserFunction, with_time
-from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.mdp.state_index import sorted_distinct
+from lpadp.mdp.user_calls import UserFunction, failure_text, integers, with_time
+from lpadp.runtime.arrays import FloatArray, IntArray, States, as_floats, as_integers
 from lpadp.runtime.compiled import Record
-from lpadp.runtime.errors import InputError, ModelError
-from lpadp.runtime.forking import lock_for_this_process
-from lpadp.runtime.frozen_values import held_values, refresh
-from lpadp.runtime.interrupts import aside
-from lpadp.runtime.memory import memory_limit
+from lpadp.runtime.errors import InputError, ModelError, checked_sense, whole_number
+from lpadp.runtime.frozen_values import refresh
 from lpadp.runtime.noise import generator
-from lpadp.runtime.threads import core_count
-from lpadp.runtime.time_limits import check_deadlines, current_call, working_seconds
+from lpadp.runtime.time_limits import check_deadlines, working_seconds
 
-_compiling = lock_for_this_process()
-_TIMED_STATES, _TIMING_SECONDS = 9, 0.05
-
-
-@dataclass(eq=False)
-class Loan:
-    """A store that holds what these functions gave during one call of the library."""
-
-    functions: Functions
-    call: object
-    store: function_cache.Listed = field(init=False)
-    callback: object = None
-    """It must outlive the store's use of its address."""
-    raised: list[BaseException] = field(default_factory=list)
+_TIMED_STATES = 9
+_TIMING_SECONDS = 0.05
 
 
-_idle: list[Loan] = []
-"""The latest comes last."""
+class StatedModel(Model):
+    """A model whose functions may take the time. With `real`, its states are floats."""
 
+    takes_any_vector = False
+    _terminal: UserFunction | float
 
-@functools.lru_cache(maxsize=64)
-def _compiled(functions: Functions, frozen_values: Hashable) -> Any:
-    """Kept, so that a worker that is sent a model again does not compile it again."""
-    return aside(functions.compile)
+    def __init__(
+        self,
+        name: str,
+        sense: str,
+        criterion: Criterion,
+        start: Sequence[float] | float,
+        timed: bool,
+        real: bool = False,
+    ) -> None:
+        self.name, self.sense = name, checked_sense(sense)
+        self.criterion, self.varies_with_time = criterion, timed
+        entries: Any = (as_floats if real else as_integers)(start, "start")
+        self.start = np.atleast_1d(entries).copy()
+        if self.start.ndim != 1 or not self.start.size:
+            kind = "numbers" if real else "integers"
+            raise InputError(f"start must be a tuple of {kind}, not {start!r}")
+        self.check_criterion()
 
+    def check_criterion(self) -> None:
+        if self.varies_with_time and self.horizon is None:
+            raise ModelError("functions that take the time t need a horizon")
 
-def machine_code(functions: Functions) -> Any:
-    with _compiling:
-        return _compiled(functions, held_values((functions.actions, functions.outcomes)))
-
-
-def _python_lister(loan: Loan) -> Any:
-    refresh(loan.functions.actions, loan.functions.outcomes)
-
-    def answers() -> Generator[int, int, None]:
-        """No error can pass through compiled code, and ctypes would drop it.
-
-        Ctrl-C is raised as soon as Python runs again. A function would not yet be within its
-        `try` by then, but a generator resumes there.
-        """
-        answer = 0
-        while True:
+    def terminal(self, states: States) -> FloatArray:
+        if not callable(self._terminal):
+            return as_floats(np.full(len(states), self._terminal), "terminal values")
+        refresh(self._terminal)
+        distinct, numbers = sorted_distinct(states)
+        values = np.empty(len(distinct))
+        for row, state in enumerate(map(tuple, distinct.tolist())):
+            check_deadlines()
             try:
-                while True:
-                    yield answer
-                    answer = loan.functions.list_in_python(loan.store)
-            except GeneratorExit:
-                return
-            except BaseException as error:
-                loan.raised.append(error)
-                answer = function_cache.RAISED
-
-    next(lister := answers())
-    if loan.raised:
-        raise loan.raised.pop()
-    return function_cache.Lister(lister.send)
-
-
-def _take(candidates: list[Loan]) -> Loan | None:
-    for loan in candidates:
-        with contextlib.suppress(ValueError):  # Another thread was first.
-            _idle.remove(loan)
-            return loan
-    return None
-
-
-def _new_loan(functions: Functions, is_compiled: bool, call: object) -> Loan:
-    loan, shape = Loan(functions, call), (functions.dimension, functions.action_size)
-    loan.callback = machine_code(functions) if is_compiled else _python_lister(loan)
-    pointer = getattr(loan.callback, "ctypes", loan.callback)
-    spare = [each for each in _idle[:] if call is None or each.call is not call]
-    old = _take(spare)
-    if old is not None and shape == (old.functions.dimension, old.functions.action_size):
-        store = old.store
-    else:
-        store = function_cache.Listed.empty(*shape, memory_limit() / (4 * core_count()))
-    if old is not None:
-        del old.store  # It is in a cycle with its callback, which would put off its release.
-    address = ctypes.cast(pointer, ctypes.c_void_p).value or 0
-    timed = functions.actions_timed or functions.outcomes_timed
-    loan.store = function_cache.reset(store, address, timed, functions.limits)
-    return loan
-
-
-@contextlib.contextmanager
-def borrowed(functions: Functions, is_compiled: bool) -> Iterator[Loan]:
-    """A store for this thread, which holds no result from an earlier call of the library."""
-    call = current_call()
-    own = [each for each in _idle[::-1] if each.functions is functions and each.call is call]
-    loan = _take(own if call is not None else []) or _new_loan(functions, is_compiled, call)
-    try:
-        yield loan
-    finally:
-        _idle.append(loan)
-        if (oldest := _take(_idle[: -core_count() - 1])) is not None:
-            del oldest.store
+                values[row] = as_floats(self._terminal(state), "its value").item()
+            except Exception as error:
+                raise ModelError(f"terminal({state}): {failure_text(error)}") from error
+        return values[numbers]
 
 
 def _plain(function: UserFunction) -> Any:
@@ -176,8 +115,6 @@ class MDP(StatedModel):
     `box` says that the model is finite: it is the largest level of each coordinate, counted
     from 0, or the least and the largest levels as two rows. No move may leave it.
     """
-
-    takes_any_vector = False
 
     def __init__(
         self,
@@ -225,11 +162,11 @@ class MDP(StatedModel):
         return self._names
 
     def _first_action_shape(self, actions: UserFunction, timed: bool) -> tuple[int, ...]:
-        state = tuple(self.start.tolist())
+        state, plain = tuple(self.start.tolist()), _plain(actions)
         try:
-            first = list(itertools.islice(_plain(actions)(state, *[0] * timed), 1))
+            first = list(itertools.islice(plain(state, 0) if timed else plain(state), 1))
         except Exception as error:
-            raise ModelError(f"state {state}: {type(error).__name__}: {error}") from error
+            raise ModelError(f"state {state}: {failure_text(error)}") from error
         if not first:
             raise ModelError(f"state {state} has no action")
         return tuple(np.shape(first[0])[:1])
@@ -295,19 +232,123 @@ class MDP(StatedModel):
         }[fault]
         return ModelError(f"{place}, action {self.action_name(store.labels[option])}: {problem}")
 
-    def terminal(self, states: IntArray) -> FloatArray:
-        if not callable(self._terminal):
-            return as_floats(np.full(len(states), self._terminal), "terminal values")
-        refresh(self._terminal)
-        distinct, inverse = np.unique(states, axis=0, return_inverse=True)
-        values = np.empty(len(distinct))
-        for row, state in enumerate(map(tuple, distinct.tolist())):
-            check_deadlines()
-            try:
-                values[row] = as_floats(self._terminal(state), "its value").item()
-            except Exception as error:
-                raise ModelError(f"terminal({state}): {type(error).__name__}: {error}") from error
-        return values[inverse.ravel()]
-
     def same_dynamics(self, other: Model) -> bool:
         return isinstance(other, MDP) and other._functions == self._functions
+
+
+class Simulator(SampledModel, StatedModel):
+    """A model from `actions(state)` and `step(state, action, rng)`, over tuples.
+
+    `step` returns (next_state, cost), or a reward with `sense="max"`, and takes all its
+    randomness from the NumPy generator. States are real-valued if `start` holds a float.
+    `post_decision(state, action)` gives the state after the decision and before chance.
+    With a horizon each function may take a last argument `t`. Expectations are means over
+    `samples` draws.
+    """
+
+    is_slow = True
+
+    def __init__(
+        self,
+        actions: UserFunction,
+        step: UserFunction,
+        start: Sequence[float] | float,
+        *,
+        post_decision: UserFunction | None = None,
+        samples: int = 32,
+        discount: float | None = None,
+        horizon: int | None = None,
+        criterion: str | None = None,
+        sense: str = "min",
+        terminal: UserFunction | float = 0.0,
+        name: str = "model",
+    ) -> None:
+        if not (
+            callable(actions)
+            and callable(step)
+            and (post_decision is None or callable(post_decision))
+        ):
+            raise InputError("actions, step and post_decision must be functions")
+        self.samples, self._terminal = whole_number("samples", samples), terminal
+        self._timed: dict[UserFunction, bool] = {}
+        actions, step = self._noting_time(actions, 1), self._noting_time(step, 3)
+        if post_decision is not None:
+            post_decision = self._noting_time(post_decision, 2)
+        goal, is_real = (
+            Criterion.of(discount, horizon, criterion),
+            np.asarray(start).dtype.kind == "f",
+        )
+        super().__init__(name, sense, goal, start, any(self._timed.values()), is_real)
+        self._actions, self._step, self._post_decision = actions, step, post_decision
+        refresh(actions, step, post_decision, terminal)
+        self.action_shape = tuple(np.shape(self._offered(self.start.tolist(), 0)[0])[:1])
+        if post_decision is not None:
+            self.post_decision = self._post_decision_states  # type: ignore[method-assign]
+
+    @property
+    def distinct_periods(self) -> int:
+        return super().distinct_periods if self.varies_with_time else 1
+
+    def _noting_time(self, function: UserFunction, usual: int) -> UserFunction:
+        timed = with_time(function, usual)
+        self._timed[timed or function] = timed is not None
+        return timed or function
+
+    def _call(self, function: UserFunction, t: int, state: list[Any], *more: Any) -> Any:
+        check_deadlines()
+        try:
+            if self._timed[function]:
+                return function(tuple(state), *more, t)
+            return function(tuple(state), *more)
+        except Exception as error:
+            place = f"state {tuple(state)}" + (f", action {more[0]}" if more else "")
+            raise ModelError(f"{place}: {failure_text(error)}") from error
+
+    def _offered(self, state: list[Any], t: int) -> list[Any]:
+        if not (offered := list(self._call(self._actions, t, state))):
+            raise ModelError(f"state {tuple(state)} has no action")
+        return offered
+
+    def _as_given(self, actions: IntArray) -> list[Any]:
+        return list(map(tuple, actions.tolist()) if self.action_shape else actions[:, 0].tolist())
+
+    def menu(self, states: States, t: int) -> tuple[IntArray, IntArray]:
+        refresh(self._actions)
+        menus = [self._offered(state, t) for state in states.tolist()]
+        flat = [integers(each, self.action_size, "an action") for menu in menus for each in menu]
+        counts = np.array(list(map(len, menus)), np.int64)
+        return counts, np.array(flat, np.int64).reshape(-1, self.action_size)
+
+    def noise(self, rng: np.random.Generator, count: int, t: int) -> NDArray[Any]:
+        """A draw is the state of the generator that `step` gets."""
+        return rng.integers(2**64, size=(count, 2), dtype=np.uint64)
+
+    def step(
+        self, states: States, actions: IntArray, noise: NDArray[Any], t: int
+    ) -> tuple[States, FloatArray]:
+        refresh(self._step)
+        rng, results = np.random.Generator(np.random.PCG64(0)), []
+        fresh: Any = rng.bit_generator.state
+        rows = zip(states.tolist(), self._as_given(actions), noise.tolist(), strict=True)
+        for state, action, (high, low) in rows:
+            fresh["state"]["state"] = high << 64 | low  # Far quicker than a new generator.
+            rng.bit_generator.state = fresh
+            results.append(self._call(self._step, t, state, action, rng))
+        try:
+            after, payoffs = zip(*results, strict=True) if results else ((), ())
+            return np.reshape(after, states.shape), np.array(payoffs)
+        except (TypeError, ValueError):
+            raise ModelError(
+                f"step must return (next_state, {self.payoff}) with a state of {self.dimension} "
+                f"numbers, but its first result is {results[0]!r}"
+            ) from None
+
+    def _post_decision_states(self, states: States, actions: IntArray, t: int) -> States:
+        assert self._post_decision is not None
+        refresh(self._post_decision)
+        pairs = zip(states.tolist(), self._as_given(actions), strict=True)
+        left = [self._call(self._post_decision, t, *pair) for pair in pairs]
+        return np.reshape(left, (len(states), -1))
+
+    def same_dynamics(self, other: Model) -> bool:
+        return isinstance(other, Simulator) and other._timed is self._timed

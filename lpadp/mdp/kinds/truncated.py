@@ -186,19 +186,19 @@ def free_axes(model: Model) -> BoolArray:
     return model.free_axes
 
 
-def cut_faces(model: Model, smaller: Model) -> BoolArray:
-    """(2, d): the faces at which a truncated copy differs, once its states have been listed."""
+def stopped_moves(model: Model, smaller: Model) -> IntArray:
+    """(2, d): the longest move that each face of a truncated copy has stopped, once its states
+    have been listed. Where the model has a box, it is 1 for each face that is cut."""
     if model.box is None or smaller.box is None:
         assert isinstance(smaller, ClampedModel)
-        return smaller.stopped > 0
-    return np.array([smaller.box.lower > model.box.lower, smaller.box.upper < model.box.upper])
-
-
-def stopped_moves(model: Model, smaller: Model) -> IntArray:
-    """(2, d): the longest move that each face has stopped, or just 1 for a cut face of a box."""
-    if model.box is None and isinstance(smaller, ClampedModel):
         return smaller.stopped
-    return cut_faces(model, smaller).astype(np.int64)
+    cuts = smaller.box.lower > model.box.lower, smaller.box.upper < model.box.upper
+    return np.array(cuts, np.int64)
+
+
+def cut_faces(model: Model, smaller: Model) -> BoolArray:
+    """(2, d): the faces at which a truncated copy differs, once its states have been listed."""
+    return stopped_moves(model, smaller) > 0
 
 
 def cut_box(model: Model) -> Box | None:
