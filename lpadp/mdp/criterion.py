@@ -4,8 +4,6 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from lpadp.runtime.errors import InputError, TooLargeError, suggestion, whole_number
 from lpadp.runtime.memory import count_text
 
@@ -60,7 +58,7 @@ class Criterion:
         if horizon is not None and criterion in (None, "discounted", "total"):
             kind = "finite"
         elif criterion is None:
-            kind = "total" if np.array_equal(discount, 1) else "discounted"
+            kind = "total" if isinstance(discount, numbers.Real) and discount == 1 else "discounted"
         return Criterion(kind, 1.0 if discount is None else discount, horizon)
 
     def overridden(

@@ -260,8 +260,9 @@ class TabularMDP(Model):
     costs: FloatArray
     """(S, A), to be minimised: rewards have their sign changed."""
     labels: Sequence[str] | None = None
+    """The names of all actions, where each state numbers its own."""
     action_labels: IntArray | None = None
-    """Where each state numbers its own actions: (S, A) positions among the names in `labels`."""
+    """There, (S, A): the position of each action's name among `labels`."""
 
     def __init__(
         self,
