@@ -318,10 +318,9 @@ def moves_of(model: "Model", states: IntArray, actions: IntArray, t: int) -> Mov
 
 
 class FreeStays(NamedTuple):
-    """For each state: whether some listed action surely stays there for free, and if all do."""
+    """For each state: whether some listed action surely stays there for free."""
 
     some: BoolArray
-    every: BoolArray
     actions: IntArray
     """Such an action, (n, k), where there is one."""
 
@@ -334,8 +333,7 @@ def free_stays(listed: Transitions, states: IntArray) -> FreeStays:
     still[owners_of(listed.outcome_start)[leaving]] = False
     picks = np.maximum.reduceat(np.where(still, options, -1), listed.option_start[:-1])
     picks = picks.reshape(count, -1)
-    every = np.logical_and.reduceat(still, listed.first_options()[:-1])
-    return FreeStays(picks.min(axis=1) >= 0, every, listed.actions(picks))
+    return FreeStays(picks.min(axis=1) >= 0, listed.actions(picks))
 
 
 def expectations(
