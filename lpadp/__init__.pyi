@@ -40,8 +40,8 @@ from .mdp.kinds.factored import Action as Action
 from .mdp.kinds.factored import FactoredModel as FactoredModel
 from .mdp.kinds.factored import Local as Local
 from .mdp.kinds.functions import MDP as MDP
-from .mdp.kinds.sampled import SampledModel as SampledModel
 from .mdp.kinds.functions import Simulator as Simulator
+from .mdp.kinds.sampled import SampledModel as SampledModel
 from .mdp.kinds.tabular import TabularMDP as TabularMDP
 from .mdp.kinds.truncated import truncated as truncated
 from .mdp.model import Model as Model

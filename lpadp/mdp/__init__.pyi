@@ -11,8 +11,8 @@ from .kinds.factored import Action as Action
 from .kinds.factored import FactoredModel as FactoredModel
 from .kinds.factored import Local as Local
 from .kinds.functions import MDP as MDP
-from .kinds.sampled import SampledModel as SampledModel
 from .kinds.functions import Simulator as Simulator
+from .kinds.sampled import SampledModel as SampledModel
 from .kinds.sampled import States as States
 from .kinds.tabular import TabularMDP as TabularMDP
 from .model import Model as Model

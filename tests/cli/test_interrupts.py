@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import lpadp
 from lpadp.alp import Geometric, constraint_states
 from lpadp.cli import app
-from lpadp.mdp.kinds import function_cache, functions
+from lpadp.mdp.kinds import function_adapters, function_cache
 from lpadp.runtime import threads
 from lpadp.runtime.compiled import kernel
 from lpadp.runtime.interrupts import aside, watching
@@ -207,7 +207,7 @@ def test_ctrl_c_between_compiled_code_and_a_python_model_is_raised(capfd):
     model = lpadp.MDP(lambda x: [0], lambda x, a: [(1.0, (x[0] + 1,), 1.0)], 0, discount=0.9)
     with model.dynamics():
         pass
-    worker = functions._idle[-1]
+    worker = function_adapters._idle[-1]
     # Both calls come from C, so the signal is pending when the callback begins.
     answers = list(map(operator.call, [_thread.interrupt_main, worker.callback], [2, 0]))
     assert answers[1] == function_cache.RAISED

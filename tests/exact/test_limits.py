@@ -94,7 +94,7 @@ def test_a_huge_box_for_functions_is_refused_from_the_first_states(gigabyte, mon
 def test_an_endless_list_is_cut_off(endless, monkeypatch):
     monkeypatch.setattr("lpadp.mdp.kinds.function_cache._OPTION_ROOM", 1 << 12)
     monkeypatch.setattr("lpadp.mdp.kinds.function_cache._OUTCOME_WORDS", 1 << 16)
-    monkeypatch.setattr("lpadp.mdp.kinds.functions._idle", [])
+    monkeypatch.setattr("lpadp.mdp.kinds.function_adapters._idle", [])
     actions, outcomes = (10**12 if endless == name else 1 for name in ("actions", "outcomes"))
     model = lpadp.MDP(
         actions=lambda state: range(actions),
