@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States
+from lpadp.runtime.arrays import FloatArray, IntArray, States
 
 if TYPE_CHECKING:
     import networkx
@@ -137,39 +137,3 @@ class Hooks:
 def offers(model: Hooks, hook: str) -> bool:
     """Whether a model has a hook of its own by this name, such as "prove_bound"."""
     return hook in vars(model) or getattr(type(model), hook) is not getattr(Hooks, hook)
-
-
-# A model with the attributes of one of these gets a drawing of that kind.
-
-
-class Routing(Protocol):
-    names: list[str]
-    servers: dict[str, list[int]]
-    arrival_rates: FloatArray
-    service_rates: FloatArray
-    holding_costs: FloatArray
-    capacities: IntArray
-    routing: FloatArray
-    leaving: FloatArray
-
-    def loads(self) -> dict[str, float]: ...
-
-
-@runtime_checkable
-class HasQueues(Protocol):
-    topology: Routing
-
-
-@runtime_checkable
-class HasLegs(Protocol):
-    capacities: IntArray
-    incidence: BoolArray
-    fares: FloatArray
-
-    @property
-    def probabilities(self) -> FloatArray: ...
-
-
-@runtime_checkable
-class HasMachines(Protocol):
-    neighbours: list[list[int]]
