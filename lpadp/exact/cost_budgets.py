@@ -9,23 +9,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpadp.exact.finite import Algorithm, solve_tables
+from lpadp.exact.criteria import Algorithm, solve_tables
 from lpadp.exact.iteration import Limits
 from lpadp.exact.numbering import Space
-from lpadp.exact.occupancy import OccupancyExport, OccupancySolution, Pairs
-from lpadp.exact.table import Table
+from lpadp.exact.occupancy import AllPairs, OccupancyExport, OccupancySolution
 from lpadp.lp import LinearProgram
 from lpadp.mdp.model import Model
 from lpadp.mdp.second_costs import CostBudget
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError
-from lpadp.runtime.time_limits import Status
+from lpadp.runtime.time_limits import Status, until_stopped
 
 _PRECISION = 1e-9
-FIRST_PENALTY, _PENALTY_GROWTH, _LARGEST_PENALTY = 1e3, 100.0, 1e13
+_PENALTY_GROWTH = 100.0
+FIRST_PENALTY, _LARGEST_PENALTY = 1e3, 1e13
 """On overspending, where costs and spending have both been scaled to about 1."""
-_STEEPEST, _LEAST_SHARE = 1e7, 1e-11
-"""What HiGHS can take. Under a larger penalty the costs are scaled down."""
+_LEAST_SHARE = 1e-11
+_STEEPEST = 1e7
+"""The largest penalty that HiGHS can take. Under a larger one the costs are scaled down."""
 _OVERSPENT = 1e-5
 
 
@@ -34,7 +35,7 @@ class OverBudget(SolveError):
 
 
 @dataclass(frozen=True)
-class _Mixture:
+class _PolicyMix:
     shares: FloatArray
     prices: FloatArray
     figures: FloatArray
@@ -52,7 +53,7 @@ def budget_units(limits: FloatArray, spending: FloatArray) -> FloatArray:
 
 def cheapest_mixture(
     figures: FloatArray, limits: FloatArray, units: FloatArray, penalty: float
-) -> _Mixture:
+) -> _PolicyMix:
     """Of policies, each a column with its cost and its spending. Overspending has a penalty."""
     cost_unit = (np.abs(figures[0]).max() or 1.0) * max(penalty / _STEEPEST, 1.0)
     scaled, count = figures / np.append(cost_unit, units)[:, None], len(limits)
@@ -70,18 +71,18 @@ def cheapest_mixture(
     shares = most * np.maximum(outcome.values[:-count], 0)
     mixed = figures @ (shares := shares / shares.sum())
     prices = np.maximum(-outcome.row_duals[:count], 0) * cost_unit / units
-    return _Mixture(shares, prices, mixed, bool((mixed[1:] <= limits + _PRECISION * units).all()))
+    return _PolicyMix(shares, prices, mixed, bool((mixed[1:] <= limits + _PRECISION * units).all()))
 
 
 class _Decomposition:
-    def __init__(self, pairs: Pairs, algorithm: Algorithm, limits: Limits) -> None:
+    def __init__(self, pairs: AllPairs, algorithm: Algorithm, limits: Limits) -> None:
         self._pairs, self._algorithm, self._limits = pairs, algorithm, limits
         self.policies: list[IntArray] = []
         self._figures: list[FloatArray] = []
         self._values = np.zeros(pairs.tables[0].count)
         self._penalty, self.units = FIRST_PENALTY, budget_units(pairs.limits, pairs.spending)
         self.bound: float | None = None
-        self.best: _Mixture | None = None
+        self.best: _PolicyMix | None = None
 
     def run(self) -> Status:
         limits, mixture = self._limits, None
@@ -103,24 +104,20 @@ class _Decomposition:
             )
             if status in ("time_limit", "interrupted") or (is_best and status != "solved"):
                 return status
-            if limits.budget.spent or len(self.policies) >= limits.rounds:
-                return "time_limit" if limits.budget.spent else "iteration_limit"
+            limits.budget.check()
+            if len(self.policies) >= limits.rounds:
+                return "iteration_limit"
 
     def _price(self, prices: FloatArray) -> tuple[Status, FloatArray]:
         """Add the best policy at these prices, and return its cost and spending."""
         pairs, model = self._pairs, self._pairs.model
         if model.criterion.kind == "total":  # Or a policy could idle at the end and spend for ever.
             prices = np.maximum(prices, 1e-12 / np.maximum(pairs.spending.max(axis=1), 1e-100))
-        tables = [
-            Table(table.rows, table.starts, table.costs + charges, width=table.width)
-            for table, charges in zip(
-                pairs.tables, pairs.by_period(prices @ pairs.spending), strict=True
-            )
-        ]
+        charges = zip(pairs.tables, pairs.by_period(prices @ pairs.spending), strict=True)
+        tables = [table.with_costs(table.costs + charge) for table, charge in charges]
+        algorithm = replace(self._algorithm, initial=lambda space: self._values.copy())
         limits = replace(self._limits, rounds=np.inf)
-        answer = solve_tables(
-            model, pairs.spaces, tables, self._algorithm, lambda space: self._values.copy(), limits
-        )
+        answer = solve_tables(model, pairs.spaces, tables, algorithm, limits)
         least, values = answer.at(pairs.start), answer.values[: len(self._values)]
         if not np.isfinite(least):
             raise SolveError("no policy has a finite total of both the cost and the second cost")
@@ -134,7 +131,7 @@ class _Decomposition:
         self.policies.append(policy)
         return answer.status, self._figures[-1]
 
-    def _raise_penalty(self, mixture: _Mixture) -> None:
+    def _raise_penalty(self, mixture: _PolicyMix) -> None:
         if self._penalty >= _LARGEST_PENALTY:
             pairs = zip(mixture.figures[1:], self._pairs.limits, strict=True)
             nearest = ", and ".join(f"{spent:.7g} against {limit:.7g}" for spent, limit in pairs)
@@ -149,7 +146,7 @@ def solve_constrained(
     algorithm: Algorithm,
     limits: Limits,
 ) -> OccupancySolution:
-    pairs = Pairs(model, spaces, budgets, limits.budget)
+    pairs = AllPairs(model, spaces, budgets, limits.budget)
     if model.criterion.kind == "total":
         ends = pairs.ends()
         can_end_free = np.isin(pairs.owners[ends], pairs.owners[ends & ~pairs.spending.any(axis=0)])
@@ -158,32 +155,27 @@ def solve_constrained(
                 "under total cost, a second cost cannot be negative, and must be 0 once the "
                 "process has ended"
             )
-    search = _Decomposition(pairs, algorithm, limits)
-    try:
-        status = search.run()
-    except KeyboardInterrupt:
-        status = "interrupted"
-    except SolveError:
-        if search.best is None or not limits.budget.spent:
-            raise
-        status = "time_limit"
-    if (best := search.best) is None:
+    master = _Decomposition(pairs, algorithm, limits)
+    with until_stopped() as ending:
+        ending.status = master.run()
+    status = ending.status
+    if (best := master.best) is None:
         if status == "interrupted":
             raise KeyboardInterrupt
         reason = status.replace("_", " ")
         raise SolveError(f"the solve stopped ({reason}) before it had a policy within the budget")
-    chosen = {n: pairs.taking(search.policies[n]) for n in np.flatnonzero(best.shares).tolist()}
+    chosen = {n: pairs.taking(master.policies[n]) for n in np.flatnonzero(best.shares).tolist()}
     solution = pairs.solution(
         np.sum([best.shares[n] * pairs.occupancy(each) for n, each in chosen.items()], axis=0),
         chosen[int(best.shares.argmax())],
         method="exact",
         status=status,
-        iterations=len(search.policies),
-        bound=None if search.bound is None else model.sign * search.bound,
+        iterations=len(master.policies),
+        bound=None if master.bound is None else model.sign * master.bound,
         prices=best.prices,
         seconds=limits.budget.elapsed,
     )
-    if (solution.spending > pairs.limits + _OVERSPENT * search.units).any():
+    if (solution.spending > pairs.limits + _OVERSPENT * master.units).any():
         raise SolveError(
             "no stationary policy from the start state keeps the budget as the LP's mixture of "
             "policies does; solve with a discount or a horizon"

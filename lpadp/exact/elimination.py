@@ -1,20 +1,25 @@
-"""Sparse elimination that never subtracts (Grassmann, Taksar and Heyman 1985), in decimals.
+"""Gaussian elimination that never subtracts (Grassmann, Taksar and Heyman 1985).
 
-It is as accurate on a chain that takes 10¹⁰⁰ steps to mix as on any other. Decimals have as many
-digits as their context says, and neither overflow nor underflow.
+It is as accurate on a chain that takes 10¹⁰⁰ steps to mix as on any other. The dense form is for
+small problems. The sparse form works in decimals, which have as many digits as their context says,
+and neither overflow nor underflow.
 """
 
 import decimal
 import heapq
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from decimal import Decimal
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+
+from lpadp.exact.iteration import Successors
+from lpadp.runtime.arrays import FloatArray, IndexArray
+from lpadp.runtime.compiled import Record, kernel
+from lpadp.runtime.time_limits import Budget
 
 Numbers = NDArray[Any]
 """Floats, or decimals."""
@@ -22,6 +27,51 @@ Numbers = NDArray[Any]
 MOST_WORK = 12_000_000
 """Multiplications. They take a few seconds, and cover 330 states that all lead to each other."""
 _WORK_PER_STATE = 50
+
+
+@kernel
+def _eliminate(
+    chain: Successors,
+    discount: float,
+    matrix: FloatArray,
+    x: FloatArray,
+    columns: IndexArray,
+    chances: FloatArray,
+) -> int:
+    """The last column holds the chance of stopping. Return a row's length if it has no room."""
+    count = len(x)
+    for state in range(count):
+        length = chain.successors(state, columns, chances)
+        if length > len(columns):
+            return length
+        for entry in range(length):
+            matrix[state, columns[entry]] += discount * chances[entry]
+        matrix[state, count] = 1 - discount
+    for state in range(count):
+        rest, pivot = matrix[state, state + 1 :], 0.0
+        for column in range(len(rest)):
+            pivot += rest[column]
+        matrix[state, state] = pivot
+        for row in range(state + 1, count):
+            if matrix[row, state] != 0:
+                factor, target = matrix[row, state] / pivot, matrix[row, state + 1 :]
+                x[row] += factor * x[state]
+                for column in range(len(rest)):
+                    target[column] += factor * rest[column]
+    for state in range(count - 1, -1, -1):
+        total = x[state]
+        for column in range(state + 1, count):
+            total += matrix[state, column] * x[column]
+        x[state] = total / matrix[state, state]
+    return 0
+
+
+def eliminate(chain: Record, discount: float, residual: FloatArray) -> None:
+    """Overwrite the residual with (I − discount·P)⁻¹ residual, by a dense matrix."""
+    count = room = len(residual)
+    while room:
+        scratch = np.empty(room, np.uint32), np.empty(room)
+        room = _eliminate(chain, discount, np.zeros((count, count + 1)), residual, *scratch)
 
 
 def with_digits(digits: int) -> AbstractContextManager[decimal.Context]:
@@ -44,7 +94,7 @@ def _neighbours(moves: Any) -> list[set[int]]:
     return [set(others[first:end]) for first, end in pairwise(moves.indptr.tolist())]
 
 
-def cheap_order(moves: csr_array, most_work: float, check: Callable[[], None]) -> Order | None:
+def cheap_order(moves: "scipy.sparse.csr_array", most_work: float, budget: Budget) -> Order | None:
     """By Markowitz's rule, for moves with no diagonal. None if that takes too much work."""
     work = _WORK_PER_STATE * moves.shape[0]
     if work + 4 * moves.nnz > most_work:
@@ -60,7 +110,7 @@ def cheap_order(moves: csr_array, most_work: float, check: Callable[[], None]) -
         cost, state = heapq.heappop(heap)
         if waiting.get(state) != cost:
             continue
-        check()
+        budget.check()
         if (work := work + cost) > most_work:
             return None
         del waiting[state]
@@ -75,11 +125,11 @@ def cheap_order(moves: csr_array, most_work: float, check: Callable[[], None]) -
     return Order(pivots, work)
 
 
-class Elimination:
+class DecimalFactors:
     """Factors of I − Q, for moves Q with no diagonal and the chances of leaving."""
 
     def __init__(
-        self, moves: csr_array, leaving: Numbers, order: Order, check: Callable[[], None]
+        self, moves: "scipy.sparse.csr_array", leaving: Numbers, order: Order, budget: Budget
     ) -> None:
         columns, chances, stops = moves.indices.tolist(), decimals(moves.data), leaving.tolist()
         rows = [
@@ -88,7 +138,7 @@ class Elimination:
         ]
         self._steps: list[tuple[int, Decimal, dict[int, Decimal], dict[int, Decimal]]] = []
         for state, sources in order.pivots:
-            check()
+            budget.check()
             row = rows[state]
             pivot = stops[state] + sum(row.values())
             factors = {source: rows[source].pop(state) / pivot for source in sources}

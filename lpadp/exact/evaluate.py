@@ -1,35 +1,43 @@
-"""The exact cost of a given policy."""
+"""A policy's figures with no noise: in every state, or from the states that it reaches."""
 
-import math
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
 
-from lpadp.exact import markov
-from lpadp.exact.asking import Asker, checked_probabilities, has_memory
-from lpadp.exact.following import exact_cost
-from lpadp.exact.horizon import schedule_of
-from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.numbering import Space
-from lpadp.exact.tabulate import require_listed, tabulate
-from lpadp.mdp.box import Box
-from lpadp.mdp.criterion import Criterion
+from lpadp.exact.policy_rows import LAYER_STATES, NO_LIST, Follower, PacedPolicy, Rows, rows_of
+from lpadp.exact.precision import quiet_overflow, require_finite
+from lpadp.exact.tabulate import require_listed, schedule_of
+from lpadp.mdp import enumeration
+from lpadp.mdp.action_chances import action_chances, as_chances
+from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.truncated import cut_faces, truncated
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import as_actions
+from lpadp.mdp.policy import ActionChances, AnyPolicy, randomises, remembers
+from lpadp.mdp.second_costs import SecondCost
+from lpadp.mdp.solution import Solution
+from lpadp.mdp.user_calls import errors_of
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError, TooLargeError
-from lpadp.runtime.time_limits import Budget, OutOfTime, stoppable
+from lpadp.runtime.time_limits import Budget, OutOfTime, stoppable, within
 
+if TYPE_CHECKING:
+    from lpadp.exact.markov import Process
+
+MOST_STATES = 1 << 20
+_STATES_ON_TRIAL = 1 << 16
+"""The limit where nothing says that the states are few."""
 _FEW_STATES = 1000
-
-_Rows = tuple[csr_array, FloatArray]
-"""A policy's transition matrix and expected costs."""
+_MOST_OPEN_SHARE = 1 / 12
+_OUTLIER = 1000
+"""A part of the states is worth solving if few are on its edge, or if one costs far more."""
+_MOST_LEAK = 1e-10
+_CUT_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,159 +77,106 @@ class PolicyValue:
         return f"<{kind} {figure} {self.mean:.10g}, on {len(self.states):,} states>"
 
 
-def _decisions(model: Model, policy: Any, states: IntArray, t: int, budget: Budget) -> Any:
-    """What the policy says about these states: actions, probabilities, or None for uniform."""
-    if getattr(policy, "is_uniform", False):
-        return None
-    if has_memory(model, policy):
-        raise InputError(f"{policy!r} has a memory, so only simulation can evaluate it")
-    if not callable(policy) and not hasattr(policy, "action_probabilities"):
-        if hasattr(policy, "policy"):
-            raise InputError(f"{policy!r} is not a policy; pass its .policy")
-        return policy
-    asker = Asker(model, policy, budget)
-    return asker.at_once(states, t) if budget.is_unlimited else asker(states, t)
+class Figure(NamedTuple):
+    mean: float
+    """In the user's sense. Under total cost it may be infinite, or NaN if it has no limit."""
+    allowance: float = 0.0
+    """For the states that were left out, or 0 if the figure is exact. It is not a proof."""
 
 
-def _rows(model: Model, policy: Any, space: Space, targets: Space, t: int, budget: Budget) -> _Rows:
-    states = space.states()
-    said = _decisions(model, policy, states, t, budget)
-    columns_of = getattr(policy, "columns_of", None)
-    is_matrix = np.ndim(said) == 2 and np.shape(said)[1] > 1 and not model.action_shape
-    if said is not None and not (is_matrix or columns_of):
-        actions = as_actions(model, states, said, t)
-        table = tabulate(model, space, budget, t=t, targets=targets, actions=actions)
-        return table.matrix, table.costs
-    table = tabulate(model, space, budget, t=t, targets=targets)
-    options = np.flatnonzero(table.costs < np.inf)
-    owners = table.owners[options]
-    weights = np.ones(len(options))
-    if said is not None:
-        actions = table.option_actions(options)
-        columns = columns_of(actions) if columns_of else actions[:, 0]
-        weights = checked_probabilities(model, states, said, owners, columns)
-    weights /= np.bincount(owners, weights)[owners]
-    used = weights > 0
-    shape = space.count, len(table.costs)
-    mixing = csr_array((weights[used], (owners[used], options[used])), shape=shape)
-    return csr_array(mixing @ table.matrix), np.asarray(mixing @ table.costs)
+def _process(model: Model, rows: Rows, budget: Budget) -> "Process":
+    from lpadp.exact.markov import Process  # It brings much of SciPy.
+
+    return Process(rows.matrix(), model.criterion, budget)
 
 
-def _totals(chain: markov.Chain, costs: FloatArray) -> FloatArray:
-    """±inf where a run may collect costs for ever, and NaN where their sum has no limit."""
-    busy, totals = chain.recurrent & (costs != 0), np.zeros(len(costs))
-    totals[~chain.recurrent] = chain.transient.solve(costs[~chain.recurrent])
-    if busy.any():
-        gains, tiny = chain.gains(costs), 1e-12 * chain.gains(np.abs(costs))
-        mixed = costs[busy].min() < 0 < costs[busy].max()
-        rising, falling = (gains > tiny, gains < -tiny) if mixed else (costs > 0, costs < 0)
-        for limit, sources in (np.inf, rising), (-np.inf, falling), (np.nan, ~(rising | falling)):
-            with np.errstate(invalid="ignore"):
-                totals[markov.reaching(chain.moves, busy & sources)] += limit
-    return totals
+def _mean(model: Model, rows: Rows, budget: Budget) -> float:
+    """The figure of state 0."""
+    return float(_process(model, rows, budget).figures(rows.costs)[0]) + 0.0
 
 
-@quiet_overflow
-def start_figures(
-    criterion: Criterion,
-    costs: FloatArray,
-    entries: tuple[FloatArray, tuple[IntArray, IntArray]],
-    budget: Budget,
-) -> tuple[float, float]:
-    """From state 0 of a chain: its figure, and how often it moves to a state that has no cost
-    listed. Such a move ends the run or, under average cost, starts it again.
+def _first_values(model: Model, rows_at: Callable[[int], Rows], values: FloatArray) -> FloatArray:
+    """The values at time 0, from those at the horizon."""
+    for t in reversed(range(model.horizon or 0)):
+        rows = rows_at(t)
+        values = require_finite(rows.costs + model.discount * rows.expected(values))
+    return values
 
-    With no discount, a way out that few runs find but most then follow counts as certain.
-    """
-    (chances, (rows, columns)), end = entries, len(costs)
-    leaks = np.bincount(rows, chances * (columns >= end), end + 1).astype(np.float64)
-    columns = np.where(columns < end, columns, 0 if criterion.kind == "average" else end)
-    places = np.append(rows, end), np.append(columns, end)
-    moves = csr_array((np.append(chances, 1.0), places), shape=(end + 1, end + 1))
-    costs = np.append(costs, 0.0)
-    if criterion.kind == "discounted":
-        system = markov.discounted(moves, criterion.discount, budget)
-        return float(system.solve(costs)[0]), max(float(system.solve(leaks)[0]), 0.0)
-    if criterion.kind == "total":
-        chain = markov.Chain(moves, budget)
-        escapes = _totals(chain, leaks)
-        mean, leak = _totals(chain, costs)[0], max(escapes[0], 0.0)
-    else:
-        chain = markov.Chain(moves[:end, :end], budget)
-        mean, escapes = chain.gains(costs[:end])[0], np.full(end, float(leaks.any()))
-        leak = chain.stationary(0) @ leaks[:end] if leaks.any() else 0.0
-        if leaks.any() and chain.recurrent[0]:
-            escapes[1:] = markov.within(chain.moves, np.arange(end) > 0, budget).solve(leaks[1:end])
-            escapes[0] = leaks[0]
-    return float(mean), 1.0 if escapes[: 1 + end // 16].max() > 0.5 else float(leak)
+
+def _rows_by_time(
+    model: Model, policy: Any, spaces: list[Space], budget: Budget
+) -> Callable[[int], Rows]:
+    """Those of all the states. A period that is like the last one asked for is not listed again."""
+    ask = PacedPolicy(model, policy, budget) if callable(policy) else lambda states, t: policy
+    is_stationary = spaces[0] is spaces[-1] and not model.varies_with_time
+    last: tuple[ActionChances, Rows] | None = None
+
+    def rows_at(t: int) -> Rows:
+        nonlocal last
+        budget.check()
+        states, targets = spaces[t].states(), spaces[min(t + 1, len(spaces) - 1)]
+        if randomises(policy):
+            taken = action_chances(model, policy, states, t)
+        else:
+            taken = as_chances(model, states, ask(states, t), t)
+        if not (is_stationary and last and all(map(np.array_equal, taken, last[0]))):
+            last = taken, rows_of(model, states, taken, t, targets.find, budget)
+        return last[1]
+
+    return rows_at
 
 
 def _without_horizon(model: Model, policy: Any, space: Space, budget: Budget) -> PolicyValue:
-    moves, costs = _rows(model, policy, space, space, 0, budget)
-    costs, start, gains = model.sign * costs, space.number(model.start), None
-    unhurried = Budget(None)
-
-    def stationary() -> FloatArray:
-        return markov.Chain(moves, unhurried).stationary(start)
+    rows, start = _rows_by_time(model, policy, [space], budget)(0), space.number(model.start)
+    values, gains = _process(model, rows, budget).values(rows.costs, start)
+    mean = float((values if gains is None else gains)[start])
+    if space.count <= _FEW_STATES:
+        # Rounding follows the numbering, and `listed_figure` should give this mean to the last bit.
+        mean = _mean(model, rows.from_start(start), budget)
 
     def visits() -> FloatArray:
-        if model.criterion.kind == "average":
-            return stationary()
-        if model.criterion.kind == "total":
-            return markov.Chain(moves, unhurried).visits(start)
-        first = (np.arange(space.count) == start).astype(float)
-        system = markov.discounted(moves, model.discount, unhurried)
-        return np.maximum(system.solve(first, transposed=True), 0)
+        return _process(model, rows, Budget(None)).visits(space.only(model.start))
 
-    if model.criterion.kind == "discounted":
-        values = markov.discounted(moves, model.discount, budget).solve(costs)
-    elif model.criterion.kind == "total":
-        values = _totals(markov.Chain(moves, budget), costs)
-    else:
-        chain = markov.Chain(moves, budget)
-        values = chain.bias(costs, gains := chain.gains(costs))
-        values = require_finite(values - values[start])
-    mean = float((values if gains is None else gains)[start])
+    def stationary() -> FloatArray:
+        return _process(model, rows, Budget(None)).chain.stationary(space.only(model.start))
+
     return PolicyValue(space.states(), values, mean, gains, visits, stationary)
 
 
 def _over_horizon(model: Model, policy: Any, spaces: list[Space], budget: Budget) -> PolicyValue:
-    def rows(t: int, budget: Budget) -> _Rows:
-        return _rows(model, policy, spaces[t], spaces[t + 1], t, budget)
+    first = spaces[0]
 
     def visits() -> FloatArray:
-        total, now = np.zeros(spaces[0].count), (np.arange(spaces[0].count) == start).astype(float)
+        total, shares = np.zeros(first.count), first.only(model.start)
+        rows_at = _rows_by_time(model, policy, spaces, Budget(None))
         for t, space in enumerate(spaces[:-1]):
-            numbers = spaces[0].find(space.states())
-            total[numbers[numbers >= 0]] += now[numbers >= 0]
-            now = model.discount * now @ rows(t, Budget(None))[0]
+            numbers = first.find(space.states())
+            total[numbers[numbers >= 0]] += shares[numbers >= 0]
+            shares = model.discount * rows_at(t).arrivals(shares, spaces[t + 1].count)
         return total
 
-    start = spaces[0].number(model.start)
-    values = model.terminal(spaces[-1].states())
-    for t in reversed(range(len(spaces) - 1)):
-        moves, costs = rows(t, budget)
-        values = require_finite(model.sign * costs + model.discount * (moves @ values))
-    return PolicyValue(spaces[0].states(), values, float(values[start]), None, visits, None)
+    final = model.terminal(spaces[-1].states())
+    values = _first_values(model, _rows_by_time(model, policy, spaces, budget), final)
+    mean = float(values[first.number(model.start)])
+    return PolicyValue(first.states(), values, mean, None, visits, None)
 
 
 @quiet_overflow
 def policy_value(model: Model, policy: Any, budget: Budget) -> PolicyValue:
+    """Over all the model's states. It raises `OutOfTime` once the budget is spent."""
+    if not model.has_dynamics:
+        model.dynamics()  # It says what the model lacks.
+    if remembers(policy):
+        raise InputError(f"{policy!r} has a memory, so only simulation can evaluate it")
     if (spaces := schedule_of(model, budget)) is None:
         raise TooLargeError(
             f"{model.name} has too many states to list; pass box= to evaluate the policy on a "
             "truncated copy, or measure it with lpadp.evaluate"
         )
     require_listed(model, max(spaces[0].count, spaces[-1].count))
-    try:
-        if model.horizon is None:
-            return _without_horizon(model, policy, spaces[0], budget)
-        return _over_horizon(model, policy, spaces, budget)
-    except OutOfTime:
-        raise SolveError(
-            "time ran out while asking the policy for its actions; give more time, or "
-            "measure it with lpadp.evaluate"
-        ) from None
+    if model.horizon is None:
+        return _without_horizon(model, policy, spaces[0], budget)
+    return _over_horizon(model, policy, spaces, budget)
 
 
 @stoppable
@@ -240,11 +195,118 @@ def evaluate_exact(
     Past `time_limit` it raises a `SolveError`.
     """
     smaller = model if box is None else truncated(model, box)
-    found = policy_value(smaller, policy, Budget(time_limit))
-    if len(found.states) <= _FEW_STATES:
-        # `evaluate` lists states in another order. Two exact means should not differ by rounding.
-        mean = exact_cost(smaller, policy, Budget(time_limit), 10 * _FEW_STATES)
-        if mean is not None and math.isclose(mean, found.mean, rel_tol=1e-12):
-            found = replace(found, mean=mean + 0.0)
+    policy = policy.policy if isinstance(policy, Solution) else policy
+    try:
+        found = policy_value(smaller, policy, Budget(time_limit))
+    except OutOfTime:
+        raise SolveError(
+            "time ran out while evaluating the policy; give more time, or measure it with "
+            "lpadp.evaluate"
+        ) from None
     is_cut = box is not None and cut_faces(model, smaller).any()
     return replace(found, status="truncated") if is_cut else found
+
+
+def _is_worth_solving(part: Rows) -> bool:
+    """For the rows of only some of the states that a policy reaches."""
+    size, sizes = len(part.costs), np.abs(part.costs)
+    is_deep = part.targets.max() + 1 - size < _MOST_OPEN_SHARE * size
+    return bool(is_deep or sizes.max() > _OUTLIER * sizes[:LAYER_STATES].mean())
+
+
+def _figure_of_part(model: Model, part: Rows, budget: Budget) -> Figure | None:
+    """A move out of the part ends the run or, under average cost, starts it again.
+
+    None unless such moves are next to never made. With no discount, a way out that few runs find
+    but most then follow counts as certain.
+    """
+    size, kind = len(part.costs), model.criterion.kind
+    leaks = part.expected(np.where(np.arange(part.targets.max() + 1) < size, 0.0, 1.0))
+    if kind == "average":
+        rows = part._replace(targets=part.targets * (part.targets < size))
+    else:
+        end = Rows(np.zeros(1), np.ones(1, np.int64), np.ones(1), np.full(1, size, np.int32))
+        rows = Rows.joined([part._replace(targets=np.minimum(part.targets, size)), end])
+        leaks = np.append(leaks, 0.0)
+    process = _process(model, rows, budget)
+    mean = float(process.figures(rows.costs)[0])
+    if kind == "average":
+        leak = float(process.visits(np.eye(1, size)[0]) @ leaks)
+        escapes = process.chain.until_first(leaks) if process.chain.recurrent[0] else np.ones(1)
+    else:
+        escapes = process.figures(leaks)
+        leak = max(escapes[0], 0.0)
+    is_certain = kind != "discounted" and escapes[: 1 + size // 16].max() > 0.5
+    if is_certain or not (leak <= _MOST_LEAK and np.isfinite(mean)):
+        return None
+    steps = 1 / (1 - model.discount) if model.discount < 1 else size
+    return Figure(mean, float(leak * steps * np.abs(part.costs).max()) + _CUT_ROUNDING * abs(mean))
+
+
+def _is_endless(model: Model) -> bool:
+    """Whether arrivals that no policy controls raise a coordinate with no limit."""
+    if (events := model.as_events()) is None or model.horizon is not None:
+        return False
+    table = events.table
+    arrivals = slice(*table.event_start[-2:])
+    is_open = events.box.upper[table.coordinates[arrivals]] >= UNBOUNDED
+    return bool((is_open & (table.deltas[arrivals] > 0)).any())
+
+
+@quiet_overflow
+def listed_figure(
+    model: Model,
+    policy: AnyPolicy,
+    budget: Budget,
+    most_states: int | None = None,
+    cost: SecondCost | None = None,
+    *,
+    listing_seconds: float = np.inf,
+    may_cut: bool = True,
+) -> Figure | None:
+    """None where only simulation will do, which also names any fault of the policy or the model.
+
+    With `may_cut`, a part of endless states is enough if the policy next to never leaves it.
+    """
+    if not (model.lists_outcomes and callable(policy)) or _is_endless(model) or budget.spent:
+        return None
+    if most_states is None:
+        are_few = enumeration.most_states(model) <= MOST_STATES
+        most_states = MOST_STATES if are_few else _STATES_ON_TRIAL
+    with contextlib.suppress(*NO_LIST), within(budget):
+        if remembers(policy):
+            return None
+        listing = Budget(min(listing_seconds, budget.remaining) + 1e-9)
+        follower = Follower(model, policy, cost, listing, most_states)
+        follower.ask(model.start[None], 0)
+        if not follower.is_repeatable(listing):
+            return None
+        if model.horizon is None:
+            return _figure_of_chain(model, follower, budget, may_cut)
+        if (listed := follower.periods(model.horizon)) and follower.is_repeatable(budget):
+            periods, last = listed
+            with errors_of("the terminal value"):
+                final = model.terminal(last) if cost is None else np.zeros(len(last))
+            return Figure(float(_first_values(model, periods.__getitem__, final)[0]))
+    return None
+
+
+def _figure_of_chain(
+    model: Model, follower: Follower, budget: Budget, may_cut: bool
+) -> Figure | None:
+    if (rows := follower.chain()) is None:
+        return None
+    is_part = rows.targets.max() >= len(rows.costs)
+    if (is_part and not (may_cut and _is_worth_solving(rows))) or not follower.is_repeatable(
+        budget
+    ):
+        return None
+    return _figure_of_part(model, rows, budget) if is_part else Figure(_mean(model, rows, budget))
+
+
+def exact_cost(
+    model: Model, policy: AnyPolicy, budget: Budget, cost: SecondCost | None = None
+) -> float | None:
+    """The policy's exact cost or reward, or None if its states cannot be listed in the limits."""
+    figure = listed_figure(model, policy, budget, cost=cost, may_cut=False)
+    return None if figure is None else figure.mean

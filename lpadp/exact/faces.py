@@ -11,15 +11,15 @@ import numpy as np
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.truncated import as_box
 from lpadp.mdp.model import Model
-from lpadp.mdp.state_index import StateIndex
-from lpadp.mdp.transitions import transitions
+from lpadp.mdp.state_index import distinct
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 
 GROWTH = 1.4
 _FIRST_STATES, _FIRST_LEVELS = 2000, 16
 _ENOUGH_STATES, _ENOUGH_LEVELS, _ENOUGH_STRIDES = 20_000, 1000, 50
 """Of a model with no box nothing is known, so a smaller box may have missed what matters."""
-_FELT, _ENOUGH_OUTCOMES = 8, 300_000
+_ENOUGH_OUTCOMES = 300_000
+_FELT = 8
 """A cost counts for about this many times 1 / (1 − discount) steps."""
 _FARTHEST = UNBOUNDED // 64
 _SAMPLED_STEPS, _SAMPLED_STATES = 4, 8
@@ -30,14 +30,13 @@ def _early_moves(model: Model) -> tuple[IntArray, FloatArray, float]:
     and how many a state has."""
     states, lengths, chances, most = model.start[None], [], [], 1.0
     for t in range(min(model.horizon or _SAMPLED_STEPS, _SAMPLED_STEPS)):
-        listed = transitions(model, states, t=t if model.horizon else 0)
-        sources = np.repeat(states, np.diff(listed.first_outcomes()), axis=0)
+        listed = model.list_transitions(states, t=t if model.horizon else 0)
+        sources = states[listed.outcome_owners()]
         lengths.append(np.abs(listed.next_states - sources))
         chances.append(listed.probabilities)
         most = max(most, len(sources) / len(states))
         likeliest = np.lexsort([-listed.probabilities, ~lengths[-1].any(axis=1)])
-        index = StateIndex.of(listed.next_states[likeliest])
-        states = index.states[: min(index.filled[0], _SAMPLED_STATES)]
+        states = distinct(listed.next_states[likeliest])[0][:_SAMPLED_STATES]
     return np.concatenate(lengths), np.concatenate(chances), most
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csgraph, csr_array, vstack
 
-from lpadp.exact.table import Table
+from lpadp.exact.table import OptionTable
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.compiled import kernel
 
@@ -63,8 +63,18 @@ def _spread(
                 end += 1
 
 
+def state_moves(table: OptionTable, allowed: BoolArray | None = None) -> csr_array:
+    """From state to state, under all the allowed options at once."""
+    rows, starts = table.matrix, table.starts.astype(np.int64)
+    if allowed is not None:
+        rows, starts = rows[allowed], np.append(0, np.cumsum(allowed))[starts]
+    moves = csr_array((rows.data, rows.indices, rows.indptr[starts]), (table.count,) * 2, copy=True)
+    moves.sum_duplicates()  # SciPy's search can loop for ever on a repeated edge.
+    return moves
+
+
 class Graph:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: OptionTable) -> None:
         self._table, self._queue = table, np.empty(table.count, np.int64)
         columns = table.matrix.tocsc()
         self._back = columns.indptr.astype(np.int64), columns.indices.astype(np.int64), table.owners
@@ -80,26 +90,25 @@ class Graph:
         table, allowed = self._table, allowed.copy()
         while True:
             _prune(*self._back, allowed, left := self._counts(allowed), self._queue)
+            labels = csgraph.connected_components(state_moves(table, allowed), connection="strong")[
+                1
+            ]
             options = np.flatnonzero(allowed)
             rows = table.matrix[options]
-            owning = np.searchsorted(table.owners[options], np.arange(table.count + 1))
-            edges = csr_array((rows.data, rows.indices, rows.indptr[owning]), (table.count,) * 2)
-            edges = edges.copy()
-            edges.sum_duplicates()  # SciPy's search can loop for ever on a repeated edge.
-            labels = csgraph.connected_components(edges, connection="strong")[1]
             sources = np.repeat(options, np.diff(rows.indptr))
             leaving = sources[labels[table.owners[sources]] != labels[rows.indices]]
             if not len(leaving):
                 return np.where(left > 0, labels, -1).astype(np.int64), allowed
             allowed[leaving] = False
 
-    def _distances(self, targets: BoolArray, allowed: BoolArray) -> tuple[IntArray, IntArray]:
+    def distances(self, targets: BoolArray, allowed: BoolArray) -> tuple[IntArray, IntArray]:
+        """Each state's fewest steps to a target and the first option on that way, or −1."""
         steps, via = np.where(targets, 0, -1), np.full(len(targets), -1)
         _spread(*self._back, allowed, steps, via, self._queue)
         return steps, via
 
     def may_reach(self, targets: BoolArray, allowed: BoolArray) -> BoolArray:
-        return self._distances(targets, allowed)[0] >= 0
+        return self.distances(targets, allowed)[0] >= 0
 
     def surely_reaching(self, targets: BoolArray, allowed: BoolArray) -> BoolArray:
         """The options that keep a target within reach with probability 1."""
@@ -115,15 +124,15 @@ class Graph:
         Allowed options must keep a target within reach. The one that gets nearest on average wins.
         """
         table = self._table
-        steps, via = self._distances(targets, allowed)
+        steps, via = self.distances(targets, allowed)
         ahead = table.matrix @ steps.astype(float)
         best = table.least(np.where(allowed, ahead, np.inf))
         return np.where((via >= 0) & (ahead[best] < steps - 1e-6), best, via)
 
 
 def merged(
-    table: Table, options: IntArray, groups: IntArray, stopping: IntArray
-) -> tuple[Table, IntArray]:
+    table: OptionTable, options: IntArray, groups: IntArray, stopping: IntArray
+) -> tuple[OptionTable, IntArray]:
     """These options, with states merged into groups, and each row's option or `STOP`.
 
     The `stopping` groups may also move to group 0 at no cost.
@@ -138,12 +147,12 @@ def merged(
     origins = np.concatenate([np.full(len(stopping), STOP), options])[order]
     matrix = csr_array(vstack([stops, moves], format="csr")[order])
     costs = np.where(origins == STOP, 0.0, table.costs[origins])
-    return Table.of(matrix, owners[order], costs), origins
+    return OptionTable.of(matrix, owners[order], costs), origins
 
 
 def flattened(
-    table: Table, values: FloatArray, flat: FloatArray
-) -> tuple[Table, IntArray, IntArray]:
+    table: OptionTable, values: FloatArray, flat: FloatArray
+) -> tuple[OptionTable, IntArray, IntArray]:
     """Merge the states that free moves join, where their values differ by at most `flat`.
 
     Return the table, each row's option and each state's group. State 0 stays alone. Moving at will
@@ -164,7 +173,7 @@ def flattened(
     return *merged(table, origins[~inner], groups, nowhere), groups
 
 
-def unmerged(table: Table, chosen: IntArray, inner: BoolArray, staying: IntArray) -> IntArray:
+def unmerged(table: OptionTable, chosen: IntArray, inner: BoolArray, staying: IntArray) -> IntArray:
     """An option for each state, from those `chosen` for the groups.
 
     A group walks by its `inner` options to the member that leaves it. One that stops is `staying`.

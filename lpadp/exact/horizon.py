@@ -1,94 +1,32 @@
 """Finite horizons, by backward induction."""
 
+import contextlib
+import functools
 from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from lpadp.exact.iteration import ROUNDING, Answer, overflow, require_finite
+from lpadp.exact.iteration import FiniteAnswer, FiniteProblem, Limits
 from lpadp.exact.numbering import Space
-from lpadp.exact.problem import Problem
-from lpadp.exact.tabulate import (
-    asked_of,
-    finite_space,
-    most_listed,
-    out_of_time,
-    patience,
-    seems_endless,
-)
-from lpadp.mdp.enumeration import Search, next_states
+from lpadp.exact.precision import ROUNDING, overflow, require_finite
+from lpadp.exact.residual_proofs import typical_step
+from lpadp.exact.table import OptionTable
+from lpadp.exact.tabulate import problem_of, tabulate
 from lpadp.mdp.model import Model
-from lpadp.mdp.state_index import StateIndex
 from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.errors import ModelError, SolveError
 from lpadp.runtime.memory import require_memory
-from lpadp.runtime.time_limits import Budget, Status
-
-
-def _layers(model: Model, horizon: int, budget: Budget) -> list[Space] | None:
-    """The states that the start can lead to at each time."""
-    asked = asked_of(model)
-
-    def layer(index: StateIndex, t: int) -> Space:
-        if t in asked:
-            index = StateIndex.of(np.concatenate([Space(index).states(), asked[t]]))
-        return Space(index)
-
-    layers, room = [layer(StateIndex.of(model.start[None]), 0)], most_listed() // 4
-    for t in range(horizon):
-        if (index := next_states(model, layers[-1].states(), t, room, budget)) is None:
-            if budget.spent:
-                raise out_of_time(model)
-            return None
-        layers.append(layer(index, t + 1))
-        room -= layers[-1].count
-        if layers[-1].count * (horizon - 1 - t) > room:
-            return None
-    return layers
-
-
-def _closure(model: Model, layers: list[Space], budget: Budget) -> Space | None:
-    """All the layers' states, if no time leads out of them. Then each has a value at every time."""
-    union = Space(StateIndex.of(np.concatenate([layer.states() for layer in layers])))
-    if union.count * len(layers) > 20 * sum(layer.count for layer in layers) + 100_000:
-        return None
-    for t in range(len(layers) - 1):
-        index = next_states(model, union.states(), t, union.count, budget)
-        if index is None or (union.find(Space(index).states()) < 0).any():
-            return None
-    model.terminal(union.states())
-    return union
-
-
-def schedule_of(model: Model, budget: Budget) -> list[Space] | None:
-    """The states at times 0 to the horizon, if there is one. None if they seem endless."""
-    horizon = model.horizon or 0
-    if not horizon or model.box is not None or (model.is_finite and not model.varies_with_time):
-        space = finite_space(model, budget)
-        return None if space is None else [space] * (horizon + 1)
-    # A state that no run can be in at some time may break the model there, and that is no fault.
-    if not model.varies_with_time:
-        try:
-            search = Search(model)
-            endless = seems_endless(model, search, patience(model) // 50, budget)
-            if not endless and search.run(patience(model), budget):
-                return [Space(search.index)] * (horizon + 1)
-        except ModelError:
-            pass
-    layers = _layers(model, horizon, budget)
-    try:
-        union = _closure(model, layers, budget) if layers and model.varies_with_time else None
-    except ModelError:
-        union = None
-    return layers if union is None else [union] * (horizon + 1)
+from lpadp.runtime.time_limits import Budget, OutOfTime, until_stopped
 
 
 def induct(
     model: Model,
     spaces: list[Space],
-    stage: Callable[[int], Problem],
+    stage: Callable[[int], FiniteProblem],
     budget: Budget,
     given: FloatArray | None = None,
-) -> Answer:
+) -> FiniteAnswer:
     """Back up from the horizon. Given values are kept, and their residuals bound their error.
 
     If it is cut short, the earliest decisions that it reached stand in for those before.
@@ -102,12 +40,10 @@ def induct(
     values[ends[-2] :] = model.sign * model.terminal(spaces[-1].states())
     horizon = reached = len(spaces) - 1
     error = 0.0
-    status: Status = "solved"
-    try:
+    with until_stopped() as ending:
         for t in reversed(range(horizon)):
-            if budget.spent and reached < horizon:
-                status = "time_limit"
-                break
+            if reached < horizon:
+                budget.check()
             problem, own = stage(t), values[ends[t] : ends[t + 1]]
             residual, choices = np.empty(problem.count), problem.no_choices()
             later = values[ends[t + 1] : ends[t + 2]]
@@ -120,19 +56,91 @@ def induct(
             reached = t
             if t % (1 + horizon // 20) == 0:
                 budget.report("Solving exactly", f"back to time {t}")
-    except KeyboardInterrupt:
-        status = "interrupted"
     if not np.isfinite(error):
         raise overflow()
     require_finite(values)
     if not reached:
-        return Answer(values, actions, "solved", horizon, error)
+        return FiniteAnswer(values, actions, "solved", horizon, error)
     if reached == horizon or spaces[0] is not spaces[reached]:
-        if status == "interrupted":
-            raise KeyboardInterrupt
-        raise SolveError(f"the solve was cut short at time {reached}, with no plan before it")
+        raise KeyboardInterrupt if ending.status == "interrupted" else OutOfTime
     for array in values, actions:
-        array[: ends[reached]].reshape(reached, -1)[:] = array[
-            ends[reached] : ends[reached + 1]
-        ].ravel()
-    return Answer(values, actions, status, horizon - reached, None)
+        earliest = array[ends[reached] : ends[reached + 1]]
+        array[: ends[reached]].reshape(reached, -1)[:] = earliest.ravel()
+    return FiniteAnswer(values, actions, ending.status, horizon - reached)
+
+
+def _first_errors(
+    model: Model, tables: Callable[[int], OptionTable], answer: FiniteAnswer
+) -> FloatArray:
+    """Each state's rounding at time 0, from an induction that always rounds down."""
+    assert model.horizon
+    lowest = answer.values[len(answer.values) - tables(model.horizon - 1).width :]
+    for t in reversed(range(model.horizon)):
+        table = tables(t)
+        costs = table.costs * (1 - 2 * ROUNDING * np.sign(table.costs))
+        later, lowest = lowest - 2 * ROUNDING * np.abs(lowest), np.zeros(table.count)
+        lowered = table.with_costs(costs)
+        lowered.backup(later, lowest.copy(), model.discount, lowest, table.no_choices())
+    return np.abs(answer.values[: len(lowest)] - lowest)
+
+
+def _by_program(
+    model: Model,
+    spaces: list[Space],
+    table: Callable[[int], OptionTable],
+    dual: bool,
+    budget: Budget,
+) -> FiniteAnswer:
+    from lpadp.exact.linear_programs import horizon_program
+    from lpadp.lp.highs import require_room
+
+    horizon, count = len(spaces) - 1, sum(space.count for space in spaces[:-1])
+    require_room(2 * count, 2 * count)  # The least that it can be, known before any table.
+    final = model.sign * model.terminal(spaces[-1].states())
+    program = horizon_program(list(map(table, range(horizon))), model.discount, final)
+    values = np.concatenate([program.solve(dual, budget), final])
+    answer = induct(model, spaces, table, budget, values)
+    if answer.error is not None:
+        answer.error += ROUNDING * horizon * np.abs(values).max()
+    return answer
+
+
+def solve_horizon(
+    model: Model, spaces: list[Space], dual: bool | None, limits: Limits
+) -> FiniteAnswer:
+    """By induction or, if `dual` is not None, by the dual or the primal LP."""
+    budget, repeats = limits.budget, spaces[0] is spaces[-1]
+
+    @functools.lru_cache(1 if dual is None else None)
+    def built(t: int, is_listed: bool) -> FiniteProblem:
+        if repeats and not is_listed:
+            return problem_of(model, spaces[t], budget, t)
+        return tabulate(model, spaces[t], budget, t, spaces[t + 1])
+
+    def stage(t: int, is_listed: bool = False) -> FiniteProblem:
+        return built(0 if repeats and not model.varies_with_time else t, is_listed)
+
+    def table(t: int) -> OptionTable:
+        return cast(OptionTable, stage(t, True))
+
+    def is_rough(answer: FiniteAnswer) -> bool:
+        """Whether the one error for all states is too large for some."""
+        if answer.error is None:
+            return False
+        values, needed = np.abs(answer.values[: spaces[0].count]), 2 * answer.error / limits.tol
+        return needed > values.min() and needed > typical_step(stage(0), lambda: table(0))
+
+    if dual is None:
+        answer = induct(model, spaces, stage, budget)
+    else:
+        answer = _by_program(model, spaces, table, dual, budget)
+    # A box is swept by differences of values, in which a huge one takes the others' digits. An LP
+    # leaves the values of states that are never visited undecided.
+    with until_stopped() as ending:
+        if is_rough(answer) and (dual is not None or not isinstance(stage(0), OptionTable)):
+            again = induct(model, spaces, table, budget)
+            answer = again if again.status == "solved" else replace(answer, status=again.status)
+        if is_rough(answer) and not budget.spent:
+            with contextlib.suppress(OutOfTime):
+                answer.errors = _first_errors(model, table, answer)
+    return answer if ending.status == "solved" else replace(answer, status=ending.status)

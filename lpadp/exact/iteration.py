@@ -1,44 +1,93 @@
-"""The loop behind every iterative method: back up, test the bound, and take a step."""
+"""The loop behind every iterative method, and what it asks of a problem.
+
+It backs up, tests the bound, and takes a step. A problem's states are 0, 1, 2, …
+"""
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lpadp.exact.problem import Problem, Sweep
-from lpadp.mdp.solution import Occupancy
-from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import SolveError
-from lpadp.runtime.time_limits import Budget, Status
+from lpadp.exact.precision import ROUNDING, overflow
+from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
+from lpadp.runtime.compiled import Record
+from lpadp.runtime.time_limits import Budget, Status, until_stopped
 
-ROUNDING = 8 * float(np.finfo(np.float64).eps)
-"""The relative error that is allowed for in one backup."""
+Choices = NDArray[np.int32]
+"""(n, parts): each state's options, counted from the first of each part."""
+
+MAX_ENTRIES = 2**31 - 1
 _REPORT_SECONDS = 0.25
 _DOUBTFUL = 20, 60, 180
+"""After so many idle rounds, it asks whether the goal can be met at all."""
 _LOST = 12
+"""Idle rounds after which a goal finer than rounding is given up."""
 _CRAWL = 3000
 """Rounds in which a spread should halve, and one more for every ten states."""
 
-Ending = Literal["solved", "time_limit", "iteration_limit", "interrupted", "stalled"]
+Stop = Status | Literal["stalled"]
 
 
-def overflow() -> SolveError:
-    return SolveError(
-        "the values overflow; state the costs in larger units, and rule an action out with a "
-        "cost of inf, not a huge one"
-    )
+class Backup(NamedTuple):
+    """The ranges of the residual Tv − v and of v, and how many choices changed."""
+
+    low: float
+    high: float
+    least: float
+    most: float
+    changed: int
+
+    @staticmethod
+    def merged(pieces: Sequence[tuple[float, float, float, float, int]]) -> "Backup":
+        if len(pieces) == 1:
+            return Backup(*pieces[0])
+        low, high, least, most, changed = zip(*pieces, strict=True)
+        return Backup(min(low), max(high), min(least), max(most), sum(changed))
 
 
-def require_finite(figures: FloatArray) -> FloatArray:
-    if not np.isfinite(figures).all():
-        raise overflow()
-    return figures
+class Successors(Protocol):
+    """A record that lists the rows of one policy's Markov chain."""
+
+    @abstractmethod
+    def successors(self, state: int, columns: IndexArray, chances: FloatArray) -> int:
+        """Write the row as far as there is room, and return its length."""
+
+    def diagonal(self, state: int, discount: float, moving: float) -> float:
+        """The entry of I − discount·P, given the discounted chance of going elsewhere."""
+        return 1 - discount + moving
 
 
-quiet_overflow = np.errstate(over="ignore", invalid="ignore")
-"""Decorates work whose results pass through `require_finite`."""
+class FiniteProblem(ABC):
+    count: int
+    parts: int = 1
+    row_length: float
+    """About how many successors a state has under one policy."""
+
+    @abstractmethod
+    def backup(
+        self,
+        values: FloatArray,
+        own: FloatArray,
+        discount: float,
+        residual: FloatArray,
+        choices: Choices,
+    ) -> Backup:
+        """Write T(values) − own and the greedy choices."""
+
+    @abstractmethod
+    def chain(self, choices: Choices) -> Record:
+        """A `Successors` record with scratch of its own."""
+
+    @abstractmethod
+    def actions(self, choices: Choices) -> IntArray:
+        """The model's actions (n, k) that the choices stand for."""
+
+    def no_choices(self) -> Choices:
+        return np.zeros((self.count, self.parts), np.int32)
 
 
 @dataclass(slots=True)
@@ -46,7 +95,7 @@ class Goal:
     """When to stop: `allowed(sweep)` is the spread of the residual that proves enough."""
 
     discount: float
-    allowed: Callable[[Sweep], float]
+    allowed: Callable[[Backup], float]
     relative: bool = True
     """Whether a constant added to the values makes no difference."""
     is_met: Callable[["Iterate"], bool] = lambda _: False
@@ -62,15 +111,19 @@ class Goal:
 class Iterate:
     """Values, with the residual Tv − v and the greedy choices of their last backup."""
 
-    def __init__(self, problem: Problem, goal: Goal, values: FloatArray, budget: Budget) -> None:
+    def __init__(
+        self, problem: FiniteProblem, goal: Goal, values: FloatArray, budget: Budget
+    ) -> None:
         self.problem, self.goal, self.values, self.budget = problem, goal, values, budget
         self.residual, self.choices = np.empty(problem.count), problem.no_choices()
         self.rounds = 0
         self.idle = 0
         """Rounds since the spread was at its lowest."""
 
-    def actions(self) -> IntArray:
-        return self.problem.actions(self.choices)
+    def answer(self, stop: Stop) -> "FiniteAnswer":
+        """The values and their greedy policy, with nothing proved yet."""
+        status = "iteration_limit" if stop == "stalled" else stop
+        return FiniteAnswer(self.values, self.problem.actions(self.choices), status, self.rounds)
 
     def is_blurred(self) -> bool:
         """Whether rounding hides all progress, or will keep the goal out of reach."""
@@ -103,18 +156,17 @@ class Limits:
 
 
 @dataclass(slots=True)
-class Answer:
+class FiniteAnswer:
     """A finite problem's solution, as costs."""
 
     values: FloatArray
     actions: IntArray
     status: Status
     rounds: int
-    error: float | None
+    error: float | None = None
     """A proved bound on the error of the values or, under average cost, of the gains."""
     gains: FloatArray | None = None
     """One for each state, or one for all."""
-    occupancy: Occupancy | None = None
     errors: FloatArray | None = None
     """Each state's own bound, where they differ. `error` is the largest."""
 
@@ -140,14 +192,16 @@ def converge(
     patience: float = math.inf,
     is_hopeless: Callable[[], bool] = lambda: False,
     crawl: int | None = None,
-) -> Ending:
-    """Step until the goal is met. It has stalled once rounding hides all progress, or after
-    `patience` rounds that neither lower the spread nor change the policy, or after `crawl` that
-    do not halve it, or if it `is_hopeless`, which is asked now and then while it does not fall."""
+) -> Stop:
+    """Step until the goal is met, or the iteration has stalled.
+
+    It has stalled once rounding hides all progress, after `patience` rounds that neither lower the
+    spread nor change the policy, after `crawl` rounds that do not halve it, or if it `is_hopeless`.
+    """
     budget, crawl = limits.budget, crawl or _CRAWL + now.problem.count // 10
     lowest, waited, report_at = math.inf, 0.0, _REPORT_SECONDS
     to_halve, halve_by = math.inf, 0
-    try:
+    with until_stopped() as ending:
         while True:
             now.back_up()
             budget.note("Bellman residual", now.spread)
@@ -173,10 +227,5 @@ def converge(
                 )
                 budget.report("Solving exactly", detail)
             step(now)
-    except KeyboardInterrupt:
-        now.back_up()  # Any values will do, even half updated, once the policy matches them.
-        return "interrupted"
-
-
-def status_of(ending: Ending) -> Status:
-    return "iteration_limit" if ending == "stalled" else ending
+    now.back_up()  # Any values will do, even half updated, once the policy matches them.
+    return ending.status

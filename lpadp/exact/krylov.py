@@ -1,13 +1,12 @@
-"""Solve (I − discount·P) x = r for one policy: by elimination, or by preconditioned BiCGSTAB.
+"""Solve (I − discount·P) x = r for one policy, by preconditioned BiCGSTAB.
 
 For values that matter only up to a constant, the equation is solved up to a constant too. That
 removes the eigenvalue 1 − discount, which would otherwise set the pace.
 
-One policy's matrix I − discount·P in blocks of rows, each with an incomplete LU factor.
-
-The factor changes only the pivots (D-ILU), so it shares the matrix's entries. These are kept in
-float32: they only steer a correction, whose result the caller checks in float64. The blocks
-depend on the number of states alone, so results do not depend on the number of cores.
+The matrix is kept in blocks of rows, each with an incomplete LU factor. The factor changes only the
+pivots (D-ILU), so it shares the matrix's entries. These are kept in float32: they only steer a
+correction, whose result the caller checks in float64. The blocks depend on the number of states
+alone, so results do not depend on the number of cores.
 """
 
 import math
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lpadp.exact.problem import Successors
+from lpadp.exact.iteration import Successors
 from lpadp.runtime.arrays import FloatArray, IndexArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
 from lpadp.runtime.intrinsics import short_loop
@@ -31,16 +30,19 @@ Singles = NDArray[np.float32]
 _STATES_PER_BLOCK = 15_000
 _LONGEST_SEARCH = 24
 """Past this many entries, finding a row's mirror entry costs more than a better pivot saves."""
-_SAMPLES, _PRIME, _SLACK = 256, 2654435761, 1.05
+_SAMPLES = 256
+_PRIME = 2654435761
+_SLACK = 1.05
 _ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 BYTES_PER_STATE, BYTES_PER_ENTRY = 52, 8
-_CONVERGED, _DIVERGED, _LEAST_ANGLE = 1e-7, 1e8, 0.7
+_CONVERGED, _DIVERGED = 1e-7, 1e8
+_LEAST_ANGLE = 0.7
 _WISHFUL_STEPS = 4
 _FAR_SIGHTED = 0.95
 """Past this discount, a small residual can still hide an error that misleads the policy."""
 
 
-def block_count(states: int) -> int:
+def _block_count(states: int) -> int:
     """More blocks use more cores, but weaken the factor."""
     if states < 2 * _STATES_PER_BLOCK:
         return 1
@@ -170,7 +172,7 @@ def _room(chain: Successors, first: int, end: int, columns: IndexArray, chances:
     return int(min(_SLACK * total / samples, longest) * (end - first)) + len(columns)
 
 
-def filled(block: Block | None, rows: range, chain: Record, discount: float) -> Block:
+def _filled(block: Block | None, rows: range, chain: Record, discount: float) -> Block:
     """A block of these rows of the chain. It takes over the arrays of `block` if they have room."""
     scratch = np.empty(256, np.uint32), np.empty(256)
     if block is None:
@@ -186,54 +188,6 @@ def filled(block: Block | None, rows: range, chain: Record, discount: float) -> 
             room = int(len(block.columns) * growth) + 2 * length
             del block  # Its memory goes before the next one's comes.
             block = Block.empty(rows.start, rows.stop, room)
-
-
-@kernel
-def _eliminate(
-    chain: Successors,
-    discount: float,
-    matrix: FloatArray,
-    x: FloatArray,
-    columns: IndexArray,
-    chances: FloatArray,
-) -> int:
-    """Gaussian elimination that never subtracts (Grassmann, Taksar and Heyman 1985).
-
-    The last column holds the chance of stopping. Return a row's length if it has no room.
-    """
-    count = len(x)
-    for state in range(count):
-        length = chain.successors(state, columns, chances)
-        if length > len(columns):
-            return length
-        for entry in range(length):
-            matrix[state, columns[entry]] += discount * chances[entry]
-        matrix[state, count] = 1 - discount
-    for state in range(count):
-        rest, pivot = matrix[state, state + 1 :], 0.0
-        for column in range(len(rest)):
-            pivot += rest[column]
-        matrix[state, state] = pivot
-        for row in range(state + 1, count):
-            if matrix[row, state] != 0:
-                factor, target = matrix[row, state] / pivot, matrix[row, state + 1 :]
-                x[row] += factor * x[state]
-                for column in range(len(rest)):
-                    target[column] += factor * rest[column]
-    for state in range(count - 1, -1, -1):
-        total = x[state]
-        for column in range(state + 1, count):
-            total += matrix[state, column] * x[column]
-        x[state] = total / matrix[state, state]
-    return 0
-
-
-def eliminate(chain: Record, discount: float, residual: FloatArray) -> None:
-    """Overwrite the residual with the solution."""
-    count = room = len(residual)
-    while room:
-        scratch = np.empty(room, np.uint32), np.empty(room)
-        room = _eliminate(chain, discount, np.zeros((count, count + 1)), residual, *scratch)
 
 
 class _Vectors(NamedTuple):
@@ -305,7 +259,7 @@ class ChainSolver:
 
     def __init__(self, count: int, relative: bool) -> None:
         self._count, self._relative = count, relative
-        pieces = block_count(count)
+        pieces = _block_count(count)
         ends = pairwise(count * i // pieces for i in range(pieces + 1))
         self._rows = [range(first, end) for first, end in ends]
         self._blocks: dict[int, Block] = {}
@@ -333,7 +287,7 @@ class ChainSolver:
 
         def work(some: slice) -> None:
             for number in range(some.start, some.stop):
-                self._blocks[number] = filled(
+                self._blocks[number] = _filled(
                     self._blocks.pop(number, None), self._rows[number], chain(), discount
                 )
 

@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.exact.numbering import Space
-from lpadp.exact.problem import Choices, Problem, Successors, Sweep
+from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors
+from lpadp.exact.numbering import Space, escape_error
 from lpadp.mdp.box import UNBOUNDED
-from lpadp.mdp.kinds.events import EventModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, write_option
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, scratch
 from lpadp.runtime.compiled import Record, kernel, record
-from lpadp.runtime.errors import ModelError
 
 _LONGEST_RUN = 256
 
@@ -159,13 +157,13 @@ def _label(walker: Record, first: int, end: int, actions: IntArray) -> None:
             write_option(dynamics, walker.state, part, walker.chosen(part), actions[number])
 
 
-class Lattice(Problem):
+class Lattice(FiniteProblem):
     def __init__(self, model: Model, space: Space, t: int = 0) -> None:
         self.model, self.space, self._t = model, space, t
         self.count, self.parts, self.row_length = space.count, model.parts, 2 + model.parts
         self._margin, self._slope, self._grain = UNBOUNDED, 0.0, 2000
-        if isinstance(model, EventModel) and model.box.lower[-1] >= 0:
-            table = model.table
+        if (events := model.as_events()) is not None and events.box.lower[-1] >= 0:
+            table = events.table
             along = np.abs(table.deltas[table.coordinates == model.dimension - 1])
             self._margin, self._slope = int(along.max(initial=1)), float(table.unit_costs[-1])
             self._grain = 15_000
@@ -184,7 +182,7 @@ class Lattice(Problem):
         discount: float,
         residual: FloatArray,
         choices: Choices,
-    ) -> Sweep:
+    ) -> Backup:
         def work(dynamics: Record, part: slice) -> tuple[float, float, float, float, int]:
             walker = self._walker(dynamics, choices)
             room = scratch(3 * _LONGEST_RUN), scratch(_LONGEST_RUN, np.int64)
@@ -195,7 +193,7 @@ class Lattice(Problem):
             except Escape:
                 raise escape_error(self.model, walker.state, walker.target) from None
 
-        return Sweep.merged(self.model.spread(work, self.count, self._grain))
+        return Backup.merged(self.model.spread(work, self.count, self._grain))
 
     def chain(self, choices: Choices) -> Record:
         with self.model.dynamics() as dynamics:
@@ -209,9 +207,3 @@ class Lattice(Problem):
 
         self.model.spread(work, self.count, self._grain)
         return actions
-
-
-def escape_error(model: Model, state: IntArray, target: IntArray) -> ModelError:
-    return ModelError(
-        f"state {model.state_name(state)} leads to {tuple(target.tolist())}, outside the box"
-    )

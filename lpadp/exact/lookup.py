@@ -4,20 +4,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import scipy.sparse
+import scipy  # It loads scipy.sparse on first use, which a small solve never needs.
 from numpy.typing import ArrayLike
 
 from lpadp.exact.numbering import Schedule
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.kinds.tabular import TabularMDP
-from lpadp.mdp.kinds.truncated import free_axes
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledPolicy, CompiledValue, as_actions
+from lpadp.mdp.policy import ActionChances, CompiledPolicy, CompiledValue, as_actions
 from lpadp.mdp.records import NONE, Dynamics, Rule, Values, copy_state, find_option
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Stored, box_data, matrix_data
-from lpadp.mdp.transitions import transitions
+from lpadp.mdp.transitions import owners_of
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray, kernel_ready, scratch
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError, whole_number
@@ -137,7 +134,7 @@ class _Lookup:
     def _schedule_in(stored: Stored) -> Schedule:
         model, schedule = stored.model, stored.get("states", Schedule)
         is_timed = len(schedule.spaces) == (model.horizon or 0) + 1
-        is_short = isinstance(model, TabularMDP) and schedule.places(1) != model.state_count
+        is_short = model.is_numbered and schedule.spaces[0].count != model.state_count
         if not is_timed or (is_short and not stored.has("trusted")):
             raise InputError(f"the states are not those of {model.name}")
         return schedule
@@ -148,7 +145,7 @@ class _Lookup:
         as_actions(model, states := model.as_states(states), actions, t)
         later = spaces[min(t + 1, len(spaces) - 1)]
         if model.box is None or later.count != model.box.size:
-            after = transitions(model, states, actions, t).next_states
+            after = model.list_transitions(states, actions, t).next_states
             if (missing := later.find(after) < 0).any():
                 stray = model.state_name(after[missing.argmax()])
                 raise InputError(f"the policy leads to {stray}, where it has no action")
@@ -159,20 +156,18 @@ class _Lookup:
         box = self.trusted or Box(-endless, endless)
         near = scratch(model.dimension, np.int64)
         spacing = np.ones_like(endless) if self.trusted is None else self.schedule.spacing
-        numbers, free = self.schedule.compiled(), free_axes(model)
+        numbers, free = self.schedule.compiled(), model.free_axes
         return _Finder(numbers, model.start, box.lower, box.upper, spacing, free, near)
 
     def _places(self, states: IntArray, t: int) -> IntArray:
         """For a model that was not cut off."""
-        if isinstance(self.model, TabularMDP):
-            return states[:, 0] + int(t * self.model.state_count)
-        spaces = self.schedule.spaces
+        spaces, t = self.schedule.spaces, t if self.model.horizon else 0
         numbers = spaces[t].find(states)
         if (numbers < 0).any():
-            when = f" at t = {t}" * (spaces[0] is not spaces[-1])
+            when = "" if spaces[0] is spaces[-1] else f" at t = {t}"
             stray = self.model.state_name(states[np.argmin(numbers)])
             raise InputError(f"the start does not lead to {stray}{when}, so it was not solved")
-        return numbers + sum(space.count for space in spaces[:t])
+        return numbers + int(self.schedule.firsts[t])
 
 
 class TableValue(_Lookup, CompiledValue):
@@ -187,15 +182,11 @@ class TableValue(_Lookup, CompiledValue):
         self.table = table
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
-        batch, t, horizon = (
-            self.model.as_states(states),
-            whole_number("t", t, 0),
-            self.model.horizon,
-        )
-        if horizon is not None and t > horizon:
+        batch, t = self.model.as_states(states), whole_number("t", t, 0)
+        if (horizon := self.model.horizon) is not None and t > horizon:
             raise InputError(f"values are for t = 0 to {horizon}, not {t}")
         if self.trusted is None:
-            return self.table[self._places(batch, t if horizon else 0)]
+            return self.table[self._places(batch, t)]
         values = np.empty(len(batch))
         _values_of(self.compiled(), batch, t, values)
         return values
@@ -210,7 +201,7 @@ class TableValue(_Lookup, CompiledValue):
     @classmethod
     def restored(cls, stored: Stored) -> Self:
         schedule = cls._schedule_in(stored)
-        table = stored.floats("values", [schedule.places(len(schedule.spaces))], finite=False)
+        table = stored.floats("values", [int(schedule.firsts[-1])], finite=False)
         return cls(stored.model, schedule, table, stored.box("trusted"))
 
     def __repr__(self) -> str:
@@ -221,7 +212,6 @@ class TablePolicy(_Lookup, CompiledPolicy):
     """`table` (n, k) follows the schedule. Beyond `trusted` it acts as in a like state inside."""
 
     saved_as = "policy/table"
-
     name = "exact"
 
     def __init__(
@@ -235,13 +225,13 @@ class TablePolicy(_Lookup, CompiledPolicy):
         if self.trusted is not None:
             return super().__call__(states, t)
         batch, t = model.as_states(states), model.as_time(t)
-        return model.for_user(self.table[self._places(batch, t if model.horizon else 0)])
+        return model.for_user(self.table[self._places(batch, t)])
 
     def extended(
         self, solution: Solution, asked: Mapping[int, IntArray], budget: Budget
     ) -> Solution:
         """A truncated solution with this policy, solved further if these states need that."""
-        from lpadp.exact.extension import extended
+        from lpadp.exact.growth import extended
 
         return extended(solution, self, asked, budget) if self.trusted else solution
 
@@ -254,13 +244,13 @@ class TablePolicy(_Lookup, CompiledPolicy):
     @classmethod
     def restored(cls, stored: Stored) -> Self:
         model, schedule = stored.model, cls._schedule_in(stored)
-        shape = schedule.places(model.horizon or 1), model.action_size
-        limits = (0, model.action_count - 1) if isinstance(model, TabularMDP) else ()
-        table, first = stored.integers("actions", shape, *limits), 0
+        periods, firsts = model.horizon or 1, schedule.firsts
+        limits = () if model.action_count is None else (0, model.action_count - 1)
+        table = stored.integers("actions", (int(firsts[periods]), model.action_size), *limits)
         policy = cls(model, schedule, table, stored.box("trusted"))
         if stored.is_new and policy.trusted is None:
-            for t, space in enumerate(schedule.spaces[: model.horizon or 1]):
-                policy._check_fits(space.states(), table[first : (first := first + space.count)], t)
+            for t, space in enumerate(schedule.spaces[:periods]):
+                policy._check_fits(space.states(), table[firsts[t] : firsts[t + 1]], t)
         return policy
 
     def __repr__(self) -> str:
@@ -297,22 +287,28 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
     remembers = False
 
     def __init__(
-        self, model: Model, schedule: Schedule, table: scipy.sparse.csr_array, actions: IntArray
+        self, model: Model, schedule: Schedule, table: "scipy.sparse.csr_array", actions: IntArray
     ) -> None:
         super().__init__(model, schedule, None)
         self._table, self._actions, self._rng = table, actions, generator(0, "randomised policy")
         self._draws = kernel_ready(table.indptr, np.int64), table.data, actions[table.indices]
+        self.mixed_count = int(np.count_nonzero(np.diff(table.indptr) > 1))
+        """In how many states, over all times, it draws between actions."""
+        self.randomises = self.mixed_count > 0
 
     @property
     def actions(self) -> IntArray:
         """The action behind each column of `action_probabilities`."""
         return self.model.for_user(self._actions)
 
-    def columns_of(self, actions: IntArray) -> IntArray:
-        return state_numbers(StateIndex.of(self._actions), kernel_ready(actions, np.int64))
-
     def _checked_places(self, states: IntArray, t: int) -> IntArray:
         return self._places(states, self.model.as_time(t) if self.model.horizon else 0)
+
+    def action_chances(self, states: IntArray, t: int) -> ActionChances:
+        rows = self._table[self._checked_places(self.model.as_states(states), t)]
+        rows.eliminate_zeros()
+        owners = owners_of(rows.indptr.astype(np.int64))
+        return ActionChances(owners, self._actions[rows.indices], rows.data)
 
     def action_probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
         return self._table[self._checked_places(self.model.as_states(states), t)].toarray()
@@ -330,11 +326,6 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
         keys = stream_keys(self._rng, len(batch)).reshape(-1, 1)
         return self.model.for_user(self.decide(batch, keys, self.model.as_time(t)))
 
-    @property
-    def mixed_count(self) -> int:
-        """In how many states, over all times, it draws between actions."""
-        return int(np.count_nonzero(np.diff(self._table.indptr) > 1))
-
     def stored(self) -> dict[str, Any]:
         return {
             **self._stored(),
@@ -345,9 +336,9 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
 
     @classmethod
     def restored(cls, stored: Stored) -> Self:
-        model, schedule, first = stored.model, cls._schedule_in(stored), 0
+        model, schedule = stored.model, cls._schedule_in(stored)
         actions, periods = stored.integers("actions", [None, model.action_size]), model.horizon or 1
-        table = stored.matrix("probabilities", (schedule.places(periods), len(actions)))
+        table = stored.matrix("probabilities", (int(schedule.firsts[periods]), len(actions)))
         table = table.astype(np.float64)
         if not (table.data >= 0).all() or not np.allclose(table.sum(axis=1), 1):
             raise InputError("each state's probabilities must sum to 1")
@@ -355,7 +346,7 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
             raise InputError("the policy is for another horizon")
         policy = cls(model, schedule, table, actions)
         for t, space in enumerate(schedule.spaces[:periods]):
-            rows, first = table[first : first + space.count], first + space.count
+            rows = table[schedule.firsts[t] : schedule.firsts[t + 1]]
             states = np.repeat(space.states(), np.diff(rows.indptr), axis=0)
             policy._check_fits(states, actions[rows.indices], t)
         policy._rng = stored.generator("draws")

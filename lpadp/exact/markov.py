@@ -1,20 +1,26 @@
 """The values and visits of one Markov chain, to the limit of rounding."""
 
 import contextlib
+import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csgraph, csr_array
 
-from lpadp.exact.elimination import MOST_WORK, Elimination, cheap_order, decimals, with_digits
-from lpadp.exact.iteration import quiet_overflow, require_finite
+from lpadp.exact.elimination import MOST_WORK, DecimalFactors, cheap_order, decimals, with_digits
+from lpadp.exact.iteration import Successors
 from lpadp.exact.krylov import ChainSolver
-from lpadp.exact.narrow import is_planar
-from lpadp.exact.problem import Successors
-from lpadp.exact.tolerance import SHARPER, is_mostly_free, typical_cost
+from lpadp.exact.precision import (
+    SHARPER,
+    is_mostly_free,
+    quiet_overflow,
+    require_finite,
+    typical_cost,
+)
+from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.sparse_rows import sparse_rows
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, record, signed
@@ -24,17 +30,23 @@ from lpadp.runtime.time_limits import Budget
 
 _FACTORED_STATES = 600
 """Past this, a sparse LU factor can fill in so much that it is only the last resort."""
+_PLANAR_STATES = 120_000
+_SHARP_STATES = 1000
+"""Up to this many, it costs little to make small figures accurate beside their own size."""
 _EXACT, _ACCEPTED = 2e-15, 1e-11
 """Residuals, relative to the terms of their own equations."""
 _ACCEPTED_IF_SINGULAR = 1e-9
-_LEFT, _GUESSED = 1e-5, 1e-8
+_LEFT = 1e-5
+"""The largest residual that is accepted, relative to the largest given figure."""
+_GUESSED = 1e-8
 _SMALL_SHARE = 1e-9
 """Shares down to this are accurate each by itself, since a huge cost may multiply them."""
 _RANGE = 1e4
 """Up to this many typical costs, a solution is as accurate as its largest figure."""
 _SLOW, _HOPELESS = 1e7, 1e12
 """Moves until a chain leaves. Rounding grows by this much, unless nothing is subtracted."""
-_DIGITS, _CORRECTIONS = 38, 3
+_DIGITS = 38
+_CORRECTIONS = 3
 _RARE_ANCHOR = 100
 
 Inverse = Callable[[FloatArray], FloatArray | None]
@@ -57,22 +69,25 @@ class _Explicit(NamedTuple):
         return float(self.diagonals[state])
 
 
-class OutOfTime(SolveError):
-    pass
-
-
 class TooSlow(SolveError):
     def __init__(self) -> None:
         super().__init__("the policy's chain mixes too slowly to be evaluated in floating point")
 
 
-def check_time(budget: Budget) -> None:
-    if budget.spent:
-        raise OutOfTime("time ran out while evaluating a policy")
+def _is_planar(moves: csr_array) -> bool:
+    """Whether, but for a few hubs, n states have an order in which moves span about √n places."""
+    if (count := moves.shape[0]) > _PLANAR_STATES:
+        return False
+    both = moves + moves.T + scipy.sparse.eye_array(count)
+    others = np.sort(np.argsort(np.diff(both.indptr))[: count - math.isqrt(count)])
+    both = both[others][:, others]
+    places = np.argsort(csgraph.reverse_cuthill_mckee(both, symmetric_mode=True))
+    widths = places - np.minimum.reduceat(places[both.indices], both.indptr[:-1])
+    return bool(widths.mean() <= 1.5 * math.sqrt(count))
 
 
 def _floor(costs: FloatArray) -> float:
-    is_sharp = is_mostly_free(costs) or (len(costs) <= _FACTORED_STATES and not costs.all())
+    is_sharp = is_mostly_free(costs) or len(costs) <= _SHARP_STATES
     return _RANGE * typical_cost(costs) * (SHARPER if is_sharp else 1.0)
 
 
@@ -92,7 +107,7 @@ class System:
 
     def expect_slow(self) -> None:
         """Go straight to sparse LU factors if the moves are as local as on a plane."""
-        self._is_cheap = self._is_cheap or is_planar(self.moves)
+        self._is_cheap = self._is_cheap or _is_planar(self.moves)
 
     def _padding(self, share: float) -> FloatArray:
         """A little more leaving, which makes a singular matrix regular."""
@@ -132,12 +147,11 @@ class System:
             return np.inf
 
     @cached_property
-    def _elimination(self) -> Elimination | None:
-        check = partial(check_time, self._budget)
-        if (order := cheap_order(self.moves, MOST_WORK, check)) is None:
+    def _elimination(self) -> DecimalFactors | None:
+        if (order := cheap_order(self.moves, MOST_WORK, self._budget)) is None:
             return None
         with with_digits(_DIGITS):
-            return Elimination(self.moves, decimals(self._leaving), order, check)
+            return DecimalFactors(self.moves, decimals(self._leaving), order, self._budget)
 
     @quiet_overflow
     def _corrected(self, given: FloatArray, x: FloatArray, floor: float) -> FloatArray:
@@ -149,18 +163,14 @@ class System:
         return x
 
     def solve(
-        self,
-        given: FloatArray,
-        transposed: bool = False,
-        guess: FloatArray | None = None,
-        accuracy: float = _EXACT,
+        self, given: FloatArray, transposed: bool = False, accuracy: float = _EXACT
     ) -> FloatArray:
         """Each figure is accurate beside its own size, or a typical given one where that is more.
 
         A transposed solution is accurate beside its largest figure.
         """
         floor = np.inf if transposed else _floor(given)
-        return require_finite(self.unchecked(given, transposed, guess, accuracy, floor))
+        return require_finite(self.unchecked(given, transposed, None, accuracy, floor))
 
     def unchecked(
         self,
@@ -222,10 +232,10 @@ class System:
 
         residual, errors = misfit(x)
         is_cheap = self._is_cheap or ("_by_factors", transposed) in self._inverses
-        for method in [self._by_krylov] * (not is_cheap) + [self._by_factors]:
+        for method in [self._by_factors] if is_cheap else [self._by_krylov, self._by_factors]:
             goal, setbacks, before = accuracy, 0, np.inf
             while errors.max(initial=0) > goal and setbacks < 4:
-                check_time(self._budget)
+                self._budget.check()
                 # The rounding in the equations of large figures would drown the others' residuals.
                 wanted = residual * (is_singular | (errors > goal / 2))
                 largest = np.abs(wanted).argmax()
@@ -363,27 +373,78 @@ class Chain:
         bias = bias[self.recurrent]
         return self._extended(bias - self._class_sums(shares * bias), costs - gains)
 
-    def _first(self, start: int | FloatArray) -> FloatArray:
-        if isinstance(start, np.ndarray):
-            return start
-        return np.asarray(np.arange(len(self.recurrent)) == start, np.float64)
+    def totals(self, costs: FloatArray) -> FloatArray:
+        """±inf where a run may collect costs for ever, and NaN where their sum has no limit."""
+        busy, totals = self.recurrent & (costs != 0), np.zeros(len(costs))
+        totals[~self.recurrent] = self.transient.solve(costs[~self.recurrent])
+        if not busy.any():
+            return totals
+        rising, falling = costs > 0, costs < 0
+        if rising[busy].any() and falling[busy].any():
+            gains, tiny = self.gains(costs), 1e-12 * self.gains(np.abs(costs))
+            rising, falling = gains > tiny, gains < -tiny
+        for limit, sources in (np.inf, rising), (-np.inf, falling), (np.nan, ~(rising | falling)):
+            with np.errstate(invalid="ignore"):
+                totals[reaching(self.moves, busy & sources)] += limit
+        return totals
 
-    def visits(self, start: int | FloatArray) -> FloatArray:
-        """From a state or a distribution: the visits to each transient state, and 0 for others."""
+    def until_first(self, costs: FloatArray) -> FloatArray:
+        """Each state's total until the chain comes to state 0, which has only its own cost."""
+        others = within(self.moves, np.arange(len(costs)) > 0, self._budget)
+        return np.append(costs[0], others.solve(costs[1:]))
+
+    def visits(self, first: FloatArray) -> FloatArray:
+        """From a distribution: the visits to each transient state, and 0 for the others."""
         visits = np.zeros(len(self.recurrent))
-        visits[~self.recurrent] = self.transient.solve(self._first(start)[~self.recurrent], True)
+        visits[~self.recurrent] = self.transient.solve(first[~self.recurrent], True)
         return np.maximum(visits, 0)
 
-    def stationary(self, start: int | FloatArray, accuracy: float = _EXACT) -> FloatArray:
+    def stationary(self, first: FloatArray, accuracy: float = _EXACT) -> FloatArray:
         """The long-run share of the steps in each state."""
         shares = self._shares(_SMALL_SHARE) if accuracy == _EXACT else self._balanced(accuracy)
         if self.classes.max() > 0:
-            arrivals = self.visits(start) @ self.moves + self._first(start)
+            arrivals = self.visits(first) @ self.moves + first
             shares = shares * self._class_sums(arrivals[self.recurrent])
         distribution = np.zeros(len(self.recurrent))
         distribution[self.recurrent] = shares / shares.sum()
         return distribution
 
 
-def discounted(moves: csr_array, discount: float, budget: Budget) -> System:
-    return System(discount * moves, np.full(moves.shape[0], 1 - discount), budget)
+class Process:
+    """A chain under a criterion that has no horizon."""
+
+    def __init__(self, moves: csr_array, criterion: Criterion, budget: Budget) -> None:
+        self._moves, self._budget = moves, budget
+        self._kind, self._discount = criterion.kind, criterion.discount
+
+    @cached_property
+    def chain(self) -> Chain:
+        return Chain(self._moves, self._budget)
+
+    @cached_property
+    def _discounted(self) -> System:
+        leaving = np.full(self._moves.shape[0], 1 - self._discount)
+        return System(self._discount * self._moves, leaving, self._budget)
+
+    def figures(self, costs: FloatArray) -> FloatArray:
+        """From each state: the discounted sum of the costs, their total, or their gain."""
+        if self._kind == "discounted":
+            return self._discounted.solve(costs)
+        return self.chain.totals(costs) if self._kind == "total" else self.chain.gains(costs)
+
+    def values(self, costs: FloatArray, start: int) -> tuple[FloatArray, FloatArray | None]:
+        """The values, and any gains. Under average cost the values are 0 at the start."""
+        figures = self.figures(costs)
+        if self._kind != "average":
+            return figures, None
+        bias = self.chain.bias(costs, figures)
+        return require_finite(bias - bias[start]), figures
+
+    def visits(self, first: FloatArray, accuracy: float = _EXACT) -> FloatArray:
+        """From a distribution: the discounted visits to each state, those until the end, or its
+        share of the steps."""
+        if self._kind == "discounted":
+            return np.maximum(self._discounted.solve(first, True, accuracy), 0)
+        if self._kind == "total":
+            return self.chain.visits(first)
+        return self.chain.stationary(first, accuracy)

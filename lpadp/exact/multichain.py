@@ -5,46 +5,88 @@ can meet. Each has one best gain of its own. Which to end in is then a problem o
 graph shows an escape to a better component however rare it is (de Alfaro 1997).
 """
 
-import contextlib
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 from lpadp.exact import markov
-from lpadp.exact.enclosure import Enclosure, enclose
-from lpadp.exact.equations import Effort, Equations, GainEquations
-from lpadp.exact.graph import STOP, Graph, merged, unmerged
-from lpadp.exact.iteration import Answer
-from lpadp.exact.table import Table
+from lpadp.exact.elimination import Numbers
+from lpadp.exact.enclosure import Effort, Enclosure, Equations, Evaluated, enclose, improved
+from lpadp.exact.graph import STOP, Graph, merged, state_moves, unmerged
+from lpadp.exact.iteration import FiniteAnswer
+from lpadp.exact.table import OptionTable
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.time_limits import Budget
 
 _TIE = 1e-12
-"""Relative differences below this are rounding. The current choice wins a tie, or it may cycle."""
-_LARGE = 500
+"""Relative differences below this are rounding."""
+_LARGE_COMPONENT = 500
 
 
-def _all_moves(table: Table) -> csr_array:
-    matrix = table.matrix
-    by_state = matrix.data, matrix.indices, matrix.indptr[table.starts]
-    moves = csr_array(by_state, (table.count, table.count), copy=True)
-    moves.sum_duplicates()
-    return moves
+class GainEquations(Equations):
+    """Under average cost, for separate `components`, in each of which all states can meet."""
+
+    def __init__(self, table: OptionTable, components: IntArray, effort: Effort) -> None:
+        super().__init__(table, 1.0, effort)
+        self._components, self.has_end = components, False
+
+    def _prepare(self, options: IntArray) -> Any:
+        chain = markov.Chain(self.table.matrix[options], self.effort.limits.budget)
+        inside = self.binding()
+        inside[chain.anchors] = False
+        solve = self._solver(options, inside)
+
+        def per_cycle(figures: Numbers) -> tuple[Numbers, Numbers]:
+            """The totals until an anchor: from each anchor, and from each other state."""
+            totals = solve(figures[options])
+            excess = self.excess(figures, Evaluated(options, totals, 0 * totals))[0]
+            return excess[options[chain.anchors]], totals
+
+        return chain, per_cycle, per_cycle(0 * self.costs + 1)
+
+    def evaluate(self, costs: Numbers, options: IntArray) -> Evaluated:
+        """A class's gain is the cost of a cycle from its anchor, over the cycle's length.
+
+        A policy with several classes in a component is first made to head for the best.
+        """
+        chain, per_cycle, (lengths, steps) = self._prepared(options)
+        cycles, totals = per_cycle(costs)
+        gains = cycles / lengths
+        ranking = np.argsort(gains, kind="stable")
+        best = ranking[np.unique(self._components[chain.anchors[ranking]], return_index=True)[1]]
+        if len(best) == len(gains):
+            gains = gains[best][self._components]
+            return Evaluated(options, totals - gains * steps, gains)
+        worse = np.zeros(len(options), np.bool_)
+        worse[np.delete(chain.anchors, best)] = True
+        astray = markov.reaching(chain.moves, worse)
+        routes = Graph(self.table).routes(~astray, self.available)
+        return self.evaluate(costs, np.where(astray, routes, options))
+
+    def relaxed(self, given: Evaluated) -> Evaluated:
+        return given
+
+    def figures(self, given: Evaluated) -> Numbers:
+        return given.gains
+
+    def binding(self) -> BoolArray:
+        return np.ones(self.table.count, np.bool_)
 
 
-def least_spread(table: Table, residual: FloatArray) -> float:
+def least_spread(table: OptionTable, residual: FloatArray) -> float:
     """By how much some optimal gains must differ, whatever the values behind this residual.
 
     In a class that no action leaves, the gain lies within the range of the class's own residuals.
     """
-    chain = markov.Chain(_all_moves(table), Budget(None))
+    chain = markov.Chain(state_moves(table), Budget(None))
     order = np.argsort(chain.classes)
     firsts = np.flatnonzero(np.diff(chain.classes[order], prepend=-1))
     own = residual[chain.recurrent][order]
     return float(np.minimum.reduceat(own, firsts).max() - np.maximum.reduceat(own, firsts).min())
 
 
-def _cheapest(table: Table, components: IntArray, staying: BoolArray) -> FloatArray:
+def _cheapest(table: OptionTable, components: IntArray, staying: BoolArray) -> FloatArray:
     """The least cost within each state's component, which no gain there undercuts."""
     least = np.full(table.count + 1, np.inf)
     np.minimum.at(least, components[table.owners[staying]], table.costs[staying])
@@ -52,7 +94,7 @@ def _cheapest(table: Table, components: IntArray, staying: BoolArray) -> FloatAr
 
 
 def component_gains(
-    table: Table, components: IntArray, staying: BoolArray, scores: FloatArray, effort: Effort
+    table: OptionTable, components: IntArray, staying: BoolArray, scores: FloatArray, effort: Effort
 ) -> Enclosure | None:
     """The best gain within each state's component, or 0 outside them. Low `scores` go first."""
     inside = components >= 0
@@ -67,10 +109,10 @@ def component_gains(
     return Enclosure(origins[options], gains, errors)
 
 
-def _least_reachable(table: Table, figures: FloatArray) -> FloatArray:
+def _least_reachable(table: OptionTable, figures: FloatArray) -> FloatArray:
     """For each state, the least figure of the states that it may lead to."""
     count, (levels, ranks) = table.count, np.unique(figures, return_inverse=True)
-    back = _all_moves(table).T.tocoo()
+    back = state_moves(table).T.tocoo()
     sources, targets = np.append(back.row, np.full(count, count)), np.append(back.col, range(count))
     lengths = np.append(np.ones(back.nnz), 1.0 + ranks * count)
     edges = sources.astype(np.int32), targets.astype(np.int32)
@@ -78,13 +120,13 @@ def _least_reachable(table: Table, figures: FloatArray) -> FloatArray:
     return np.asarray(levels[(distances[:count].astype(np.int64) - 1) // count])
 
 
-def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure | None:
+def _best_gains(table: OptionTable, scores: FloatArray, effort: Effort) -> Enclosure | None:
     """A large component is not solved if it is best left even at its least cost."""
     components, staying = Graph(table).end_components(table.costs < np.inf)
     inside, leaving = components >= 0, (table.costs < np.inf) & ~staying
     keys = np.where(inside, components, table.count + np.arange(table.count))
     # In this order moves lead one way, as far as they can, which suits Gauss–Seidel passes.
-    layers = csgraph.connected_components(_all_moves(table), connection="strong")[1]
+    layers = csgraph.connected_components(state_moves(table), connection="strong")[1]
     keys += 2 * table.count * layers.astype(np.int64)
     _, members, groups = np.unique(keys, return_index=True, return_inverse=True)
     members, groups = np.append(0, members), groups + 1
@@ -92,7 +134,7 @@ def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure |
     choice, origins = merged(table, np.flatnonzero(leaving), groups, stopping)
     stops = (origins == STOP) & (choice.owners > 0)
     options = choice.least(np.where(origins == STOP, -np.inf, scores[origins]))
-    is_put_off = (np.bincount(groups) > _LARGE) & (np.diff(choice.starts) > 1)
+    is_put_off = (np.bincount(groups) > _LARGE_COMPONENT) & (np.diff(choice.starts) > 1)
     while True:
         put_off = is_put_off[groups]
         own = component_gains(table, np.where(put_off, -1, components), staying, scores, effort)
@@ -114,7 +156,7 @@ def _best_gains(table: Table, scores: FloatArray, effort: Effort) -> Enclosure |
         is_put_off[:] = False
 
 
-def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -> None:
+def _lower_bias(table: OptionTable, best: Enclosure, effort: Effort, answer: FiniteAnswer) -> None:
     """Howard's policy iteration among the options that keep the gain (Puterman 1994, chapter 9)."""
     matrix, owners, options, seen = table.matrix, table.owners, best.options, set[int]()
     highest = best.figures + best.errors + _TIE * (np.abs(best.figures) + effort.unit)
@@ -126,29 +168,28 @@ def _lower_bias(table: Table, best: Enclosure, effort: Effort, answer: Answer) -
             return  # A rare loss passed for a tie.
         bias = chain.bias(costs, gains)
         answer.values, answer.actions = bias, table.option_actions(options)
-        answer.prove(np.maximum(best.errors, (gains - best.figures) * bool(seen)))
+        answer.prove(np.maximum(best.errors, gains - best.figures) if seen else best.errors)
         seen.add(hash(options.tobytes()))
         scores = table.costs + matrix @ bias
         tie = _TIE * np.abs(table.costs) + matrix @ (_TIE * np.abs(bias))
-        better = table.least(np.where(keeping, scores + tie, np.inf))
-        improves = keeping[better] & ((scores + tie)[better] < (scores - tie)[options])
-        options = np.where(improves, better, options)
-        if effort.rounds >= effort.limits.rounds:
+        better = improved(table, options, keeping, scores, tie)
+        if effort.rounds >= effort.limits.rounds or np.array_equal(better, options):
             return
-        effort.rounds += bool(improves.any())
+        options, effort.rounds = better, effort.rounds + 1
 
 
-def solve_multichain(table: Table, effort: Effort, answer: Answer) -> Answer:
+def solve_multichain(table: OptionTable, effort: Effort, answer: FiniteAnswer) -> FiniteAnswer:
     """Finish a solve, from the answer's values."""
-    with effort.on(answer):
-        scores = table.costs + table.matrix @ answer.values
-        if (best := _best_gains(table, scores, effort)) is not None:
-            answer.actions, answer.gains = table.option_actions(best.options), best.figures
-            answer.prove(best.errors)
-            with contextlib.suppress(markov.TooSlow):
-                _lower_bias(table, best, effort, answer)
-                if best.is_close(effort):
-                    answer.status = "solved"
-        if answer.status != "solved":
-            effort.check()
-    return answer
+
+    def prove() -> bool:
+        if (best := _best_gains(table, table.costs + table.matrix @ answer.values, effort)) is None:
+            return False
+        answer.actions, answer.gains = table.option_actions(best.options), best.figures
+        answer.prove(best.errors)
+        try:
+            _lower_bias(table, best, effort, answer)
+        except markov.TooSlow:
+            return False
+        return best.is_close(effort)
+
+    return effort.finish(answer, prove)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from lpadp.mdp.box import Box
+from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, copy_state
 from lpadp.mdp.state_index import StateIndex
 from lpadp.mdp.storing import Stored, box_data
-from lpadp.runtime.arrays import IntArray, scratch
+from lpadp.runtime.arrays import FloatArray, IntArray, scratch
 from lpadp.runtime.compiled import Record, kernel, record
-from lpadp.runtime.errors import InputError
+from lpadp.runtime.errors import InputError, ModelError
 
 
 @record()
@@ -76,14 +77,25 @@ class Space:
 
     def find(self, states: IntArray) -> IntArray:
         """Each state's number, or −1."""
+        if self.box is not None and states.shape[1] == 1:  # A table's solve then loads no kernel.
+            offsets = states[:, 0] - self.box.lower[0]
+            return np.where((offsets >= 0) & (offsets < self.count), offsets, NONE)
         found = np.empty(len(states), np.int64)
         _find_all(self.numbers, states, found)
         return found
 
     def number(self, state: IntArray) -> int:
-        if self.box is not None and len(state) == 1:
-            return int(state[0] - self.box.lower[0])
         return int(self.find(state[None])[0])
+
+    def only(self, state: IntArray) -> FloatArray:
+        """The distribution that is sure of this state."""
+        return np.asarray(np.arange(self.count) == self.number(state), np.float64)
+
+
+def escape_error(model: Model, state: IntArray, target: IntArray) -> ModelError:
+    return ModelError(
+        f"state {model.state_name(state)} leads to {tuple(target.tolist())}, outside the box"
+    )
 
 
 @record()
@@ -136,9 +148,10 @@ class Schedule:
         spacing: IntArray = np.maximum(np.gcd.reduce(states - states[0]), 1)
         return spacing
 
-    def places(self, periods: int) -> int:
-        """How many places the first so many times have."""
-        return sum(space.count for space in self.spaces[:periods])
+    @cached_property
+    def firsts(self) -> IntArray:
+        """Each time's first place, and then the number of places."""
+        return np.cumsum([0, *(space.count for space in self.spaces)])
 
     def stored(self) -> dict[str, Any]:
         spaces = self.spaces[:1] if self._layers is None else self.spaces

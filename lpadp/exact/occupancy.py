@@ -12,18 +12,17 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
-from lpadp.exact import linear, markov
-from lpadp.exact.evaluate import evaluate_exact
+from lpadp.exact import linear_programs, markov
 from lpadp.exact.lookup import RandomisedPolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
-from lpadp.exact.table import Table
+from lpadp.exact.table import OptionTable
 from lpadp.exact.tabulate import tabulate
 from lpadp.lp.description import Description, Names
 from lpadp.lp.export import Export, Solved, check_size, keys_of
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.second_costs import CostBudget, SecondCost
 from lpadp.mdp.solution import Occupancy, Solution
+from lpadp.mdp.state_index import sorted_distinct
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.errors import SolveError
 from lpadp.runtime.time_limits import Budget
@@ -46,7 +45,7 @@ class OccupancySolution(Solution):
         return [repr(self.policy).strip("<>"), *spent]
 
 
-class Pairs:
+class AllPairs:
     """Every pair, one period after another. Arrays over them include the unavailable ones."""
 
     def __init__(
@@ -54,22 +53,18 @@ class Pairs:
     ) -> None:
         self.model, self.spaces, self.start = model, spaces, spaces[0].number(model.start)
         stages = list(itertools.pairwise(spaces)) or [(spaces[0], spaces[0])]
-        self.tables: list[Table] = []
+        self.tables: list[OptionTable] = []
         for t, (space, targets) in enumerate(stages):
             same = t and spaces[0] is spaces[-1] and not model.varies_with_time
             self.tables.append(
                 self.tables[0] if same else tabulate(model, space, budget, t=t, targets=targets)
             )
-        sizes, counts = zip(
-            *((len(table.costs), table.count) for table in self.tables), strict=True
-        )
-        self._cuts = np.cumsum(sizes)[:-1]
-        firsts = np.cumsum([0, *counts])
-        self.owners = np.concatenate(
-            [f + t.owners for f, t in zip(firsts, self.tables, strict=False)]
-        )
+        counts = [table.count for table in self.tables]
+        self._cuts = np.cumsum([len(table.costs) for table in self.tables])[:-1]
+        sizes = np.concatenate([np.diff(table.starts) for table in self.tables]).astype(np.int64)
+        self.owners = np.repeat(np.arange(len(sizes)), sizes)
         """Each pair's place in the schedule."""
-        self.firsts = np.searchsorted(self.owners, np.arange(firsts[-1]))
+        self.firsts = np.cumsum(sizes) - sizes
         """Each place's first pair."""
         self.times = np.repeat(np.arange(len(counts)), counts)
         self.states = np.concatenate([space.states() for space, _ in stages])
@@ -103,27 +98,38 @@ class Pairs:
         """The probabilities of the policy that takes these pairs, one for each place."""
         return np.bincount(pairs, minlength=len(self.costs)).astype(np.float64)
 
-    def occupancy(self, probabilities: FloatArray) -> FloatArray:
-        """Of a policy, given as each pair's probability in its state."""
-        model, first, unhurried = self.model, self.tables[0], Budget(None)
-        now = (np.arange(first.count) == self.start).astype(np.float64)
-        if model.horizon:
-            flows = []
-            for table, chances in zip(self.tables, self.by_period(probabilities), strict=True):
-                flows.append(now[table.owners] * chances)
-                now = model.discount * (flows[-1] @ table.matrix)
-            return np.concatenate(flows)
-        used = np.flatnonzero(probabilities)
-        mixing = csr_array((probabilities[used], (self.owners[used], used)), first.matrix.T.shape)
-        moves = csr_array(mixing @ first.matrix)
-        if model.criterion.kind == "discounted":
-            visits = markov.discounted(moves, model.discount, unhurried).solve(now, transposed=True)
-        else:
-            chain = markov.Chain(moves, unhurried)
-            visits = (chain.visits if model.criterion.kind == "total" else chain.stationary)(
-                self.start
-            )
-        return np.asarray(np.maximum(visits, 0)[self.owners] * probabilities)
+    def following(self, actions: IntArray) -> FloatArray:
+        """The probabilities of the policy that takes these actions, one for each place."""
+        is_taken = (self.actions == actions.reshape(len(actions), -1)[self.owners]).all(axis=1)
+        return np.asarray(is_taken & self.available, np.float64)
+
+    def _process(self, probabilities: FloatArray) -> markov.Process:
+        used, matrix = np.flatnonzero(probabilities), self.tables[0].matrix
+        mixing = csr_array((probabilities[used], (self.owners[used], used)), matrix.T.shape)
+        return markov.Process(csr_array(mixing @ matrix), self.model.criterion, Budget(None))
+
+    def occupancy(self, probabilities: FloatArray, first: FloatArray | None = None) -> FloatArray:
+        """Of a policy, given as each pair's probability in its state.
+
+        It sets out from the start, or from the distribution `first`.
+        """
+        shares = self.spaces[0].only(self.model.start) if first is None else first
+        if not self.model.horizon:
+            return self._process(probabilities).visits(shares)[self.owners] * probabilities
+        flows = []
+        for table, chances in zip(self.tables, self.by_period(probabilities), strict=True):
+            flows.append(shares[table.owners] * chances)
+            shares = self.model.discount * (flows[-1] @ table.matrix)
+        return np.concatenate(flows)
+
+    def listed(self, flows: FloatArray) -> Occupancy:
+        """The pairs whose occupancy is positive."""
+        model, seen = self.model, flows > 0
+        places = self.owners[seen]
+        times = self.times[places] if model.horizon else None
+        return Occupancy(
+            self.states[places], model.for_user(self.actions[seen]), flows[seen], times
+        )
 
     def solution(
         self, wanted: FloatArray, elsewhere: FloatArray, **fields: Any
@@ -139,40 +145,36 @@ class Pairs:
                 "states that do not lead to each other; solve with a discount or a horizon"
             )
         used = np.flatnonzero(probabilities)
-        if isinstance(model, TabularMDP):
+        if model.action_count is not None:
             actions, columns = np.arange(model.action_count)[:, None], self.actions[used, 0]
         else:
-            actions, columns = np.unique(self.actions[self.available], axis=0, return_inverse=True)
-            columns = columns.ravel()[(np.cumsum(self.available) - 1)[used]]
+            actions, columns = sorted_distinct(self.actions[self.available])
+            columns = columns[(np.cumsum(self.available) - 1)[used]]
         shape = len(self.firsts), len(actions)
         table = csr_array((probabilities[used], (self.owners[used], columns)), shape)
         policy = RandomisedPolicy(model, Schedule(self.spaces), table, actions)
-        seen, places = flows > 0, self.owners[flows > 0]
-        times = self.times[places] if model.horizon else None
         return OccupancySolution(
             model=model,
-            value=TableValue(model, policy.schedule, self._values(policy, probabilities)),
+            value=TableValue(
+                model, policy.schedule, model.sign * self._values(probabilities) + 0.0
+            ),
             policy=policy,
             spending=self.spending @ flows,
-            occupancy=Occupancy(
-                self.states[places], model.for_user(self.actions[seen]), flows[seen], times
-            ),
+            occupancy=self.listed(flows),
             **{"objective": model.sign * float(self.costs @ flows), **fields},
         )
 
-    def _values(self, policy: RandomisedPolicy, probabilities: FloatArray) -> FloatArray:
-        model = self.model
-        if not model.horizon:
-            return evaluate_exact(model, policy).values
-        values = [self.final]
-        for table, chances in zip(
-            self.tables[::-1], self.by_period(probabilities)[::-1], strict=True
-        ):
-            scores = np.where(chances > 0, table.costs, 0) + model.discount * (
-                table.matrix @ values[-1]
-            )
+    def _values(self, probabilities: FloatArray) -> FloatArray:
+        """The policy's, as costs, in each place of the schedule."""
+        if not self.model.horizon:
+            costs = np.add.reduceat(probabilities * self.costs, self.firsts)
+            return self._process(probabilities).values(costs, self.start)[0]
+        values, by_period = [self.final], self.by_period(probabilities)
+        for table, chances in zip(self.tables[::-1], by_period[::-1], strict=True):
+            later = self.model.discount * (table.matrix @ values[-1])
+            scores = np.where(chances > 0, table.costs, 0) + later
             values.append(np.bincount(table.owners, chances * scores).astype(np.float64))
-        return model.sign * np.concatenate(values[::-1])
+        return np.concatenate(values[::-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,14 +186,14 @@ class OccupancyExport(Export):
     policy: Any
     budgets: list[CostBudget]
 
-    def _pairs(self) -> Pairs:
+    def _pairs(self) -> AllPairs:
         check_size(2 * sum(space.count for space in self.spaces))
-        return Pairs(self.model, self.spaces, self.budgets, Budget(None))
+        return AllPairs(self.model, self.spaces, self.budgets, Budget(None))
 
     def names(self) -> tuple[Names, None]:
         return self._columns(self._pairs()), None
 
-    def _columns(self, pairs: Pairs) -> Names:
+    def _columns(self, pairs: AllPairs) -> Names:
         places, actions = pairs.owners[pairs.available], pairs.actions[pairs.available]
         return {
             "occupancy": keys_of(self.model, pairs.times[places], pairs.states[places], actions)
@@ -201,9 +203,11 @@ class OccupancyExport(Export):
         model, pairs = self.model, self._pairs()
         check_size(len(pairs.costs) + sum(table.matrix.nnz for table in pairs.tables))
         if model.horizon:
-            balance = linear.horizon_program(pairs.tables, model.discount, pairs.final).matrix
+            balance = linear_programs.horizon_program(
+                pairs.tables, model.discount, pairs.final
+            ).matrix
         else:
-            balance = linear.discounted_program(pairs.tables[0], model.discount).matrix
+            balance = linear_programs.discounted_program(pairs.tables[0], model.discount).matrix
         costs, spending = pairs.costs[pairs.available], pairs.spending[:, pairs.available]
         sources = (np.arange(len(pairs.firsts)) == pairs.start).astype(np.float64)
         rows: Names = {"balance": keys_of(model, pairs.times, pairs.states)}
@@ -236,10 +240,9 @@ class OccupancyExport(Export):
         wanted[pairs.available] = np.where(solved.values > _NOISE, solved.values, 0.0)
         periods = enumerate(self.spaces[: len(pairs.tables)])
         usual = np.concatenate([self.policy(space.states(), t=t) for t, space in periods])
-        is_usual = (pairs.actions == usual.reshape(len(usual), -1)[pairs.owners]).all(axis=1)
         return pairs.solution(
             wanted,
-            (is_usual & pairs.available).astype(np.float64),
+            pairs.following(usual),
             method="changed-lp",
             status=solved.status,
             iterations=1,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.exact.lookup import TablePolicy, TableValue
-from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
@@ -15,8 +14,9 @@ _NAMED_STATES = 5
 
 def name_states(model: Model, states: IntArray) -> str:
     names = ", ".join(model.state_name(state) for state in states[:_NAMED_STATES])
-    more = f" and {len(states) - _NAMED_STATES:,} more" * (len(states) > _NAMED_STATES)
-    return f"state{'s' * (len(states) > 1)} {names}{more}"
+    if len(states) > _NAMED_STATES:
+        names += f" and {len(states) - _NAMED_STATES:,} more"
+    return f"state {names}" if len(states) == 1 else f"states {names}"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -32,7 +32,7 @@ class ExactSolution(Solution):
     @property
     def values(self) -> FloatArray | None:
         """For a tabular model, the value of every state at time 0."""
-        if isinstance(self.model, TabularMDP) and self.value.trusted is None:
+        if self.model.is_numbered and self.value.trusted is None:
             return self.value.table[: self.model.state_count].copy()
         return super().values
 
@@ -49,8 +49,8 @@ class ExactSolution(Solution):
 
     def details(self) -> list[str]:
         counts = {space.count for space in self.value.schedule.spaces}
-        size = f"{max(counts):,} states" + " in the largest period" * (len(counts) > 1)
-        lines = [f"{size}, {self.iterations:,} rounds of {self.algorithm}"]
+        when = " in the largest period" if len(counts) > 1 else ""
+        lines = [f"{max(counts):,} states{when}, {self.iterations:,} rounds of {self.algorithm}"]
         if self.error_bound is not None:
             lines.append(f"proved error at most {self.error_bound:.2g}")
         if self.gains is not None:
@@ -61,8 +61,7 @@ class ExactSolution(Solution):
             lines.append(f"the total {self.model.payoff} is infinite from {where}")
         if self.truncation is not None:
             lines.append(repr(self.truncation).strip("<>"))
-            if self.status == "truncated":
-                lines.append(f"{self.truncation.answer:.6g} on that box is not proved optimal")
-            else:
-                lines.append(f"{self.truncation.answer:.6g} on that box need not be the optimum")
+            is_settled = self.status == "truncated"
+            caveat = "is not proved optimal" if is_settled else "need not be the optimum"
+            lines.append(f"{self.truncation.answer:.6g} on that box {caveat}")
         return lines

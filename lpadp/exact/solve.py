@@ -8,22 +8,21 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.exact.finite import ALGORITHMS, Algorithm, Initial, solve_finite
-from lpadp.exact.horizon import schedule_of
+from lpadp.exact.criteria import ALGORITHMS, Algorithm, Initial, solve_finite
 from lpadp.exact.iteration import Limits
 from lpadp.exact.numbering import Space
 from lpadp.exact.solution import ExactSolution
-from lpadp.exact.tabulate import ListingTimeout
+from lpadp.exact.tabulate import schedule_of
 from lpadp.mdp.box import Box
 from lpadp.mdp.kinds.truncated import Truncation, as_box, cut_faces, truncated
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.second_costs import CostBudget, as_list
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.errors import InputError, positive_number, suggestion, whole_number
-from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
+from lpadp.runtime.errors import InputError, SolveError, positive_number, suggestion, whole_number
+from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, stoppable
 
-FINITE_TOLERANCE = 1e-6
+_FINITE_TOLERANCE = 1e-6
 _SHORT_NAMES = {
     "vi": "value-iteration",
     "pi": "policy-iteration",
@@ -78,6 +77,22 @@ def _solve_within(
     )
 
 
+def _solve(
+    model: Model, box: Box | None, algorithm: Algorithm, limits: Limits, has_tol: bool
+) -> ExactSolution:
+    try:
+        if box is None and (spaces := schedule_of(model, limits.budget)) is not None:
+            return solve_finite(model, spaces, algorithm, limits)
+    except OutOfTime:
+        if model.is_finite:  # Any other may be unbounded, and gets the policy of a box.
+            raise
+    from lpadp.exact.growth import TOLERANCE, for_uncut, solve_on_box, solve_unbounded
+
+    if box is not None:
+        return for_uncut(model, solve_on_box(truncated(model, box), algorithm, limits), box)
+    return solve_unbounded(model, algorithm, limits if has_tol else replace(limits, tol=TOLERANCE))
+
+
 @overload
 def solve_exact(
     model: Model, tol: float | None = None, *, constraints: None = None, **options: Any
@@ -115,23 +130,17 @@ def solve_exact(
     require_model(model)
     limits = Limits(
         budget,
-        FINITE_TOLERANCE if tol is None else positive_number("tol", tol, below=1),
+        _FINITE_TOLERANCE if tol is None else positive_number("tol", tol, below=1),
         math.inf if max_iterations is None else whole_number("max_iterations", max_iterations),
     )
     box = None if box is None else as_box(model, box)
-    if budgets := as_list(constraints):
-        return _solve_within(model, box, budgets, algorithm, limits)
-    start = None if initial is None else _initial(model, initial)
+    if initial is not None:
+        algorithm = replace(algorithm, initial=_initial(model, initial))
     try:
-        if box is None and (spaces := schedule_of(model, budget)) is not None:
-            return solve_finite(model, spaces, algorithm, start, limits)
-    except ListingTimeout:
-        if model.is_finite:  # Any other may be unbounded, and gets the policy of a box.
-            raise
-    from lpadp.exact.growth import TOLERANCE, for_uncut, solve_on_box, solve_unbounded
-
-    if box is not None:
-        return for_uncut(model, solve_on_box(truncated(model, box), algorithm, start, limits), box)
-    if tol is None:
-        limits.tol = TOLERANCE
-    return solve_unbounded(model, algorithm, start, limits)
+        if budgets := as_list(constraints):
+            return _solve_within(model, box, budgets, algorithm, limits)
+        return _solve(model, box, algorithm, limits, has_tol=tol is not None)
+    except OutOfTime:
+        raise SolveError(
+            f"time ran out before there was any policy for {model.name}; give more time"
+        ) from None

@@ -4,18 +4,20 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
-from lpadp.exact import krylov
-from lpadp.exact.iteration import Iterate
-from lpadp.exact.krylov import ChainSolver
-from lpadp.exact.narrow import is_narrow, solve_narrow
-from lpadp.exact.problem import Problem, Successors
-from lpadp.exact.table import Table
+from lpadp.exact.elimination import eliminate
+from lpadp.exact.iteration import FiniteProblem, Iterate, Successors
+from lpadp.exact.krylov import BYTES_PER_ENTRY, BYTES_PER_STATE, ChainSolver
+from lpadp.exact.table import OptionTable
+from lpadp.mdp.kinds.sparse_rows import SparseRows
 from lpadp.runtime.arrays import FloatArray, IndexArray, scratch
 from lpadp.runtime.compiled import Record, record, signed
+from lpadp.runtime.memory import memory_limit
 
-_OVERLAP = 1.2
-_REDUCTION, _MOST_STEPS = 0.05, 20
+_WINDOW_OVERLAP = 1.2
+_WINDOW_REDUCTION = 0.05
+_WINDOW_STEPS = 20
 _APERIODIC = 0.8
 """Undiscounted sweeps go this share of the way, or a periodic chain would never settle."""
 _TINY, _SMALL = 40, 150
@@ -31,11 +33,17 @@ _OPENING_ROUNDS, _OPENING_SWEEPS = 3, 4
 """The first policies are guesses, whose distant future misleads more than it informs."""
 _JUMP = 100
 """A residual that grows this many times over shows that rough evaluations misled the policy."""
-_PASSES, _SMOOTHING = 2, 8
+_PASSES = 2
+_SMOOTHING_STEPS = 8
 _LAGGING = 8
 """Rounds with no progress after which a long, narrow model is treated as such."""
 _SETTLED, _RESTLESS = 0.002, 0.2
 """Shares of the states whose choice changes in a round."""
+_WIDEST, _LEAST_LENGTH = 100, 150
+"""The mean width of a narrow band on each side, and how many times as long as that it must be."""
+_BYTES_PER_BAND_ENTRY = 24
+_NEAREST_ONE = 1 - 1e-12
+"""Beyond this discount, rounding could leave no pivot."""
 
 
 @record(Successors)
@@ -65,9 +73,9 @@ class _Window(NamedTuple):
 class Windows:
     """Schwarz's alternating method, for a discounted problem `excess` times too large."""
 
-    def __init__(self, problem: Problem, excess: float) -> None:
-        self.count = math.ceil(_OVERLAP * excess)
-        self._size = int(_OVERLAP * problem.count / self.count)
+    def __init__(self, problem: FiniteProblem, excess: float) -> None:
+        self.count = math.ceil(_WINDOW_OVERLAP * excess)
+        self._size = int(_WINDOW_OVERLAP * problem.count / self.count)
         self._solver = ChainSolver(self._size, relative=False)
 
     def improve(self, now: Iterate) -> None:
@@ -78,7 +86,7 @@ class Windows:
             lambda: _Window(problem.chain(now.choices), first, end, scratch(1)), now.goal.discount
         )
         correction = self._solver.solve(
-            now.residual[first:end], _REDUCTION, _MOST_STEPS, now.budget
+            now.residual[first:end], _WINDOW_REDUCTION, _WINDOW_STEPS, now.budget
         )
         if correction is not None:
             now.values[first:end] += correction
@@ -107,9 +115,9 @@ class Sweeps:
         self.run(now, now.allowed / 4, _share(now), _MOST_SWEEPS if safe else 1)
 
     def run(self, now: Iterate, target: float, share: float, most: int, slow: float = 0.0) -> float:
-        """Sweep until the spread is down to `target`, or shrinks by less than `slow` a sweep."""
+        """Backup until the spread is down to `target`, or shrinks by less than `slow` a sweep."""
         table, goal = now.problem, now.goal
-        assert isinstance(table, Table)
+        assert isinstance(table, OptionTable)
         if not len(self._spare):
             self._spare = np.empty(table.count)
         centre, spread = now.centre, now.spread
@@ -125,7 +133,7 @@ class Sweeps:
         return spread
 
 
-class Evaluation:
+class PolicyIteration:
     """Policy iteration: solve (I − discount·P) δ = Tv − v for the greedy policy, and add δ.
 
     Without a discount, each step stops with a small chance, which falls whenever it is what holds
@@ -134,7 +142,7 @@ class Evaluation:
 
     def __init__(self, exact: bool = True) -> None:
         self._exact = exact
-        self._solver: krylov.ChainSolver | None = None
+        self._solver: ChainSolver | None = None
         self._loaded = 0, 0.0
         """The round whose policy the solver holds, and its discount."""
         self._stopping, self._held_up = 1e-4, 0.0
@@ -163,7 +171,7 @@ class Evaluation:
     def _correction(self, now: Iterate, discount: float) -> FloatArray | None:
         problem = now.problem
         if problem.count <= _SMALL:
-            krylov.eliminate(problem.chain(now.choices), discount, now.residual)
+            eliminate(problem.chain(now.choices), discount, now.residual)
             return now.residual
         solver = self.loaded(now, discount)
         enough = min(0.1 * now.allowed / now.spread, 0.1)
@@ -172,10 +180,10 @@ class Evaluation:
         reduction = self._reduction(now, enough)
         return solver.solve(now.residual, reduction, self._most_steps, now.budget, wish)
 
-    def loaded(self, now: Iterate, discount: float) -> krylov.ChainSolver:
+    def loaded(self, now: Iterate, discount: float) -> ChainSolver:
         problem = now.problem
         if self._solver is None:
-            self._solver = krylov.ChainSolver(problem.count, now.goal.relative)
+            self._solver = ChainSolver(problem.count, now.goal.relative)
         if now.sweep.changed or self._loaded != (now.rounds - 1, discount):
             self._solver.load(lambda: problem.chain(now.choices), discount)
         self._loaded = now.rounds, discount
@@ -203,13 +211,29 @@ class Evaluation:
             value_iteration(now)
 
 
-class _Narrow(Evaluation):
+def is_narrow(table: OptionTable) -> bool:
+    """Whether the envelope of all moves, which holds every policy's factors, is a narrow band."""
+    if not isinstance(rows := table.rows, SparseRows):
+        return False
+    states = np.arange(table.count)
+    widest = min(_WIDEST, table.count / _LEAST_LENGTH)
+    lowest = np.minimum.reduceat(rows.columns, rows.starts[table.starts[:-1]].astype(np.int64))
+    if np.maximum(states - lowest, 0).mean() > widest:  # Known before the matrix is copied.
+        return False
+    first_source, matrix = states.copy(), table.matrix
+    sources = np.repeat(states, np.diff(matrix.indptr[table.starts]))
+    np.minimum.at(first_source, matrix.indices, sources)
+    has_room = _BYTES_PER_BAND_ENTRY * widest * table.count <= memory_limit()
+    return has_room and bool((states - first_source).mean() <= widest)
+
+
+class _Narrow(PolicyIteration):
     """For a long, narrow model, in which a round moves a policy's borders by only one step.
 
     Gauss–Seidel passes move them far. They do not ensure progress, so their number is limited.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: OptionTable) -> None:
         super().__init__()
         self._table, self._passes_left = table, _most_passes(table.count)
         self._stopping = 1e-6
@@ -221,8 +245,14 @@ class _Narrow(Evaluation):
         super().__call__(now)
 
     def _correction(self, now: Iterate, discount: float) -> FloatArray:
-        options = self._table.options(now.choices)
-        return solve_narrow(self._table, options, discount, now.residual - now.residual.mean())
+        """By an LU factor. The diagonal dominates, so no pivot need leave the band."""
+        from scipy.sparse.linalg import splu
+
+        table = self._table
+        moves = min(discount, _NEAREST_ONE) * table.matrix[table.options(now.choices)]
+        matrix = scipy.sparse.csc_array(scipy.sparse.eye_array(table.count) - moves)
+        factors: Record = splu(matrix, "NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
+        return np.asarray(factors.solve(now.residual - now.residual.mean()))
 
 
 class Adaptive:
@@ -234,14 +264,14 @@ class Adaptive:
 
     def __init__(self) -> None:
         self._sweeps: Sweeps | None = Sweeps()
-        self._evaluation = Evaluation(exact=False)
+        self._evaluation = PolicyIteration(exact=False)
         self._windows: Windows | None = None
         self._descending = self._descended = self._has_lagged = False
         self._restless, self._descents_left, self._spread = 0, 0, np.inf
 
     def __call__(self, now: Iterate) -> None:
         problem = now.problem
-        if not isinstance(problem, Table):
+        if not isinstance(problem, OptionTable):
             self._without_matrix(now)
             return
         if problem.count > _SMALL and not isinstance(self._evaluation, _Narrow):
@@ -265,7 +295,7 @@ class Adaptive:
 
     def _without_matrix(self, now: Iterate) -> None:
         problem = now.problem
-        per_state = krylov.BYTES_PER_STATE + krylov.BYTES_PER_ENTRY * problem.row_length
+        per_state = BYTES_PER_STATE + BYTES_PER_ENTRY * problem.row_length
         if (excess := problem.count * per_state / _CHAIN_BYTES) <= 1:
             self._evaluation(now)
             return
@@ -299,20 +329,20 @@ class Adaptive:
                 self._descended, self._restless, self._sweeps = True, 0, None
                 self._descents_left = _most_passes(now.problem.count)
 
-    def _descend(self, now: Iterate, table: Table) -> None:
+    def _descend(self, now: Iterate, table: OptionTable) -> None:
         """Gauss–Seidel passes carry the news across the model, and the new policy deepens it."""
         if now.rounds > 1:
             _relax(now, table, now.sweep.high if now.goal.relative else 0.0)
         now.residual -= now.sweep.high if now.goal.relative else 0.0
         solver = self._evaluation.loaded(now, min(now.goal.discount, 1 - 1e-6))
-        solver.smooth(now.values, now.residual, _SMOOTHING)
+        solver.smooth(now.values, now.residual, _SMOOTHING_STEPS)
 
 
 def _most_passes(states: int) -> int:
     return 30 + math.isqrt(states) // 4
 
 
-def _relax(now: Iterate, table: Table, gain: float) -> None:
+def _relax(now: Iterate, table: OptionTable, gain: float) -> None:
     for turn in range(_PASSES):
         table.relax(now.values, now.goal.discount, gain, turn % 2 == 0)
     now.back_up()

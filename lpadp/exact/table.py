@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from lpadp.exact.problem import Choices, Problem, Successors, Sweep
+from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors
 from lpadp.mdp.kinds.sparse_rows import sparse_rows, stochastic
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
@@ -152,7 +152,7 @@ class _ChosenRows(NamedTuple):
         return signed(end - first)
 
 
-class Table(Problem):
+class OptionTable(FiniteProblem):
     """State s has the options `starts[s]` up to `starts[s + 1]`: rows, with their costs.
 
     An option that costs +inf is unavailable. `labels` (options, k) are the actions, where these
@@ -174,10 +174,13 @@ class Table(Problem):
         self._grain = 1 + _ENTRIES_PER_THREAD * self.count // (len(rows.entries) + 4 * len(costs))
 
     @staticmethod
-    def of(matrix: "scipy.sparse.csr_array", owners: IntArray, costs: FloatArray) -> "Table":
+    def of(matrix: "scipy.sparse.csr_array", owners: IntArray, costs: FloatArray) -> "OptionTable":
         """The table of these rows, given the state of each in rising order."""
         starts = np.searchsorted(owners, np.arange(matrix.shape[1] + 1)).astype(np.uint32)
-        return Table(sparse_rows(matrix), starts, costs)
+        return OptionTable(sparse_rows(matrix), starts, costs)
+
+    def with_costs(self, costs: FloatArray) -> "OptionTable":
+        return OptionTable(self.rows, self.starts, costs, width=self.width)
 
     @cached_property
     def matrix(self) -> "scipy.sparse.csr_array":
@@ -222,11 +225,11 @@ class Table(Problem):
         discount: float,
         residual: FloatArray,
         choices: Choices,
-    ) -> Sweep:
+    ) -> Backup:
         screen = discount and self.row_length > _SHORT_ROW
         floor = discount * float(values[values.argmin()]) if screen else -np.inf
         given = self.rows, self.starts, self.costs, values, own, discount, floor, residual, choices
-        return Sweep.merged(
+        return Backup.merged(
             in_parallel(
                 lambda part: _backup(*given, part.start, part.stop), self.count, self._grain
             )

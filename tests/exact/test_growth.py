@@ -73,7 +73,7 @@ def test_units_and_offsets_leave_the_answer_and_the_decisions_the_same(units, of
 
 @pytest.mark.parametrize("criterion", [{"criterion": "average"}, {"horizon": 40}])
 def test_the_boxes_are_the_same_in_any_units(criterion, monkeypatch):
-    monkeypatch.setattr("lpadp.exact.horizon.most_listed", lambda: 4000)
+    monkeypatch.setattr("lpadp.exact.tabulate._most_listed", lambda: 4000)
     units, offsets = np.array([-250, 10**6]), (77, -5)
 
     def model(units, offsets):

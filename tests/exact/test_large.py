@@ -8,7 +8,7 @@ from scipy.sparse.linalg import spsolve
 
 import lpadp
 from lpadp.exact import iteration
-from lpadp.exact.table import Table
+from lpadp.exact.table import OptionTable
 
 
 def walk(side, seed, actions=3):
@@ -112,7 +112,7 @@ def test_a_solve_cut_short_keeps_a_true_bound(monkeypatch, status):
 
 
 def test_a_horizon_cut_short_says_so(monkeypatch):
-    backup, calls = Table.backup, iter(range(3))
+    backup, calls = OptionTable.backup, iter(range(3))
 
     def interrupted(*arguments):
         if next(calls, None) is None:
@@ -121,7 +121,7 @@ def test_a_horizon_cut_short_says_so(monkeypatch):
 
     P, costs = walk(4, seed=6)
     expected = lpadp.solve_exact(lpadp.TabularMDP(P, costs, horizon=3))
-    monkeypatch.setattr(Table, "backup", interrupted)
+    monkeypatch.setattr(OptionTable, "backup", interrupted)
     solution = lpadp.solve_exact(lpadp.TabularMDP(P, costs, horizon=9))
     assert (solution.status, solution.bound) == ("interrupted", None)
     np.testing.assert_array_equal(solution.policy(np.arange(16)), expected.policy(np.arange(16)))

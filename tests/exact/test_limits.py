@@ -12,6 +12,7 @@ from lpadp.alp import Geometric, Uniform, Visits
 from lpadp.mdp.box import Box
 from lpadp.mdp.enumeration import forecast_count
 from lpadp.runtime import memory
+from lpadp.runtime.time_limits import OutOfTime
 
 
 def queue(**criterion):
@@ -154,3 +155,26 @@ def test_an_unbounded_model_gets_a_policy_in_no_time(criterion, monkeypatch):
     solution = lpadp.solve_exact(queue(**criterion), time_limit=1e-9)
     assert (solution.status, solution.gain, solution.bound) == ("time_limit", None, None)
     assert solution.policy([[0], [1], [500]]).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("cause", "status"), [(OutOfTime, "time_limit"), (KeyboardInterrupt, "interrupted")]
+)
+def test_a_solve_that_stops_while_it_lists_a_matrix_keeps_its_answer(monkeypatch, cause, status):
+    def stopped(*arguments):
+        raise cause
+
+    model = lpadp.truncated(network(), 3).with_criterion(discount=0.9)
+    optimum = lpadp.solve_exact(model, 1e-10).value(model.start[None])[0]
+    monkeypatch.setattr("lpadp.exact.criteria.tabulate", stopped)
+    solution = lpadp.solve_exact(model, 1e-17)  # Only the proof for each state could get so far.
+    assert solution.status == status and solution.bound == pytest.approx(optimum)
+
+
+@pytest.mark.parametrize("method", ["auto", "lp"])
+@pytest.mark.parametrize("criterion", CRITERIA, ids=str)
+def test_no_time_for_any_policy_is_an_error_that_says_so(criterion, method):
+    outcomes = [(0.5, (0,), 0), (0.5, (1,), 0)]
+    model = lpadp.MDP(lambda state: [0], lambda *_: outcomes, (0,), box=[1], **criterion)
+    with pytest.raises(lpadp.SolveError, match="give more time"):
+        lpadp.solve_exact(model, method=method, time_limit=1e-9)

@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse
 
 import lpadp
-from lpadp.exact.narrow import is_narrow
-from lpadp.exact.table import Table
+from lpadp.exact.steps import is_narrow
+from lpadp.exact.table import OptionTable
 
 
 def valleys(states, reach=40, seed=81):
@@ -50,7 +50,7 @@ def test_a_band_is_narrow_only_if_no_factor_can_fill_in(target, narrow):
     elif target is not None:
         ahead[:1500] = states[1500:]
     matrix = scipy.sparse.csr_array((np.ones(3000), ahead, np.arange(3001)), (3000, 3000))
-    assert is_narrow(Table.of(matrix, states, np.ones(3000))) == narrow
+    assert is_narrow(OptionTable.of(matrix, states, np.ones(3000))) == narrow
 
 
 def test_a_maze_with_a_sealed_cell_needs_few_rounds():

@@ -6,14 +6,14 @@ Its dual is: minimise costs · x subject to x @ matrix = relevance and x ≥ 0, 
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
-from lpadp.exact.table import Table
-from lpadp.exact.tolerance import typical_cost
+from lpadp.exact.precision import typical_cost
+from lpadp.exact.table import OptionTable
 from lpadp.lp import LinearProgram
 from lpadp.lp.highs import require_room
 from lpadp.runtime.arrays import FloatArray, IntArray
@@ -21,7 +21,7 @@ from lpadp.runtime.errors import SolveError
 from lpadp.runtime.time_limits import Budget
 
 _LARGEST = 1e5
-"""In typical costs."""
+"""The largest cost that HiGHS is given, in typical costs."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,6 @@ class BellmanProgram:
     matrix: csr_array
     costs: FloatArray
     relevance: FloatArray
-
-    def primal(self) -> LinearProgram:
-        program = LinearProgram(self.relevance, maximise=True)
-        program.add_rows(self.matrix, upper=self.costs)
-        return program
-
-    def dual(self) -> LinearProgram:
-        program = LinearProgram(self.costs, lower=0.0)
-        program.add_rows(csr_array(self.matrix.T), self.relevance, self.relevance)
-        return program
 
     def solve(self, dual: bool, budget: Budget) -> FloatArray:
         """Values to start from. They are 0 if HiGHS's tolerances cannot resolve the problem."""
@@ -48,24 +38,27 @@ class BellmanProgram:
         most = _LARGEST * typical_cost(self.costs)
         costs = np.clip(self.costs, -most, most)
         scale = float(np.abs(costs).max()) or 1.0
-        scaled = replace(self, costs=costs / scale)
-        program = scaled.dual() if dual else scaled.primal()
+        if dual:
+            program = LinearProgram(costs / scale, lower=0.0)
+            program.add_rows(csr_array(self.matrix.T), self.relevance, self.relevance)
+        else:
+            program = LinearProgram(self.relevance, maximise=True)
+            program.add_rows(self.matrix, upper=costs / scale)
         with contextlib.suppress(SolveError):
             outcome = program.solve(budget.remaining)
             if outcome.status == "optimal":
                 return scale * (outcome.row_duals if dual else outcome.values)
-        if budget.spent:
-            raise SolveError("the linear program ended with the status time_limit")
+        budget.check()
         return np.zeros(len(self.relevance))
 
 
-def _require_room(tables: Sequence[Table]) -> None:
+def _require_room(tables: Sequence[OptionTable]) -> None:
     rows = sum(np.count_nonzero(table.costs < np.inf) for table in tables)
     nonzeros = sum(table.matrix.nnz for table in tables)
     require_room(int(rows) + sum(table.count for table in tables), int(rows) + nonzeros)
 
 
-def _parts(table: Table) -> tuple[IntArray, csr_array, csr_array]:
+def _parts(table: OptionTable) -> tuple[IntArray, csr_array, csr_array]:
     """The available options, with matrices that pick each one's state and next states."""
     options = np.flatnonzero(table.costs < np.inf)
     places = np.arange(len(options)), table.owners[options]
@@ -73,7 +66,7 @@ def _parts(table: Table) -> tuple[IntArray, csr_array, csr_array]:
     return options, own, table.matrix[options]
 
 
-def discounted_program(table: Table, discount: float) -> BellmanProgram:
+def discounted_program(table: OptionTable, discount: float) -> BellmanProgram:
     """Every state starts with weight 1."""
     _require_room([table])
     options, own, ahead = _parts(table)
@@ -81,14 +74,14 @@ def discounted_program(table: Table, discount: float) -> BellmanProgram:
     return BellmanProgram(matrix, table.costs[options], np.ones(table.count))
 
 
-def shortest_path_program(table: Table) -> BellmanProgram:
+def shortest_path_program(table: OptionTable) -> BellmanProgram:
     """For a table whose state 0, with option 0 alone, is the end. It gets no column."""
     whole = discounted_program(table, 1.0)
     matrix = csr_array(whole.matrix[1:, 1:])
     return BellmanProgram(matrix, whole.costs[1:], whole.relevance[1:])
 
 
-def average_program(table: Table) -> BellmanProgram:
+def average_program(table: OptionTable) -> BellmanProgram:
     """g + h(x) ≤ c + E h(x′). The last column is g, the least gain of any state."""
     whole = discounted_program(table, 1.0)
     gain = csr_array(np.ones((len(whole.costs), 1)))
@@ -96,7 +89,9 @@ def average_program(table: Table) -> BellmanProgram:
     return BellmanProgram(matrix, whole.costs, np.append(0 * whole.relevance, 1))
 
 
-def horizon_program(stages: Sequence[Table], discount: float, final: FloatArray) -> BellmanProgram:
+def horizon_program(
+    stages: Sequence[OptionTable], discount: float, final: FloatArray
+) -> BellmanProgram:
     """Rows and columns run through the times. Every state at time 0 starts with weight 1."""
     _require_room(stages)
     options, own, ahead = zip(*map(_parts, stages), strict=True)

@@ -7,62 +7,61 @@ from dataclasses import replace
 import numpy as np
 
 from lpadp.exact.iteration import (
-    ROUNDING,
-    Answer,
-    Ending,
+    Backup,
+    FiniteAnswer,
+    FiniteProblem,
     Goal,
     Iterate,
     Limits,
     Step,
+    Stop,
     converge,
-    status_of,
 )
-from lpadp.exact.narrow import is_narrow
-from lpadp.exact.problem import Problem, Sweep
-from lpadp.exact.table import Table
-from lpadp.exact.tolerance import SHARPER, is_mostly_free, typical_cost
+from lpadp.exact.precision import ROUNDING, SHARPER, is_mostly_free, typical_cost
+from lpadp.exact.steps import is_narrow
+from lpadp.exact.table import OptionTable
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import TooLargeError
+from lpadp.runtime.time_limits import OutOfTime, until_stopped
 
-_PATIENCE, _DISCOUNTED_PATIENCE = 25, 200
+_AVERAGE_PATIENCE, _DISCOUNTED_PATIENCE = 25, 200
 _NEAR_ZERO = 0.01
 """Only beside a value this much smaller than the largest is a typical cost worth finding."""
-_SHARPENING_WORK, _SHARPENING_ROUNDS = 1e6, 25
+_SHARPENING_WORK = 1e6
+_SHARPENING_ROUNDS = 25
 _SHARPENED_ENTRIES, _SHARPENED_AVERAGE_ENTRIES = 1_000_000, 30_000
 """Sharpening is more than the tolerance asks, so it is kept to about a second."""
 _ENDS = 2
 """The free steps of this many states are taken for goals."""
 
-Lister = Callable[[], Table]
+Lister = Callable[[], OptionTable]
 
 
-def _listed(table: Lister) -> Table | None:
-    try:
-        return table()
-    except TooLargeError:
-        return None
-
-
-def typical_step(problem: Problem, table: Lister) -> float:
+def typical_step(problem: FiniteProblem, table: Lister) -> float:
     """A typical step's cost. Each state's least will do, unless most of those are 0."""
-    if isinstance(problem, Table):
+    if isinstance(problem, OptionTable):
         return typical_cost(problem.costs)
     zeros, costs = np.zeros(problem.count), np.empty(problem.count)
     problem.backup(zeros, zeros, 0.0, costs, problem.no_choices())
-    if 2 * np.count_nonzero(costs) < len(costs) and (listed := _listed(table)):
-        costs = listed.costs
+    if 2 * np.count_nonzero(costs) < len(costs):
+        try:
+            costs = table().costs
+        except OutOfTime:
+            return 0.0  # It loosens no tolerance.
+        except TooLargeError:
+            pass
     return typical_cost(costs)
 
 
-def _keep_sign(figures: FloatArray, error: float, problem: Problem) -> None:
+def _keep_sign(figures: FloatArray, error: float, problem: FiniteProblem) -> None:
     """A figure of 0 comes out a little off, but never on a side where no cost lies."""
-    if isinstance(problem, Table) and -error <= figures.min() < 0 <= problem.costs.min():
+    if isinstance(problem, OptionTable) and -error <= figures.min() < 0 <= problem.costs.min():
         np.maximum(figures, 0, out=figures)
 
 
-def _hides_small_figures(answer: Answer, problem: Problem, tol: float) -> bool:
+def _hides_small_figures(answer: FiniteAnswer, problem: FiniteProblem, tol: float) -> bool:
     """Whether free steps leave a figure that is too small beside the error to be known."""
-    if not isinstance(problem, Table):
+    if not isinstance(problem, OptionTable):
         return False
     costs = problem.costs
     has_only_ends = np.count_nonzero(costs == 0) * problem.count <= _ENDS * len(costs)
@@ -82,20 +81,31 @@ def _hides_small_figures(answer: Answer, problem: Problem, tol: float) -> bool:
 
 
 def _finished(
-    answer: Answer, ending: Ending, problem: Problem, discount: float, limits: Limits, table: Lister
-) -> Answer:
+    answer: FiniteAnswer,
+    stop: Stop,
+    problem: FiniteProblem,
+    discount: float,
+    limits: Limits,
+    table: Lister,
+) -> FiniteAnswer:
     """Hand over to the proofs for each state, if the residual proves too little."""
-    is_blunt = ending == "solved" and _hides_small_figures(answer, problem, limits.tol)
-    if not (is_blunt or ending == "stalled") or (listed := _listed(table)) is None:
+    is_blunt = stop == "solved" and _hides_small_figures(answer, problem, limits.tol)
+    if not (is_blunt or stop == "stalled"):
         return answer
-    from lpadp.exact.enclosure import polish
-    from lpadp.exact.equations import Effort
+    with until_stopped() as ending:
+        try:
+            listed = table()
+        except TooLargeError:
+            return answer
+    if ending.status != "solved":
+        return replace(answer, status=ending.status)
+    from lpadp.exact.enclosure import Effort, enclose_values
     from lpadp.exact.multichain import solve_multichain
 
-    def finish(effort: Effort) -> Answer:
+    def finish(effort: Effort) -> FiniteAnswer:
         if discount == 1:
             return solve_multichain(listed, effort, replace(answer))
-        return polish(listed, discount, effort, replace(answer))
+        return enclose_values(listed, discount, effort, replace(answer))
 
     unit = typical_cost(listed.costs)
     if not is_blunt:
@@ -112,7 +122,7 @@ class _Proportional:
     greedy policy's lie within ε v + a / (1 − discount) of v, as a backup of (1 ± ε) v shows.
     """
 
-    def __init__(self, table: Table, tol: float) -> None:
+    def __init__(self, table: OptionTable, tol: float) -> None:
         self._table, self._share = table, tol / 10
         self.found: tuple[float, float] | None = None
         """What to take from every residual, and then a."""
@@ -143,8 +153,13 @@ class _Proportional:
 
 
 def solve_discounted(
-    problem: Problem, discount: float, values: FloatArray, step: Step, limits: Limits, table: Lister
-) -> Answer:
+    problem: FiniteProblem,
+    discount: float,
+    values: FloatArray,
+    step: Step,
+    limits: Limits,
+    table: Lister,
+) -> FiniteAnswer:
     """With the residual in [low, high], the optimal values and the greedy policy's own both lie
     in Tv + [low, high] · discount / (1 − discount) (MacQueen 1966).
 
@@ -152,7 +167,7 @@ def solve_discounted(
     """
     horizon, unit = 1 / (1 - discount), functools.cache(lambda: typical_step(problem, table))
 
-    def allowed(sweep: Sweep) -> float:
+    def allowed(sweep: Backup) -> float:
         shift = horizon * (sweep.low + sweep.high) / 2
         least, most = sweep.least + shift, sweep.most + shift
         size = max(least, -most)
@@ -161,12 +176,12 @@ def solve_discounted(
         return limits.tol / (1 + limits.tol) * size / horizon
 
     goal, proof = Goal(discount, allowed), None
-    if isinstance(problem, Table):
+    if isinstance(problem, OptionTable):
         goal.is_met = proof = _Proportional(problem, limits.tol)
     now = Iterate(problem, goal, values, limits.budget)
-    ending = converge(now, step, limits, _DISCOUNTED_PATIENCE)
+    stop = converge(now, step, limits, _DISCOUNTED_PATIENCE)
     del step  # Its memory goes before the answer's comes.
-    answer = Answer(values, now.actions(), status_of(ending), now.rounds, None)
+    answer = now.answer(stop)
     if proof and proof.found:
         values += horizon * proof.found[0]
         answer.prove(proof.errors(values, horizon))
@@ -175,17 +190,17 @@ def solve_discounted(
         values += now.residual
         answer.error = horizon * (discount * now.spread + now.noise) / 2
     _keep_sign(values, answer.error or 0.0, problem)
-    return _finished(answer, ending, problem, discount, limits, table)
+    return _finished(answer, stop, problem, discount, limits, table)
 
 
 def solve_average(
-    problem: Problem, values: FloatArray, step: Step, limits: Limits, table: Lister
-) -> Answer:
+    problem: FiniteProblem, values: FloatArray, step: Step, limits: Limits, table: Lister
+) -> FiniteAnswer:
     """Every state's optimal gain, and the greedy policy's, lies within the residual's range
     (Odoni 1969). If that range will not close, the gains may differ, which takes `table`."""
     unit = functools.cache(lambda: typical_step(problem, table))
 
-    def allowed(sweep: Sweep) -> float:
+    def allowed(sweep: Backup) -> float:
         size = max(sweep.low, -sweep.high)
         if limits.tol * size <= 100 * ROUNDING * max(sweep.most, -sweep.least):
             size = max(size, unit())
@@ -195,15 +210,14 @@ def solve_average(
         from lpadp.exact.multichain import least_spread
 
         # On a narrow table, these rounds find a good policy faster than the multichain method's.
-        if not isinstance(problem, Table) or is_narrow(problem):
+        if not isinstance(problem, OptionTable) or is_narrow(problem):
             return False
         return least_spread(problem, now.residual) > now.allowed + now.noise
 
     now = Iterate(problem, Goal(1.0, allowed), values, limits.budget)
-    ending = converge(now, step, limits, _PATIENCE, is_hopeless)
+    stop = converge(now, step, limits, _AVERAGE_PATIENCE, is_hopeless)
     del step
-    error = (now.spread + now.noise) / 2
-    gains = np.array([now.centre])
-    _keep_sign(gains, error, problem)
-    answer = Answer(values, now.actions(), status_of(ending), now.rounds, error, gains)
-    return _finished(answer, ending, problem, 1.0, limits, table)
+    answer = now.answer(stop)
+    answer.gains, answer.error = np.array([now.centre]), (now.spread + now.noise) / 2
+    _keep_sign(answer.gains, answer.error, problem)
+    return _finished(answer, stop, problem, 1.0, limits, table)

@@ -1,0 +1,191 @@
+"""Solve a model whose states have been listed, by the method for its criterion."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lpadp.exact import steps
+from lpadp.exact.horizon import induct, solve_horizon
+from lpadp.exact.iteration import FiniteAnswer, FiniteProblem, Limits, Step
+from lpadp.exact.lookup import TablePolicy, TableValue
+from lpadp.exact.numbering import Schedule, Space
+from lpadp.exact.precision import quiet_overflow, require_finite
+from lpadp.exact.residual_proofs import solve_average, solve_discounted
+from lpadp.exact.solution import ExactSolution
+from lpadp.exact.table import OptionTable
+from lpadp.exact.tabulate import problem_of, tabulate
+from lpadp.mdp.model import Model
+from lpadp.mdp.solution import Formulation, Occupancy, Solution
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import SolveError
+from lpadp.runtime.files import PathLike
+from lpadp.runtime.time_limits import Budget
+
+Initial = Callable[[Space], FloatArray]
+"""Gives values to start from, as costs."""
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    step: Callable[[], Step]
+    """After an LP, it mends what the LP's tolerances left short of the bound."""
+    stores_matrix: bool = False
+    dual: bool | None = None
+    """Which LP goes first, if any."""
+    initial: Initial | None = None
+
+
+ALGORITHMS = {
+    "auto": Algorithm("adaptive policy iteration", steps.Adaptive),
+    "value-iteration": Algorithm("value iteration", lambda: steps.value_iteration),
+    "policy-iteration": Algorithm("policy iteration", steps.PolicyIteration),
+    "modified-policy-iteration": Algorithm("modified policy iteration", steps.Sweeps, True),
+    "primal-lp": Algorithm("the primal LP", steps.PolicyIteration, True, dual=False),
+    "dual-lp": Algorithm("the dual LP", steps.PolicyIteration, True, dual=True),
+}
+
+
+def _total(
+    model: Model, space: Space, table: OptionTable, algorithm: Algorithm, limits: Limits
+) -> FiniteAnswer:
+    from lpadp.exact.shortest_path import ProperProblem, solve_shortest_path
+
+    proper = ProperProblem(model, space, table, limits.budget)
+    values = None
+    if algorithm.dual is not None:
+        from lpadp.exact.linear_programs import shortest_path_program
+
+        program = shortest_path_program(proper.table)
+        values = np.append(0.0, program.solve(algorithm.dual, limits.budget))
+    elif algorithm.initial is not None:
+        values = np.zeros(proper.table.count)
+        values[proper.groups] = algorithm.initial(space)
+        values[0] = 0.0
+    return proper.lifted(solve_shortest_path(proper.table, values, algorithm.step(), limits))
+
+
+def _without_horizon(
+    model: Model, space: Space, problem: FiniteProblem, algorithm: Algorithm, limits: Limits
+) -> FiniteAnswer:
+    @functools.cache
+    def table() -> OptionTable:
+        return (
+            problem if isinstance(problem, OptionTable) else tabulate(model, space, limits.budget)
+        )
+
+    if model.criterion.kind == "total":
+        return _total(model, space, table(), algorithm, limits)
+    average = model.criterion.kind == "average"
+    values = np.zeros(space.count) if algorithm.initial is None else algorithm.initial(space)
+    if algorithm.dual is not None:
+        from lpadp.exact.linear_programs import average_program, discounted_program
+
+        program = (
+            average_program(table()) if average else discounted_program(table(), model.discount)
+        )
+        values = program.solve(algorithm.dual, limits.budget)[: space.count]
+    if average:
+        answer = solve_average(problem, values, algorithm.step(), limits, table)
+        answer.values -= answer.values[space.number(model.start)]
+    else:
+        answer = solve_discounted(problem, model.discount, values, algorithm.step(), limits, table)
+    require_finite(answer.values)
+    if answer.gains is not None:
+        require_finite(answer.gains)
+    return answer
+
+
+@quiet_overflow
+def solve_tables(
+    model: Model,
+    spaces: list[Space],
+    tables: list[OptionTable],
+    algorithm: Algorithm,
+    limits: Limits,
+) -> FiniteAnswer:
+    """Solve given tables, one for each period, under the model's criterion."""
+    if model.horizon:
+        return induct(model, spaces, tables.__getitem__, limits.budget)
+    return _without_horizon(model, spaces[0], tables[0], algorithm, limits)
+
+
+def _occupancy(model: Model, spaces: list[Space], actions: IntArray) -> Occupancy | None:
+    """The policy's, from a uniform start. An LP's own is only as good as its tolerances."""
+    from lpadp.exact.occupancy import AllPairs
+
+    with contextlib.suppress(SolveError):  # The solution stands without it.
+        pairs, count = AllPairs(model, spaces, [], Budget(None)), spaces[0].count
+        return pairs.listed(pairs.occupancy(pairs.following(actions), np.full(count, 1 / count)))
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class _LazyExport:
+    """It imports the LP's code only when asked, which keeps that out of a solve's start-up."""
+
+    model: Model
+    spaces: list[Space]
+    policy: TablePolicy
+
+    def _export(self) -> Formulation:
+        from lpadp.exact.occupancy import OccupancyExport
+
+        return OccupancyExport(self.model, self.spaces, self.policy, [])
+
+    def to_pyomo(self) -> Any:
+        return self._export().to_pyomo()
+
+    def write(self, path: PathLike) -> None:
+        self._export().write(path)
+
+    def solve_changed(self, block: Any, time_limit: float | None) -> Solution:
+        return self._export().solve_changed(block, time_limit)
+
+
+@quiet_overflow
+def solve_finite(
+    model: Model, spaces: list[Space], algorithm: Algorithm, limits: Limits
+) -> ExactSolution:
+    space, kind, budget, name = spaces[0], model.criterion.kind, limits.budget, algorithm.name
+    floor = -np.inf
+    if kind == "finite":
+        answer = solve_horizon(model, spaces, algorithm.dual, limits)
+        name = "backward induction" if algorithm.dual is None else name
+    else:
+        is_listed = kind == "total" or algorithm.stores_matrix
+        problem = (tabulate if is_listed else problem_of)(model, space, budget)
+        answer = _without_horizon(model, space, problem, algorithm, limits)
+        if isinstance(problem, OptionTable) and problem.costs.min() >= 0:
+            floor = 0.0
+
+    start, sign, gains = space.number(model.start), model.sign, answer.gains
+    figure, least = answer.at(start), answer.least_at(start)
+    errors = 0.0 if answer.errors is None else answer.errors
+    differ = gains is not None and (gains - errors).max() > (gains + errors).min()
+    has_occupancy = algorithm.dual is not None and not differ
+    if sign < 0:
+        np.subtract(0.0, answer.values, out=answer.values)
+    schedule = Schedule(spaces)
+    policy = TablePolicy(model, schedule, answer.actions)
+    return ExactSolution(
+        model=model,
+        method="exact",
+        algorithm=name,
+        status=answer.status,
+        value=TableValue(model, schedule, answer.values),
+        policy=policy,
+        formulation=_LazyExport(model, spaces, policy),
+        occupancy=_occupancy(model, spaces, answer.actions) if has_occupancy else None,
+        seconds=budget.elapsed,
+        iterations=answer.rounds,
+        history=budget.trace("Bellman residual", is_error=True),
+        gain=sign * float(figure) if kind == "average" and answer.status == "solved" else None,
+        gains=sign * gains if gains is not None and differ else None,
+        bound=None if least is None else sign * max(least, floor) + 0.0,
+        error_bound=None if answer.error is None else float(answer.error),
+    )

@@ -1,0 +1,259 @@
+"""List the Markov chain of one policy: in given states, or as far as the start leads."""
+
+import contextlib
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy  # It loads scipy.sparse on first use, which a horizon never needs.
+from numpy.typing import NDArray
+
+from lpadp.exact.iteration import MAX_ENTRIES
+from lpadp.exact.numbering import escape_error
+from lpadp.mdp.action_chances import action_chances, as_chances
+from lpadp.mdp.enumeration import StateSearch
+from lpadp.mdp.model import Model
+from lpadp.mdp.policy import ActionChances, is_stateless, randomises
+from lpadp.mdp.second_costs import SecondCost
+from lpadp.mdp.state_index import StateIndex, extended, state_numbers, states_in
+from lpadp.mdp.transitions import moves_of, runs
+from lpadp.mdp.user_calls import BatchFunction, errors_of
+from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import LpadpError, TooLargeError
+from lpadp.runtime.memory import require_memory
+from lpadp.runtime.time_limits import BATCH_SECONDS, Budget, OutOfTime, Pace, within
+
+NO_LIST = LpadpError, OutOfTime, MemoryError
+"""What ends a list: a limit, or a fault of the policy or the model, which no run need meet."""
+LAYER_STATES = 64
+"""The overhead of one more step from the start, as a number of states."""
+_THIN_LAYERS = 128
+_OUTCOMES_PER_STATE = 20
+_PERIODS = 4
+"""With a horizon, the pairs of a state and a time may be this many times the limit."""
+_FIRST_BATCH = 1024
+_BYTES_PER_OUTCOME = 60.0
+_REPEATS = 1024
+
+
+class Rows(NamedTuple):
+    """Each state's expected cost, in the user's sense, and its outcomes.
+
+    The outcomes stay in the model's order, so that their sums do not depend on the numbering.
+    """
+
+    costs: FloatArray
+    lengths: IntArray
+    """How many outcomes each state has."""
+    chances: FloatArray
+    targets: NDArray[np.int32]
+
+    @staticmethod
+    def joined(pieces: Sequence["Rows"]) -> "Rows":
+        return Rows._make(map(np.concatenate, zip(*pieces, strict=True)))
+
+    def _starts(self) -> NDArray[np.int32]:
+        return np.cumsum(np.append(0, self.lengths), dtype=np.int32)
+
+    def expected(self, values: FloatArray) -> FloatArray:
+        """P values."""
+        return np.add.reduceat(self.chances * values[self.targets], self._starts()[:-1])
+
+    def arrivals(self, shares: FloatArray, width: int) -> FloatArray:
+        """shares P, over `width` targets."""
+        flows = np.repeat(shares, self.lengths) * self.chances
+        return np.asarray(np.bincount(self.targets, flows, width), np.float64)
+
+    def _as_listed(self) -> "scipy.sparse.csr_array":
+        entries = self.chances, self.targets, self._starts()
+        return scipy.sparse.csr_array(entries, shape=(len(self.costs),) * 2, copy=True)
+
+    def matrix(self) -> "scipy.sparse.csr_array":
+        """P, where the targets are the states themselves."""
+        matrix = self._as_listed()
+        matrix.sum_duplicates()
+        return matrix
+
+    def from_start(self, start: int) -> "Rows":
+        """Those of the states that the start leads to, numbered as a `Follower` would."""
+        from scipy.sparse.csgraph import breadth_first_order
+
+        order = breadth_first_order(self._as_listed(), start, return_predecessors=False)
+        numbers = np.empty(len(self.costs), np.int32)
+        numbers[order] = np.arange(len(order))
+        owners, places = runs(self.lengths[order])
+        entries = self._starts()[order][owners] + places
+        targets = numbers[self.targets[entries]]
+        return Rows(self.costs[order], self.lengths[order], self.chances[entries], targets)
+
+
+def rows_of(
+    model: Model,
+    states: IntArray,
+    taken: ActionChances,
+    t: int,
+    number: Callable[[IntArray], IntArray],
+    budget: Budget,
+    cost: SecondCost | None = None,
+    most_outcomes: int = MAX_ENTRIES,
+) -> Rows:
+    """`number` numbers a batch of next states, with −1 for one that should not be reached."""
+    pieces, outcomes = [], 0
+    for few in Pace(first=_FIRST_BATCH).over(len(taken.owners), budget):
+        sources, actions = states[taken.owners[few]], taken.actions[few]
+        moves = moves_of(model, sources, actions, t)
+        if (outcomes := outcomes + len(moves.owners)) > most_outcomes:
+            raise TooLargeError(f"a policy has too many outcomes in {model.name} to list")
+        require_memory(outcomes * _BYTES_PER_OUTCOME, "listing a policy's moves", "use simulation")
+        targets = number(moves.next_states).astype(np.int32)
+        if targets[stray := targets.argmin()] < 0:
+            raise escape_error(model, sources[moves.owners[stray]], moves.next_states[stray])
+        costs = model.sign * moves.costs if cost is None else cost(sources, actions, t)
+        order = np.argsort(moves.owners, kind="stable")
+        pieces.append(Rows(costs, np.bincount(moves.owners), moves.chances[order], targets[order]))
+    by_action = Rows.joined(pieces)
+    if len(taken.owners) == len(states):
+        return by_action
+    firsts = np.searchsorted(taken.owners, np.arange(len(states)))
+    return Rows(
+        np.add.reduceat(taken.chances * by_action.costs, firsts),
+        np.add.reduceat(by_action.lengths, firsts),
+        np.repeat(taken.chances, by_action.lengths) * by_action.chances,
+        by_action.targets,
+    )
+
+
+class PacedPolicy:
+    """Asks a policy about a few states at a time, until the budget is spent."""
+
+    def __init__(self, model: Model, policy: Any, budget: Budget) -> None:
+        self._function = BatchFunction(policy, model.horizon)
+        self._budget, self._pace = budget, Pace()
+
+    def __call__(self, states: IntArray, t: int) -> Any:
+        if self._budget.is_unlimited:
+            return self._function(states, t=t)
+        batches = self._pace.over(len(states), self._budget)
+        return np.concatenate([self._function(states[few], t=t) for few in batches])
+
+
+class _Discovered:
+    """Numbers states in the order in which they are met."""
+
+    def __init__(self, states: IntArray) -> None:
+        self._index = StateIndex.of(states)
+
+    @property
+    def states(self) -> IntArray:
+        return states_in(self._index)
+
+    def number(self, states: IntArray) -> IntArray:
+        self._index = extended(self._index, states)
+        return state_numbers(self._index, states)
+
+
+class Follower:
+    """Lists the rows that a policy reaches from the start, up to about `most` states.
+
+    The limits are counts, so the list does not depend on the clock unless time runs out.
+    """
+
+    def __init__(
+        self, model: Model, policy: Any, cost: SecondCost | None, budget: Budget, most: int
+    ) -> None:
+        self._model, self._policy, self._cost = model, policy, cost
+        self._budget, self._most, self._pace = budget, most, Pace()
+        self._function = BatchFunction(policy, model.horizon)
+        self._room = most * _OUTCOMES_PER_STATE * 8 // max(model.dimension, 8)
+        self._outcomes = 0
+        self._answers: dict[int, list[tuple[IntArray, Any]]] = {}
+        """By time: states, and what the policy said there."""
+
+    def ask(self, states: IntArray, t: int) -> ActionChances:
+        with errors_of("the policy"):
+            if randomises(self._policy):
+                return action_chances(self._model, self._policy, states, t)
+            answer = np.array(self._function(states, t=t))
+        taken = as_chances(self._model, states, answer, t)
+        self._answers.setdefault(t, []).append((states, answer))
+        return taken
+
+    def _rows(self, states: IntArray, t: int, found: _Discovered) -> Rows:
+        model, budget, pieces = self._model, self._budget, []
+        for few in self._pace.over(len(states), budget):
+            taken, room = self.ask(states[few], t), self._room - self._outcomes
+            rows = rows_of(model, states[few], taken, t, found.number, budget, self._cost, room)
+            pieces.append(rows)
+            self._outcomes += len(rows.targets)
+            needed = self._outcomes * _BYTES_PER_OUTCOME + 4 * found.states.nbytes
+            require_memory(needed, "listing a policy's moves", "use simulation")
+        return Rows.joined(pieces)
+
+    def chain(self) -> Rows | None:
+        """Breadth first, as far as it can go. A target beyond the last row was not followed."""
+        found, closed, layers = _Discovered(self._model.start[None]), 0, list[Rows]()
+        with contextlib.suppress(*NO_LIST), within(self._budget):
+            for depth in range(max(self._most // LAYER_STATES, _THIN_LAYERS)):
+                if not closed < (count := len(found.states)) <= self._most:
+                    break
+                is_thin = depth == _THIN_LAYERS and count < depth * LAYER_STATES
+                if is_thin and (whole := self._thin_chain()):
+                    return whole
+                layers.append(self._rows(found.states[closed:count].copy(), 0, found))
+                closed = count
+        return Rows.joined(layers) if layers else None
+
+    def _thin_chain(self) -> Rows | None:
+        """A long, thin chain is listed faster with all the model's states at once."""
+        with contextlib.suppress(*NO_LIST):
+            if (search := StateSearch(self._model)).run(self._most, self._budget):
+                return self._rows(search.states, 0, _Discovered(search.states)).from_start(0)
+        return None
+
+    def periods(self, horizon: int) -> tuple[list[Rows], IntArray] | None:
+        """The rows at each time, and the states at the horizon. None if they are too many."""
+        states, room, periods = self._model.start[None], _PERIODS * self._most, []
+        for t in range(horizon):
+            work = max(len(states), LAYER_STATES // _PERIODS)
+            if work * (horizon - t) > room:
+                return None
+            periods.append(self._rows(states, t, found := _Discovered(states[:0])))
+            states, room = found.states.copy(), room - work
+        return periods, states
+
+    def is_repeatable(self, budget: Budget) -> bool:
+        """Whether the policy gives its answers again, backward, and changes nothing as it does.
+
+        One with a hidden memory or random numbers of its own does not. A cache is full by now.
+        """
+        if is_stateless(self._policy) or not self._answers:
+            return True
+        ask = PacedPolicy(self._model, self._policy, budget)
+
+        def repeats(states: IntArray, t: int, answer: Any) -> bool:
+            return np.array_equal(np.ravel(ask(states, t)), np.ravel(answer))
+
+        with errors_of("the policy"):
+            before = self._variables()
+            answers = {
+                t: tuple(map(np.concatenate, zip(*batches, strict=True)))
+                for t, batches in self._answers.items()
+            }
+            for t, (states, answer) in reversed(answers.items()):
+                if not repeats(states[::-1], t, answer[::-1]):
+                    return False
+            # A few states say little about a generator that is made afresh for each call.
+            t, (states, answer) = answers.popitem()
+            rows = np.arange(_REPEATS) % len(states)
+            with contextlib.suppress(OutOfTime):
+                for few in Pace().over(_REPEATS, Budget(4 * BATCH_SECONDS)):
+                    if not repeats(states[rows[few]], t, answer[rows[few]]):
+                        return False
+            return self._variables() == before
+
+    def _variables(self) -> tuple[str, object]:
+        """All that the policy could change: what it refers to, and the global generators."""
+        from lpadp.mdp.digest import model_digest
+
+        return model_digest([self._policy, np.random.get_state()]), random.getstate()  # noqa: NPY002
