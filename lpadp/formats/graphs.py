@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 
 from lpadp.exact.graph import Graph
 from lpadp.exact.solve import solve_exact
-from lpadp.exact.table import Table
+from lpadp.exact.table import OptionTable
 from lpadp.formats.assembly import OwnActionsMDP, TransitionList, assemble
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
@@ -68,7 +68,7 @@ def _costs_without_free_cycles(model: TabularMDP, targets: list[int]) -> FloatAr
     """
     count, width = model.costs.shape
     costs, owners = model.costs.flatten(), np.repeat(np.arange(count), width)
-    graph = Graph(Table.of(model.transition_matrix, owners, costs))
+    graph = Graph(OptionTable.of(model.transition_matrix, owners, costs))
     cycles, inside = graph.end_components((costs == 0) & ~np.isin(owners, targets))
     if inside.any():
         exits = _best_exits(model, cycles, inside)

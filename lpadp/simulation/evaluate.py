@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lpadp.exact.following import MOST_STATES, listed_figure
+from lpadp.exact.evaluate import MOST_STATES, listed_figure
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.second_costs import CostLike, SecondCost

@@ -186,7 +186,7 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
     if isinstance(value, StagedValueFunction):
         return GreedyPolicy(model, value, factor)
     if model.criterion.kind == "total" and factor == 1:
-        from lpadp.exact.finishing import finishing_policy
+        from lpadp.exact.shortest_path import finishing_policy
 
         own = value if isinstance(value, CompiledValue) else CheckedValue(model, value)
         if (finishing := finishing_policy(model, own)) is not None:

@@ -14,9 +14,10 @@ from numpy.typing import ArrayLike
 from lpadp.alp.solution import AlpSolution
 from lpadp.basis.least_squares import least_squares
 from lpadp.exact.evaluate import policy_value
+from lpadp.exact.policy_rows import rows_of
 from lpadp.exact.solution import ExactSolution
 from lpadp.exact.solve import solve_exact
-from lpadp.exact.tabulate import tabulate
+from lpadp.mdp.action_chances import surely
 from lpadp.mdp.lookahead import Lookahead, look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction, as_actions
@@ -141,8 +142,8 @@ def _stages_over_time(exact: ExactSolution, solution: Solution, budget: Budget) 
         budget.check()
         budget.report("Comparing", f"time {t}")
         stage = _stage(exact, solution, t, space.states(), visits)
-        step = tabulate(model, space, budget, t=t, targets=ahead, actions=stage.actions)
-        visits = model.discount * (visits @ step.matrix)
+        step = rows_of(model, space.states(), surely(stage.actions), t, ahead.find, budget)
+        visits = model.discount * step.arrivals(visits, ahead.count)
         yield stage
 
 
