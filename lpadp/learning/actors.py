@@ -121,7 +121,7 @@ def _simulate(task: Task, actor: SoftPolicy) -> tuple[list[Move], list[Matrix]]:
     """Paths, and for each step the gradients of the logarithms of its actions' probabilities."""
     slopes = []
 
-    def decide(states: States, t: int) -> IntArray:
+    def decide(states: States, t: int = 0) -> IntArray:
         actions, slope = actor.draw(states, t, task.rng)
         slopes.append(slope)
         return actions

@@ -74,12 +74,12 @@ class Move(NamedTuple):
     """`best` and `explored` by the stores as they are when it is called."""
 
 
-def moves_under(task: Task, decide: Callable[[States, int], IntArray]) -> list[Move]:
-    """A batch of paths under `decide(states, t)`, which is taken as the policy to evaluate."""
-    walk, moves, never = Walk(task), [], np.zeros(task.paths, np.bool_)
+def moves_under(task: Task, policy: AnyPolicy) -> list[Move]:
+    """A batch of paths under the policy to evaluate."""
+    walk, moves, never = Walk(task, policy), [], np.zeros(task.paths, np.bool_)
     while not walk.over:
         t, states = walk.t, walk.states
-        costs, carry = walk.step(decide(states, t))
+        costs, carry = walk.step()
         moves.append(Move(t, states, costs, carry, walk.states, walk.states, costs, never))
     return moves
 

@@ -81,8 +81,7 @@ def fit_policy(
     task, method = values.task, checked_evaluator(evaluator)
 
     def iterate() -> None:
-        moves = moves_under(task, lambda states, t: task.follow(policy, states, t))
-        method.fit(values, moves, 1 / task.iteration)
+        method.fit(values, moves_under(task, policy), 1 / task.iteration)
 
     def snapshot() -> Snapshot:
         return values.snapshot()._replace(policy=cast(Policy, policy))

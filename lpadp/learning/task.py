@@ -219,38 +219,46 @@ def _discount(model: Model, given: float | None) -> float:
 
 
 class Walk:
-    """One batch of a task's paths, taken a step at a time."""
+    """One batch of a task's paths, taken a step at a time under a policy or given actions."""
 
     states: States
     """Where the paths are."""
     t: int
     """How many steps they have taken."""
 
-    def __init__(self, task: Task) -> None:
-        self._task, self._actions = task, np.zeros(0, np.int64)
+    def __init__(self, task: Task, policy: AnyPolicy | None = None) -> None:
+        self._task = task
+        self._given: IntArray | None = None
         self.states, self.t = task.first_states(), 0
-        self._runs = Replications(
-            task.model, lambda _: self._actions, task.rng, task.paths, starts=self.states
-        )
+        deciding = self._given_actions if policy is None else policy
+        self._runs = Replications(task.model, deciding, task.rng, task.paths, starts=self.states)
         self._ended = np.zeros(task.paths, np.bool_)
+
+    def _given_actions(self, states: States) -> IntArray:
+        if self._given is None:
+            raise InputError("a walk with no policy needs the actions of each step")
+        return self._given
 
     @property
     def over(self) -> bool:
         """Whether the paths have their full length, or have all ended."""
         return self.t == self._task.length or bool(self._ended.all())
 
-    def step(self, actions: IntArray) -> tuple[FloatArray, FloatArray]:
-        """The costs of actions (n, k), and each next value's weight: the discount, or 0."""
+    def step(self, actions: IntArray | None = None) -> tuple[FloatArray, FloatArray]:
+        """Take these actions (n, k), or else the policy's.
+
+        Return their costs, and each next value's weight: the discount, or 0 where a path has ended.
+        """
         task, runs, before = self._task, self._runs, self.states
         if task.iteration > 1:  # The first is finished, unless the model's functions are slow.
             task.budget.check()
-        self._actions, runs.costs[:] = actions, 0.0
-        runs.advance(self.t + 1)
+        self._given, runs.costs[:] = actions, 0.0
+        taken = runs.step()
         self.states, self.t, costs = runs.states.copy(), self.t + 1, runs.costs.copy()
         task.count(int((~self._ended).sum()), float(costs.sum()), float(np.abs(costs).max()))
         if task.model.criterion.kind == "total":
             self._ended = (costs == 0) & (self.states == before).all(axis=1)
             if len(still := np.flatnonzero(self._ended)):
-                listed = task.pacing.original.list_transitions(before[still], actions[still])
+                listed = task.pacing.original.list_transitions(before[still], taken[still])
                 self._ended[still] = free_stays(listed, before[still]).some
         return costs, np.where(self._ended, 0.0, task.discount)

@@ -346,3 +346,19 @@ def test_a_receding_horizon_takes_the_first_action_of_each_plan():
 def test_bad_input_is_explained(call, message):
     with pytest.raises(lpadp.InputError, match=message):
         call()
+
+
+def test_a_fitted_policy_keeps_its_memory_along_a_path():
+    class Alternating:
+        def start(self, states):
+            return np.zeros(len(states), np.int64)
+
+        def __call__(self, states, memory):
+            return memory
+
+        def update(self, memory, states, actions, next_states):
+            return 1 - memory
+
+    model = lpadp.TabularMDP(np.ones((1, 2, 1)), [[0.0, 1.0]], horizon=4)
+    fitted = learning.fit_policy(model, Alternating())
+    assert [fitted.value([0], t).item() for t in range(4)] == pytest.approx([2, 2, 1, 1])
