@@ -176,6 +176,7 @@ def own_criterion(model: Model, solution: Solution) -> Criterion:
 
 def _paced(function: Any, budget: Budget) -> Any:
     """A policy or a value function that is asked about a few states at a time."""
+    # A wrapper would hide these protocols, and their calls are quick.
     is_quick = isinstance(function, CompiledPolicy | CompiledValue | StagedValueFunction)
     if budget.is_unlimited or is_quick or randomises(function):
         return function
