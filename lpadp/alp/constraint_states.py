@@ -32,12 +32,14 @@ from lpadp.simulation.samplers import (
 )
 
 DEFAULT_SAMPLES = 40_000
-_BATCH, _WEIGHED_AT_ONCE = 1 << 19, 1 << 16
+_BATCH = 1 << 19
+_WEIGHED_AT_ONCE = 1 << 16
 _MOMENT = 0.2
-"""Work that takes no longer is never cut short."""
-_LONGEST_WALK, _WALKING_SHARE = 100, 0.15
+"""Work that takes no more than these seconds is never cut short."""
+_LONGEST_WALK = 100
+_WALKING_SHARE = 0.15
 _DRAWING_SHARE, _WEIGHING_SHARE = 0.25, 0.5
-"""How much of a time limit may have gone when each of these ends."""
+"""How much of a time limit may have gone by the end of the drawing, and of the weighing."""
 _SCANNING_SHARE = 0.6
 """Of the time that is left once the states are drawn."""
 _ROUNDS, _WHOLE_SCANS = 25, 4
@@ -73,7 +75,7 @@ def _walks(
 def _affordable(problem: BellmanRows, sample: Sample, budget: Budget, fits: int) -> IntArray | None:
     """The positions of as many random states as fit in the time, or None if all of them do.
 
-    Each batch is scanned twice, since what a model or a basis has worked out once may be kept.
+    Each batch is timed twice, since a model or a basis may keep its results from the first scan.
     `fits` is about how many LPs will be solved on these states.
     """
     model = problem.model
@@ -92,7 +94,7 @@ def _affordable(problem: BellmanRows, sample: Sample, budget: Budget, fits: int)
                 shard.scan(problem, variables, ScanRequest(tolerance=np.inf))
                 times.append(working_seconds())
         first, second = np.diff(times)
-        # A basis in Python is called again here, by the objective, and by a shortlist's scan.
+        # Each LP calls a basis in Python three times: for its scan, shortlist and objective.
         repeats = 1 if problem.basis.closed_form(model.dimension) else 3 * fits
         scans = _ROUNDS if done < _SHORTLISTED else _WHOLE_SCANS
         taken = repeats * first + scans * second
@@ -153,9 +155,10 @@ class Source:
     def _drawn_in_time(
         self, sampler: Sampler, count: int, rng: np.random.Generator, budget: Budget
     ) -> list[IntArray]:
-        """Where a model is too slow for the sampler, every state of a few runs stands in."""
-        model, weighs_by_place = self._model, np.ndim(self._relevance) > 0  # type: ignore[arg-type]
-        if budget.is_unlimited or model.is_compiled or weighs_by_place:
+        """The sampler's states or, if the model is too slow for that, those of a few runs."""
+        model = self._model
+        has_listed_weights = np.ndim(self._relevance) > 0  # type: ignore[arg-type]
+        if budget.is_unlimited or model.is_compiled or has_listed_weights:
             return self._drawn(sampler, count, rng, budget)
         policy, walked = self.walker, None
         if self.has_walked:

@@ -138,7 +138,7 @@ class PricedPolicy:
         self._costs, self.discount = costs, discount
         self._forget()
 
-    def charges(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
+    def _charges(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
         """What each checked state's action (n, k) pays for its second costs."""
         return _spending(self._costs, states, actions, t) @ self.prices
 
@@ -146,7 +146,7 @@ class PricedPolicy:
         """Cost + charges + discount × E value of each action (n, k), in the user's sense."""
         ahead = look_ahead(self.model, self.value, states, self.discount, actions, t)
         later = self.discount * (ahead.value + ahead.drift) if self.discount else 0.0
-        return self.model.sign * (ahead.cost + self.charges(states, actions, t) + later) + 0.0
+        return self.model.sign * (ahead.cost + self._charges(states, actions, t) + later) + 0.0
 
     def _forget(self) -> None:
         """Listing actions is slow, and a simulation keeps returning to the same states."""
@@ -172,7 +172,7 @@ class PricedPolicy:
     def _decide(self, states: IntArray, t: int) -> IntArray:
         owners, actions = all_actions(self.model, states, t)
         ahead = look_ahead(self.model, self.value, states[owners], self.discount, actions, t)
-        charges = self.charges(states[owners], actions, t)
+        charges = self._charges(states[owners], actions, t)
         order = np.lexsort((ahead.cost + charges + self.discount * ahead.drift, owners))
         return actions[order[np.searchsorted(owners, np.arange(len(states)))]]
 

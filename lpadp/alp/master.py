@@ -156,7 +156,7 @@ class Master:
         self._build(first_rows or pilot, self.pilot)
 
     def _sizes(self, rows: Rows) -> FloatArray:
-        """How large a change in each row would matter here. A very slack row hardly matters."""
+        """The scale of each row at the present variables: its cost or its slack, if larger."""
         slacks = rows.costs - rows.matrix @ self._variables
         return np.asarray(self.typical_cost + np.maximum(np.abs(rows.costs), np.abs(slacks)))
 
@@ -199,7 +199,7 @@ class Master:
             self._build(Rows.joined([self.rows, rows[strays]]), self.pilot)
             return len(strays)
         depths = matrix @ self._outcome.values - rows.costs / lengths
-        # A row no deeper than what HiGHS left violated would be added again and again.
+        # HiGHS leaves small violations. A row violated no more would be added again and again.
         unseen = (self._outcome.activities - self._program.row_upper).max(initial=_LP_TOLERANCE)
         order = np.argsort(-depths, kind="stable")[: np.count_nonzero(depths > 2 * unseen)]
         picked = order[: self.rows_per_round].copy()
@@ -211,7 +211,7 @@ class Master:
         return len(picked)
 
     def _drop_slack_rows(self) -> None:
-        """Only when the objective has fallen since the last time, or rows could cycle."""
+        """Rows go only if the objective has fallen since any last went, so they cannot cycle."""
         keep = self._slack_rounds < self.patience
         slacks = self._program.row_upper - self._outcome.activities
         tightest = np.argsort(slacks, kind="stable")[: _KEPT_PER_VARIABLE * self.problem.count + 10]
@@ -245,8 +245,8 @@ class Master:
     def is_optimal(self) -> bool:
         """Whether the duals prove the solution optimal without the box, in the raw variables.
 
-        HiGHS's own word is not enough: when the rows that matter at the solution are not those
-        that the variables were scaled for, a large gain can hide below its tolerance.
+        HiGHS's verdict is not enough. If the variables were scaled for other rows than those that
+        bind, a large gain can hide below its tolerance.
         """
         duals, entries = np.maximum(self.duals(), 0.0), abs(self.rows.matrix)
         residuals = np.abs(duals @ self.rows.matrix - self.objective)

@@ -108,7 +108,7 @@ def _occupancy(master: Master) -> Occupancy | None:
 
 @dataclass(frozen=True, eq=False)
 class AlpExport(Export):
-    """A row for each action of each distinct state of `sample`, or for the actions that it has."""
+    """A row for each pair in `sample` or, if it has only states, for all their actions."""
 
     solved: AlpSolution
     problem: BellmanRows

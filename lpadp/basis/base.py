@@ -1,4 +1,4 @@
-"""What a basis is, sums and products of bases, and a user's own function as a basis."""
+"""What a basis is, and the bases made from given terms, from a function or from other bases."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -257,7 +257,7 @@ class Product(_Pair):
 
 
 @dataclass(frozen=True)
-class Selection(Basis):
+class ChosenColumns(Basis):
     """Some columns of another basis."""
 
     saved_as = "basis/selection"
@@ -273,7 +273,7 @@ class Selection(Basis):
         return self.whole(states).take(self.columns, axis=1)
 
     def _with_stored_parts(self, dimension: int) -> Basis:
-        return Selection(self.whole.stored_form(dimension), self.columns)
+        return ChosenColumns(self.whole.stored_form(dimension), self.columns)
 
     def stored(self) -> dict[str, Any]:
         return {"whole": Given(self.whole, "function"), "columns": np.array(self.columns)}

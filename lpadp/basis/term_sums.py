@@ -1,6 +1,7 @@
 """A weighted sum of terms, arranged so that changing a few coordinates is cheap.
 
-The sum is linear in each coordinate's factors. So changing coordinate c changes it by
+A factor is *shared* if some term multiplies it by a factor of another coordinate. The sum is linear
+in each coordinate's factors, so changing coordinate c changes it by
 
     Δ own_c + Σ over c's shared factors of Δ factor × slope,
 
@@ -28,7 +29,7 @@ class WeightedTerms(NamedTuple):
     """Shared factor k of coordinate c has slot k·d + c. The last slot always holds 1."""
 
     pairs_only: Fixed
-    """The shared factors per coordinate if they are one or two and there are no links, else 0."""
+    """1 or 2 if each coordinate has so many shared factors, all used only in `pairs`. Else 0."""
     constant: float
     atom_start: IndexArray
     atoms: FloatArray
@@ -46,12 +47,12 @@ class WeightedTerms(NamedTuple):
     link_start: IndexArray
     link_weights: FloatArray
     link_slots: IndexArray
-    """For each slot, the other slots of the terms that hold it and are not in `pairs`."""
+    """A link is a term that holds a slot and is not in `pairs`. These are its other slots."""
     link_shares: FloatArray
     """1 / the number of factors in the link's term."""
     own: FloatArray
     shared: FloatArray
-    """The anchor's own values and slots."""
+    """`own` and the slots' values at the state that was last placed."""
 
     def ranks(self) -> int:
         if len(self.pairs_only):
@@ -170,9 +171,8 @@ class Layout:
             pairs, paired_slots = pairs[:0], 0
         self._pair_terms = pairs
         self._pair_shape = (paired_slots, -(-paired_slots // LANES) * LANES)
-        self._pair_slots = np.array([[slots[f] for f in terms[k]] for k in pairs], int).reshape(
-            -1, 2
-        )
+        pair_slots = [slots[factor] for term in pairs for factor in terms[term]]
+        self._pair_slots = np.array(pair_slots, int).reshape(-1, 2)
 
         ranks = max(slots.values(), default=-1) // dimension + 1
         self._slot_count = ranks * dimension + LANES
@@ -201,9 +201,8 @@ class Layout:
             coordinate = int(self._products.coordinates[factor])
             slots[factor] = ranks[coordinate] * self._dimension + coordinate
             ranks[coordinate] += 1
-        return slots, self._dimension * max(
-            (slots[f] // self._dimension + 1 for f in paired), default=0
-        )
+        paired_ranks = max((slots[f] // self._dimension + 1 for f in paired), default=0)
+        return slots, self._dimension * paired_ranks
 
     def _link(self, slot_count: int, terms: dict[int, list[int]]) -> None:
         links = sorted((slot, term) for term, slots in terms.items() for slot in slots)

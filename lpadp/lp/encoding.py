@@ -162,7 +162,8 @@ class Encoder:
             return combined([(unit, self.positive_part(combined([(1 / unit, form)])))])
         key = "positive", frozenset(form.items())
         if key not in self._known and form[max(form)] < 0:
-            # A form and its negative share one binary. A large cost needs a column of its own.
+            # A form and its negative share one binary. The part still gets a column of its own,
+            # since a large cost on a difference would lose precision.
             below = self.positive_part(combined([(-1, form)]))
             self._known[key] = part = {self.column(0, high, self.is_whole(form)): 1.0}
             self._require(0, 0, (1, part), (-1, form), (-1, below))

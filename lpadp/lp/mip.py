@@ -27,7 +27,8 @@ _TOLERANCE = 1e-9
 _INTEGER_TOLERANCE = 1e-7
 """HiGHS also prunes a branch that could gain no more than this."""
 _RESIDUAL_TOLERANCE = 1e-5
-_PRECISION, _NOISE = 1e-10, 1e-12
+_PRECISION = 1e-10
+_NOISE = 1e-12
 _WIDEST_SPREAD, _CAP = 1e4, 1e2
 """Costs over `_WIDEST_SPREAD` times the best point's gap are cut to `_CAP` times that gap."""
 _MOST_PASSES = 6
@@ -62,7 +63,7 @@ class Region:
     upper: FloatArray
     transposed: csr_array
     sizes: csr_array
-    """Those of the transposed matrix's entries."""
+    """The absolute values of the transposed matrix."""
 
     @staticmethod
     def of(own: Description) -> "Region":
@@ -291,9 +292,10 @@ class MixedProgram:
         return values if self._complete is None else self._complete(values)
 
     def _branch(self, costs: FloatArray, region: Region, deadline: float) -> MipOutcome:
-        """Beside a large coefficient, what HiGHS takes for an integer may break a row if rounded.
+        """Branch and bound in HiGHS, which accepts values that are only near integers.
 
-        The search then goes on below that integer, at it, and above it.
+        Where such a value has a large coefficient, rounding it may break a row. The search is then
+        repeated below that integer, at it, and above it.
         """
         if self._branching is None:
             own = self.description

@@ -217,3 +217,30 @@ def test_the_longest_line_solves_without_listing_its_joint_decisions():
     assert solution.status == "solved"
     assert solution.violation < 1e-6
     assert solution.policy(solution.states).shape == (2000, 7)
+
+
+def test_terminal_values_set_on_an_instance_count_in_the_last_decision():
+    model = lpadp.models.ControlledQueue(0.3, [0.2, 0.6], [0, 4], capacity=5, horizon=2)
+    model.terminal = lambda states: 100.0 * states[:, 0]
+    solution, exact = lpadp.solve_alp(model, Indicator(6), "all"), lpadp.solve_exact(model)
+    states = np.arange(6)
+    assert solution.value(states, t=2).tolist() == (100.0 * states).tolist()
+    assert solution.value(states) == pytest.approx(exact.value(states))
+    assert solution.policy(states, t=1).tolist() == exact.policy(states, t=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"decisions": 2, "oracle": lpadp.alp.PyomoOracle(print)}, "decisions= works on listed"),
+        ({"columns": 2, "violation_budget": 0}, "columns= takes no violation_budget"),
+        (
+            {"constraints": lpadp.CostBudget(np.add, 1), "violation_budget": 1},
+            "CostBudget takes no",
+        ),
+        ({"oracle": "mip"}, "oracle must be"),
+    ],
+)
+def test_arguments_that_do_not_combine_are_named(options, message):
+    with pytest.raises(lpadp.InputError, match=message):
+        lpadp.solve_alp(lpadp.load("single-queue"), **options)

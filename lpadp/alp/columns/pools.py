@@ -8,7 +8,7 @@ import numpy as np
 
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Basis
-from lpadp.basis.base import Selection, Terms
+from lpadp.basis.base import ChosenColumns, Terms
 from lpadp.basis.terms import DECAY, Atom, Term, multiply
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
@@ -64,7 +64,7 @@ class GivenPool(Pool):
         self._distinct = BellmanRows(model, self._pool, criterion).columns.tolist()
 
     def basis(self, keys: Sequence[int]) -> Basis:
-        return Selection(self._pool, tuple(keys))
+        return ChosenColumns(self._pool, tuple(keys))
 
     def candidates(self, chosen: Sequence[int]) -> list[int]:
         return sorted(set(self._distinct) - set(chosen))
