@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import combinations, product
 
 import numpy as np
 
-from lpadp.basis import Basis, Polynomial, linear_value
-from lpadp.basis.base import Terms
-from lpadp.basis.terms import HINGE, POWER, Atom, Term
+from lpadp.basis import Atom, Basis, Polynomial, Terms, linear_value
+from lpadp.basis.terms import Term
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.runtime.arrays import IntArray
@@ -17,14 +15,6 @@ from lpadp.runtime.arrays import IntArray
 MOST_COLUMNS = 1_300
 """A fit's time grows with the square of this."""
 _FIRST_COLUMNS = 600
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class _Rung(Terms):
-    name: str
-
-    def __repr__(self) -> str:
-        return f"<{self.name}, {len(self.chosen)} columns>"
 
 
 def zero_value(model: Model) -> ValueFunction:
@@ -43,21 +33,21 @@ def interactions(shapes: Sequence[Sequence[Atom]], order: int) -> list[Term]:
 
 
 def ladder(rungs: Iterable[tuple[str, list[Term]]]) -> list[Basis]:
-    """Bases that each add a rung's terms to the last. Rungs that do not fit are left out."""
-    bases: list[_Rung] = []
-    for name, terms in rungs:
-        below = bases[-1].chosen if bases else ()
-        basis = _Rung(tuple(dict.fromkeys([*below, *terms])), name)
-        if not bases or len(below) < len(basis.chosen) <= MOST_COLUMNS:
-            bases.append(basis)
-    return list(bases)
+    """Ever richer bases, from each one's name and added terms. Those too large are left out."""
+    bases, below = list[Basis](), tuple[Term, ...]()
+    for name, added in rungs:
+        terms = tuple(dict.fromkeys([*below, *added]))
+        if not bases or len(below) < len(terms) <= MOST_COLUMNS:
+            bases.append(Terms(terms, f"<{name}, {len(terms)} columns>"))
+            below = terms
+    return bases
 
 
 def quadratic(dimension: int) -> list[Term]:
-    """All of it, or only the squares where the products would be too many."""
+    """The terms of a quadratic, without its products where they would be too many."""
     if math.comb(dimension + 2, 2) <= _FIRST_COLUMNS:
         return Polynomial(2).terms(dimension)
-    return [(), *((Atom(c, POWER, power),) for power in (1, 2) for c in range(dimension))]
+    return [(), *((Atom.power(c, n),) for n in (1, 2) for c in range(dimension))]
 
 
 def _bends(visits: IntArray, count: int) -> list[list[Atom]]:
@@ -70,12 +60,12 @@ def _bends(visits: IntArray, count: int) -> list[list[Atom]]:
         marks = (np.arange(count) + 0.5) / count * shares[-1:].sum()
         inner = levels[1:-1]
         knots = inner if len(inner) <= count else np.unique(inner[np.searchsorted(shares, marks)])
-        hinges = [Atom(coordinate, HINGE, knot) for knot in knots.tolist()]
-        shapes.append([Atom(coordinate, POWER, 1), *hinges])
+        hinges = [Atom.hinge(coordinate, knot) for knot in knots.tolist()]
+        shapes.append([Atom.power(coordinate), *hinges])
     return shapes
 
 
-def polynomial(degree: int, dimension: int) -> list[Term]:
+def _polynomial(degree: int, dimension: int) -> list[Term]:
     """All monomials, or none if they are too many."""
     fits = math.comb(dimension + degree, degree) <= MOST_COLUMNS
     return Polynomial(degree).terms(dimension) if fits else []
@@ -91,9 +81,9 @@ def bases_from(visits: IntArray) -> list[Basis]:
     return ladder(
         [
             ("quadratic with hinges", quadratic(dimension) + hinges(1, min(4, 200 // dimension))),
-            ("cubic", polynomial(3, dimension)),
+            ("cubic", _polynomial(3, dimension)),
             ("pairs of hinges", hinges(2, 1)),
-            ("quartic", polynomial(4, dimension)),
+            ("quartic", _polynomial(4, dimension)),
             ("finer pairs of hinges", hinges(2, 3) + hinges(1, 64 // dimension)),
             ("triples of hinges", hinges(3, 1)),
             ("finest pairs of hinges", hinges(2, 9)),

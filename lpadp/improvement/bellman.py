@@ -35,9 +35,7 @@ def actions_of(model: Model, policy: Any, states: IntArray) -> IntArray:
 
 
 @dataclass(frozen=True)
-class Iterate:
-    """A point of the descent."""
-
+class DescentPoint:
     variables: FloatArray
     error: float
     """The weighted mean of the squared residuals."""
@@ -59,20 +57,22 @@ class BellmanError:
     decide: Callable[[ValueFunction, IntArray], IntArray] | None = None
     """The actions (n, k) that a value function leads to, if they are not the greedy ones."""
 
-    def at(self, variables: FloatArray) -> Iterate:
+    def at(self, variables: FloatArray) -> DescentPoint:
         rows, value = self.rows, self.rows.value(variables)
         given = None if self.decide is None else self.decide(value, self.states)
         ahead = look_ahead(rows.model, value, self.states, rows.discount, given)
         residuals = residuals_of(ahead, rows.discount, rows.gain(variables))
         weights = self.relevance * np.where(residuals < 0, self.caution, 1.0)
-        return Iterate(variables, float(weights @ residuals**2), ahead.actions, weights)
+        return DescentPoint(variables, float(weights @ residuals**2), ahead.actions, weights)
 
     def of_policy(self, actions: IntArray, budget: Budget) -> FloatArray:
         """The variables with the least error when the actions are fixed."""
         sums = squared(self.rows, self.states, actions, self.relevance, budget)
         return least_squares_step(sums, np.zeros(self.rows.count))
 
-    def descend(self, variables: FloatArray, damping: float, budget: Budget) -> Iterator[Iterate]:
+    def descend(
+        self, variables: FloatArray, damping: float, budget: Budget
+    ) -> Iterator[DescentPoint]:
         """The start, and then fits with ever less error until no step finds one."""
         fit = self.at(variables)
         yield fit
@@ -86,7 +86,9 @@ class BellmanError:
             yield better
             sums, fit = self._updated(sums, fit, better, budget), better
 
-    def _updated(self, sums: FloatArray, old: Iterate, new: Iterate, budget: Budget) -> FloatArray:
+    def _updated(
+        self, sums: FloatArray, old: DescentPoint, new: DescentPoint, budget: Budget
+    ) -> FloatArray:
         """Late steps change few rows, and only those are built again."""
         changed = (old.actions != new.actions).any(axis=1) | (old.weights != new.weights)
         if changed.mean() > 0.5:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.improvement.hints import hints_for
-from lpadp.improvement.search.duels import Duels, Stage, first_visits, require_endless
+from lpadp.improvement.search.duels import Duels, SearchStage, first_visits, require_endless
 from lpadp.improvement.search.solve import short_of_time, solution_of
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
@@ -83,10 +83,10 @@ def direct_search(
         return wins
 
     with until_stopped() as ending:
-        first, rng = Stage.first(model, budget), generator(seed, "direct search")
+        first, rng = SearchStage.first(model, budget), generator(seed, "direct search")
         visits = first_visits(model, incumbent.policy, first, rng, budget)
         for halved in range(halvings + 1):
-            stage, has_moved = Stage(halved, first.scale), True
+            stage, has_moved = SearchStage(halved, first.scale), True
             duels = Duels(model, visits, stage, seed, budget, Risks(model, seed, budget))
             while has_moved:
                 has_moved = False

@@ -133,9 +133,10 @@ class SimulatedValue:
         paths = Replications(
             model, self.policy, rng, len(starts), model.discount, starts=starts, t=t, streams=runs
         )
-        paths.run_to(end)
-        later = model.discount ** (end - t) * self.final(paths.states, end)
-        return np.asarray((model.sign * paths.costs + later).reshape(-1, runs).mean(axis=1))
+        figures = model.sign * paths.run_to(end)
+        if end != model.horizon:
+            figures += model.discount ** (end - t) * self.final(paths.states, end)
+        return np.asarray(figures.reshape(-1, runs).mean(axis=1))
 
     @one_call()
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:

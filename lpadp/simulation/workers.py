@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from lpadp.mdp.model import Model, require_model
+from lpadp.mdp.user_calls import failure_text
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.executors import AnyExecutor, Engine, engine_for
 from lpadp.runtime.forking import lock_for_this_process
@@ -66,7 +67,7 @@ class Workers:
         except InputError:
             raise
         except _FAILURES as error:
-            self._give_up(_text(error))
+            self._give_up(failure_text(error))
         else:
             if not self.slots:
                 self._give_up("it has no workers")
@@ -83,7 +84,7 @@ class Workers:
         try:
             return self._engine.keep(Parcel(data))
         except _FAILURES as error:
-            self._give_up(_text(error))
+            self._give_up(failure_text(error))
             return None
 
     def map(
@@ -131,7 +132,7 @@ class Workers:
                 if is_late and self.budget.spent:
                     break
         except _FAILURES as error:
-            self._give_up(_text(error))
+            self._give_up(failure_text(error))
             return None
         finally:
             for future in futures:
@@ -167,16 +168,12 @@ def _when_done(future: Any) -> threading.Event:
     return done
 
 
-def _text(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
 def _run(model: Model, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         with on_one_core(), contextlib.nullcontext() if model.parallel else _in_python:
             return function(*arguments)
     except Exception as error:
-        return _Failure(_text(error))
+        return _Failure(failure_text(error))
 
 
 @functools.lru_cache(maxsize=8)
@@ -193,7 +190,7 @@ def lpadp_piece(call: bytes, are_kept: bool, *parcels: Parcel) -> bytes | _Failu
         values = [parcel.open(shared) for parcel in others]
         function, arguments = unpacked(call)
     except Exception as error:
-        return _Failure(_text(error), on_arrival=True)
+        return _Failure(failure_text(error), on_arrival=True)
     with one_call(first.token):
         result = _run(shared[0], function, *values, *arguments)
     return result if isinstance(result, _Failure) else packed(result, "a result")

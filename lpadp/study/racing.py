@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from lpadp.improvement.search.selection import Selection
+from lpadp.improvement.search.race import SearchRace
 from lpadp.improvement.search.solve import short_of_time, solution_of
 from lpadp.improvement.simple_rules import heuristic_rules, myopic, trivial_rules
 from lpadp.mdp.hooks import offers
@@ -73,7 +73,7 @@ class Racing:
     def _search(self, incumbent: Candidate | None) -> Solution:
         """Improve on the heuristics. After the first stage, the rivals challenge the best."""
         budget, improves = self.budget, "improvement" in self.routes
-        search = Selection(
+        search = SearchRace(
             self.model,
             self._starts,
             self.seed,
@@ -247,7 +247,7 @@ class Racing:
         survival = 1 - 1 / model.horizon if model.horizon else _DISCOUNT_FOR_TOTAL_COST
         discounted = model.with_criterion(model.discount * survival, criterion="discounted")
         budget = Budget(self._seconds(_SHARE_IN_KNOCKOUT), self.progress)
-        search = Selection(
+        search = SearchRace(
             discounted,
             heuristic_rules(discounted),
             self.seed,

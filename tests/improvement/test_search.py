@@ -14,10 +14,10 @@ from reference import service_arrays, stationary
 import lpadp
 from lpadp.basis import Polynomial
 from lpadp.improvement.hints import Hints
-from lpadp.improvement.search.duels import Duels, Stage
-from lpadp.improvement.search.recipe import RANGES, Recipe, scattered
+from lpadp.improvement.search.duels import Duels, SearchStage
+from lpadp.improvement.search.fitting import RANGES, Recipe, scattered
+from lpadp.improvement.search.race import SearchRace
 from lpadp.improvement.search.schedule import Search
-from lpadp.improvement.search.selection import Selection
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.choosing import Candidate
 from lpadp.simulation.risks import Risks
@@ -50,7 +50,7 @@ def slow_service(model):
 
 
 def search_from(model, start, scale=1 / 8):
-    return Search(model, start, Stage(0, scale), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
+    return Search(model, start, SearchStage(0, scale), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
 
 
 def test_only_a_better_contender_becomes_the_incumbent():
@@ -66,7 +66,7 @@ def test_only_a_better_contender_becomes_the_incumbent():
 
 def test_a_duel_measures_the_difference_in_exact_cost():
     model, good, bad = queue(), threshold(BEST_LEVEL), threshold(8)
-    duels = Duels(model, LEVELS[:, None], Stage(), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
+    duels = Duels(model, LEVELS[:, None], SearchStage(), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
     assert duels.lag(good, bad, base=bad) == pytest.approx(gain(good) / gain(bad) - 1, abs=0.01)
     assert duels.figure(good) == pytest.approx(gain(good), rel=0.01)
     runs = weakref.ref(duels.runs(bad))
@@ -91,7 +91,7 @@ def test_a_stage_fits_iterates_enriches_mutates_and_averages_in_that_order():
 def test_the_search_ends_at_the_optimum_after_three_full_stages_with_no_gain():
     model = queue()
     search = Search(
-        model, slow_service(model), Stage(0, 0.5), 0, Budget(3600), Risks(model, 0, NO_LIMIT)
+        model, slow_service(model), SearchStage(0, 0.5), 0, Budget(3600), Risks(model, 0, NO_LIMIT)
     )
     gains = [(search.stage.number, gain(search.incumbent)) for _ in search.steps()]
     best = gain(threshold(BEST_LEVEL))
@@ -101,7 +101,9 @@ def test_the_search_ends_at_the_optimum_after_three_full_stages_with_no_gain():
 
 
 def test_stages_grow_to_full_scale_and_their_duels_to_a_limit():
-    stages = list(itertools.accumulate(range(8), lambda s, _: s.next(), initial=Stage(0, 1 / 4)))
+    stages = list(
+        itertools.accumulate(range(8), lambda s, _: s.next(), initial=SearchStage(0, 1 / 4))
+    )
     assert [each.scale for each in stages] == [0.25, 0.5] + [1] * 7
     assert [each.most_batches for each in stages] == [4, 8, 16, 32, 64, 128, 256, 256, 256]
 
@@ -110,7 +112,7 @@ def test_stages_grow_to_full_scale_and_their_duels_to_a_limit():
 def test_a_slow_model_begins_at_a_smaller_scale(seconds, scale):
     model = queue()
     model.seconds_per_state = lambda: seconds
-    assert Stage.first(model, Budget(10.001)) == Stage(0, scale)
+    assert SearchStage.first(model, Budget(10.001)) == SearchStage(0, scale)
 
 
 @given(st.integers(0, 10**6), st.lists(st.sampled_from(list(RANGES)), min_size=1, unique=True))
@@ -133,12 +135,12 @@ def test_scattered_states_reach_as_far_as_the_recipe_says():
 def test_a_rival_may_win_but_never_changes_the_candidates():
     def run(*rivals):
         model = queue()
-        selection = Selection(model, [slow_service(model)], 0, NO_LIMIT, trivial_route=None)
-        selection.begin()
+        race = SearchRace(model, [slow_service(model)], 0, NO_LIMIT, trivial_route=None)
+        race.begin()
         for rival in rivals:
-            selection.offer(rival)
-        list(itertools.islice(selection.steps(), 6))
-        return selection.winner(), selection.attempts[-6:]
+            race.offer(rival)
+        list(itertools.islice(race.steps(), 6))
+        return race.winner(), race.attempts[-6:]
 
     (_, alone), (winner, beside) = run(), run(threshold(BEST_LEVEL, "alp"))
     assert winner.route == "alp" and [each.name for each in alone] == [each.name for each in beside]
@@ -150,8 +152,8 @@ def test_an_excluded_start_is_searched_from_but_not_returned():
         return candidate.route == "improvement"
 
     start = threshold(BEST_LEVEL)
-    selection = Selection(queue(), [start], 0, NO_LIMIT, is_fitted, trivial_route=None)
-    selection.begin()
-    assert selection.winner() is None
-    next(selection.steps())
-    assert selection.winner().name.startswith("Bellman-error fit")
+    race = SearchRace(queue(), [start], 0, NO_LIMIT, is_fitted, trivial_route=None)
+    race.begin()
+    assert race.winner() is None
+    next(race.steps())
+    assert race.winner().name.startswith("Bellman-error fit")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lpadp
-from lpadp.improvement.search.selection import Selection
+from lpadp.improvement.search.race import SearchRace
 from lpadp.runtime.time_limits import OutOfTime
 from lpadp.simulation.knockout import Knockout
 from lpadp.study.methods import METHODS
@@ -65,7 +65,7 @@ def depot():
 
 @pytest.mark.parametrize("is_settled", [True, False])
 @pytest.mark.parametrize(
-    "last", [(Knockout, "enter"), (Knockout, "run"), (Selection, "_enter"), (Selection, "steps")]
+    "last", [(Knockout, "enter"), (Knockout, "run"), (SearchRace, "_enter"), (SearchRace, "steps")]
 )
 def test_an_exact_policy_is_kept_wherever_the_time_ends(monkeypatch, is_settled, last):
     def out_of_time(*given, **options):

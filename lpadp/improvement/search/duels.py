@@ -58,7 +58,7 @@ def require_endless(model: Model) -> None:
 
 
 @dataclass(frozen=True)
-class Stage:
+class SearchStage:
     """A part of a search. Each has fresh random numbers, so that luck does not last."""
 
     number: int = 0
@@ -66,14 +66,14 @@ class Stage:
     """The share of the usual samples and runs."""
 
     @staticmethod
-    def first(model: Model, budget: Budget) -> "Stage":
+    def first(model: Model, budget: Budget) -> "SearchStage":
         """At the scale that a slow model leaves time for: 1, ½, ¼, …"""
         seconds = SLOW_MODEL_SECONDS if budget.is_unlimited else budget.limit
         share = seconds / max(_USUAL_STATES * model.seconds_per_state(), seconds)
-        return Stage(0, max(2.0 ** math.floor(math.log2(share)), _LEAST_SCALE))
+        return SearchStage(0, max(2.0 ** math.floor(math.log2(share)), _LEAST_SCALE))
 
-    def next(self) -> "Stage":
-        return Stage(self.number + 1, min(2 * self.scale, 1.0))
+    def next(self) -> "SearchStage":
+        return SearchStage(self.number + 1, min(2 * self.scale, 1.0))
 
     @property
     def most_batches(self) -> int:
@@ -82,7 +82,7 @@ class Stage:
 
 
 def first_visits(
-    model: Model, policy: AnyPolicy, stage: Stage, rng: np.random.Generator, budget: Budget
+    model: Model, policy: AnyPolicy, stage: SearchStage, rng: np.random.Generator, budget: Budget
 ) -> IntArray:
     """A few states from short runs, from which to plan the first duels."""
     times = 3 * np.arange(max(int(128 * stage.scale), 4))
@@ -233,7 +233,7 @@ class Duels:
         self,
         model: Model,
         visits: IntArray,
-        stage: Stage,
+        stage: SearchStage,
         seed: int,
         budget: Budget,
         risks: Risks,

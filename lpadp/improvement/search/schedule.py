@@ -11,9 +11,8 @@ import numpy as np
 
 from lpadp.improvement.cautious import ceiling_of
 from lpadp.improvement.hints import hints_for
-from lpadp.improvement.search.duels import SLOW_MODEL_SECONDS, Duels, Stage, first_visits
-from lpadp.improvement.search.fitting import FittedValue, Fitter, variables_of
-from lpadp.improvement.search.recipe import Recipe
+from lpadp.improvement.search.duels import SLOW_MODEL_SECONDS, Duels, SearchStage, first_visits
+from lpadp.improvement.search.fitting import FittedValue, Fitter, Recipe, variables_of
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, randomises, remembers
 from lpadp.runtime.arrays import IntArray
@@ -57,7 +56,7 @@ class Search:
         self,
         model: Model,
         start: Candidate,
-        stage: Stage,
+        stage: SearchStage,
         seed: int,
         budget: Budget,
         risks: Risks,

@@ -8,8 +8,8 @@ from typing import Any, Self, cast
 
 from numpy.typing import ArrayLike
 
-from lpadp.improvement.search.selection import Selection
-from lpadp.improvement.simple_rules import heuristic_rules, myopic, trivial_rules
+from lpadp.improvement.search.race import SearchRace
+from lpadp.improvement.simple_rules import heuristic_rules, myopic
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
 from lpadp.mdp.solution import Attempt, Solution
@@ -29,11 +29,6 @@ from lpadp.runtime.time_limits import (
 from lpadp.simulation.choosing import Candidate
 
 Start = AnyPolicy | Solution
-
-
-def starting_policies(model: Model) -> list[Candidate]:
-    """The model's heuristics or, where it has none, the myopic and the random policy."""
-    return heuristic_rules(model) or trivial_rules(model, "improvement")[:-3:-1]
 
 
 class NoValue:
@@ -139,14 +134,14 @@ def improve(
     starts, route = (
         (heuristic_rules(model), "improvement") if start is None else (_given(start), None)
     )
-    selection = Selection(model, starts, seed, budget, executor=executor, trivial_route=route)
+    race = SearchRace(model, starts, seed, budget, executor=executor, trivial_route=route)
     with until_stopped() as ending:
-        selection.begin()
-        for _ in selection.steps():
+        race.begin()
+        for _ in race.steps():
             pass
-    winner = selection.winner() or next(iter(starts), None) or myopic(model)
-    found = solution_of(model, winner, selection.attempts, ending.status, budget)
-    return short_of_time(found, budget, selection.has_searched)
+    winner = race.winner() or next(iter(starts), None) or myopic(model)
+    found = solution_of(model, winner, race.attempts, ending.status, budget)
+    return short_of_time(found, budget, race.has_searched)
 
 
 def _given(start: Mapping[str, Start] | Start) -> list[Candidate]:

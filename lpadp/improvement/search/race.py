@@ -1,13 +1,14 @@
-"""Which policy a solve returns: one of the search's, or one from outside.
+"""The race around a search: its candidates against the rules and the other routes' policies.
 
-The two are kept apart. The search may start from a heuristic that the user has excluded, and a
-rival that was solved against the clock must not change the candidates that a seed gives.
+The race's leader is what a solve returns, and need not be the search's incumbent. The search may
+start from a heuristic that the user has excluded, and a rival that was solved against the clock
+must not change the candidates that a seed gives.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from lpadp.improvement.search.duels import Stage, require_endless
+from lpadp.improvement.search.duels import SearchStage, require_endless
 from lpadp.improvement.search.schedule import Search
 from lpadp.improvement.simple_rules import trivial_rules
 from lpadp.mdp.model import Model
@@ -23,7 +24,7 @@ from lpadp.simulation.workers import workers_for
 _SCREENING_STEPS = 1 << 17
 
 
-class Selection:
+class SearchRace:
     """Runs a search from the best of `starts`, and holds the best policy that it `may_return`.
 
     The trivial rules take part under the name of `trivial_route`, and with no `starts` the search
@@ -57,7 +58,7 @@ class Selection:
 
     def begin(self) -> None:
         """Race the starting policies. This and all that follows may raise `OutOfTime`."""
-        stage = Stage.first(self._model, self._budget)
+        stage = SearchStage.first(self._model, self._budget)
         rules = self._best_trivial_rules(stage.scale)
         starts = self._starts or rules
         self._search = Search(
