@@ -280,10 +280,10 @@ class Replications:
 
         self._on_all_cores(self._policy, simulate, until)
 
-    def trace(self, times: IntArray, with_actions: bool) -> Observations:
+    def trace(self, times: IntArray) -> Observations:
         """Move toward rising `times` in one short call, and observe at those reached, if any."""
         policy, model, count = self._policy, self.model, len(self.states)
-        is_plain = with_actions and not self._runs.memory.size and self._cost is None
+        is_plain = not self._runs.memory.size and self._cost is None
         if isinstance(policy, CompiledPolicy) and is_plain and times[0] <= self.t + self._stride:
             near = times[: np.searchsorted(times, self.t + self._stride, side="right")].copy()
             seen = Observations(
@@ -301,8 +301,8 @@ class Replications:
         if self.t < times[0]:
             self.advance(int(times[0]))
         reached = int(np.searchsorted(times, self.t, side="right"))
-        actions = np.zeros((count, model.action_size if with_actions else 0), np.int64)
-        now = self.states, self.actions() if with_actions and reached else actions, self.costs
+        actions = self.actions() if reached else np.zeros((count, model.action_size), np.int64)
+        now = self.states, actions, self.costs
         return Observations._make(np.repeat(array[:, None], reached, axis=1) for array in now)
 
     def _take(self, actions: IntArray) -> None:

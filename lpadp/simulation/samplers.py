@@ -42,17 +42,31 @@ def observe(
     Once `budget` is spent it raises `OutOfTime` or, if it `may_stop_early`, returns the
     observations so far, of which there is at least one.
     """
-    seen, left = list[Observations](), np.asarray(times, np.int64)
-    while len(left):
+    left = np.asarray(times, np.int64)
+
+    def goes_on(has_some: object) -> bool:
         if budget is not None and not may_stop_early:
             budget.check()
-        elif budget is not None and budget.spent and seen:
-            break
-        latest = runs.trace(left, with_actions)
-        if reached := latest.costs.shape[1]:
-            seen.append(latest)
-            left = left[reached:]
-    return Observations.joined(seen, axis=1)
+        return not (may_stop_early and has_some and budget is not None and budget.spent)
+
+    if with_actions:
+        seen = list[Observations]()
+        while len(left) and goes_on(seen):
+            if reached := (latest := runs.trace(left)).costs.shape[1]:
+                seen.append(latest)
+                left = left[reached:]
+        return Observations.joined(seen, axis=1)
+    # States alone are copied out between calls, which needs no further kernel to be compiled.
+    states = np.empty((len(left), *runs.states.shape), runs.states.dtype)
+    costs, done = np.empty(states.shape[:2]), 0
+    while done < len(left) and goes_on(done):
+        if runs.t < left[done]:
+            runs.advance(int(left[done]))
+        if runs.t >= left[done]:
+            states[done], costs[done] = runs.states, runs.costs
+            done += 1
+    no_actions = np.zeros((len(runs.states), done, 0), np.int64)
+    return Observations(states[:done].swapaxes(0, 1), no_actions, costs[:done].T)
 
 
 def spaced_times(spacing: int, count: int, rng: np.random.Generator) -> IntArray:

@@ -169,11 +169,11 @@ class _Shared(Replications):
             with self._timed():
                 super().advance(until)
 
-    def trace(self, times: IntArray, with_actions: bool) -> Observations:
+    def trace(self, times: IntArray) -> Observations:
         pieces, reach = self._plan(int(times[-1]))
-        if not (pieces and with_actions) or reach < times[0]:
+        if not pieces or reach < times[0]:
             with self._timed():
-                return super().trace(times, with_actions)
+                return super().trace(times)
         near = times[times <= reach]
         return Observations.joined(self._send(pieces, int(near[-1]), near), axis=0)
 
