@@ -9,6 +9,7 @@ import tomllib
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import typer
@@ -154,3 +155,22 @@ def test_the_page_on_extending_has_every_hook_and_every_declaration():
     named = set(re.findall(r"`(\w+)", prose(ROOT / "docs" / "extending.md")))
     hooks = {name for name in vars(lpadp.mdp.Hooks) if not name.startswith("_")}
     assert (hooks | lpadp.Model.__annotations__.keys()) - named == set()
+
+
+@pytest.mark.parametrize(
+    ("path", "public"),
+    [
+        ("mdp.box:Box", "lpadp"),
+        ("mdp.criterion:Criterion", "lpadp"),
+        ("mdp.events:Event", "lpadp"),
+        ("mdp.events:EventModel", "lpadp"),
+        ("mdp.events:Option", "lpadp"),
+        ("mdp.records:Dynamics", "lpadp.mdp"),
+        ("mdp.storing:Stored", "lpadp.mdp"),
+        ("formats.schema:Instance", "lpadp.formats"),
+        ("improvement.hints:Hints", "lpadp.improvement"),
+        ("report.sweeps:plot_sweep", "lpadp.report"),
+    ],
+)
+def test_a_path_in_a_released_manual_leads_to_the_public_name(path, public):
+    assert resolve_name(f"lpadp.{path}") is resolve_name(f"{public}:{path.split(':')[1]}")
