@@ -28,13 +28,7 @@ from lpadp.mdp.residuals import ErrorBound, proved_errors
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, TooLargeError, whole_number
-from lpadp.runtime.time_limits import (
-    Budget,
-    ProgressCallback,
-    stoppable,
-    until_stopped,
-    within,
-)
+from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable, until_stopped, within
 
 _MOST_RESIDUALS = 20_000_000
 

@@ -1,30 +1,41 @@
 """A study's results as one HTML page."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
+import numpy as np
+
+from lpadp.formats.decisions import policy_table
 from lpadp.improvement.search.solve import PolicyCost
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Bound, Solution
 from lpadp.mdp.storing import Stored
-from lpadp.report import sections
-from lpadp.report.html import Markup, Section, write_page
+from lpadp.report import results, summary
+from lpadp.report.html import Markup, Section, figure, table, write_page
+from lpadp.report.network import drawing_of
+from lpadp.report.slices import Regions, ValueSlice, by_spread, parts_by_variety
 from lpadp.report.summary import distinct_names
-from lpadp.report.window import Window
+from lpadp.report.window import Window, is_fixed
 from lpadp.runtime.errors import InputError, LpadpError, TooLargeError
 from lpadp.runtime.extras import require_extra
 from lpadp.runtime.files import PathLike, check_writable
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
 from lpadp.saving.fingerprint import outline, outline_difference
 from lpadp.study.compare import Comparison, compare
+from lpadp.study.proofs import is_refuted
 from lpadp.study.validation.copies import fits
-from lpadp.study.validation.validate import Validation, validate
+from lpadp.study.validation.validate import Validation, own_criterion, validate
 
 _COMPARE_SECONDS, _VALIDATE_SECONDS = 3.0, 5.0
 """The limits on what a page measures for itself."""
 _STATES, _PYTHON_STATES, _FACTORED_STATES = 20_000, 3_000, 1_024
 _TABLE_ENTRIES = 2_000_000
+_MOST_PANELS = 8
+_MOST_ROWS, _MOST_TRACE_ROWS = 500, 50
 
+Parts = Iterator[str | Markup]
 Solutions = Solution | Iterable[Solution] | Mapping[str, Solution]
 
 
@@ -126,6 +137,158 @@ def _quick_validation(solution: Solution, seed: int) -> Validation:
         raise InputError("the model is too large for a quick exact solve; try validate") from None
 
 
+@dataclass
+class _Study:
+    """Each public method makes a section. One that does not apply raises an error that says why."""
+
+    model: Model
+    solutions: Mapping[str, Solution]
+    comparison: Comparison | None
+    validation: Validation | None
+    bound: Bound | None
+    seed: int
+
+    @property
+    def _ranked(self) -> list[str]:
+        """The solutions' names, the best first."""
+        names = [*(self.comparison or ()), *self.solutions]
+        return [name for name in names if name in self.solutions]
+
+    @functools.cached_property
+    def _window(self) -> Window:
+        return Window(self.solutions[self._ranked[0]])
+
+    def _whose(self, name: str) -> Parts:
+        if len(self.solutions) > 1 or (self.comparison and self.comparison.best != name):
+            yield f"This is for {name}."
+
+    def solves(self) -> Parts:
+        for name, solution in self.solutions.items():
+            yield "; ".join(summary.solution_lines(solution, name)) + "."
+
+    def policies(self) -> Parts:
+        if self.comparison is None:
+            self.comparison = _quick_comparison(self.model, self.solutions, self.seed)
+            if self.comparison.interrupted:
+                raise KeyboardInterrupt
+        return self.measured(plot=True)
+
+    def measured(self, plot: bool = False) -> Parts:
+        """The policies' figures, if there are any yet."""
+        if (comparison := self.comparison) is None:
+            return
+        model, best = self.model, comparison.best
+        bound = _tightest(model, self.solutions.values(), self.bound)
+        if best is not None:
+            yield f"The best policy here is {best}, with a {model.payoff} of {comparison[best].brief}."
+        if bound is None:
+            yield "No bound on the optimum was proved."
+        elif is_refuted(model, bound.value, comparison.values()):
+            bound = None
+            yield "The bound is withheld, because a policy measured better; please report this model."
+        else:
+            proof = f" ({bound.proof})" if bound.proof else ""
+            claim = f"No policy does better than the proved bound{proof} of {bound.value:.7g}."
+            if (
+                best
+                and (share := summary.gap_share(model, bound.value, comparison[best])) is not None
+            ):
+                claim += f" The gap is at most {summary.share_text(share, comparison[best])}."
+            yield claim
+        is_simulated = any(
+            estimate.steps or estimate.half_width for estimate in comparison.values()
+        )
+        caption = "Bars and ± are 95% intervals, from simulation on fresh random numbers."
+        if not all(estimate.converged for estimate in comparison.values()):
+            caption += " A hollow dot did not reach the precision asked for."
+        if plot:
+            yield figure(
+                functools.partial(
+                    results.plot_policies, comparison, bound=bound, payoff=model.payoff
+                ),
+                caption if is_simulated or best is None else "These figures are exact.",
+                results.policies_size(comparison),
+            )
+        elif is_simulated:
+            yield summary.INTERVAL_NOTE
+        yield table(*summary.comparison_cells(model, comparison))
+        yield from (f"{name}: {each.reason}." for name, each in comparison.items() if each.reason)
+
+    def network(self) -> Parts:
+        drawing = drawing_of(self._window.solution if self.solutions else self.model)
+        yield figure(drawing.draw, drawing.caption, drawing.size)
+        if drawing.table is not None:
+            yield table(*drawing.table, folded="The network as a table")
+
+    def convergence(self) -> Parts:
+        traces = [(name, trace) for name, each in self.solutions.items() for trace in each.history]
+        if not traces:
+            raise InputError("no solve recorded its rounds")
+        for name, trace in traces:
+            if len(trace.figures) > 1:
+                restarts = ", afresh on each larger box" if self.solutions[name].truncation else ""
+                caption = f"{name}: {trace.name}{restarts}."
+                yield figure(functools.partial(results.draw_trace, trace), caption)
+        for name, trace in traces:
+            rows = list(zip(trace.seconds, trace.figures, strict=True))
+            if len(rows) == 1:
+                yield f"{name} recorded one {trace.name}: {rows[0][1]:.6g}. {results.caveat(trace)}"
+            else:
+                thinned = [*rows[: -1 : len(rows) // _MOST_TRACE_ROWS + 1], rows[-1]]
+                yield table(["seconds", trace.name], thinned, folded=f"The figures for {name}")
+
+    def values(self) -> Parts:
+        _require_values((window := self._window).solution)
+        yield from self._whose(self._ranked[0])
+        model, order = window.model, by_spread(window)
+        varied = [c for c in order[1:] if c < model.dimension and np.ptp(window.seen[:, c]) > 0]
+        alongs = [order[0], *varied[:1]]
+        slices = [ValueSlice.of(window, along, None) for along in alongs]
+        criterion = own_criterion(model, window.solution)
+        relative = ", so only their differences matter" if criterion.kind == "average" else ""
+        yield f"These values are for {model.payoff}s {criterion}{relative}."
+        for each in slices:
+            yield figure(each.draw, f"The value, by {window.names[each.x]}.")
+        for each in slices:
+            yield table(*each.table(), folded=f"The values by {window.names[each.x]}")
+
+    def regions(self) -> Parts:
+        yield from self._whose(self._ranked[0])
+        window, solution, model = self._window, self._window.solution, self.model
+        parts = sorted(parts_by_variety(solution)[:_MOST_PANELS])
+        if len(parts) < model.parts:
+            yield f"These are the {len(parts)} of {model.parts} parts whose choices vary most."
+        panels = [Regions.of(window, part) for part in parts]
+        if not panels[0].is_slice:
+            yield "Each cell shows the choice made most often there in a short simulation."
+        if any(panel.has_blanks for panel in panels):
+            yield "Blank cells were not visited or solved."
+        for panel in panels:
+            yield figure(panel.draw, panel.caption)
+        is_short = model.is_numbered and (model.state_count or math.inf) <= _MOST_ROWS
+        if is_short and is_fixed(solution) and model.horizon is None:
+            columns = policy_table(solution)
+            yield table(list(columns), zip(*columns.values(), strict=True), "The policy as a table")
+
+    def errors(self) -> Parts:
+        if (validation := self.validation) is None:
+            name = min(self._ranked, key=lambda each: _is_exact(self.solutions[each]))
+            yield from self._whose(name)
+            validation = _quick_validation(self.solutions[name], self.seed)
+            if validation.smaller_copy is not None:
+                yield f"To be quick, this check takes at most {_quick_states(self.model):,} states."
+        yield from validation.notes
+        shown, count = len(validation.sample.error), validation.states
+        which = "Each dot is a state" if shown == count else f"{shown:,} of {count:,} states"
+        caption = f"{which}. Larger dots are visited more."
+        yield figure(functools.partial(results.plot_errors, validation), caption)
+        yield table([], validation.figures().items())
+        if validation.mistakes:
+            yield table(*summary.mistake_cells(validation), folded="The costliest wrong decisions")
+        verdict = "all hold" if validation.bounds_hold else "SOME FAIL"
+        yield table(*summary.bound_cells(validation), folded=f"The theory's bounds: {verdict}")
+
+
 class _Builder:
     """Gathers sections. Neither a failure in one nor Ctrl-C loses the others."""
 
@@ -135,18 +298,14 @@ class _Builder:
         self._reasons: list[str | Markup] = []
 
     def add(
-        self,
-        title: str,
-        make: Callable[[], sections.Parts],
-        *opening: str,
-        briefly: Callable[[], sections.Parts] | None = None,
+        self, title: str, make: Callable[[], Parts], briefly: Callable[[], Parts] | None = None
     ) -> None:
         """`briefly` makes what is left of the section after Ctrl-C."""
         reason = "the run was interrupted"
         try:
             if not self._is_interrupted:
                 self._budget.report("Drawing the report", title)
-                self._sections.append(Section(title, [*opening, *make()]))
+                self._sections.append(Section(title, list(make())))
                 return
         except KeyboardInterrupt:
             self._is_interrupted = True
@@ -189,57 +348,29 @@ def write_report(
     check_writable(path)
     named = _by_name(solutions)
     subject = _shared_model(model, named)
-    for name, given, kind, source in (
+    for name, argument, kind, source in (
         ("comparison", comparison, Comparison, "compare"),
         ("validation", validation, Validation | bool, "validate"),
         ("bound", bound, Bound, "lpadp.bound"),
     ):
-        if not isinstance(given, kind | None):
-            raise InputError(f"{name} must come from {source}, not be a {type(given).__name__}")
+        if not isinstance(argument, kind | None):
+            raise InputError(f"{name} must come from {source}, not be a {type(argument).__name__}")
 
-    def policies(plot: bool = True) -> sections.Parts:
-        nonlocal comparison
-        if plot and comparison is None:
-            comparison = _quick_comparison(subject, named, seed)
-            if comparison.interrupted:
-                raise KeyboardInterrupt
-        if comparison is not None:
-            tightest = _tightest(subject, named.values(), bound)
-            yield from sections.policies(subject, comparison, tightest, plot)
-
-    builder = _Builder(progress, brief)
+    given = validation if isinstance(validation, Validation) else None
+    study, builder = (
+        _Study(subject, named, comparison, given, bound, seed),
+        _Builder(progress, brief),
+    )
     if named:
-        solves = functools.partial(sections.solves, named)
-        builder.add("Solves", solves, briefly=solves)
-    builder.add("Policies", policies, briefly=lambda: policies(plot=False))
-    ranked = [name for name in [*(comparison or ()), *named] if name in named]
-
-    def whose(name: str) -> list[str]:
-        is_plain = len(named) == 1 and not (comparison and comparison.best != name)
-        return [] if is_plain else [f"This is for {name}."]
-
-    def values() -> sections.Parts:
-        _require_values(window.solution)
-        return sections.values(window)
-
-    def errors() -> sections.Parts:
-        if isinstance(validation, Validation):
-            yield from sections.errors(validation)
-            return
-        name = min(ranked, key=lambda each: _is_exact(named[each]))
-        yield from whose(name)
-        if (found := _quick_validation(named[name], seed)).smaller_copy is not None:
-            yield f"To be quick, this check takes at most {_quick_states(subject):,} states."
-        yield from sections.errors(found)
-
-    builder.add("Network", lambda: sections.network(named[ranked[0]] if ranked else subject))
-    if ranked:
-        window = Window(named[ranked[0]])
-        builder.add("Switching regions", lambda: sections.regions(window), *whose(ranked[0]))
-        builder.add("Value function", values, *whose(ranked[0]))
-        builder.add("Convergence", lambda: sections.convergence(named))
-    if isinstance(validation, Validation) or (ranked and validation is not False):
-        builder.add("Errors against exact DP", errors)
+        builder.add("Solves", study.solves, briefly=study.solves)
+    builder.add("Policies", study.policies, briefly=study.measured)
+    builder.add("Network", study.network)
+    if named:
+        builder.add("Switching regions", study.regions)
+        builder.add("Value function", study.values)
+        builder.add("Convergence", study.convergence)
+    if given is not None or (named and validation is not False):
+        builder.add("Errors against exact DP", study.errors)
     goal = "Least" if subject.sense == "min" else "Most"
     subtitle = f"{goal} {subject.payoff} {subject.criterion}"
     write_page(path, subject.name if title is None else title, builder.sections(), subtitle)

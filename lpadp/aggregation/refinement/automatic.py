@@ -28,11 +28,7 @@ from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.residuals import residuals
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError, whole_number
-from lpadp.runtime.time_limits import (
-    Budget,
-    seconds_since,
-    working_seconds,
-)
+from lpadp.runtime.time_limits import Budget, seconds_since, working_seconds
 
 _UNVISITED = 0.02
 """The weight that is spread evenly, so that no state goes without."""
@@ -89,8 +85,10 @@ class _ByKnots(ByResiduals):
         return finer
 
     def hedged(self, last: ReducedSolution, trial: PolicyTrial) -> ReducedSolution | None:
-        """Under average cost, a policy can chase small errors far ahead. Discounting at the
-        model's own time scale, the spread of the values over that of the costs, hides them."""
+        """Under average cost a policy can chase small errors far ahead, and a discount hides them.
+
+        Its time scale is the spread of the values over the spread of the costs.
+        """
         model, trend = self.model, last.value.baseline
         if model.criterion.kind != "average":
             return None
@@ -107,11 +105,9 @@ class _ByKnots(ByResiduals):
         """A grid with under three knots on some axes cannot see curvature, but an ALP can."""
         if 3**self.model.dimension <= min(max(self.most, 3**4), _FIRST_NODES):
             return None
-        seconds = max(self.budget.remaining / 2, 1e-3)
+        model, seconds = forgiving(self.model), max(self.budget.remaining / 2, 1e-3)
         try:
-            alp = solve_alp(
-                forgiving(self.model), Polynomial(2), time_limit=seconds, seed=self.seed
-            )
+            alp = solve_alp(model, Polynomial(2), time_limit=seconds, seed=self.seed)
         except SolveError:
             return None
         if alp.status == "interrupted":
