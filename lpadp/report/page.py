@@ -11,7 +11,6 @@ from lpadp.formats.decisions import policy_table
 from lpadp.improvement.search.solve import PolicyCost
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Bound, Solution
-from lpadp.mdp.storing import Stored
 from lpadp.report import results, summary
 from lpadp.report.html import Markup, Section, figure, table, write_page
 from lpadp.report.network import drawing_of
@@ -22,7 +21,7 @@ from lpadp.runtime.errors import InputError, LpadpError, TooLargeError
 from lpadp.runtime.extras import require_extra
 from lpadp.runtime.files import PathLike, check_writable
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
-from lpadp.saving.fingerprint import outline, outline_difference
+from lpadp.saving.fingerprint import is_same_problem
 from lpadp.study.compare import Comparison, compare
 from lpadp.study.proofs import is_refuted
 from lpadp.study.validation.copies import fits
@@ -48,16 +47,6 @@ def _by_name(solutions: Solutions) -> dict[str, Solution]:
     return dict(zip(distinct_names(map(str, names)), listed, strict=True))
 
 
-def _is_same_problem(model: Model, other: Model) -> bool:
-    """So that a bound for one holds for the other, which equal dynamics alone do not ensure."""
-    if not model.same_dynamics(other) or outline_difference(model, Stored(outline(other), None)):
-        return False
-    if model.horizon is None or (table := model.as_table()) is None:
-        return True
-    states = table.box.states()
-    return bool((model.terminal(states) == other.terminal(states)).all())
-
-
 def _shared_model(model: Model | None, solutions: Mapping[str, Solution]) -> Model:
     if model is None:
         if not solutions:
@@ -65,7 +54,7 @@ def _shared_model(model: Model | None, solutions: Mapping[str, Solution]) -> Mod
         model = next(iter(solutions.values())).model
     require_model(model)
     for name, each in solutions.items():
-        if not _is_same_problem(model, each.model):
+        if not is_same_problem(model, each.model):
             raise InputError(
                 f"a report is about one model, but {name} was found for another, {each.model!r}; "
                 "solve the same model object each time"
@@ -180,12 +169,15 @@ class _Study:
         model, best = self.model, comparison.best
         bound = _tightest(model, self.solutions.values(), self.bound)
         if best is not None:
-            yield f"The best policy here is {best}, with a {model.payoff} of {comparison[best].brief}."
+            cost = comparison[best].brief
+            yield f"The best policy here is {best}, with a {model.payoff} of {cost}."
         if bound is None:
             yield "No bound on the optimum was proved."
         elif is_refuted(model, bound.value, comparison.values()):
             bound = None
-            yield "The bound is withheld, because a policy measured better; please report this model."
+            yield (
+                "The bound is withheld, because a policy measured better; please report this model."
+            )
         else:
             proof = f" ({bound.proof})" if bound.proof else ""
             claim = f"No policy does better than the proved bound{proof} of {bound.value:.7g}."
