@@ -33,6 +33,7 @@ _STATES, _PYTHON_STATES, _FACTORED_STATES = 20_000, 3_000, 1_024
 _TABLE_ENTRIES = 2_000_000
 _MOST_PANELS = 8
 _MOST_ROWS, _MOST_TRACE_ROWS = 500, 50
+_WITHHELD = "The bound is withheld, because a policy measured better; please report this model."
 
 Parts = Iterator[str | Markup]
 Solutions = Solution | Iterable[Solution] | Mapping[str, Solution]
@@ -68,6 +69,19 @@ def _tightest(model: Model, solutions: Iterable[Solution], own: Bound | None) ->
     bounds = [Bound(s.bound, s.proof or s.method) for s in free if s.bound is not None]
     bounds += [] if own is None else [own]
     return max(bounds, key=lambda bound: model.sign * bound.value, default=None)
+
+
+def _claim(model: Model, comparison: Comparison, bound: Bound | None) -> str:
+    if bound is None:
+        return "No bound on the optimum was proved."
+    proof = f" ({bound.proof})" if bound.proof else ""
+    claim = f"No policy does better than the proved bound{proof} of {bound.value:.7g}."
+    if comparison.best is None:
+        return claim
+    best = comparison[comparison.best]
+    if (share := summary.gap_share(model, bound.value, best)) is None:
+        return claim
+    return f"{claim} The gap is at most {summary.share_text(share, best)}."
 
 
 def _quick_states(model: Model) -> int:
@@ -171,33 +185,16 @@ class _Study:
         if best is not None:
             cost = comparison[best].brief
             yield f"The best policy here is {best}, with a {model.payoff} of {cost}."
-        if bound is None:
-            yield "No bound on the optimum was proved."
-        elif is_refuted(model, bound.value, comparison.values()):
-            bound = None
-            yield (
-                "The bound is withheld, because a policy measured better; please report this model."
-            )
-        else:
-            proof = f" ({bound.proof})" if bound.proof else ""
-            claim = f"No policy does better than the proved bound{proof} of {bound.value:.7g}."
-            if (
-                best
-                and (share := summary.gap_share(model, bound.value, comparison[best])) is not None
-            ):
-                claim += f" The gap is at most {summary.share_text(share, comparison[best])}."
-            yield claim
-        is_simulated = any(
-            estimate.steps or estimate.half_width for estimate in comparison.values()
-        )
+        is_withheld = bound is not None and is_refuted(model, bound.value, comparison.values())
+        bound = None if is_withheld else bound
+        yield _WITHHELD if is_withheld else _claim(model, comparison, bound)
+        is_simulated = any(each.steps or each.half_width for each in comparison.values())
         caption = "Bars and ± are 95% intervals, from simulation on fresh random numbers."
         if not all(estimate.converged for estimate in comparison.values()):
             caption += " A hollow dot did not reach the precision asked for."
         if plot:
             yield figure(
-                functools.partial(
-                    results.plot_policies, comparison, bound=bound, payoff=model.payoff
-                ),
+                lambda ax: results.plot_policies(comparison, ax, bound=bound, payoff=model.payoff),
                 caption if is_simulated or best is None else "These figures are exact.",
                 results.policies_size(comparison),
             )
