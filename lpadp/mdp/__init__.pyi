@@ -13,7 +13,6 @@ from .kinds.factored import Local as Local
 from .kinds.functions import MDP as MDP
 from .kinds.functions import Simulator as Simulator
 from .kinds.sampled import SampledModel as SampledModel
-from .kinds.sampled import States as States
 from .kinds.tabular import TabularMDP as TabularMDP
 from .model import Model as Model
 from .policy import CompiledPolicy as CompiledPolicy

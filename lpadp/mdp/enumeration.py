@@ -10,7 +10,7 @@ from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state
 from lpadp.mdp.state_index import StateIndex, add_states, extended, sorted_distinct, states_in
-from lpadp.mdp.transitions import LEFT_OVER as LEFT_OVER
+from lpadp.mdp.transitions import LEFT_OVER
 from lpadp.runtime.arrays import FloatArray, IntArray, States
 from lpadp.runtime.compiled import Record, inlined, kernel, record
 from lpadp.runtime.errors import TooLargeError
@@ -21,7 +21,8 @@ from lpadp.runtime.time_limits import Budget, Pace
 _STATES_PER_CALL = 1 << 14
 """Kernels cannot be interrupted, so each call is short."""
 _FIRST_CALL = 8
-_NEWEST_STATES, _MOST_WALKS = 256, 5
+_NEWEST_STATES = 256
+_MOST_WALKS = 5
 _FARTHEST = 2**48
 """A walk ends this far out, before a user's integers overflow."""
 MAX_STATES = 5_000_000
@@ -143,9 +144,6 @@ class StateSearch:
                     return False
                 self.index = _grown(self.index, min(limit, max(4 * room, 1024)))
         return True
-
-
-Search = StateSearch
 
 
 def reachable_states(model: Model, limit: int) -> tuple[IntArray, bool]:
@@ -324,11 +322,6 @@ def most_states(model: Model) -> float:
     return math.inf if model.limits is None else model.limits.size
 
 
-def can_search(model: Model) -> bool:
-    """Whether the states that one leads to can be listed, which every search here needs."""
-    return model.has_dynamics and model.lists_outcomes
-
-
 def listed_states(model: Model, limit: float, budget: Budget | None = None) -> IntArray | None:
     """The model's box in C order or, where it has none, the states that the start leads to.
 
@@ -339,7 +332,7 @@ def listed_states(model: Model, limit: float, budget: Budget | None = None) -> I
     if model.box is not None:
         return model.box.states()
     # What the start leads to at one time says nothing of the other times.
-    if model.varies_with_time or not can_search(model):
+    if model.varies_with_time or not (model.has_dynamics and model.lists_outcomes):
         return None
     search = StateSearch(model)
     return search.states.copy() if search.run(int(limit), budget) else None

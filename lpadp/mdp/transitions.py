@@ -288,12 +288,6 @@ def random_actions_from_dynamics(
     return actions
 
 
-def transitions(
-    model: "Model", states: IntArray, actions: IntArray | None = None, t: int = 0
-) -> Transitions:
-    return model.list_transitions(states, actions, t)
-
-
 class Moves(NamedTuple):
     """Each state's expected cost under one action, and all its outcomes, even that of staying."""
 

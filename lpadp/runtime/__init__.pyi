@@ -2,6 +2,7 @@ from .arrays import BoolArray as BoolArray
 from .arrays import FloatArray as FloatArray
 from .arrays import IndexArray as IndexArray
 from .arrays import IntArray as IntArray
+from .arrays import States as States
 from .arrays import as_floats as as_floats
 from .arrays import as_integers as as_integers
 from .arrays import kernel_ready as kernel_ready

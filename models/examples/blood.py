@@ -19,8 +19,16 @@ from lpadp.learning import (
     train,
 )
 from lpadp.lp import LinearProgram, Outcome
-from lpadp.mdp import Criterion, Method, Policy, SampledModel, States, Stored
-from lpadp.runtime import BoolArray, FloatArray, InputError, IntArray, stoppable, whole_number
+from lpadp.mdp import Criterion, Method, Policy, SampledModel, Stored
+from lpadp.runtime import (
+    BoolArray,
+    FloatArray,
+    InputError,
+    IntArray,
+    States,
+    stoppable,
+    whole_number,
+)
 
 TYPES = ("O-", "A-", "B-", "AB-", "O+", "A+", "B+", "AB+")
 """The bits of a type's position are its antigens: A, B and RhD."""

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lpadp.learning import Store, Table, harmonic
-from lpadp.mdp import Criterion, SampledModel, States
-from lpadp.runtime import FloatArray, IntArray, generator, whole_number
+from lpadp.mdp import Criterion, SampledModel
+from lpadp.runtime import FloatArray, IntArray, States, generator, whole_number
 
 
 def _place(states: States) -> States:

@@ -8,8 +8,16 @@ from numpy.typing import ArrayLike
 
 from lpadp.basis import Indicator, PiecewiseLinear, Polynomial
 from lpadp.learning import Linear, StoppingRule, Store, Table, fit_stopping, harmonic
-from lpadp.mdp import Criterion, Policy, SampledModel, States
-from lpadp.runtime import FloatArray, IntArray, as_floats, generator, positive_number, whole_number
+from lpadp.mdp import Criterion, Policy, SampledModel
+from lpadp.runtime import (
+    FloatArray,
+    IntArray,
+    States,
+    as_floats,
+    generator,
+    positive_number,
+    whole_number,
+)
 from lpadp.simulation import Estimate, half_width
 
 

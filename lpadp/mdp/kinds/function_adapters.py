@@ -34,7 +34,7 @@ from lpadp.mdp.kinds.function_cache import (
     Lister,
     reset,
 )
-from lpadp.mdp.user_calls import UserFunction, failure_text, integers, takes_time
+from lpadp.mdp.user_calls import UserFunction, failure_text, integers
 from lpadp.runtime.compiled import fixed
 from lpadp.runtime.errors import ModelError
 from lpadp.runtime.forking import lock_for_this_process
@@ -44,8 +44,6 @@ from lpadp.runtime.intrinsics import as_tuple, pointer
 from lpadp.runtime.memory import memory_limit
 from lpadp.runtime.threads import core_count
 from lpadp.runtime.time_limits import check_deadlines, current_call
-
-__all__ = ["Functions", "borrowed", "machine_code", "takes_time"]
 
 _compiling = lock_for_this_process()
 

@@ -23,8 +23,6 @@ from lpadp.runtime.errors import InputError, ModelError
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import check_deadlines, seconds_since, working_seconds
 
-__all__ = ["SampledModel", "States"]
-
 _FIRST_ROWS = 4
 _CALL_SECONDS = 0.25
 _rows_at_once = weakref.WeakKeyDictionary[type, int]()

@@ -115,12 +115,8 @@ class ClampedModel(Model):
 
     limits: Box
 
-    def __init__(
-        self, model: Model, limits: Box, asked: Mapping[int, IntArray] | None = None
-    ) -> None:
+    def __init__(self, model: Model, limits: Box) -> None:
         self.model, self.limits = model, limits
-        self.asked = asked or {}
-        """By time, states that an exact solve lists even if the start does not lead to them."""
         self.box = None if model.box is None else limits
         self.stopped = np.zeros((2, model.dimension), np.int64)
         """The longest move that each lower and each upper face has stopped so far."""
@@ -181,16 +177,11 @@ class ClampedModel(Model):
         return self.model.option_texts(states, labels)
 
 
-def free_axes(model: Model) -> BoolArray:
-    """The coordinates that are known to cost nothing and have no end."""
-    return model.free_axes
-
-
 def stopped_moves(model: Model, smaller: Model) -> IntArray:
     """(2, d): the longest move that each face of a truncated copy has stopped, once its states
     have been listed. Where the model has a box, it is 1 for each face that is cut."""
     if model.box is None or smaller.box is None:
-        assert isinstance(smaller, ClampedModel)
+        assert isinstance(smaller, ClampedModel)  # No other copy is without a box.
         return smaller.stopped
     cuts = smaller.box.lower > model.box.lower, smaller.box.upper < model.box.upper
     return np.array(cuts, np.int64)
