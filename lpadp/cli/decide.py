@@ -13,11 +13,10 @@ from lpadp.runtime.errors import InputError
 from lpadp.runtime.time_limits import one_call
 
 if TYPE_CHECKING:
-    from lpadp.mdp.kinds.sampled import States
     from lpadp.mdp.model import Model
     from lpadp.mdp.solution import Solution
     from lpadp.report.decisions import Found
-    from lpadp.runtime.arrays import IntArray
+    from lpadp.runtime.arrays import IntArray, States
 
 _STATES_AT_ONCE = 8192
 

@@ -10,7 +10,6 @@ import lpadp
 from lpadp.basis import Polynomial, linear_value
 from lpadp.mdp.enumeration import reachable_states
 from lpadp.mdp.lookahead import look_ahead
-from lpadp.mdp.transitions import transitions
 from lpadp.models import LostSales
 
 DEMANDS = np.arange(600)
@@ -54,7 +53,7 @@ def test_a_period_follows_the_definition(state, extra_stock, distribution, mean,
     periods = [period(model, states[0], order) for order in orders]
     expected = [chances(model) @ (cost + value(after)) for after, cost in periods]
 
-    assert transitions(model, states).labels[1:, 0].tolist() == list(orders)
+    assert model.list_transitions(states).labels[1:, 0].tolist() == list(orders)
     for form in (value, lambda batch, t: value(batch)):  # Shifted, and listed one by one.
         best = look_ahead(model, form, states, 1.0)
         assert best.cost + best.value + best.drift == pytest.approx(min(expected), 1e-9, 1e-9)
