@@ -8,6 +8,7 @@ from lpadp.formats.assembly import TransitionList, assemble
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.runtime.arrays import FloatArray, as_floats, as_integers
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.extras import require_extra
 
 _TERMINATED = "terminated"
 
@@ -19,10 +20,9 @@ def _entries(table: Any) -> Any:
 def _environment(env: Any) -> Any:
     if not isinstance(env, str):
         return getattr(env, "unwrapped", env)
-    try:
-        import gymnasium
-    except ImportError:
-        raise InputError("making an environment by name needs lpadp[gymnasium]") from None
+    require_extra("gymnasium")
+    import gymnasium
+
     try:
         return gymnasium.make(env).unwrapped
     except gymnasium.error.Error as error:

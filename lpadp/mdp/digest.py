@@ -22,7 +22,7 @@ from lpadp.runtime.errors import is_users_module
 from lpadp.runtime.input_files import import_for_model
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
-_CACHES = {"_best", "_batches", "_built", "_marks", "_stated_in", "stopped"}
+_CACHES = {"_best", "_batches", "_built", "_stated_in", "stopped"}
 """What our models fill in as they are used."""
 _GLOBAL_GENERATOR = np.random.random.__self__  # type: ignore[attr-defined,unused-ignore]
 """SciPy's distributions refer to it, and its state is new in each process."""

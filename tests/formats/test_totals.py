@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lpadp
-from lpadp.formats.states import read_states
-from lpadp.formats.total_rows import check_frame
+from lpadp.formats.states import check_frame, read_states
 
 MODEL = lpadp.MDP(
     lambda s: [0], lambda s, a: [(1.0, s, 0)], (0, 0), horizon=3, coordinate_names=["a", "b"]
