@@ -36,7 +36,8 @@ def _answer(
     if t is not None and role == "value":
         return np.asarray(function(*(each.copy() for each in arguments), t))
     horizon = None if t is None else t + 1
-    return np.asarray(BatchFunction(function, horizon, len(arguments))(*arguments, t=t or 0))
+    result = BatchFunction(function, horizon, len(arguments))(*arguments, t=t or 0)
+    return np.asarray(result.toarray() if hasattr(result, "toarray") else result)  # If sparse.
 
 
 def _agree(one: NDArray[Any], other: NDArray[Any]) -> bool:
