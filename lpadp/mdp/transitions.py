@@ -82,10 +82,6 @@ class Transitions(NamedTuple):
         """(n + 1,): where each state's outcomes begin."""
         return self.outcome_start[self.first_options()]
 
-    def group_firsts(self) -> IntArray:
-        """(n, groups): each group's first option."""
-        return self.option_start[:-1].reshape(-1, self.groups)
-
     def group_sizes(self) -> IntArray:
         """(n, groups): how many options each group has."""
         return np.diff(self.option_start).reshape(-1, self.groups)
