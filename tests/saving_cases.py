@@ -50,11 +50,10 @@ def outcome_of(function, *arguments):
 
 def some_states(model, t=0):
     """States that random actions lead to by time t, or over a while if there is no horizon."""
-    from lpadp.simulation.policies import random_actions
     from lpadp.simulation.replications import Replications
 
     rng = np.random.default_rng(1)
-    policy = lambda states, t=0: random_actions(model, states, rng, t)  # noqa: E731
+    policy = lambda states, t=0: model.random_actions(states, rng, t)  # noqa: E731
     runs, end = Replications(model, policy, rng, 24), t if model.horizon else 12
     while runs.t < end:
         runs.advance(end)
