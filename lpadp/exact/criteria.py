@@ -43,10 +43,10 @@ class Algorithm:
 ALGORITHMS = {
     "auto": Algorithm("adaptive policy iteration", steps.Adaptive),
     "value-iteration": Algorithm("value iteration", lambda: steps.value_iteration),
-    "policy-iteration": Algorithm("policy iteration", steps.PolicyIteration),
+    "policy-iteration": Algorithm("policy iteration", steps.PolicyEvaluation),
     "modified-policy-iteration": Algorithm("modified policy iteration", steps.Sweeps, True),
-    "primal-lp": Algorithm("the primal LP", steps.PolicyIteration, True, dual=False),
-    "dual-lp": Algorithm("the dual LP", steps.PolicyIteration, True, dual=True),
+    "primal-lp": Algorithm("the primal LP", steps.PolicyEvaluation, True, dual=False),
+    "dual-lp": Algorithm("the dual LP", steps.PolicyEvaluation, True, dual=True),
 }
 
 

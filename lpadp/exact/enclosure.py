@@ -33,8 +33,6 @@ _PROVABLE = 1e-5
 """An error that is worth proving is below this share of a value, and so is its rounding."""
 _SLOW_DISCOUNT = 0.999
 _WORK = 8 * MOST_WORK
-
-Solver = Callable[[Numbers], Numbers]
 _DIGITS = 0, 40, 120, 360, 1080, 3240
 """0 stands for floats."""
 _CORRECTIONS = 4
@@ -45,6 +43,8 @@ _FLAT = 1e-12
 """Values that differ by at most this share lie on one plateau."""
 _CLEAR = 1000
 """An improvement this many times its rounding is beyond doubt."""
+
+Solver = Callable[[Numbers], Numbers]
 
 
 class Unproved(Exception):
@@ -57,6 +57,8 @@ class Exhausted(Exception):
 
 @dataclass
 class Effort:
+    """The rounds that a proof has taken, and the multiplications of decimals left to it."""
+
     limits: Limits
     unit: float
     """A typical step's cost."""
@@ -91,7 +93,7 @@ class Evaluated(NamedTuple):
 
 
 class Equations:
-    """Bellman's, under a discount. With none, state 0 is the end, which a policy must reach."""
+    """Bellman's equations. With no discount, state 0 is the end, which a policy must reach."""
 
     def __init__(self, table: OptionTable, discount: float, effort: Effort) -> None:
         self.table, self.effort, self._discount = table, effort, discount

@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.exact.numbering import Space
-from lpadp.exact.policy_rows import LAYER_STATES, NO_LIST, Follower, PacedPolicy, Rows, rows_of
+from lpadp.exact.policy_rows import (
+    LAYER_STATES,
+    NO_LIST,
+    Follower,
+    PacedPolicy,
+    PolicyRows,
+    draws_unseen,
+    rows_of,
+)
 from lpadp.exact.precision import quiet_overflow, require_finite
 from lpadp.exact.tabulate import require_listed, schedule_of
 from lpadp.mdp import enumeration
@@ -18,7 +26,7 @@ from lpadp.mdp.action_chances import action_chances, as_chances
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.truncated import cut_faces, truncated
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import ActionChances, AnyPolicy, randomises, remembers
+from lpadp.mdp.policy import ActionChances, AnyPolicy, is_stateless, randomises, remembers
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.user_calls import errors_of
@@ -84,18 +92,20 @@ class Figure(NamedTuple):
     """For the states that were left out, or 0 if the figure is exact. It is not a proof."""
 
 
-def _process(model: Model, rows: Rows, budget: Budget) -> "Process":
+def _process(model: Model, rows: PolicyRows, budget: Budget) -> "Process":
     from lpadp.exact.markov import Process  # It brings much of SciPy.
 
     return Process(rows.matrix(), model.criterion, budget)
 
 
-def _mean(model: Model, rows: Rows, budget: Budget) -> float:
+def _mean(model: Model, rows: PolicyRows, budget: Budget) -> float:
     """The figure of state 0."""
     return float(_process(model, rows, budget).figures(rows.costs)[0]) + 0.0
 
 
-def _first_values(model: Model, rows_at: Callable[[int], Rows], values: FloatArray) -> FloatArray:
+def _first_values(
+    model: Model, rows_at: Callable[[int], PolicyRows], values: FloatArray
+) -> FloatArray:
     """The values at time 0, from those at the horizon."""
     for t in reversed(range(model.horizon or 0)):
         rows = rows_at(t)
@@ -105,13 +115,13 @@ def _first_values(model: Model, rows_at: Callable[[int], Rows], values: FloatArr
 
 def _rows_by_time(
     model: Model, policy: Any, spaces: list[Space], budget: Budget
-) -> Callable[[int], Rows]:
+) -> Callable[[int], PolicyRows]:
     """Those of all the states. A period that is like the last one asked for is not listed again."""
     ask = PacedPolicy(model, policy, budget) if callable(policy) else lambda states, t: policy
     is_stationary = spaces[0] is spaces[-1] and not model.varies_with_time
-    last: tuple[ActionChances, Rows] | None = None
+    last: tuple[ActionChances, PolicyRows] | None = None
 
-    def rows_at(t: int) -> Rows:
+    def rows_at(t: int) -> PolicyRows:
         nonlocal last
         budget.check()
         states, targets = spaces[t].states(), spaces[min(t + 1, len(spaces) - 1)]
@@ -127,7 +137,8 @@ def _rows_by_time(
 
 
 def _without_horizon(model: Model, policy: Any, space: Space, budget: Budget) -> PolicyValue:
-    rows, start = _rows_by_time(model, policy, [space], budget)(0), space.number(model.start)
+    rows = _rows_by_time(model, policy, [space], budget)(0)
+    start = space.number(model.start)
     values, gains = _process(model, rows, budget).values(rows.costs, start)
     mean = float((values if gains is None else gains)[start])
     if space.count <= _FEW_STATES:
@@ -197,24 +208,30 @@ def evaluate_exact(
     smaller = model if box is None else truncated(model, box)
     policy = policy.policy if isinstance(policy, Solution) else policy
     try:
-        found = policy_value(smaller, policy, Budget(time_limit))
+        found = policy_value(smaller, policy, budget := Budget(time_limit))
     except OutOfTime:
         raise SolveError(
             "time ran out while evaluating the policy; give more time, or measure it with "
             "lpadp.evaluate"
         ) from None
+    is_declared = not callable(policy) or is_stateless(policy) or randomises(policy)
+    if not is_declared and draws_unseen(PacedPolicy(smaller, policy, budget), found.states, 0):
+        raise InputError(
+            "the policy gives two answers for one state; have it return its probabilities, or "
+            "measure it with lpadp.evaluate"
+        )
     is_cut = box is not None and cut_faces(model, smaller).any()
     return replace(found, status="truncated") if is_cut else found
 
 
-def _is_worth_solving(part: Rows) -> bool:
+def _is_worth_solving(part: PolicyRows) -> bool:
     """For the rows of only some of the states that a policy reaches."""
     size, sizes = len(part.costs), np.abs(part.costs)
     is_deep = part.targets.max() + 1 - size < _MOST_OPEN_SHARE * size
     return bool(is_deep or sizes.max() > _OUTLIER * sizes[:LAYER_STATES].mean())
 
 
-def _figure_of_part(model: Model, part: Rows, budget: Budget) -> Figure | None:
+def _figure_of_part(model: Model, part: PolicyRows, budget: Budget) -> Figure | None:
     """A move out of the part ends the run or, under average cost, starts it again.
 
     None unless such moves are next to never made. With no discount, a way out that few runs find
@@ -225,8 +242,8 @@ def _figure_of_part(model: Model, part: Rows, budget: Budget) -> Figure | None:
     if kind == "average":
         rows = part._replace(targets=part.targets * (part.targets < size))
     else:
-        end = Rows(np.zeros(1), np.ones(1, np.int64), np.ones(1), np.full(1, size, np.int32))
-        rows = Rows.joined([part._replace(targets=np.minimum(part.targets, size)), end])
+        end = PolicyRows(np.zeros(1), np.ones(1, np.int64), np.ones(1), np.full(1, size, np.int32))
+        rows = PolicyRows.joined([part._replace(targets=np.minimum(part.targets, size)), end])
         leaks = np.append(leaks, 0.0)
     process = _process(model, rows, budget)
     mean = float(process.figures(rows.costs)[0])

@@ -98,7 +98,7 @@ class Goal:
     allowed: Callable[[Backup], float]
     relative: bool = True
     """Whether a constant added to the values makes no difference."""
-    is_met: Callable[["Iterate"], bool] = lambda _: False
+    is_met: Callable[["BellmanIterate"], bool] = lambda _: False
     """Another proof, for a spread that is still too wide."""
 
     def centre(self, low: float, high: float) -> float:
@@ -108,7 +108,7 @@ class Goal:
         return high - low if self.relative else 2 * max(high, -low)
 
 
-class Iterate:
+class BellmanIterate:
     """Values, with the residual Tv − v and the greedy choices of their last backup."""
 
     def __init__(
@@ -144,7 +144,7 @@ class Iterate:
             raise overflow()
 
 
-Step = Callable[[Iterate], None]
+Step = Callable[[BellmanIterate], None]
 """Improves the values. It may overwrite the residual."""
 
 
@@ -186,7 +186,7 @@ class FiniteAnswer:
 
 
 def converge(
-    now: Iterate,
+    now: BellmanIterate,
     step: Step,
     limits: Limits,
     patience: float = math.inf,

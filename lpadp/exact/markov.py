@@ -39,6 +39,7 @@ _ACCEPTED_IF_SINGULAR = 1e-9
 _LEFT = 1e-5
 """The largest residual that is accepted, relative to the largest given figure."""
 _GUESSED = 1e-8
+"""The accuracy of the shares that only choose the anchors."""
 _SMALL_SHARE = 1e-9
 """Shares down to this are accurate each by itself, since a huge cost may multiply them."""
 _RANGE = 1e4
@@ -48,6 +49,7 @@ _SLOW, _HOPELESS = 1e7, 1e12
 _DIGITS = 38
 _CORRECTIONS = 3
 _RARE_ANCHOR = 100
+"""An anchor gives way to a state that is visited this many times as often."""
 
 Inverse = Callable[[FloatArray], FloatArray | None]
 

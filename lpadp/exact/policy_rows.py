@@ -37,7 +37,7 @@ _BYTES_PER_OUTCOME = 60.0
 _REPEATS = 1024
 
 
-class Rows(NamedTuple):
+class PolicyRows(NamedTuple):
     """Each state's expected cost, in the user's sense, and its outcomes.
 
     The outcomes stay in the model's order, so that their sums do not depend on the numbering.
@@ -50,8 +50,8 @@ class Rows(NamedTuple):
     targets: NDArray[np.int32]
 
     @staticmethod
-    def joined(pieces: Sequence["Rows"]) -> "Rows":
-        return Rows._make(map(np.concatenate, zip(*pieces, strict=True)))
+    def joined(pieces: Sequence["PolicyRows"]) -> "PolicyRows":
+        return PolicyRows._make(map(np.concatenate, zip(*pieces, strict=True)))
 
     def _starts(self) -> NDArray[np.int32]:
         return np.cumsum(np.append(0, self.lengths), dtype=np.int32)
@@ -75,7 +75,7 @@ class Rows(NamedTuple):
         matrix.sum_duplicates()
         return matrix
 
-    def from_start(self, start: int) -> "Rows":
+    def from_start(self, start: int) -> "PolicyRows":
         """Those of the states that the start leads to, numbered as a `Follower` would."""
         from scipy.sparse.csgraph import breadth_first_order
 
@@ -85,7 +85,7 @@ class Rows(NamedTuple):
         owners, places = runs(self.lengths[order])
         entries = self._starts()[order][owners] + places
         targets = numbers[self.targets[entries]]
-        return Rows(self.costs[order], self.lengths[order], self.chances[entries], targets)
+        return PolicyRows(self.costs[order], self.lengths[order], self.chances[entries], targets)
 
 
 def rows_of(
@@ -97,7 +97,7 @@ def rows_of(
     budget: Budget,
     cost: SecondCost | None = None,
     most_outcomes: int = MAX_ENTRIES,
-) -> Rows:
+) -> PolicyRows:
     """`number` numbers a batch of next states, with −1 for one that should not be reached."""
     pieces, outcomes = [], 0
     for few in Pace(first=_FIRST_BATCH).over(len(taken.owners), budget):
@@ -111,12 +111,14 @@ def rows_of(
             raise escape_error(model, sources[moves.owners[stray]], moves.next_states[stray])
         costs = model.sign * moves.costs if cost is None else cost(sources, actions, t)
         order = np.argsort(moves.owners, kind="stable")
-        pieces.append(Rows(costs, np.bincount(moves.owners), moves.chances[order], targets[order]))
-    by_action = Rows.joined(pieces)
+        pieces.append(
+            PolicyRows(costs, np.bincount(moves.owners), moves.chances[order], targets[order])
+        )
+    by_action = PolicyRows.joined(pieces)
     if len(taken.owners) == len(states):
         return by_action
     firsts = np.searchsorted(taken.owners, np.arange(len(states)))
-    return Rows(
+    return PolicyRows(
         np.add.reduceat(taken.chances * by_action.costs, firsts),
         np.add.reduceat(by_action.lengths, firsts),
         np.repeat(taken.chances, by_action.lengths) * by_action.chances,
@@ -136,6 +138,16 @@ class PacedPolicy:
             return self._function(states, t=t)
         batches = self._pace.over(len(states), self._budget)
         return np.concatenate([self._function(states[few], t=t) for few in batches])
+
+
+def draws_unseen(ask: PacedPolicy, states: IntArray, t: int) -> bool:
+    """Whether a policy answers one batch in two ways, in a moment's trial on these states."""
+    sample = states[np.linspace(0, len(states), _REPEATS, endpoint=False, dtype=np.int64)]
+    with contextlib.suppress(OutOfTime):
+        for few in Pace().over(_REPEATS, Budget(4 * BATCH_SECONDS)):
+            if not np.array_equal(ask(sample[few], t), ask(sample[few], t)):
+                return True
+    return False
 
 
 class _Discovered:
@@ -179,7 +191,7 @@ class Follower:
         self._answers.setdefault(t, []).append((states, answer))
         return taken
 
-    def _rows(self, states: IntArray, t: int, found: _Discovered) -> Rows:
+    def _rows(self, states: IntArray, t: int, found: _Discovered) -> PolicyRows:
         model, budget, pieces = self._model, self._budget, []
         for few in self._pace.over(len(states), budget):
             taken, room = self.ask(states[few], t), self._room - self._outcomes
@@ -188,11 +200,11 @@ class Follower:
             self._outcomes += len(rows.targets)
             needed = self._outcomes * _BYTES_PER_OUTCOME + 4 * found.states.nbytes
             require_memory(needed, "listing a policy's moves", "use simulation")
-        return Rows.joined(pieces)
+        return PolicyRows.joined(pieces)
 
-    def chain(self) -> Rows | None:
+    def chain(self) -> PolicyRows | None:
         """Breadth first, as far as it can go. A target beyond the last row was not followed."""
-        found, closed, layers = _Discovered(self._model.start[None]), 0, list[Rows]()
+        found, closed, layers = _Discovered(self._model.start[None]), 0, list[PolicyRows]()
         with contextlib.suppress(*NO_LIST), within(self._budget):
             for depth in range(max(self._most // LAYER_STATES, _THIN_LAYERS)):
                 if not closed < (count := len(found.states)) <= self._most:
@@ -202,16 +214,16 @@ class Follower:
                     return whole
                 layers.append(self._rows(found.states[closed:count].copy(), 0, found))
                 closed = count
-        return Rows.joined(layers) if layers else None
+        return PolicyRows.joined(layers) if layers else None
 
-    def _thin_chain(self) -> Rows | None:
+    def _thin_chain(self) -> PolicyRows | None:
         """A long, thin chain is listed faster with all the model's states at once."""
         with contextlib.suppress(*NO_LIST):
             if (search := StateSearch(self._model)).run(self._most, self._budget):
                 return self._rows(search.states, 0, _Discovered(search.states)).from_start(0)
         return None
 
-    def periods(self, horizon: int) -> tuple[list[Rows], IntArray] | None:
+    def periods(self, horizon: int) -> tuple[list[PolicyRows], IntArray] | None:
         """The rows at each time, and the states at the horizon. None if they are too many."""
         states, room, periods = self._model.start[None], _PERIODS * self._most, []
         for t in range(horizon):
@@ -230,27 +242,16 @@ class Follower:
         if is_stateless(self._policy) or not self._answers:
             return True
         ask = PacedPolicy(self._model, self._policy, budget)
-
-        def repeats(states: IntArray, t: int, answer: Any) -> bool:
-            return np.array_equal(np.ravel(ask(states, t)), np.ravel(answer))
-
         with errors_of("the policy"):
             before = self._variables()
-            answers = {
-                t: tuple(map(np.concatenate, zip(*batches, strict=True)))
-                for t, batches in self._answers.items()
-            }
-            for t, (states, answer) in reversed(answers.items()):
-                if not repeats(states[::-1], t, answer[::-1]):
+            for t, batches in reversed(self._answers.items()):
+                states, answer = map(np.concatenate, zip(*batches, strict=True))
+                if not np.array_equal(np.ravel(ask(states[::-1], t)), np.ravel(answer[::-1])):
                     return False
             # A few states say little about a generator that is made afresh for each call.
-            t, (states, answer) = answers.popitem()
-            rows = np.arange(_REPEATS) % len(states)
-            with contextlib.suppress(OutOfTime):
-                for few in Pace().over(_REPEATS, Budget(4 * BATCH_SECONDS)):
-                    if not repeats(states[rows[few]], t, answer[rows[few]]):
-                        return False
-            return self._variables() == before
+            t, batches = next(reversed(self._answers.items()))
+            states = np.concatenate([states for states, _ in batches])
+            return not draws_unseen(ask, states, t) and self._variables() == before
 
     def _variables(self) -> tuple[str, object]:
         """All that the policy could change: what it refers to, and the global generators."""

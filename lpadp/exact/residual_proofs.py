@@ -8,10 +8,10 @@ import numpy as np
 
 from lpadp.exact.iteration import (
     Backup,
+    BellmanIterate,
     FiniteAnswer,
     FiniteProblem,
     Goal,
-    Iterate,
     Limits,
     Step,
     Stop,
@@ -132,7 +132,7 @@ class _Proportional:
         costs = np.minimum.reduceat(self._table.costs, self._table.starts[:-1])
         return self._share / (1 + self._share) * costs, int(costs.argmin())
 
-    def __call__(self, now: Iterate) -> bool:
+    def __call__(self, now: BellmanIterate) -> bool:
         largest = now.sweep.most + now.sweep.high / (1 - now.goal.discount)
         if now.spread > self._share * largest:
             return False
@@ -178,7 +178,7 @@ def solve_discounted(
     goal, proof = Goal(discount, allowed), None
     if isinstance(problem, OptionTable):
         goal.is_met = proof = _Proportional(problem, limits.tol)
-    now = Iterate(problem, goal, values, limits.budget)
+    now = BellmanIterate(problem, goal, values, limits.budget)
     stop = converge(now, step, limits, _DISCOUNTED_PATIENCE)
     del step  # Its memory goes before the answer's comes.
     answer = now.answer(stop)
@@ -214,7 +214,7 @@ def solve_average(
             return False
         return least_spread(problem, now.residual) > now.allowed + now.noise
 
-    now = Iterate(problem, Goal(1.0, allowed), values, limits.budget)
+    now = BellmanIterate(problem, Goal(1.0, allowed), values, limits.budget)
     stop = converge(now, step, limits, _AVERAGE_PATIENCE, is_hopeless)
     del step
     answer = now.answer(stop)

@@ -12,13 +12,13 @@ import numpy as np
 from lpadp.exact import markov
 from lpadp.exact.enclosure import Effort, enclose_values
 from lpadp.exact.graph import Graph, merged, unmerged
-from lpadp.exact.iteration import Backup, FiniteAnswer, Goal, Iterate, Limits, Step, converge
+from lpadp.exact.iteration import Backup, BellmanIterate, FiniteAnswer, Goal, Limits, Step, converge
 from lpadp.exact.lookup import TablePolicy
 from lpadp.exact.multichain import component_gains
 from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.precision import typical_cost
 from lpadp.exact.solution import name_states
-from lpadp.exact.steps import PolicyIteration
+from lpadp.exact.steps import PolicyEvaluation
 from lpadp.exact.table import OptionTable
 from lpadp.exact.tabulate import tabulate
 from lpadp.mdp.model import Model
@@ -109,18 +109,18 @@ class ProperProblem:
         return answer
 
 
-def _start_from_above(table: OptionTable, now: Iterate) -> None:
+def _start_from_above(table: OptionTable, now: BellmanIterate) -> None:
     """Start at the cost of a policy that heads for the end. From 0, news would travel slowly."""
     options = Graph(table).routes(np.arange(table.count) == 0, table.costs < np.inf)
     options[0] = 0
     only = OptionTable.of(table.matrix[options], np.arange(table.count), table.costs[options])
     rough = Goal(1.0, lambda sweep: 1e-6 * max(sweep.most, -sweep.least), False)
-    first = Iterate(only, rough, now.values, now.budget)
-    if converge(first, PolicyIteration(), Limits(now.budget, 0, rounds=4)) == "interrupted":
+    first = BellmanIterate(only, rough, now.values, now.budget)
+    if converge(first, PolicyEvaluation(), Limits(now.budget, 0, rounds=4)) == "interrupted":
         raise KeyboardInterrupt
 
 
-def _ending_policy(table: OptionTable, now: Iterate, tie: float) -> IntArray:
+def _ending_policy(table: OptionTable, now: BellmanIterate, tie: float) -> IntArray:
     """Of the options that tie, those that head for the end. A greedy policy may linger for ever."""
     graph, end = Graph(table), np.arange(table.count) == 0
     excess = table.costs + table.matrix @ now.values - now.values[table.owners]
@@ -145,7 +145,9 @@ def solve_shortest_path(
         return enough if enough > rough / 100 else rough
 
     goal = Goal(1.0, allowed, relative=False)
-    now = Iterate(table, goal, np.zeros(table.count) if values is None else values, limits.budget)
+    now = BellmanIterate(
+        table, goal, np.zeros(table.count) if values is None else values, limits.budget
+    )
     if values is None:
         _start_from_above(table, now)
     # With free steps the proof's own policy iteration follows anyway, and it does not crawl.

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from lpadp.exact.elimination import eliminate
-from lpadp.exact.iteration import FiniteProblem, Iterate, Successors
+from lpadp.exact.iteration import BellmanIterate, FiniteProblem, Successors
 from lpadp.exact.krylov import BYTES_PER_ENTRY, BYTES_PER_STATE, ChainSolver
 from lpadp.exact.table import OptionTable
 from lpadp.mdp.kinds.sparse_rows import SparseRows
@@ -78,7 +78,7 @@ class Windows:
         self._size = int(_WINDOW_OVERLAP * problem.count / self.count)
         self._solver = ChainSolver(self._size, relative=False)
 
-    def improve(self, now: Iterate) -> None:
+    def improve(self, now: BellmanIterate) -> None:
         problem = now.problem
         first = (problem.count - self._size) * (now.rounds % self.count) // (self.count - 1)
         end = first + self._size
@@ -92,11 +92,11 @@ class Windows:
             now.values[first:end] += correction
 
 
-def _share(now: Iterate) -> float:
+def _share(now: BellmanIterate) -> float:
     return _APERIODIC if now.goal.discount == 1 and now.goal.relative else 1.0
 
 
-def value_iteration(now: Iterate) -> None:
+def value_iteration(now: BellmanIterate) -> None:
     if _share(now) < 1 or abs(now.centre) > 100 * now.spread:
         now.residual -= now.centre
         now.residual *= _share(now)
@@ -109,12 +109,14 @@ class Sweeps:
     def __init__(self) -> None:
         self._spare = np.empty(0)
 
-    def __call__(self, now: Iterate) -> None:
+    def __call__(self, now: BellmanIterate) -> None:
         # Under total cost, values that are too low can favour a policy that never ends.
         safe = now.goal.relative or now.sweep.high <= now.noise
         self.run(now, now.allowed / 4, _share(now), _MOST_SWEEPS if safe else 1)
 
-    def run(self, now: Iterate, target: float, share: float, most: int, slow: float = 0.0) -> float:
+    def run(
+        self, now: BellmanIterate, target: float, share: float, most: int, slow: float = 0.0
+    ) -> float:
         """Backup until the spread is down to `target`, or shrinks by less than `slow` a sweep."""
         table, goal = now.problem, now.goal
         assert isinstance(table, OptionTable)
@@ -133,7 +135,7 @@ class Sweeps:
         return spread
 
 
-class PolicyIteration:
+class PolicyEvaluation:
     """Policy iteration: solve (I − discount·P) δ = Tv − v for the greedy policy, and add δ.
 
     Without a discount, each step stops with a small chance, which falls whenever it is what holds
@@ -149,7 +151,7 @@ class PolicyIteration:
         self._most_steps = 1000 if exact else _ROUGH_STEPS
         self._failures, self._lowest, self._misled = 0, np.inf, False
 
-    def __call__(self, now: Iterate) -> None:
+    def __call__(self, now: BellmanIterate) -> None:
         discount = now.goal.discount
         if discount < 1:
             self._lowest = min(self._lowest, now.spread)
@@ -168,7 +170,7 @@ class PolicyIteration:
         if now.goal.discount == 1:
             self._held_up = self._stopping * now.goal.spread(correction.min(), correction.max())
 
-    def _correction(self, now: Iterate, discount: float) -> FloatArray | None:
+    def _correction(self, now: BellmanIterate, discount: float) -> FloatArray | None:
         problem = now.problem
         if problem.count <= _SMALL:
             eliminate(problem.chain(now.choices), discount, now.residual)
@@ -180,7 +182,7 @@ class PolicyIteration:
         reduction = self._reduction(now, enough)
         return solver.solve(now.residual, reduction, self._most_steps, now.budget, wish)
 
-    def loaded(self, now: Iterate, discount: float) -> ChainSolver:
+    def loaded(self, now: BellmanIterate, discount: float) -> ChainSolver:
         problem = now.problem
         if self._solver is None:
             self._solver = ChainSolver(problem.count, now.goal.relative)
@@ -192,14 +194,14 @@ class PolicyIteration:
     def absorbs(self) -> bool:
         return self._solver is not None and self._solver.absorbs()
 
-    def _reduction(self, now: Iterate, enough: float) -> float:
+    def _reduction(self, now: BellmanIterate, enough: float) -> float:
         """A policy that is still changing is not worth evaluating well."""
         if self._exact:
             return 1e-6
         rough = 0.0 if self._misled else min(_ROUGH, _changing(now)) * 0.5 ** (now.idle // 8)
         return max(rough, enough, 1e-6)
 
-    def _recover(self, now: Iterate) -> None:
+    def _recover(self, now: BellmanIterate) -> None:
         """Value iteration cannot fail, so take more of it each time that BiCGSTAB does."""
         self._failures += 1
         self._most_steps = min(2 * self._most_steps, 2000)
@@ -227,7 +229,7 @@ def is_narrow(table: OptionTable) -> bool:
     return has_room and bool((states - first_source).mean() <= widest)
 
 
-class _Narrow(PolicyIteration):
+class _Narrow(PolicyEvaluation):
     """For a long, narrow model, in which a round moves a policy's borders by only one step.
 
     Gauss–Seidel passes move them far. They do not ensure progress, so their number is limited.
@@ -238,13 +240,13 @@ class _Narrow(PolicyIteration):
         self._table, self._passes_left = table, _most_passes(table.count)
         self._stopping = 1e-6
 
-    def __call__(self, now: Iterate) -> None:
+    def __call__(self, now: BellmanIterate) -> None:
         if now.sweep.changed and self._passes_left:
             self._passes_left -= 1
             _relax(now, self._table, float(np.quantile(now.residual, 0.9)))
         super().__call__(now)
 
-    def _correction(self, now: Iterate, discount: float) -> FloatArray:
+    def _correction(self, now: BellmanIterate, discount: float) -> FloatArray:
         """By an LU factor. The diagonal dominates, so no pivot need leave the band."""
         from scipy.sparse.linalg import splu
 
@@ -264,12 +266,12 @@ class Adaptive:
 
     def __init__(self) -> None:
         self._sweeps: Sweeps | None = Sweeps()
-        self._evaluation = PolicyIteration(exact=False)
+        self._evaluation = PolicyEvaluation(exact=False)
         self._windows: Windows | None = None
         self._descending = self._descended = self._has_lagged = False
         self._restless, self._descents_left, self._spread = 0, 0, np.inf
 
-    def __call__(self, now: Iterate) -> None:
+    def __call__(self, now: BellmanIterate) -> None:
         problem = now.problem
         if not isinstance(problem, OptionTable):
             self._without_matrix(now)
@@ -293,7 +295,7 @@ class Adaptive:
                 self._evaluation = _Narrow(problem)
         self._evaluation(now)
 
-    def _without_matrix(self, now: Iterate) -> None:
+    def _without_matrix(self, now: BellmanIterate) -> None:
         problem = now.problem
         per_state = BYTES_PER_STATE + BYTES_PER_ENTRY * problem.row_length
         if (excess := problem.count * per_state / _CHAIN_BYTES) <= 1:
@@ -307,7 +309,7 @@ class Adaptive:
             self._windows = None
             value_iteration(now)
 
-    def _choose_direction(self, now: Iterate) -> None:
+    def _choose_direction(self, now: BellmanIterate) -> None:
         slow, self._spread = now.spread > self._spread / 2, now.spread
         if self._descending:
             settled = _changing(now) < _SETTLED
@@ -329,7 +331,7 @@ class Adaptive:
                 self._descended, self._restless, self._sweeps = True, 0, None
                 self._descents_left = _most_passes(now.problem.count)
 
-    def _descend(self, now: Iterate, table: OptionTable) -> None:
+    def _descend(self, now: BellmanIterate, table: OptionTable) -> None:
         """Gauss–Seidel passes carry the news across the model, and the new policy deepens it."""
         if now.rounds > 1:
             _relax(now, table, now.sweep.high if now.goal.relative else 0.0)
@@ -342,12 +344,12 @@ def _most_passes(states: int) -> int:
     return 30 + math.isqrt(states) // 4
 
 
-def _relax(now: Iterate, table: OptionTable, gain: float) -> None:
+def _relax(now: BellmanIterate, table: OptionTable, gain: float) -> None:
     for turn in range(_PASSES):
         table.relax(now.values, now.goal.discount, gain, turn % 2 == 0)
     now.back_up()
 
 
-def _changing(now: Iterate) -> float:
+def _changing(now: BellmanIterate) -> float:
     """The share of the states whose choice changed in the last backup."""
     return 1.0 if now.rounds == 1 else now.sweep.changed / now.problem.count

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp.exact import markov
-from lpadp.exact.policy_rows import Rows
+from lpadp.exact.policy_rows import PolicyRows
 
 CRITERIA = [{"discount": 0.9}, {"horizon": 6}, {"criterion": "total"}, {"criterion": "average"}]
 COUNT = 14
@@ -80,7 +80,9 @@ def test_a_thin_chain_leaves_out_the_states_that_the_policy_avoids():
 
 def test_rows_are_renumbered_from_the_start_in_the_order_of_their_outcomes():
     targets = np.array([0, 3, 2, 2, 1], np.int32)
-    rows = Rows(np.arange(4.0), np.array([1, 2, 1, 1]), np.array([1, 0.3, 0.7, 1, 1]), targets)
+    rows = PolicyRows(
+        np.arange(4.0), np.array([1, 2, 1, 1]), np.array([1, 0.3, 0.7, 1, 1]), targets
+    )
     reached = rows.from_start(1)
     assert (reached.costs.tolist(), reached.targets.tolist()) == ([1, 3, 2], [1, 2, 0, 2])
 
@@ -119,3 +121,14 @@ def test_a_fault_of_the_solver_is_not_hidden_by_simulation(monkeypatch):
     model = lpadp.TabularMDP(np.ones((1, 1, 1)), [[1.0]], discount=0.5, first_axis="state")
     with pytest.raises(ZeroDivisionError):
         lpadp.evaluate(model, lambda states: 0 * states[:, 0])
+
+
+def test_one_draw_of_a_function_is_not_passed_off_as_its_exact_value():
+    model = lpadp.TabularMDP(np.full((3, 2, 3), 1 / 3), np.eye(3, 2), discount=0.5)
+    rng = np.random.default_rng(0)
+
+    def exploring(states):
+        return (states[:, 0] == 2) & (rng.random(len(states)) < 0.1)
+
+    with pytest.raises(lpadp.InputError, match="two answers for one state"):
+        lpadp.evaluate_exact(model, lambda states: exploring(states).astype(int))
