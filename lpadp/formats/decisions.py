@@ -16,8 +16,8 @@ from lpadp.mdp.enumeration import table_states
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import (
+    CompiledPolicy,
     Extendable,
-    MixesActions,
     Policy,
     ValuesActions,
     as_actions,
@@ -25,6 +25,7 @@ from lpadp.mdp.policy import (
     randomises,
 )
 from lpadp.mdp.solution import Solution
+from lpadp.mdp.state_index import distinct
 from lpadp.mdp.transitions import Choices, Transitions, expectations
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States
 from lpadp.runtime.errors import InputError, SolveError, whole_number
@@ -231,12 +232,15 @@ def _probabilities(policy: Policy, taken: Decisions, choices: Choices) -> FloatA
     """Each option's, under a policy that draws."""
     if isinstance(policy, RandomPolicy):  # Its whole actions may be far too many to list.
         return np.asarray(1 / choices.sizes()[choices.owners, choices.parts])
-    if not isinstance(policy, MixesActions):
+    if not isinstance(policy, CompiledPolicy):
         return None
-    by_part = np.reshape(policy.actions, (-1, taken.model.parts, choices.labels.shape[1]))
-    holds = (by_part[:, choices.parts] == choices.labels).all(axis=2)
-    chances = policy.action_probabilities(taken.states, taken.t)
-    return np.asarray((chances[choices.owners] * holds.T).sum(axis=1))
+    if (drawn := policy.action_chances(taken.states, taken.t)) is None:
+        return None
+    count, parts = len(choices.owners), taken.model.parts
+    rows, own_parts = np.divmod(np.arange(len(drawn.owners) * parts), parts)
+    options = np.column_stack([drawn.owners[rows], own_parts, drawn.actions.reshape(len(rows), -1)])
+    places = distinct(np.vstack([np.column_stack(choices), options]))[1][count:]
+    return np.asarray(np.bincount(places, drawn.chances[rows], count), np.float64)
 
 
 @stoppable
@@ -270,8 +274,8 @@ def policy_table(solution: Solution) -> dict[str, list[Any]]:
 
     With a horizon those are for time 0, and `action_at_1`, `action_at_2`, … follow.
     """
-    model, policy = solution.model, solution.policy
-    if policy.mixed_count if isinstance(policy, MixesActions) else randomises(policy):
+    model = solution.model
+    if randomises(solution.policy):
         raise InputError(
             "this policy draws its actions at random, so no table of actions holds it; "
             "use solution.action_probabilities(states)"
