@@ -48,7 +48,7 @@ _SHORTLISTED = 5_000
 """About how many states the other rounds scan."""
 _FIRST_STATES = 2
 
-States = ArrayLike | Sampler | Literal["all"]
+StatesLike = ArrayLike | Sampler | Literal["all"]
 Relevance = ArrayLike | Callable[[IntArray], ArrayLike] | Literal["start"]
 
 
@@ -104,11 +104,11 @@ def _affordable(problem: BellmanRows, sample: Sample, budget: Budget, fits: int)
     return None
 
 
-class Source:
+class StateSource:
     """Where the states come from, and how the objective weighs them."""
 
     def __init__(
-        self, model: Model, states: States, samples: int | None, relevance: Relevance | None
+        self, model: Model, states: StatesLike, samples: int | None, relevance: Relevance | None
     ) -> None:
         for name, value, word in (("states", states, "all"), ("relevance", relevance, "start")):
             if isinstance(value, str) and value != word:

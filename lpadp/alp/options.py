@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Sequence
 
-from lpadp.alp.constraint_states import Relevance, Source, States
+from lpadp.alp.constraint_states import Relevance, StatesLike, StateSource
 from lpadp.alp.cost_budgets import PriceSign
 from lpadp.alp.oracles.elimination import elimination_for
 from lpadp.alp.oracles.oracle import Oracle
@@ -39,7 +39,7 @@ class AlpOptions:
         model: Model,
         *,
         basis: BasisLike | None,
-        states: States | None,
+        states: StatesLike | None,
         samples: int | None,
         decisions: int | None,
         relevance: Relevance | None,
@@ -107,16 +107,16 @@ class AlpOptions:
         return given
 
     def _source(
-        self, states: States | None, samples: int | None, relevance: Relevance | None
-    ) -> Source:
+        self, states: StatesLike | None, samples: int | None, relevance: Relevance | None
+    ) -> StateSource:
         model = self.model
         if states is None and self.oracle is not None and model.has_dynamics:
-            return Source(model, Visits(), samples or _SAMPLES_FOR_PILOT, relevance)
+            return StateSource(model, Visits(), samples or _SAMPLES_FOR_PILOT, relevance)
         is_all = isinstance(states, str | AllStates)
         states = suggestion_for(model).sampler if states is None else states
         if samples is None and isinstance(states, Sampler) and not (is_all or model.has_dynamics):
             samples = _SAMPLES_BY_MIP if model.lists_outcomes else _SAMPLES_BY_SIMULATOR
-        return Source(model, states, samples, relevance)
+        return StateSource(model, states, samples, relevance)
 
 
 def _criterion(model: Model, discount: float | None) -> Criterion:
@@ -143,7 +143,7 @@ def _by_kind(constraints: object) -> tuple[list[WeightConstraint], list[CostBudg
     return [*on_weights, PriceSign()] if budgets else on_weights, budgets
 
 
-def _calls_for_oracle(model: Model, states: States | None, samples: int | None) -> bool:
+def _calls_for_oracle(model: Model, states: StatesLike | None, samples: int | None) -> bool:
     """Whether the states are left to the model's own oracle, if it has one."""
     if model.has_dynamics:
         return states is None and samples is None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lpadp.alp.columns.generation import ColumnGeneration
-from lpadp.alp.constraint_states import Relevance, States
+from lpadp.alp.constraint_states import Relevance, StatesLike
 from lpadp.alp.cost_budgets import PricedRows
 from lpadp.alp.generation import Constrained, RowFinder, RowGeneration
 from lpadp.alp.master import Master, Unbounded
@@ -46,7 +46,7 @@ _CLEARLY_WORSE = 0.1
 def solve_alp(
     model: Model,
     basis: BasisLike | None = None,
-    states: States | None = None,
+    states: StatesLike | None = None,
     *,
     samples: int | None = None,
     decisions: int | None = None,

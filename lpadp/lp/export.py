@@ -80,9 +80,6 @@ class ChangedSolution:
     """The objective's derivative by each column's bound."""
 
 
-Solved = ChangedSolution
-
-
 class Export(ABC):
     """The LP behind a result's `to_pyomo`, `from_pyomo` and `write_lp`, as its `formulation`.
 
