@@ -18,7 +18,7 @@ from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.table import OptionTable
 from lpadp.exact.tabulate import tabulate
 from lpadp.lp.description import Description, Names
-from lpadp.lp.export import Export, Solved, check_size, keys_of
+from lpadp.lp.export import ChangedSolution, Export, check_size, keys_of
 from lpadp.mdp.model import Model
 from lpadp.mdp.second_costs import CostBudget, SecondCost
 from lpadp.mdp.solution import Occupancy, Solution
@@ -234,7 +234,7 @@ class OccupancyExport(Export):
             rows=rows,
         )
 
-    def solution(self, solved: Solved, budget: Budget) -> Solution:
+    def solution(self, solved: ChangedSolution, budget: Budget) -> Solution:
         pairs = self._pairs()
         wanted = np.zeros(len(pairs.costs))
         wanted[pairs.available] = np.where(solved.values > _NOISE, solved.values, 0.0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.alp.constraint_states import Relevance, Source, States
+from lpadp.alp.constraint_states import Relevance, StatesLike, StateSource
 from lpadp.alp.rows import BellmanRows
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.basis.base import Basis, BasisLike, as_basis
@@ -118,7 +118,7 @@ class BellmanSolution(Solution):
 def solve_bellman(
     model: Model,
     basis: BasisLike | None = None,
-    states: States | None = None,
+    states: StatesLike | None = None,
     *,
     start: Solution | AnyPolicy | None = None,
     samples: int | None = None,
@@ -149,7 +149,7 @@ def solve_bellman(
     if basis is None:
         basis = polished.basis if isinstance(polished, LinearValue) else suggestion_for(model).basis
     rows = BellmanRows(model, as_basis(basis), _criterion(model, discount))
-    source = Source(
+    source = StateSource(
         model, suggestion_for(model).sampler if states is None else states, samples, relevance
     )
     sample, shares = source.weighted(source.draw(generator(seed, "Bellman-error sampling"), budget))
