@@ -57,7 +57,7 @@ class _Sums(NamedTuple):
 
 
 @record()
-class _Whole(NamedTuple):
+class _HardLabels(NamedTuple):
     """Hard aggregation needs one look-up for each next state."""
 
     labels: IndexArray
@@ -71,7 +71,7 @@ class _Whole(NamedTuple):
 
 
 @record()
-class _Shared(NamedTuple):
+class _SoftShares(NamedTuple):
     rows: SparseRows
 
     def scatter(self, sums: _Sums, held: int, count: int) -> int:
@@ -163,9 +163,9 @@ def triple_product(
     members = sparse_rows(narrowed(disaggregation))
     is_hard = aggregation.nnz == aggregation.shape[0]
     shares = (
-        _Whole(kernel_ready(aggregation.indices, np.uint32))
+        _HardLabels(kernel_ready(aggregation.indices, np.uint32))
         if is_hard
-        else _Shared(sparse_rows(narrowed(aggregation)))
+        else _SoftShares(sparse_rows(narrowed(aggregation)))
     )
 
     def work(nodes: slice) -> list[tuple[NDArray[Any], FloatArray]]:

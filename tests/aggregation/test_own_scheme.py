@@ -60,9 +60,14 @@ def test_on_an_unbounded_model_it_equals_a_grid_and_loads_with_its_function(func
             lpadp.load_solution(path, model, functions=others)
 
 
-def test_on_a_table_the_file_holds_all_that_it_needs(tmp_path):
+class OwnGrid(Grid):
+    """A subclass inherits no name in files."""
+
+
+@pytest.mark.parametrize("scheme", [Own(KNOTS, tents), OwnGrid([KNOTS])])
+def test_on_a_table_the_file_holds_all_that_it_needs(scheme, tmp_path):
     model, states = table(np.random.default_rng(0), 31)[0], np.arange(31)
-    solution = lpadp.solve_aggregate(model, Own(KNOTS, tents))
+    solution = lpadp.solve_aggregate(model, scheme)
     solution.save(tmp_path / "plan.npz")
     values = lpadp.load_solution(tmp_path / "plan.npz").value(states)
     np.testing.assert_allclose(values, np.interp(states, KNOTS, solution.aggregate_values))

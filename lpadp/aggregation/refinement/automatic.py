@@ -45,7 +45,7 @@ class _ByKnots(ByResiduals):
     _grid: Grid
     _probes: float = PROBES
 
-    def refined(
+    def candidate(
         self, last: ReducedSolution | None, trial: PolicyTrial, size: int
     ) -> ReducedSolution | None:
         model = forgiving(self.model)
@@ -131,7 +131,7 @@ class _ByGroups(ByResiduals):
 
     _labels: IntArray
 
-    def refined(
+    def candidate(
         self, last: ReducedSolution | None, trial: PolicyTrial, size: int
     ) -> ReducedSolution | None:
         model = forgiving(self.model).as_table()

@@ -137,7 +137,7 @@ class ByResiduals(Refinement):
     _incumbent_control: ReducedSolution | None = None
 
     @abstractmethod
-    def refined(
+    def candidate(
         self, last: ReducedSolution | None, trial: PolicyTrial, size: int
     ) -> ReducedSolution | None:
         """The solution on about `size` aggregate states, or None if no refinement would help."""
@@ -151,7 +151,7 @@ class ByResiduals(Refinement):
             return "solved"
         last, size = None, 1
         with within(self.budget, _GRACE_SECONDS):
-            while size <= self.most and (last := self.refined(last, self._visits(), size)):
+            while size <= self.most and (last := self.candidate(last, self._visits(), size)):
                 has_lost = self._challenge(last, control=last)
                 if has_lost and (hedged := self.hedged(last, self._best_trial)):
                     self._challenge(hedged, control=last)

@@ -52,7 +52,7 @@ class Soft(Scheme):
 
 
 @record(Splitter)
-class _Nearest(NamedTuple):
+class _NearestPoints(NamedTuple):
     """The points are sorted along one axis, so a search goes outward from the state's place."""
 
     points: FloatArray
@@ -107,7 +107,7 @@ class ByDistance(CompiledMembership):
         axis = int(states.std(axis=0).argmax())
         order = np.argsort(states[:, axis], kind="stable")
         points = states[order].astype(np.float64)
-        self._search = _Nearest(points, order, axis, points[:, axis].copy())
+        self._search = _NearestPoints(points, order, axis, points[:, axis].copy())
 
     def compiled(self) -> Record:
         return self._search
