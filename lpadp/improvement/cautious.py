@@ -87,7 +87,8 @@ class _CompiledCautiousPolicy(CompiledPolicy, CautiousPolicy):
 def _lasting(model: Model) -> Record | None:
     """The model's record, if it keeps nothing and so stays valid once it is given back."""
     with model.dynamics() as dynamics:
-        return dynamics if getattr(dynamics, "is_light", bool)() else None
+        # Outside kernels, a record lacks the methods that it takes from its protocol.
+        return dynamics if hasattr(dynamics, "is_light") and dynamics.is_light() else None
 
 
 def cautious(

@@ -63,7 +63,8 @@ def direct_search(
 
     def candidate_at(parameters: FloatArray) -> Candidate:
         made = policy(parameters.copy())
-        return Candidate(name, "direct-search", made, getattr(made, "value", None))
+        value = getattr(made, "value", None)  # A greedy policy's, which the solution keeps.
+        return Candidate(name, "direct-search", made, value if callable(value) else None)
 
     incumbent, attempts = candidate_at(point), list[Attempt]()
 

@@ -221,8 +221,6 @@ class RandomPolicy(CompiledPolicy):
     saved_as = "policy/random"
 
     randomises = True
-    is_uniform = True
-    """Tells exact evaluation the probabilities."""
 
     def __init__(self, model: Model, seed: int = 0) -> None:
         self.model, self._rng = model, generator(seed, "random policy")
@@ -252,10 +250,3 @@ class RandomPolicy(CompiledPolicy):
 
     def __repr__(self) -> str:
         return "<random policy>"
-
-
-def random_actions(
-    model: Model, states: IntArray, rng: np.random.Generator, t: int = 0
-) -> IntArray:
-    """One random action (n, k) in each checked state."""
-    return model.random_actions(states, rng, t)

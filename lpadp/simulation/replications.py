@@ -127,6 +127,7 @@ class _PythonPolicy:
             )
         self._model, self._policy = model, policy
         self._call = BatchFunction(policy, model.horizon)
+        # Not `remembers`: a compiled policy may remember, yet lack `start` and `update`.
         self.has_memory = isinstance(policy, PolicyWithMemory)
         self._memory = policy.start(states.copy()) if self.has_memory else None
 

@@ -169,6 +169,17 @@ def test_direct_search_finds_the_best_threshold():
     assert gain(threshold(found.parameters[0])(STATES)) == pytest.approx(BEST_GAIN)
 
 
+def test_a_policys_number_named_value_is_not_taken_for_a_value_function():
+    def policy(point):
+        rule = threshold(point[0])
+        rule.value = point[0]
+        return rule
+
+    model = lpadp.TabularMDP(P, costs=COSTS, discount=0.9)
+    found = lpadp.direct_search(model, policy, [3], max_trials=1)
+    assert found.value(STATES) == pytest.approx(discounted_values(found.policy(STATES), 0.9))
+
+
 def test_improvement_starts_from_a_given_policy():
     found = lpadp.improve(queue(criterion="average"), threshold(99))
     assert found.attempts[0].name == "the start"
