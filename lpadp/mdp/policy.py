@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.model import Model
-from lpadp.mdp.records import Dynamics, Rule, find_option, write_option
+from lpadp.mdp.records import Dynamics, Rule, Values, find_option, write_option
 from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError
@@ -35,6 +35,18 @@ class CompiledValue(ABC):
     @abstractmethod
     def compiled(self) -> Record:
         """A `Values` record with scratch of its own."""
+
+    def compiled_values(self, states: IntArray, t: int) -> FloatArray:
+        """The values of checked states, from that record."""
+        values = np.empty(len(states))
+        _values_at(self.compiled(), states, t, values)
+        return values
+
+
+@kernel
+def _values_at(values: Values, states: IntArray, t: int, out: FloatArray) -> None:
+    for row in range(len(states)):
+        out[row] = values.at(states[row], t)
 
 
 class StagedValueFunction(ABC):
@@ -74,22 +86,6 @@ class PolicyWithMemory(Protocol):
         self, memory: Any, states: IntArray, actions: IntArray, next_states: IntArray
     ) -> Any:
         """The memory after one transition."""
-
-
-@runtime_checkable
-class MixesActions(Protocol):
-    """A policy that draws from a list of actions, with probabilities that it states."""
-
-    @property
-    def actions(self) -> IntArray:
-        """The action behind each column of `action_probabilities`."""
-
-    @property
-    def mixed_count(self) -> int:
-        """In how many states it draws between two or more."""
-
-    def action_probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
-        """Shape (n, A)."""
 
 
 @runtime_checkable
