@@ -20,7 +20,7 @@ from lpadp.study.methods import METHODS, learner_terms, method_named, routes_for
 _DEFAULT_SECONDS = 10.0
 """What the exact route plans for with no time limit."""
 _STATED_BOX_SECONDS = 120.0
-"""The same for a model with `limits`. Whoever stated them, or truncated it, wants the optimum."""
+"""The same where a user has stated `limits` for a model that has no box of its own."""
 _STATES_PER_SECOND = 30_000
 """Roughly what an exact solve gets through, listing included."""
 _MOST_TRUNCATED_DIMENSIONS = 3
@@ -127,7 +127,7 @@ def exact_if_it_fits(
     """The exact solve, which may be unfinished, or None for a model that is plainly too large."""
     from lpadp.exact.solve import solve_exact
 
-    usual = _DEFAULT_SECONDS if model.limits is None else _STATED_BOX_SECONDS
+    usual = _STATED_BOX_SECONDS if model.limits and not model.box else _DEFAULT_SECONDS
     seconds = usual if budget.is_unlimited else budget.remaining
     most = seconds / (1 / _STATES_PER_SECOND + 2 * _seconds_per_state(model, budget))
     if model.as_factored() is not None:  # Every state can lead to every other.

@@ -2,6 +2,7 @@
 
 import itertools
 
+import networkx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +11,8 @@ from reference import optimal_values, random_arrays, service_actions, service_ou
 
 import lpadp
 from lpadp.improvement.hints import Hints
-from lpadp.runtime.time_limits import CompileClock
+from lpadp.runtime.time_limits import Budget, CompileClock
+from lpadp.study.auto import exact_if_it_fits
 
 ONLY_RULES = ["exact", "alp", "aggregation", "improvement"]
 
@@ -175,3 +177,10 @@ def test_a_stated_box_is_solved_exactly_where_no_limit_is_given(monkeypatch, is_
     model = lpadp.MDP(lambda state: [0, 1], outcomes, 0, box=2000, criterion="average")
     model = lpadp.truncated(model, 2000) if is_truncated else model
     assert lpadp.solve(model).gain == pytest.approx(0, abs=1e-6)
+
+
+def test_a_family_that_is_cut_off_plans_its_exact_solve_like_the_family(monkeypatch):
+    monkeypatch.setattr("lpadp.study.auto._DEFAULT_SECONDS", 0.001)
+    model = lpadp.truncated(lpadp.models.SysAdmin(networkx.path_graph(6), discount=0.9), 1)
+    assert model.box and model.limits
+    assert exact_if_it_fits(model, Budget(None), None, False, None) is None
