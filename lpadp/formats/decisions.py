@@ -3,7 +3,7 @@
 import contextlib
 import csv
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.formats.sheet import written_name
 from lpadp.formats.states import given_states
-from lpadp.mdp.enumeration import table_states
+from lpadp.mdp.enumeration import MAX_DECISIONS, layers, table_states
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import (
@@ -25,7 +25,7 @@ from lpadp.mdp.policy import (
     randomises,
 )
 from lpadp.mdp.solution import Solution
-from lpadp.mdp.state_index import distinct
+from lpadp.mdp.state_index import distinct, state_numbers
 from lpadp.mdp.transitions import Choices, Transitions, expectations
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States
 from lpadp.runtime.errors import InputError, SolveError, whole_number
@@ -173,9 +173,27 @@ def _question(solution: Solution, states: ArrayLike, t: int) -> tuple[Solution, 
     return covering(solution, {t: batch}), batch, t
 
 
+def _reached(model: Model, states: States, refusal: InputError) -> list[BoolArray]:
+    """For each time, which of a table's states the start can lead to.
+
+    With a horizon and no box, a plan need know no others. Any other plan's refusal stands.
+    """
+    if model.horizon is None or model.box is not None:
+        raise refusal
+    return [state_numbers(layer, states) >= 0 for layer in layers(model, MAX_DECISIONS)]
+
+
 @stoppable
-def decisions(solution: Solution, states: ArrayLike, t: int) -> Decisions:
-    return take_actions(*_question(solution, states, t))
+def decisions(solution: Solution, states: ArrayLike | None, t: int) -> Decisions:
+    """By default in all the states that the plan knows at this time."""
+    asked = table_states(solution.model) if states is None else states
+    solution, batch, t = _question(solution, asked, t)
+    try:
+        return take_actions(solution, batch, t)
+    except InputError as refusal:
+        if states is not None:
+            raise
+        return take_actions(solution, batch[_reached(solution.model, batch, refusal)[t]], t)
 
 
 def take_actions(solution: Solution, states: States, t: int) -> Decisions:
@@ -272,7 +290,8 @@ def weigh_actions(solution: Solution, states: States, t: int) -> ActionValues:
 def policy_table(solution: Solution) -> dict[str, list[Any]]:
     """The columns `state`, `action` and `value`, by name, as a data frame would take them.
 
-    With a horizon those are for time 0, and `action_at_1`, `action_at_2`, … follow.
+    With a horizon those are for time 0, and `action_at_1`, `action_at_2`, … follow. A cell is
+    None where the start cannot lead to the state at that time, and the plan has no answer.
     """
     model = solution.model
     if randomises(solution.policy):
@@ -282,13 +301,26 @@ def policy_table(solution: Solution) -> dict[str, list[Any]]:
         )
     states = table_states(model)
     solution = covering(solution, dict.fromkeys(range(model.horizon or 1), states))
+    reached: list[BoolArray] = []
+
+    def actions(some: States, t: int) -> list[str]:
+        return model.action_texts(some, solution.policy(some, t=t) if t else solution.policy(some))
+
+    def column(cells_in: Callable[[States, int], list[Any]], t: int) -> list[Any]:
+        try:
+            return cells_in(states, t)
+        except InputError as refusal:
+            reached[:] = reached or _reached(model, states, refusal)
+        cells = np.full(len(states), None)
+        cells[reached[t]] = cells_in(states[reached[t]], t)
+        return list(cells)
+
     columns: Columns = {
         "state": model.state_texts(states),
-        "action": model.action_texts(states, solution.policy(states)),
-        "value": (solution.value(states) + 0.0).tolist(),
+        "action": column(actions, 0),
+        "value": column(lambda some, t: (solution.value(some) + 0.0).tolist(), 0),
+        **{f"action_at_{t}": column(actions, t) for t in range(1, model.horizon or 1)},
     }
-    for t in range(1, model.horizon or 1):
-        columns[f"action_at_{t}"] = model.action_texts(states, solution.policy(states, t=t))
     if solution.truncation is not None:
         columns["status"] = [solution.status] * len(states)
     return columns

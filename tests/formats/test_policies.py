@@ -117,3 +117,17 @@ def test_no_table_passes_off_one_draw_as_a_random_policy(model_file):
     solution = lpadp.solve_exact(lpadp.load(model_file, discount=0.5))
     with pytest.raises(lpadp.InputError, match="at random"):
         lpadp.policy_table(replace(solution, policy=lpadp.RandomPolicy(solution.model)))
+
+
+def test_a_table_has_gaps_where_the_start_cannot_lead_to_a_state_in_time():
+    def outcomes(state, fast, t):  # It waits a step and then climbs, with a prize for height 3.
+        prize = 5.0 * (state[0] == 3)
+        return [(1.0, state[0] + (1 + fast if t else 0), fast * (1 + t / 10) - prize)]
+
+    solution = lpadp.solve_exact(lpadp.MDP(lambda state: [0, 1], outcomes, 0, horizon=4))
+    table = lpadp.policy_table(solution)
+    rows = {state: cells for state, *cells in zip(*table.values(), strict=True)}
+    assert rows.keys() == set("01234")
+    assert rows["0"] == ["0", pytest.approx(1.1 - 5), "1", None, None]
+    assert rows["1"] == [None, None, None, "1", None]
+    assert rows["2"] == [None, None, None, "0", "0"]
