@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.model import Model
+from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.runtime.arrays import FloatArray, IntArray, kernel_ready
 from lpadp.runtime.errors import InputError, whole_number
 
@@ -190,30 +191,46 @@ class Stored:
 
 
 class FunctionTable:
-    """A function of a finite box's states. `table` is by time, or for all times, then by state."""
+    """A function of some `states`, by default those of the model's finite box in C order.
+
+    `table` is by time, or for all times, and then by state.
+    """
 
     saved_as = "function/table"
 
-    def __init__(self, model: Model, table: NDArray[Any], name: str) -> None:
-        self.model, self.table, self.__name__ = model, table, name
+    def __init__(
+        self, model: Model, table: NDArray[Any], name: str, states: IntArray | None = None
+    ) -> None:
+        self.model, self.table, self.__name__, self._states = model, table, name, states
+        self._index = None if states is None else StateIndex.of(states)
 
     def __call__(self, states: ArrayLike, t: int = 0) -> NDArray[Any]:
-        box, last = self.model.box, len(self.table) - 1
-        assert box is not None
+        box, last, batch = self.model.box, len(self.table) - 1, self.model.as_states(states)
         if whole_number("t", t, 0) > last > 0:
             raise InputError(f"{self.__name__} is known at t = 0 to {last}, not at {t}")
-        offsets = self.model.as_states(states) - box.lower
-        return np.asarray(self.table[min(t, last), np.ravel_multi_index(offsets.T, box.shape)])
+        if self._index is None:
+            assert box is not None
+            places: Any = np.ravel_multi_index((batch - box.lower).T, box.shape)
+        elif ((places := state_numbers(self._index, batch)) < 0).any():
+            raise InputError(
+                f"the start does not lead to {self.model.state_name(batch[places.argmin()])}, so "
+                f"{self.__name__} was not saved there; give it to load_solution in functions="
+            )
+        return np.asarray(self.table[min(t, last), places])
 
     def stored(self) -> dict[str, Any]:
-        return {"table": self.table, "name": self.__name__}
+        return {"table": self.table, "name": self.__name__, "states": self._states}
 
     @classmethod
     def restored(cls, stored: Stored) -> Self:
-        box, table = stored.solved.box, stored.array("table", kinds="biufU")
-        if box is None or table.shape[1:2] != (box.size,) or not len(table):
+        model, table = stored.solved, stored.array("table", kinds="biufU")
+        states = (
+            stored.integers("states", [None, model.dimension]) if stored.has("states") else None
+        )
+        count = model.box and model.box.size if states is None else len(states)
+        if table.shape[1:2] != (count,) or not len(table):
             raise InputError("table must have an entry for each state")
-        return cls(stored.solved, table, stored.get("name", str))
+        return cls(model, table, stored.get("name", str), states)
 
     def __repr__(self) -> str:
         return f"<table of {self.__name__}>"

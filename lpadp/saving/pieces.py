@@ -87,9 +87,13 @@ class PieceWriter:
             return thing.saved_as, thing.stored()
         if role is None:
             raise InputError(f"this solution holds a {type(thing).__name__}, which cannot be saved")
-        if (table := user_functions.tabulated(model, Given(thing, role))) is not None:
+        table = user_functions.tabulated(model, given := Given(thing, role))
+        if table is not None and model.box is not None:
             return table.saved_as, table.stored()
-        return "own", user_functions.description(model, Given(thing, role), self.probes.states)
+        # Without a box, the function itself may know more states than its table.
+        return "own", user_functions.description(model, given, self.probes.states) | {
+            "table": table
+        }
 
     def _can_be_restored(self, piece: object) -> bool:
         """A reader must know its class, and have the model that it was made for."""

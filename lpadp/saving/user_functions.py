@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lpadp.mdp.enumeration import listed_states
 from lpadp.mdp.hooks import offers
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import randomises, remembers
@@ -14,8 +15,10 @@ from lpadp.mdp.storing import FunctionTable, Given, Stored, kind_of
 from lpadp.mdp.user_calls import BatchFunction
 from lpadp.runtime.arrays import States, as_points
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import Budget
 from lpadp.saving.fingerprint import first_unequal
 from lpadp.saving.models import Unmatched
+from lpadp.saving.probes import COVER_SECONDS
 
 _MOST_STATES = 250_000
 _MOST_ENTRIES = 20_000_000
@@ -55,7 +58,7 @@ def _times(model: Model, given: Given) -> Sequence[int | None]:
 
 def tabulated(model: Model, given: Given) -> FunctionTable | None:
     """None if the states cannot be listed, or if the answers depend on more than the state."""
-    box, thing, times = model.box, given.thing, _times(model, given)
+    box, thing, times = model.box or model.limits, given.thing, _times(model, given)
     if box is None or (box.size > _MOST_STATES and not model.is_numbered):
         return None
     is_varying = randomises(thing) or remembers(thing)
@@ -65,7 +68,8 @@ def tabulated(model: Model, given: Given) -> FunctionTable | None:
         width = _answer(thing, given.role, [model.start[None]], times[0]).size
         if width * box.size * len(times) > _MOST_ENTRIES:
             return None
-        states = box.states()
+        if (states := listed_states(model, box.size, Budget(COVER_SECONDS))) is None:
+            return None
         rows = [_answer(thing, given.role, [states], t) for t in times]
         again = _answer(thing, given.role, [states], times[0])
         if given.role == "value" and model.horizon is not None:
@@ -74,7 +78,8 @@ def tabulated(model: Model, given: Given) -> FunctionTable | None:
     except Exception:  # It may be stated only for the states that the start leads to.
         return None
     fits = table.dtype.kind in "biufU" and table.shape[1:2] == (len(states),)
-    return FunctionTable(model, table, _name_of(thing)) if fits and _agree(rows[0], again) else None
+    found = FunctionTable(model, table, _name_of(thing), None if model.box else states)
+    return found if fits and _agree(rows[0], again) else None
 
 
 def _inputs(model: Model, given: Given, states: States) -> list[list[NDArray[Any]]]:
@@ -156,7 +161,10 @@ def _suggested(model: Model, winner: object) -> Iterator[Any]:
 
 
 def recognised(saved: Stored, given: list[Any], winner: object) -> Any:
-    """The function that fits a `description`, among those `given` or else the model's own."""
+    """The function that fits a `description`, among those `given` or else the model's own.
+
+    Failing those, its table will do, unless one of that name was given and behaves differently.
+    """
     model, name, role = saved.solved, saved.get("name", str), saved.get("role", str)
     within = _functions_within([Given(each, "function") for each in given], model.dimension)
     for function in sorted([*given, *within], key=lambda each: _name_of(each) != name):
@@ -166,6 +174,8 @@ def recognised(saved: Stored, given: list[Any], winner: object) -> Any:
         for function in _suggested(model, winner):
             if _is_described(function, saved):
                 return function
+    if saved.has("table") and name not in map(_name_of, given):
+        return saved.get("table", FunctionTable)
     advice = (
         "none of the functions given has the same results"
         if given

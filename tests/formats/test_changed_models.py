@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -154,3 +155,24 @@ def test_a_change_far_out_in_a_model_too_large_to_list_is_caught(tmp_path, monke
     lpadp.load_solution(path, conveyor(900_000))
     with pytest.raises(lpadp.InputError, match="not the model"):
         lpadp.load_solution(path, conveyor(900_000, lambda place, t: (place > 450_000, 0)))
+
+
+def test_a_released_file_still_tells_its_factored_model_from_a_changed_one():
+    def load(price=2.0, wearing=0.1):
+        wear = [[1 - wearing, wearing, 0.0], [0.0, 0.8, 0.2], [0.0, 0.0, 1.0]]
+        new, paid = lpadp.Local([], [1, 0, 0]), [lpadp.Local([], price)]
+        model = lpadp.FactoredModel(
+            [lpadp.Local([c], wear) for c in range(12)],
+            [lpadp.Local([c, c + 1], [[0, 0, 1], [0, 0, 1], [1, 1, 9]]) for c in range(11)],
+            {-1: lpadp.Action(), **{c: lpadp.Action({c: new}, paid) for c in range(12)}},
+            discount=0.9,
+        )
+        functions = [lambda states: states.sum(axis=1), lambda states: states.argmax(axis=1)]
+        path = Path(__file__).parent / "saved" / "1" / "own-factored.npz"
+        return lpadp.load_solution(path, model, functions=functions)
+
+    assert load().policy(np.eye(12, dtype=int)).tolist() == list(range(12))
+    with pytest.raises(lpadp.InputError, match=r"2\.001, not 2"):
+        load(price=2.001)
+    with pytest.raises(lpadp.InputError, match="other probabilities"):
+        load(wearing=0.1001)

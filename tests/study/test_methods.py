@@ -180,3 +180,17 @@ def test_a_heuristic_with_a_methods_name_or_capitals_keeps_its_own_figure():
     expected = {"auto": cycle_cost(2), "Late": cycle_cost(5), "exact": cycle_cost(0)}
     assert means == pytest.approx(expected)
     assert run("compare mine.py late")["policies"][0]["name"] == "Late"
+
+
+def test_a_plain_function_is_saved_as_a_table_within_a_stated_box(mine):
+    run("solve mine.py --method threshold --out plan.npz")
+    found = run("decide plan.npz --model mine.py --state 0 --state 4")["decisions"]
+    assert [(each["action"], each["value"]) for each in found] == [("0", 0), ("1", 4)]
+    plan = lpadp.load_solution("plan.npz", model := mine["model"]())
+    with pytest.raises(lpadp.InputError, match=r"does not lead to \(9,\).*functions="):
+        plan.policy([9])
+    own = mine["threshold"](model, None, 0, None)
+    plan = lpadp.load_solution("plan.npz", model, functions=[own.value, own.policy])
+    assert plan.policy is own.policy
+    with pytest.raises(lpadp.InputError, match="same results"):
+        lpadp.load_solution("plan.npz", model, functions=[lambda states: states[:, 0] + 1])
