@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from lpadp.basis import Atom, Basis, Indicator, PiecewiseLinear, Polynomial, Terms
 from lpadp.mdp.model import Model
-from lpadp.simulation.samplers import AllStates, Sampler, Visits
+from lpadp.simulation.samplers import AllStates, Geometric, Mixture, Sampler, Uniform, Visits
+
+# `lpadp.alp` exports the samplers from here, since its lazy names must lie inside the package.
+__all__ = ["AllStates", "AlpSuggestion", "Geometric", "Mixture", "Sampler", "Uniform", "Visits"]
 
 _TABULAR_COLUMNS = 200
 _LISTED_STATES = 200_000

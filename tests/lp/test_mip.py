@@ -137,3 +137,8 @@ def test_an_encoded_expression_can_take_only_its_true_value(formula, reach):
 def test_ordinary_use_never_imports_pyomo():
     code = "import sys, lpadp.cli, lpadp.alp.solve; sys.exit('pyomo' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_family_that_suggests_an_lp_does_not_import_the_solver():
+    code = "import sys, lpadp; lpadp.load('four-queue'); sys.exit('highspy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

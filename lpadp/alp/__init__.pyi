@@ -1,0 +1,17 @@
+from .oracles.elimination import Elimination as Elimination
+from .oracles.oracle import Answer as Answer
+from .oracles.oracle import Oracle as Oracle
+from .oracles.oracle import Question as Question
+from .oracles.pyomo_mip import PyomoOracle as PyomoOracle
+from .side_constraints import Concave as Concave
+from .side_constraints import Convex as Convex
+from .side_constraints import Decreasing as Decreasing
+from .side_constraints import Increasing as Increasing
+from .side_constraints import PyomoConstraints as PyomoConstraints
+from .suggestion import AllStates as AllStates
+from .suggestion import AlpSuggestion as AlpSuggestion
+from .suggestion import Geometric as Geometric
+from .suggestion import Mixture as Mixture
+from .suggestion import Sampler as Sampler
+from .suggestion import Uniform as Uniform
+from .suggestion import Visits as Visits
