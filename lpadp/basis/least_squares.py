@@ -10,7 +10,9 @@ import numpy as np
 import scipy.linalg
 
 from lpadp.runtime.arrays import BoolArray, FloatArray
+from lpadp.runtime.threads import batches
 
+_ROWS_AT_ONCE = 4096
 _DEPENDENT = 1e-9
 """A column depends on others if they leave no more than this share of its length."""
 
@@ -22,12 +24,16 @@ def norms(matrix: Any, axis: int) -> FloatArray:
 
 
 def least_squares(features: FloatArray, targets: FloatArray, weights: FloatArray) -> FloatArray:
-    """The shortest x with the least Σ weights × (features @ x − targets)²."""
-    roots = np.sqrt(weights)
-    weighted = np.multiply(features, roots[:, None], order="F")  # LAPACK then needs no copy.
+    """The shortest x with the least Σ weights × (features @ x − targets)².
+
+    A QR factor takes in the rows by blocks, so that the features are never copied whole.
+    """
+    factor = np.zeros((0, features.shape[1] + 1))
+    for rows in batches(len(targets), _ROWS_AT_ONCE):
+        block = np.column_stack([features[rows], targets[rows]]) * np.sqrt(weights[rows, None])
+        factor = np.asarray(np.linalg.qr(np.concatenate([factor, block]), mode="r"))
     negligible = np.finfo(np.float64).eps * max(features.shape)
-    solution = scipy.linalg.lstsq(weighted, roots * targets, negligible, overwrite_a=True)[0]
-    return np.asarray(solution, np.float64)
+    return np.asarray(np.linalg.lstsq(factor[:, :-1], factor[:, -1], negligible)[0], np.float64)
 
 
 def ridge_solver(

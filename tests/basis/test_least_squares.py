@@ -31,6 +31,14 @@ def test_weighted_residuals_are_orthogonal_to_the_features(count, width, seed):
     np.testing.assert_allclose((weights * residuals) @ matrix, 0, atol=1e-8)
 
 
+def test_a_tall_fit_counts_every_block_of_rows():
+    rng = np.random.default_rng(0)
+    matrix, targets, weights = features(10_000, 5, rng), *rng.uniform(0.1, 1, (2, 10_000))
+    roots = np.sqrt(weights)
+    shortest = np.linalg.pinv(matrix * roots[:, None], 1e-10) @ (roots * targets)
+    np.testing.assert_allclose(least_squares(matrix, targets, weights), shortest, atol=1e-10)
+
+
 @problems
 def test_normal_equations_give_the_projection_in_any_units(count, width, seed):
     rng = np.random.default_rng(seed)
