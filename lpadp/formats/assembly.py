@@ -122,20 +122,16 @@ def _expected_payoffs(listed: TransitionList, rows: IntArray, count: int) -> Flo
     return np.divide(payoffs, totals, out=payoffs, where=totals > 0)
 
 
-def _repeat(listed: TransitionList, firsts: IntArray, repeats: IntArray) -> ModelError:
-    first, again = int(firsts[np.argmin(repeats)]), int(repeats.min())
-    name = listed.state_names[listed.next_states[again]]
-    where = f" from {listed.locate(first)}" if listed.locate else ""
-    return listed.fault(again, f"the next state {name!r} is repeated{where}")
-
-
 def _matrix(listed: TransitionList, rows: IntArray, count: int, add_repeats: bool) -> SparseRows:
     order = np.argsort(rows * len(listed.state_names) + listed.next_states, kind="stable")
     columns = listed.next_states.astype(np.uint32)[order]
     if not add_repeats:
         same = (np.diff(columns) == 0) & (np.diff(rows.astype(np.uint32)[order]) == 0)
-        if same.any():
-            raise _repeat(listed, order[:-1][same], order[1:][same])
+        if len(repeats := order[1:][same]):
+            first, again = int(order[:-1][same][np.argmin(repeats)]), int(repeats.min())
+            name = listed.state_names[listed.next_states[again]]
+            where = f" from {listed.locate(first)}" if listed.locate else ""
+            raise listed.fault(again, f"the next state {name!r} is repeated{where}")
     starts = np.zeros(count + 1, np.uint32)
     np.cumsum(np.bincount(rows, minlength=count), out=starts[1:])
     return SparseRows(starts, columns, listed.probabilities[order])

@@ -118,18 +118,14 @@ def _read_tabular(path: Path, overrides: Overrides) -> "Model":
     return read_table(path, overrides)
 
 
-def _data_files(path: Path, file: dict[str, Any]) -> list[Path]:
-    named = [path.parent / text for text in file.values() if isinstance(text, str)]
-    return list(filter(os.path.isfile, named))
-
-
 def _file_template(path: Path, overrides: Overrides) -> Template:
     suffix = path.suffix.casefold()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError("this is a workbook; save its sheet as CSV UTF-8")
     is_table = suffix in _TABLE_SUFFIXES
     file = {} if is_table else _read(path)
-    read_each_time = [path] if is_table else _data_files(path, file)
+    named = [path.parent / text for text in file.values() if isinstance(text, str)]
+    read_each_time = [path] if is_table else list(filter(os.path.isfile, named))
     times = list(map(os.path.getmtime, read_each_time))
     for each in read_each_time:
         note_input(each)

@@ -3,6 +3,7 @@
 A number may be written as 0.5, 0,5, 50%, 1/2, 1,234.50, $12, (12) or $-.
 """
 
+import contextlib
 import csv
 import math
 import re
@@ -144,10 +145,6 @@ def _rows(lines: Iterable[str], separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
-class RepeatedColumn(InputError):
-    """A header has a wanted column twice, so that trying other columns would hide a fault."""
-
-
 class Sheet:
     """A table whose header has one column from each group of names in `wanted`.
 
@@ -157,24 +154,29 @@ class Sheet:
     def __init__(self, path: Path, wanted: Sequence[Sequence[str]]) -> None:
         check_ordinary(path)
         self._path = path
-        self._header_line, self.separator, header = self._find_header(wanted)
-        headings = [_heading(cell) for cell in header]
+        self._header_line, self.separator, self._header = self._find_header(wanted)
+        self._width = len(self._header)
         self.names: list[str] = []
         """The name that was found from each group."""
         self._places: list[int] = []
         for group in wanted:
-            found = [(n, at) for at, h in enumerate(headings) for n in group if _heading(n) == h]
-            if len(found) != 1:
-                shown = [cell[:40] for cell in header[:12]]
-                problem = "more than one column" if found else "no column"
-                raise (RepeatedColumn if found else InputError)(
-                    f"line {self._header_line}: the header has {problem} named "
-                    f"{' or '.join(map(repr, group))}; it has {', '.join(map(repr, shown))}"
-                )
+            self.add_column(group)
+        self._check_titles()
+
+    def add_column(self, group: Sequence[str], is_optional: bool = False) -> None:
+        """Read also the one column that has one of these names."""
+        headings = enumerate(map(_heading, self._header))
+        found = [(name, at) for at, each in headings for name in group if _heading(name) == each]
+        if len(found) == 1:
             self.names.append(found[0][0])
             self._places.append(found[0][1])
-        self._width = len(header)
-        self._check_titles()
+        elif found or not is_optional:
+            shown = [cell[:40] for cell in self._header[:12]]
+            problem = "more than one column" if found else "no column"
+            raise InputError(
+                f"line {self._header_line}: the header has {problem} named "
+                f"{' or '.join(map(repr, group))}; it has {', '.join(map(repr, shown))}"
+            )
 
     def _check_titles(self) -> None:
         """Sorting a sheet can move its header down, and the rows above it must not be lost."""
@@ -271,14 +273,10 @@ class Sheet:
 
         Only an error needs this, so it reads the file again.
         """
-        with self._open() as file:
+        with self._open() as file, contextlib.suppress(csv.Error):
             reader, lines_before = self._reader(file), 0
-            try:
-                for cells in reader:
-                    row -= any(cells)
-                    if row < 0:
-                        break
-                    lines_before = reader.line_num
-            except csv.Error:
-                pass
+            for cells in reader:
+                if (row := row - any(cells)) < 0:
+                    break
+                lines_before = reader.line_num
         return self._header_line + lines_before + 1

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lpadp.formats.sheet import NumberColumn, RepeatedColumn, Sheet, read_name, read_number
+from lpadp.formats.sheet import NumberColumn, Sheet, read_name, read_number
 from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import FloatArray, IntArray, States, as_integers
 from lpadp.runtime.errors import InputError, suggestion
@@ -227,21 +227,15 @@ def parse_state(model: Model, text: str) -> States:
 
 def _sheet(path: Path, model: Model) -> Sheet:
     """With a column for each coordinate, or else one of whole states, as `write_policy` gives."""
-    names = list(model.coordinate_names)
     try:
-        sheet = Sheet(path, [[name] for name in names])
+        sheet = Sheet(path, [[name] for name in model.coordinate_names])
     except InputError as error:
         try:
-            sheet = Sheet(path, [names := ["state"]])
+            sheet = Sheet(path, [["state"]])
         except InputError:
             raise error from None
-    if model.horizon is not None and "t" not in map(str.casefold, names):
-        try:
-            return Sheet(path, [[name] for name in (*names, "t")])
-        except RepeatedColumn:
-            raise
-        except InputError:
-            pass
+    if model.horizon is not None and "t" not in map(str.casefold, sheet.names):
+        sheet.add_column(["t"], is_optional=True)
     return sheet
 
 
@@ -306,24 +300,16 @@ def _state_rows(sheet: Sheet, numbers: FloatArray, notes: list[str]) -> IntArray
 
 
 def _naming_the_line(
-    convert: Callable[[Any], States], rows: Sequence[Any] | NDArray[Any], line: Callable[[int], int]
+    convert: Callable[[Any], States], rows: Any, line: Callable[[int], int], first: int = 0
 ) -> States:
     """`convert(rows)`. If that fails, bisect for the first row at fault."""
-
-    def fault(first: int, end: int) -> InputError | None:
-        try:
-            convert(rows[first:end])
-        except InputError as error:
-            return error
-        return None
-
     try:
         return convert(rows)
     except InputError as error:
-        first, end = 0, len(rows)
-        while (middle := (first + end) // 2) > first:
-            first, end = (first, middle) if fault(first, middle) else (middle, end)
-        raise InputError(f"line {line(first)}: {fault(first, end) or error}") from None
+        if half := len(rows) // 2:
+            _naming_the_line(convert, rows[:half], line, first)
+            _naming_the_line(convert, rows[half:], line, first + half)
+        raise InputError(f"line {line(first)}: {error}") from None
 
 
 def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
