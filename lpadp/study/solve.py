@@ -1,18 +1,21 @@
 """One entry point for every method."""
 
 import contextlib
+import os
 from dataclasses import replace
 from typing import Any
 
-from lpadp.mdp.hooks import offers
+import numpy as np
+
+from lpadp.mdp.box import Box
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Bound, Solution
-from lpadp.runtime.errors import SolveError
+from lpadp.runtime.errors import InputError, SolveError
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.interrupts import watching
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, ProgressCallback, one_call, stoppable
-from lpadp.study.methods import method_named, require_suited
+from lpadp.runtime.time_limits import Budget, ProgressCallback, one_call, stoppable, until_stopped
+from lpadp.study.methods import method_named, methods_for, require_suited
 from lpadp.study.proofs import checked_against, with_tightest
 
 _CHECK_SECONDS = 0.5
@@ -34,13 +37,7 @@ def _with_own_bound(solution: Solution, budget: Budget) -> Solution:
     model = solution.model
     is_exact = solution.gain is not None and solution.bound is not None
     is_done = is_exact or solution.proof is not None or solution.status == "interrupted"
-    if is_done or not offers(model, "prove_bound"):
-        return solution
-    try:
-        proved = model.prove_bound(budget)
-    except KeyboardInterrupt:
-        return replace(solution, status="interrupted")
-    if proved is None:
+    if is_done or (proved := model.prove_bound(budget)) is None:
         return solution
     status = proved.status if proved.status == "interrupted" else solution.status
     return replace(with_tightest(solution, [proved]), status=status, seconds=budget.elapsed)
@@ -58,27 +55,79 @@ def _with_checked_bound(solution: Solution, seed: int) -> Solution:
         figure = evaluate(
             model, solution.policy, 0.05, seed, time_limit=_CHECK_SECONDS, max_steps=_CHECK_STEPS
         )
-    except KeyboardInterrupt:
-        return replace(solution, status="interrupted")
     except SolveError:
         return solution
     return checked_against(solution, [figure])
 
 
+def _start_option(model: Model, method: str, start: Any) -> dict[str, Any]:
+    """The keyword that gives a solution, or a saved one's path, to a method."""
+    option = method_named(model, method).start_option
+    if isinstance(start, str | os.PathLike):
+        from lpadp.saving.solutions import read_solution
+
+        start = _moved(read_solution(start, model, (), changed=True), model)
+    elif not isinstance(start, Solution):
+        return {option or "start": start}  # Some methods take policies or parameters.
+    elif start.model is not model:
+        start = _moved(start, model)
+    if option is None:
+        others = ", ".join(name for name, each in methods_for(model).items() if each.start_option)
+        raise InputError(f"the method {method!r} cannot begin from a solution; use one of {others}")
+    return {option: start}
+
+
+def _moved(start: Solution, model: Model) -> Solution:
+    """On a model with other states, as for a new capacity, the values are carried on."""
+    from lpadp.basis.value import LinearValue
+    from lpadp.exact.lookup import TablePolicy, TableValue
+    from lpadp.saving.fingerprint import order_difference
+    from lpadp.simulation.policies import greedy
+
+    old, value, policy = start.model, start.value, start.policy
+    facts = ("dimension", "sense", "horizon", "action_shape")
+    is_alike = all(getattr(old, key) == getattr(model, key) for key in facts)
+    if not is_alike or model.is_numbered or order_difference(model, old):
+        return start.for_model(model)
+    # These class tests choose the data to carry: a table by state, or else weights.
+    if isinstance(value, TableValue) and isinstance(policy, TablePolicy):
+        spaces = {id(space): space for space in value.schedule.spaces}.values()
+        listed = np.concatenate([space.states() for space in spaces])
+        box = value.trusted or Box(listed.min(axis=0), listed.max(axis=0))
+        value = TableValue(model, value.schedule, value.table, box)
+        policy = TablePolicy(model, policy.schedule, policy.table, box)
+    else:
+        try:
+            return start.for_model(model)
+        except InputError:
+            if not isinstance(value, LinearValue):
+                raise
+            policy = greedy(model, value)
+    return replace(_as_start(start, 0.0), model=model, value=value, policy=policy)
+
+
+def _as_start(start: Solution, seconds: float) -> Solution:
+    kept = {key: getattr(start, key) for key in ("model", "status", "value", "policy", "weights")}
+    return Solution(method="start", seconds=seconds, iterations=0, **kept)
+
+
 def _after_ctrl_c(
     found: Solution | None, model: Model, name: str, options: dict[str, Any], budget: Budget
-) -> Solution | None:
+) -> Solution:
     """The best so far, where the method itself has nothing or has not measured what it has."""
     start = options.get(method_named(model, name).start_option or "start")
     if isinstance(start, Solution) and start.model is model and "constraints" not in options:
-        from lpadp.study.starting import unless_unmeasured
+        if found is not None and found.winner is not None:  # A race has set it beside the start.
+            return found
+        kept = replace(_as_start(start, budget.elapsed), status="interrupted")
+        return with_tightest(kept, [] if found is None or found.prices is not None else [found])
+    if found is not None:
+        return found
+    if name != "auto":
+        raise KeyboardInterrupt
+    from lpadp.study.auto import untested
 
-        return unless_unmeasured(found, start, budget.elapsed)
-    if found is None and name == "auto":
-        from lpadp.study.auto import untested
-
-        return untested(model, options.get("exclude"), budget)
-    return found
+    return untested(model, options.get("exclude"), budget)
 
 
 def solve(
@@ -108,9 +157,7 @@ def solve(
     require_suited(model, name)
     with watching() as watch, one_call(object()):
         if start is not None:
-            from lpadp.study.starting import start_option
-
-            options |= start_option(model, name, start)
+            options |= _start_option(model, name, start)
         if entry.takes_executor:
             options["executor"] = executor
         if name == "auto":
@@ -120,10 +167,10 @@ def solve(
             found = entry(model, time_limit=time_limit, seed=seed, progress=progress, **options)
         if found is None or found.status == "interrupted":
             found = _after_ctrl_c(found, model, name, options, budget)
-        if found is None:
-            raise KeyboardInterrupt
-        if prove and not watch.is_interrupted:
-            found = _with_own_bound(found, budget)
-        if not watch.is_interrupted:
-            found = _with_checked_bound(found, seed)
-        return replace(found, status="interrupted") if watch.is_interrupted else found
+        with until_stopped() as ending:
+            if prove and not watch.is_interrupted:
+                found = _with_own_bound(found, budget)
+            if not watch.is_interrupted:
+                found = _with_checked_bound(found, seed)
+        is_interrupted = watch.is_interrupted or ending.status == "interrupted"
+        return replace(found, status="interrupted") if is_interrupted else found
