@@ -5,19 +5,14 @@ import gc
 import io
 import os
 import sys
-from typing import Any
+
+import lazy_loader  # type: ignore[import-untyped]
 
 INTERRUPTED = 130
 _OBJECTS_PER_COLLECTION = 200_000
 
-
-def __getattr__(name: str) -> Any:
-    """The commands load within `main`, where Ctrl-C prints no traceback."""
-    if name != "app":
-        raise AttributeError(f"module 'lpadp.cli' has no attribute {name!r}")
-    from lpadp.cli.commands import app
-
-    return app
+# The commands load within `main`, where Ctrl-C prints no traceback.
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs={"commands": ["app"]})
 
 
 def _run() -> None:

@@ -1,17 +1,30 @@
-"""The steps that the commands share, and what each still does after Ctrl-C, in two seconds."""
+"""What the commands share: a cluster, output files, and two seconds' work after Ctrl-C."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import logging
+import math
+import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from concurrent.futures import CancelledError, Executor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import typer
+from rich.console import RenderableType
+from rich.text import Text
+
 import lpadp
-from lpadp.cli.cluster import connected
-from lpadp.cli.terminal import working
+from lpadp.cli.terminal import show, working
+from lpadp.runtime.errors import InputError, SolveError
+from lpadp.runtime.extras import require_extra
+from lpadp.runtime.files import check_outputs, overwritten_input
 from lpadp.runtime.interrupts import Watch, watching
 from lpadp.runtime.time_limits import ProgressCallback
 
@@ -19,21 +32,120 @@ if TYPE_CHECKING:
     from lpadp import Comparison, Model, Solution
     from lpadp.mdp.policy import AnyPolicy
 
+_PATIENCE_SECONDS = 5
+"""For the scheduler to answer, and then for its first worker to join."""
 _MEASURE_SECONDS = 0.4
 
 
-@dataclass(frozen=True)
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Dask logs tracebacks for what we put in a line. Warnings lose their source lines."""
+
+    def show(message: Warning | str, *place: object, **more: object) -> None:
+        print(f"warning: {message}", file=sys.stderr)
+
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _client(address: str) -> Any:
+    from distributed import Client
+    from distributed.comm.addressing import get_address_host_port
+
+    try:
+        host, port = get_address_host_port(address)
+        if not (host and 0 < port < 2**16):
+            raise ValueError
+    except (ValueError, NotImplementedError):
+        raise InputError(
+            f"--scheduler needs an address such as tcp://10.0.0.5:8786, not {address!r}"
+        ) from None
+    try:
+        return Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+    except Exception as error:
+        raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[Executor | None]:
+    """The executor of a cluster that is fit for work, or None for no address."""
+    if address is None:
+        yield None
+        return
+    require_extra("dask", "distributed")
+    from lpadp.runtime.executors import check_versions
+
+    with _quiet(), contextlib.closing(_client(address)) as client:
+        try:
+            try:
+                client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
+            except TimeoutError:
+                raise InputError(
+                    f"the cluster has no workers; start one with: dask worker {address}"
+                ) from None
+            check_versions(client)
+            yield client.get_executor(pure=False)
+        except (Exception, CancelledError) as error:
+            if client.status == "running" or isinstance(error, InputError | SolveError):
+                raise
+            raise SolveError(f"the connection to the scheduler at {address} was lost") from None
+
+
+@dataclass
 class Session:
-    """What one command gives to every call of the library."""
+    """One command's work. Its outputs are checked first, and never written over an input."""
 
     watch: Watch
     progress: ProgressCallback
     executor: Executor | None
     seed: int
+    _outputs: Mapping[str, str | None] = field(default_factory=dict)
+    _has_moved_an_output: bool = False
 
     @property
     def is_interrupted(self) -> bool:
         return self.watch.is_interrupted
+
+    def will_write(
+        self, by_option: Mapping[str, str | None], instance: str | None, *read: str | None
+    ) -> None:
+        """Before the model is loaded: no output may replace its file, or another that is `read`."""
+        self._outputs = by_option
+        if any(path is not None for path in by_option.values()):
+            from lpadp.formats.instances import locate
+
+            check_outputs(by_option, [instance and str(locate(instance)[0]), *read])
+        if by_option.get("--report") is not None:
+            require_extra("matplotlib")
+
+    def check_outputs(self, model: Model | None = None) -> None:
+        """Refuse any that a model has read. This one is tried first, since it may read lazily."""
+        if model is not None and any(map(os.path.exists, filter(None, self._outputs.values()))):
+            from lpadp.saving.models import behaviour_digest
+
+            behaviour_digest(model)
+        check_outputs(self._outputs, ())
+
+    def loaded(self, instance: str, **criterion: Any) -> Model:
+        self.check_outputs(model := lpadp.load(instance, **criterion))
+        return model
+
+    def spared(self, path: str) -> str:
+        """Where to write. If the model read this file during the work, a new one beside it."""
+        if (lost := overwritten_input(path)) is None:
+            return path
+        given = Path(path)
+        names = (given.with_stem(f"{given.stem}-{number}") for number in itertools.count(1))
+        other = next(name for name in names if not os.path.lexists(name))
+        print(f"error: the output would overwrite {lost}, so it goes to {other}", file=sys.stderr)
+        self._has_moved_an_output = True
+        return str(other)
 
     def solved(self, model: Model, method: str, **options: Any) -> Solution:
         """It raises `KeyboardInterrupt` if Ctrl-C came before the method had a policy."""
@@ -80,29 +192,36 @@ class Session:
         unknown = dict.fromkeys(policies, replace(undecided(0, CTRL_C), interrupted=True))
         return self.watch.attempt(briefly, 1.25 * _MEASURE_SECONDS) or lpadp.Comparison(unknown, {})
 
+    def _finishes(self, work: Callable[[], object], seconds: float = math.inf) -> bool:
+        return self.watch.attempt(lambda: [work()], seconds) is not None
+
     def write_report(self, path: str, *subjects: Any, **options: Any) -> None:
         """The full page, or as much as it had at Ctrl-C, or else a page with no plots."""
         options |= {"seed": self.seed, "progress": self.progress}
-
-        def write(brief: bool = False) -> None:
-            lpadp.write_report(path, *subjects, brief=brief, **options)
-
-        if self.is_interrupted or not _finishes(self.watch, write):
+        write = functools.partial(lpadp.write_report, self.spared(path), *subjects, **options)
+        if self.is_interrupted or not self._finishes(write):
             write(brief=True)
+
+    def write_if_quick(
+        self, write: Callable[[Any, str], object], subject: object, path: str, seconds: float
+    ) -> None:
+        """After Ctrl-C, a file that takes more than `seconds` is left as it was."""
+        work = functools.partial(write, subject, path := self.spared(path))
+        is_written = not self.is_interrupted and self._finishes(work)
+        if not (is_written or self._finishes(work, seconds)):
+            print(f"interrupted: there was no time to write {path}", file=sys.stderr)
+
+    def show(self, *parts: RenderableType) -> None:
+        show(*parts)
+        if self.is_interrupted:
+            show(Text("Interrupted: these are the results so far."))
+
+    def exit_if_moved(self) -> None:
+        if self._has_moved_an_output:
+            raise typer.Exit(2)
 
 
 @contextlib.contextmanager
-def open_session(scheduler: str | None, seed: int) -> Iterator[Session]:
-    with watching() as watch, working("a policy") as progress, connected(scheduler) as executor:
+def open_session(scheduler: str | None, seed: int, lacking: str = "a policy") -> Iterator[Session]:
+    with watching() as watch, working(lacking) as progress, connected(scheduler) as executor:
         yield Session(watch, progress, executor, seed)
-
-
-def _finishes(watch: Watch, work: Callable[[], object], seconds: float = float("inf")) -> bool:
-    return watch.attempt(lambda: [work()], seconds) is not None
-
-
-def write_if_quick(watch: Watch, path: str, write: Callable[[], object], seconds: float) -> None:
-    """After Ctrl-C, a file that takes more than `seconds` is left as it was."""
-    is_written = not watch.is_interrupted and _finishes(watch, write)
-    if not (is_written or _finishes(watch, write, seconds)):
-        print(f"interrupted: there was no time to write {path}", file=sys.stderr)

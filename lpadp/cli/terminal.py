@@ -53,11 +53,6 @@ def show(*parts: RenderableType) -> None:
         console.print(part)
 
 
-def show_interruption(is_interrupted: bool) -> None:
-    if is_interrupted:
-        show(Text("Interrupted: these are the results so far."))
-
-
 def show_json(data: dict[str, Any]) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 

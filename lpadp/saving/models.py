@@ -1,32 +1,58 @@
-"""The model of a saved solution: a table or a family as data, and any other by its fingerprint."""
+"""A model in a file: a table or a family as data, and any other by what it does."""
 
 import copy
+import importlib
+import itertools
+import sys
+from collections.abc import Iterable
+from importlib import metadata
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from lpadp.formats.assembly import OwnActionsMDP
-from lpadp.mdp.digest import model_digest
+from lpadp.mdp.digest import code_in, model_digest
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.kinds.truncated import truncated
 from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Stored, kind_of
 from lpadp.runtime.errors import InputError
+from lpadp.runtime.time_limits import Budget, one_call
 from lpadp.saving.fingerprint import (
     criterion_in,
     difference,
+    figures_at_start,
     fingerprint,
     is_same_problem,
     outline,
     outline_difference,
 )
-from lpadp.saving.kinds import family_class
-from lpadp.saving.probes import Probes, probes_of
+from lpadp.saving.probes import Probes, nearest_states, probes_of
 from lpadp.simulation.policies import RandomPolicy
+
+_TRIAL_SECONDS = 0.03
+_MOST_TRIED = 4**7
 
 
 class Unmatched(InputError):
     """The file is not damaged: it is of another kind, or needs something from the caller."""
+
+
+def saved_class(name: str, modules: Iterable[str], others: Iterable[Any] = ()) -> Any:
+    """The class with this `saved_as` among the `others` or in the modules, or None.
+
+    A file gives only the name, so it cannot choose what is imported or called.
+    """
+    loaded_first = sorted(modules, key=lambda module: module not in sys.modules)
+    members = (each for m in loaded_first for each in vars(importlib.import_module(m)).values())
+    classes = (each for each in itertools.chain(others, members) if isinstance(each, type))
+    return next((each for each in classes if vars(each).get("saved_as") == name), None)
+
+
+def _family_class(family: str) -> Any:
+    entries = metadata.entry_points(group="lpadp.families", name=family)
+    return saved_class(family, [entry.module for entry in entries])
 
 
 def is_variant(one: Model, other: Model) -> bool:
@@ -42,9 +68,39 @@ def model_data(model: Any) -> dict[str, Any] | None:
     family = kind_of(model)
     if model.as_table() is model:
         family = "table"
-    elif family is None or "terminal" in vars(model) or family_class(family) is not type(model):
+    elif family is None or "terminal" in vars(model) or _family_class(family) is not type(model):
         return None
     return {"family": family, "parameters": model.stored(), **outline(model)}
+
+
+def users_code(model: Model) -> list[CodeType]:
+    """The functions that it may call. A table or a bundled family has none."""
+    is_data = model.as_table() is model or model_data(model) is not None
+    return [] if is_data else code_in(model)
+
+
+@one_call()
+def behaviour_digest(model: Model, count: int | None = None) -> tuple[int, str] | None:
+    """What a user's code does in so many states near the start, by default those that are quick.
+
+    This shows what `model_digest` misses: a database, the environment or a filled cache.
+    """
+
+    def digest(count: int) -> tuple[str, bool]:
+        try:
+            states = nearest_states(model, count)
+            return model_digest(figures_at_start(model, states)), len(states) < count
+        except InputError as error:  # The solve names the fault, if it gets there.
+            return model_digest(type(error)), True
+
+    if not users_code(model):
+        return None
+    found, is_all = digest(count or 1)
+    if count is None:
+        count, budget = 1, Budget(_TRIAL_SECONDS)
+        while not (is_all or budget.has_used(1) or count >= _MOST_TRIED):
+            found, is_all = digest(count := 4 * count)
+    return count, found
 
 
 def _restored_table(stored: Stored, sense: str, criterion: dict[str, Any]) -> TabularMDP:
@@ -69,7 +125,7 @@ def restored_model(saved: Stored) -> Model:
     model: Model
     if family == "table":
         model = _restored_table(parameters, saved.get("sense", str), criterion)
-    elif (kind := family_class(family)) is None:
+    elif (kind := _family_class(family)) is None:
         raise Unmatched(f"it is for the family {family!r}; install the package that provides it")
     else:
         model = kind.restored(parameters, **criterion)

@@ -18,11 +18,43 @@ from lpadp.mdp.storing import Given, Role, Stored, kind_of, saved_method
 from lpadp.runtime.errors import InputError
 from lpadp.saving import user_functions
 from lpadp.saving.fingerprint import criterion_in
-from lpadp.saving.kinds import piece_class
-from lpadp.saving.models import Unmatched, is_variant, model_data, restored_model
+from lpadp.saving.models import Unmatched, is_variant, model_data, restored_model, saved_class
 from lpadp.saving.probes import Probes, probes_of
 
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
+# The modules whose classes a file may name. They are imported in turn, the light ones first.
+MODULES = (
+    "lpadp.mdp.storing",
+    "lpadp.mdp.second_costs",
+    "lpadp.basis.base",
+    "lpadp.basis.value",
+    "lpadp.simulation.policies",
+    "lpadp.exact.numbering",
+    "lpadp.exact.lookup",
+    "lpadp.simulation.scenarios",
+    "lpadp.improvement.cautious",
+    "lpadp.improvement.simple_rules",
+    "lpadp.improvement.rollout",
+    "lpadp.aggregation.membership",
+    "lpadp.aggregation.lifted",
+    "lpadp.aggregation.schemes.grid",
+    "lpadp.aggregation.schemes.hard",
+    "lpadp.aggregation.schemes.bins",
+    "lpadp.aggregation.schemes.soft",
+    "lpadp.aggregation.bisimulation",
+    "lpadp.learning.stores",
+    "lpadp.learning.beliefs",
+    "lpadp.learning.approximation",
+    "lpadp.learning.q_table",
+    "lpadp.aggregation.refinement.simulated",
+    "lpadp.improvement.search.solve",
+    "lpadp.alp.cost_budgets",
+    "lpadp.alp.mip_policy",
+)
+
+
+def piece_class(kind: str, model: Model) -> Any:
+    return saved_class(kind, MODULES, model.saved_kinds)
 
 
 def is_plain(data: Any) -> bool:

@@ -1,6 +1,5 @@
 import csv
 import json
-import sys
 
 import numpy as np
 import pandas as pd
@@ -211,5 +210,5 @@ def test_batches_of_states_keep_their_order(tmp_path, monkeypatch):
 
     at_once = answers()
     assert [record["t"] for record in at_once[0]] == [2, 0, 1, 1] * 3
-    monkeypatch.setattr(sys.modules["lpadp.cli.decide"], "_STATES_AT_ONCE", 5)
+    monkeypatch.setattr("lpadp.cli.commands._STATES_AT_ONCE", 5)
     assert answers() == at_once

@@ -14,7 +14,7 @@ from reference import small_network
 import lpadp
 from lpadp.alp import Geometric
 from lpadp.basis import Polynomial
-from lpadp.cli.cluster import connected
+from lpadp.cli.session import connected
 from lpadp.cli.terminal import working
 
 PIECES = "lpadp_piece"
@@ -29,7 +29,7 @@ def client():
 @pytest.fixture(autouse=True)
 def _everything_is_sent(monkeypatch):
     send_everything(monkeypatch)
-    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 30)
+    monkeypatch.setattr("lpadp.cli.session._PATIENCE_SECONDS", 30)
 
 
 def test_replications_survive_a_killed_worker(client):
@@ -100,7 +100,7 @@ def test_a_bad_address_is_refused(address, capsys):
 
 
 def test_a_closed_port_is_refused(capsys, monkeypatch):
-    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("lpadp.cli.session._PATIENCE_SECONDS", 0.3)
     with socket.socket() as closed:
         closed.bind((LOOPBACK, 0))
         assert "no Dask scheduler answers" in refusal("{}:{}".format(*closed.getsockname()), capsys)
@@ -133,14 +133,14 @@ def test_workers_need_the_same_lpadp(client, found, capsys):
 
 
 def test_a_cluster_needs_a_worker(capsys, monkeypatch):
-    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("lpadp.cli.session._PATIENCE_SECONDS", 2)
     with local_cluster(0) as empty:
         assert "has no workers" in refusal(empty.scheduler.address, capsys)
 
 
 def test_a_lost_cluster_gives_a_message_and_loses_nothing(client, capsys, monkeypatch):
     """It ends the module's cluster, so it comes last."""
-    monkeypatch.setattr("lpadp.cli.cluster._PATIENCE_SECONDS", 3)
+    monkeypatch.setattr("lpadp.cli.session._PATIENCE_SECONDS", 3)
     model, cluster = lpadp.load("criss-cross-bl"), client.cluster
     policy, found = model.heuristics()["fifo"], []
 

@@ -91,7 +91,7 @@ def test_a_command_refuses_before_the_work(command, how, when):
     "command", ["solve road.py --policy-out", "sweep road.py --vary length=300 --out"]
 )
 def test_a_result_goes_beside_a_file_that_was_read_late(command, monkeypatch):
-    monkeypatch.setattr("lpadp.study.sweeps.behaviour._MOST_TRIED", 4)
+    monkeypatch.setattr("lpadp.saving.models._MOST_TRIED", 4)
     write_road("lazy", length=300)
     result = run(f"{command} toll.csv")
     assert (result.exit_code, "toll-1.csv" in result.stderr, "road" in result.stdout) == (2, 1, 1)
@@ -129,7 +129,7 @@ def test_a_file_that_no_model_needs_may_be_written_again():
 
 @pytest.mark.parametrize("when", TIMES)
 def test_a_sweep_sees_a_changed_file_that_matters_only_far_away(when, monkeypatch):
-    monkeypatch.setattr("lpadp.study.sweeps.behaviour._MOST_TRIED", 4)
+    monkeypatch.setattr("lpadp.saving.models._MOST_TRIED", 4)
     write_road(when)
 
     def swept(**options):

@@ -16,7 +16,7 @@ import lpadp
 from lpadp import aggregation, basis, learning
 from lpadp.improvement.cautious import cautious
 from lpadp.models import ControlledQueue, LostSales, QueueingNetwork, examples
-from lpadp.saving.kinds import piece_class
+from lpadp.saving.pieces import piece_class
 
 QUICK = {"iterations": 2, "runs": 16}
 KINDS_OF_VERSION_1 = {

@@ -15,12 +15,12 @@ from lpadp.runtime.files import PathLike
 from lpadp.runtime.input_files import files_read_by
 from lpadp.runtime.time_limits import ProgressCallback
 from lpadp.runtime.transport import unpacked
+from lpadp.saving.models import users_code
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.compare import compare
 from lpadp.study.methods import MethodEntry, with_added_methods
 from lpadp.study.proofs import checked_against
 from lpadp.study.solve import solve
-from lpadp.study.sweeps.behaviour import users_code
 
 if TYPE_CHECKING:
     import pandas

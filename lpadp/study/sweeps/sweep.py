@@ -35,8 +35,8 @@ from lpadp.runtime.input_files import content_digest, note_input
 from lpadp.runtime.interrupts import watching
 from lpadp.runtime.time_limits import Budget, Progress, ProgressCallback, until_stopped
 from lpadp.runtime.transport import packed
+from lpadp.saving.models import behaviour_digest
 from lpadp.study.methods import MethodEntry, added_methods_in
-from lpadp.study.sweeps.behaviour import behaviour_digest, users_code
 from lpadp.study.sweeps.points import (
     Point,
     PointAndFiles,
@@ -127,7 +127,7 @@ class _SweepRun:
         self.finished: dict[int, Point] = {}
         self.digests: dict[int, str] = {}
         self.added_methods: dict[str, MethodEntry] = {}
-        self.behaviours: dict[int, tuple[int, str]] = {}
+        self.behaviours: dict[int, tuple[int, str] | None] = {}
         self.outdated: set[str] = set()
         self.clock_rates: set[float] = set()
         self.measures: set[tuple[str, Criterion]] = set()
@@ -139,8 +139,7 @@ class _SweepRun:
             model = self.build(self.grid[index])
             if self.store is not None:
                 self.digests[index] = model_digest(model)
-                if users_code(model):
-                    self.behaviours[index] = behaviour_digest(model)
+                self.behaviours[index] = behaviour_digest(model)
         except BadKey:
             raise
         except Exception as error:
@@ -182,7 +181,7 @@ class _SweepRun:
         for name, digest in record.files.items():
             if contents(name) != digest:
                 return f"version of {name}"
-        now, before = self.behaviours.get(index), record.behaviour
+        now, before = self.behaviours[index], record.behaviour
         if now and before and now[0] != before[0]:
             now = behaviour_digest(model, before[0])
         return "" if now == before else "model"
@@ -195,7 +194,7 @@ class _SweepRun:
         for name in files:  # A worker may have read it.
             note_input(name)
         if self.store is not None and point.policy_value is not None:  # A failure is tried again.
-            digests = self.digests[index], self.behaviours.get(index)
+            digests = self.digests[index], self.behaviours[index]
             self.store.add(StoredPoint(point, self.settings, *digests, files))
         phase = f"Finished {len(self.finished)} of {len(self.grid)} points"
         self.budget.report(phase, values_text(point.values))
