@@ -101,7 +101,7 @@ def solve(
         model = session.loaded(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.mdp.enumeration import table_states
         from lpadp.report import summary
-        from lpadp.study.proofs import checked_against
+        from lpadp.study.solve import checked_against
 
         if policy_out is not None:
             table_states(model)  # Refuse before the solve what would fail after it.
@@ -186,7 +186,7 @@ def compare(
         session.will_write({"--report": report}, instance, *(names or ()))
         model = session.loaded(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.report import summary
-        from lpadp.study.proofs import checked_against
+        from lpadp.study.solve import checked_against
 
         methods, saved, rules = _read_policies(model, names)
         solutions = {}
@@ -252,7 +252,7 @@ def validate(
         session.will_write({"--report": report}, instance)
         model = session.loaded(instance, discount=discount, horizon=horizon, criterion=criterion)
         from lpadp.report import summary
-        from lpadp.study.proofs import checked_against
+        from lpadp.study.solve import checked_against
 
         # "auto" would solve a small model exactly, which leaves nothing to judge.
         method = method or next(iter(model.methods()), "alp")

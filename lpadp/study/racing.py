@@ -19,7 +19,7 @@ from lpadp.simulation.knockout import Knockout
 from lpadp.simulation.workers import workers_for
 from lpadp.study.compare import compare
 from lpadp.study.methods import methods_for
-from lpadp.study.proofs import with_tightest
+from lpadp.study.solve import with_tightest
 
 # A rival's usual share of the time: beside the search, with the search excluded, and in a knockout.
 _SHARE_BESIDE_SEARCH = 0.05

@@ -19,8 +19,7 @@ from lpadp.saving.models import users_code
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.compare import compare
 from lpadp.study.methods import MethodEntry, with_added_methods
-from lpadp.study.proofs import checked_against
-from lpadp.study.solve import solve
+from lpadp.study.solve import checked_against, solve
 
 if TYPE_CHECKING:
     import pandas
