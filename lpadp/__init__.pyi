@@ -16,9 +16,9 @@ from .alp.solve import solve_alp as solve_alp
 from .exact.evaluate import evaluate_exact as evaluate_exact
 from .exact.solve import solve_exact as solve_exact
 from .formats.archive import save_model as save_model
+from .formats.assembly import from_gymnasium as from_gymnasium
 from .formats.decisions import policy_table as policy_table
 from .formats.decisions import write_policy as write_policy
-from .formats.environments import from_gymnasium as from_gymnasium
 from .formats.graphs import from_graph as from_graph
 from .formats.instances import bundled as bundled
 from .formats.instances import load as load

@@ -23,9 +23,8 @@ from lpadp.runtime.files import PathLike, check_writable
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
 from lpadp.saving.fingerprint import is_same_problem
 from lpadp.study.compare import Comparison, compare
-from lpadp.study.proofs import is_refuted
-from lpadp.study.validation.copies import fits
-from lpadp.study.validation.validate import Validation, own_criterion, validate
+from lpadp.study.solve import is_refuted
+from lpadp.study.validation.validate import Validation, fits, own_criterion, validate
 
 _COMPARE_SECONDS, _VALIDATE_SECONDS = 3.0, 5.0
 """The limits on what a page measures for itself."""

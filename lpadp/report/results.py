@@ -9,7 +9,7 @@ from lpadp.report.axes import BLUE, GREEN, GREY, RED, SIZE, axes, label, legend,
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.time_limits import Trace
 from lpadp.study.compare import Comparison
-from lpadp.study.proofs import is_refuted
+from lpadp.study.solve import is_refuted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -17,7 +17,7 @@ from lpadp.exact import faces, tabulate
 from lpadp.mdp.box import Box
 from lpadp.models.controlled_queue import ControlledQueue
 from lpadp.runtime.time_limits import Budget
-from lpadp.study.validation.copies import listable_copy
+from lpadp.study.validation.validate import listable_copy
 
 UNITS = st.sampled_from([1, -1, 7, 100, -1000, 10**9])
 OFFSETS = st.integers(-(10**7), 10**7)
