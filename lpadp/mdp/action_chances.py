@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ActionChances, as_actions
-from lpadp.mdp.transitions import all_actions
+from lpadp.mdp.transitions import SUM_TOLERANCE, all_actions
 from lpadp.mdp.user_calls import BatchFunction
 from lpadp.runtime.arrays import IntArray, as_floats
 from lpadp.runtime.errors import InputError

@@ -26,7 +26,10 @@ def check_model(model: Model, states: ArrayLike | None = None, limit: int = 20_0
     """
     limit = whole_number("limit", limit)
     if states is None and model.varies_with_time:
-        return _check_over_time(model, limit)
+        width = max(limit // model.distinct_periods, 1)
+        *periods, (last, complete) = sampled_layers(model, width, generator(0, "check"))
+        model.terminal(last)
+        return Checked(sum(len(layer) for layer, _ in periods), complete)
     if states is None:
         batch, complete = reachable_states(model, limit)
     else:
@@ -35,12 +38,3 @@ def check_model(model: Model, states: ArrayLike | None = None, limit: int = 20_0
     if model.horizon is not None:
         model.terminal(batch)
     return Checked(len(batch), complete)
-
-
-def _check_over_time(model: Model, limit: int) -> Checked:
-    horizon = model.horizon or 1
-    *periods, (last, complete) = sampled_layers(
-        model, max(limit // horizon, 1), generator(0, "check")
-    )
-    model.terminal(last)
-    return Checked(sum(len(states) for states, _ in periods), complete)

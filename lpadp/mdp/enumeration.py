@@ -1,7 +1,8 @@
-"""Count and list a model's states, and say whether that can be done."""
+"""Count, list and check a model's states, and say whether that can be done."""
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -31,74 +32,58 @@ MAX_DECISIONS = 50_000_000
 
 
 @inlined
-def _successors(dynamics: Dynamics, state: IntArray, scratch: IntArray, visitor: Record) -> int:
-    """Add every next state to the visitor. Return how many, or NONE once it has no room."""
-    count = 0
+def _successors(
+    dynamics: Dynamics, state: IntArray, scratch: IntArray, visitor: Record
+) -> tuple[int, bool]:
+    """Add every listed next state to the visitor.
+
+    Return how many, or NONE once it has no room, and whether some decision leaves probability
+    over, which keeps the state where it is.
+    """
+    count, listed = 0, 0.0
     for part in range(-1, dynamics.parts()):
         options = (0, 1) if part < 0 else dynamics.options(state, part)
+        least = np.inf
         for option in range(options[0], options[1]):
             if part >= 0 and not dynamics.available(state, option):
                 continue
             span = dynamics.background() if part < 0 else dynamics.outcomes(option)
+            total = 0.0
             for outcome in range(span[0], span[1]):
-                if dynamics.chance(state, outcome) > 0:
+                chance = dynamics.chance(state, outcome)
+                if chance > 0:
                     copy_state(state, scratch)
                     dynamics.move(scratch, outcome)
                     if visitor.add(scratch) == NONE:
-                        return NONE
+                        return NONE, False
                     count += 1
-    return count
-
-
-@inlined
-def _chance_of(dynamics: Dynamics, state: IntArray, span: tuple[int, int]) -> float:
-    total = 0.0
-    for outcome in range(span[0], span[1]):
-        total += dynamics.chance(state, outcome)
-    return total
-
-
-@inlined
-def _may_stay(dynamics: Dynamics, state: IntArray) -> bool:
-    """Whether some decision leaves probability over, which keeps the state where it is."""
-    listed = _chance_of(dynamics, state, dynamics.background())
-    for part in range(dynamics.parts()):
-        least = np.inf
-        first, end = dynamics.options(state, part)
-        for option in range(first, end):
-            if dynamics.available(state, option):
-                least = min(least, _chance_of(dynamics, state, dynamics.outcomes(option)))
+                    total += chance
+            least = min(least, total)
         listed += least
-    return listed < 1 - LEFT_OVER / 2
+    return count, listed < 1 - LEFT_OVER / 2
 
 
 @kernel
 def _expand(
-    dynamics: Dynamics, states: IntArray, t: int, index: StateIndex, scratch: IntArray
-) -> int:
-    """Add the successors of the states to the index. Return how many states had room."""
-    for number in range(len(states)):
-        dynamics.open(states[number], t)
-        if _successors(dynamics, states[number], scratch, index) == NONE:
-            return number
-        if _may_stay(dynamics, states[number]) and index.add(states[number]) == NONE:
-            return number
-    return len(states)
-
-
-@kernel
-def _search(
-    dynamics: Dynamics, index: StateIndex, first: int, end: int, room: int, scratch: IntArray
+    dynamics: Dynamics,
+    sources: IntArray,
+    filled: IntArray,
+    are_indexed: bool,
+    t: int,
+    span: tuple[int, int],
+    room: int,
+    index: StateIndex,
+    scratch: IntArray,
 ) -> tuple[int, int, bool]:
-    """Add the successors of the states from `first` to `end`, or about `room` of them.
+    """Add the successors of a span of the first `filled[0]` sources, or about `room` of them.
 
     Return where it stopped, how many it listed, and whether the index is full.
     """
-    number, listed = first, 0
-    while number < min(index.filled[0], end) and listed < room:
-        dynamics.open(index.states[number], 0)
-        count = _successors(dynamics, index.states[number], scratch, index)
-        if count == NONE:
+    number, listed = span[0], 0
+    while number < min(filled[0], span[1]) and listed < room:
+        dynamics.open(sources[number], t)
+        count, may_stay = _successors(dynamics, sources[number], scratch, index)
+        if count == NONE or (may_stay and not are_indexed and index.add(sources[number]) == NONE):
             return number, listed, True
         number, listed = number + 1, listed + count
     return number, listed, False
@@ -113,37 +98,53 @@ def _grown(index: StateIndex, capacity: int) -> StateIndex:
     return grown
 
 
-class StateSearch:
-    """A breadth-first search of the states that the start leads to, which can be resumed."""
+@dataclass
+class _Expansion:
+    """Adds to `index` the next states of `sources` at time t or, with none, of all in `index`."""
+
+    model: Model
+    index: StateIndex
+    pace: Pace
+    sources: IntArray | None = None
+    t: int = 0
+    expanded: int = 0
+    outcomes: int = 0
+    """How many have been listed, which measures the work."""
+
+    def _queue(self) -> tuple[IntArray, IntArray, bool]:
+        if self.sources is None:
+            return self.index.states, self.index.filled, True
+        return self.sources, np.array([len(self.sources)]), False
+
+    def run(self, limit: int, budget: Budget | None = None, outcomes: int = UNBOUNDED) -> bool:
+        """Go on to `limit` states, so many `outcomes` or the end of time. True if that is all."""
+        scratch = np.empty(self.model.dimension, np.int64)
+        while self.expanded < (queue := self._queue())[1][0]:
+            if self.outcomes >= outcomes or (budget is not None and budget.spent):
+                return False
+            with self.pace as size, self.model.dynamics() as dynamics:
+                span, room = (self.expanded, self.expanded + size), outcomes - self.outcomes
+                self.expanded, listed, is_full = _expand(
+                    dynamics, *queue, self.t, span, room, self.index, scratch
+                )
+            self.outcomes += listed
+            if is_full:
+                if (capacity := len(self.index.states)) >= limit:
+                    return False
+                self.index = _grown(self.index, min(limit, max(4 * capacity, 64)))
+        return True
+
+
+class StateSearch(_Expansion):
+    """A breadth-first search from the start and any `others`, which can be resumed."""
 
     def __init__(self, model: Model, *others: IntArray) -> None:
-        """It also sets out from any `others`."""
-        self._model, self._searched = model, 0
-        self._pace = Pace(_STATES_PER_CALL, _FIRST_CALL)
-        self.index = StateIndex.of(np.concatenate([model.start[None], *others]))
-        self.outcomes = 0
-        """How many have been listed, which measures the work."""
+        index = StateIndex.of(np.concatenate([model.start[None], *others]))
+        super().__init__(model, index, Pace(_STATES_PER_CALL, _FIRST_CALL))
 
     @property
     def states(self) -> IntArray:
         return states_in(self.index)
-
-    def run(self, limit: int, budget: Budget | None = None, outcomes: int = UNBOUNDED) -> bool:
-        """Go on to `limit` states, so many `outcomes` or the end of time. True if that is all."""
-        scratch = np.empty(self._model.dimension, np.int64)
-        while (first := self._searched) < self.index.filled[0]:
-            if self.outcomes >= outcomes or (budget is not None and budget.spent):
-                return False
-            with self._pace as size, self._model.dynamics() as dynamics:
-                self._searched, listed, full = _search(
-                    dynamics, self.index, first, first + size, outcomes - self.outcomes, scratch
-                )
-            self.outcomes += listed
-            if full:
-                if (room := len(self.index.states)) >= limit:
-                    return False
-                self.index = _grown(self.index, min(limit, max(4 * room, 1024)))
-        return True
 
 
 def reachable_states(model: Model, limit: int) -> tuple[IntArray, bool]:
@@ -161,20 +162,8 @@ def next_states(
     None if that is more than `limit` states, or time runs out.
     """
     pace = Pace(_STATES_PER_CALL, _STATES_PER_CALL if model.is_compiled else _FIRST_CALL)
-    index = StateIndex.empty(model.dimension, 2 * len(states))
-    scratch, done = np.empty(model.dimension, np.int64), 0
-    while done < len(states):
-        if budget is not None and budget.spent:
-            return None
-        with pace as size, model.dynamics() as dynamics:
-            batch = states[done : done + size]
-            fitted = _expand(dynamics, batch, t, index, scratch)
-        done += fitted
-        if fitted < len(batch):
-            if len(index.states) >= limit:
-                return None
-            index = _grown(index, min(limit, 4 * len(index.states)))
-    return index
+    step = _Expansion(model, StateIndex.empty(model.dimension, 2 * len(states)), pace, states, t)
+    return step.index if step.run(limit, budget) else None
 
 
 def layers(
@@ -250,7 +239,7 @@ def _walk_outward(
         copy_state(farthest.state, state)
         dynamics.open(state, 0)
         farthest.distances[0] = -1.0
-        tally[0] += max(_successors(dynamics, state, scratch, farthest), 1)
+        tally[0] += max(_successors(dynamics, state, scratch, farthest)[0], 1)
         if farthest.distances[0] > farthest.distances[1]:
             farthest.distances[1], tally[1] = farthest.distances[0], tally[0]
         # A coordinate that goes round, such as the season, may hold the walk up for a while.
@@ -319,7 +308,7 @@ def most_states(model: Model) -> float:
     """An upper limit on the number of states that takes no search. It may be infinite."""
     if (count := known_count(model)) is not None:
         return count
-    return math.inf if model.limits is None else model.limits.size
+    return math.inf if model.outer_box is None else model.outer_box.size
 
 
 def listed_states(model: Model, limit: float, budget: Budget | None = None) -> IntArray | None:

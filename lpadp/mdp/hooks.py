@@ -21,11 +21,10 @@ if TYPE_CHECKING:
     from lpadp.mdp.box import Box
     from lpadp.mdp.kinds.events import EventModel
     from lpadp.mdp.kinds.factored import FactoredModel
-    from lpadp.mdp.kinds.implicit_actions import UnlistedModel
     from lpadp.mdp.kinds.sampled import SampledModel
     from lpadp.mdp.kinds.tabular import TabularMDP
     from lpadp.mdp.model import Model
-    from lpadp.mdp.policy import AnyPolicy
+    from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
     from lpadp.mdp.solution import Bound, Solution
     from lpadp.runtime.time_limits import Budget
 
@@ -54,10 +53,6 @@ class Hooks:
 
     def as_simulator(self) -> SampledModel | None:
         """The model as a step that is given its noise, where no probabilities are known."""
-        return None
-
-    def as_implicit(self) -> UnlistedModel | None:
-        """The model as a search for the best action, where the actions cannot be listed."""
         return None
 
     # What a family knows about solving itself.
@@ -94,6 +89,10 @@ class Hooks:
 
     def programs(self, basis: Basis) -> StepPrograms | None:
         """The MIPs that choose a greedy action in a given state."""
+        return None
+
+    def greedy(self, value: ValueFunction, discount: float) -> Policy | None:
+        """Where the actions cannot be listed: the policy that searches for the best one."""
         return None
 
     def suggest_improvement(self) -> Hints | None:
@@ -136,4 +135,5 @@ class Hooks:
 
 def offers(model: Hooks, hook: str) -> bool:
     """Whether a model has a hook of its own by this name, such as "prove_bound"."""
-    return hook in vars(model) or getattr(type(model), hook) is not getattr(Hooks, hook)
+    own = getattr(model, hook)  # A user's subclass may keep data under the same name.
+    return callable(own) and getattr(own, "__func__", own) is not getattr(Hooks, hook)

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from abc import ABC
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -45,7 +45,7 @@ class Model(Hooks, ABC):
     """The start state, of shape (d,)."""
     box: Box | None = None
     """The state space, where it is known to be a box."""
-    limits: Box | None = None
+    outer_box: Box | None = None
     """A box that holds every state, where not each of its points need be one."""
     action_shape: tuple[int, ...] = ()
     """() for an integer action, (k,) for a vector."""
@@ -59,20 +59,12 @@ class Model(Hooks, ABC):
     """False when a state's actions are too many to list."""
     lists_outcomes: bool = True
     """False when an action's outcomes cannot be listed with their true probabilities."""
-    has_dynamics: bool = True
-    """Whether kernels can run it. Without `dynamics`, it needs `as_simulator` or `as_implicit`."""
-    is_compiled: bool = True
-    """False when the dynamics call Python, so that methods should ask for far fewer states."""
+    parallel: bool = True
+    """False when the dynamics call Python, so that more threads would not help."""
     is_slow: bool = False
     """True where each simulated step is a call of Python, so that batches should be small."""
     state_count: int | None = None
     """How many states it has, where it can tell without listing them."""
-    is_numbered: bool = False
-    """Whether the states are just numbers 0, 1, 2, …, whose order and distance mean nothing."""
-    action_count: int | None = None
-    """How many actions it has, where they are just the numbers 0, 1, 2, …"""
-    state_names: Sequence[str] | None = None
-    """What each state is called, where the states are numbered and have names."""
     takes_any_vector: bool = True
     """False where a user's functions may fail at a vector that lies between states."""
     clock_rate: float = 1.0
@@ -169,11 +161,6 @@ class Model(Hooks, ABC):
         """What the levels 0, 1, … of a coordinate are called, or None if they are just numbers."""
         return None
 
-    def level_numbers(self, coordinate: int) -> Mapping[str, int] | None:
-        """The level that each name stands for, or None if levels are read as numbers."""
-        names = self.level_names(coordinate)
-        return None if names is None else {name: level for level, name in enumerate(names)}
-
     def state_texts(self, states: IntArray) -> list[str]:
         """Each state (n, d) as one cell of a table."""
         return row_texts(states, self.level_names(0))
@@ -228,10 +215,21 @@ class Model(Hooks, ABC):
         """Whether the states are known to be finitely many."""
         return self.box is not None and self.box.is_finite
 
-    @functools.cached_property
-    def parallel(self) -> bool:
-        """Whether more threads would help, which they do not where the dynamics call Python."""
-        return self.is_compiled
+    @property
+    def has_dynamics(self) -> bool:
+        """Whether kernels can run it, on the record that `dynamics` gives."""
+        has_record = type(self).dynamics is not Model.dynamics
+        return self.lists_actions and (self.lists_outcomes or has_record)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it runs without Python, as `parallel` declares. If not, methods ask for less."""
+        return self.parallel
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether it is a table, whose states are numbers with no order or distance."""
+        return self.as_table() is not None
 
     def with_criterion(
         self,

@@ -1,8 +1,8 @@
 """The protocols of policies and value functions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,10 +12,6 @@ from lpadp.mdp.records import Dynamics, Rule, Values, find_option, write_option
 from lpadp.runtime.arrays import FloatArray, IntArray, as_integers
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError
-from lpadp.runtime.time_limits import Budget
-
-if TYPE_CHECKING:
-    from lpadp.mdp.solution import Solution
 
 
 class ValueFunction(Protocol):
@@ -66,6 +62,12 @@ class Policy(Protocol):
     - `randomises`: it draws its actions. One with `action_probabilities` need not say so.
     - `is_stateless`: it keeps nothing between calls, so that copies of it act alike.
     - `discount`: it is greedy under this discount, which may stand in for the model's criterion.
+    - `action_probabilities(states, t)`: shape (n, A). The columns are the actions 0, 1, … or,
+      where it has them, its `actions`.
+    - `decision_values(states, actions, t)`: the figure by which it decides, for each checked
+      state's action (n, k), in the user's sense. It may be on the object whose method it is.
+    - `extended(solution, asked, budget)`: a truncated solution, solved further if the states
+      `asked` about at each time need that.
     """
 
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
@@ -86,24 +88,6 @@ class PolicyWithMemory(Protocol):
         self, memory: Any, states: IntArray, actions: IntArray, next_states: IntArray
     ) -> Any:
         """The memory after one transition."""
-
-
-@runtime_checkable
-class ValuesActions(Protocol):
-    """A policy, or the object whose method it is, that decides by a figure of its own."""
-
-    def decision_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
-        """That figure for each checked state's action (n, k), in the user's sense."""
-
-
-@runtime_checkable
-class Extendable(Protocol):
-    """The policy of a truncated solve that can be carried on."""
-
-    def extended(
-        self, solution: "Solution", asked: Mapping[int, IntArray], budget: Budget
-    ) -> "Solution":
-        """The solution, solved further if the states asked about at each time need that."""
 
 
 class ActionChances(NamedTuple):

@@ -11,9 +11,8 @@ from lpadp.mdp.kinds.truncated import Truncation
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.storing import Given, rebuilt
-from lpadp.runtime.arrays import FloatArray, IntArray
-from lpadp.runtime.errors import InputError
-from lpadp.runtime.extras import frame_of, require_extra
+from lpadp.runtime.arrays import FloatArray, IntArray, frame_of
+from lpadp.runtime.errors import InputError, require_extra
 from lpadp.runtime.files import PathLike
 from lpadp.runtime.time_limits import Status, Trace
 
@@ -145,17 +144,16 @@ class Solution(HasFormulation):
     @property
     def values(self) -> FloatArray | None:
         """For a tabular model, the value of every state at time 0."""
-        if not self.model.is_numbered or self.model.state_count is None:
-            return None
-        return self.value(np.arange(self.model.state_count))
+        table = self.model.as_table()
+        return None if table is None else self.value(np.arange(table.state_count))
 
     def action_probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
         """Shape (n, A). The columns are a tabular model's actions, or else `policy.actions`."""
         if hasattr(self.policy, "action_probabilities"):
             return np.asarray(self.policy.action_probabilities(states, t))
-        if self.model.action_count is None:
+        if (table := self.model.as_table()) is None:
             raise InputError("this policy draws nothing: policy(states) gives its actions")
-        taken = self.policy(states, t=t)[:, None] == np.arange(self.model.action_count)
+        taken = self.policy(states, t=t)[:, None] == np.arange(table.action_count)
         return np.asarray(taken, np.float64)
 
     def action_values(self, states: ArrayLike, t: int = 0) -> "ActionValues":
@@ -171,11 +169,9 @@ class Solution(HasFormulation):
     def to_frame(self, states: ArrayLike | None = None, t: int = 0) -> Any:
         """A pandas data frame of states, by default all, with their actions and values by name."""
         from lpadp.formats.decisions import decisions
-        from lpadp.mdp.enumeration import table_states
 
         require_extra("pandas")
-        asked = table_states(self.model) if states is None else states
-        return frame_of(decisions(self, asked, t).by_state())
+        return frame_of(decisions(self, states, t).by_state())
 
     def save(self, path: PathLike) -> None:
         """Write one file, at exactly this path, that `lpadp.load_solution` reads back."""

@@ -20,6 +20,8 @@ from lpadp.runtime.noise import stream_keys, uniform
 if TYPE_CHECKING:
     from lpadp.mdp.model import Model
 
+SUM_TOLERANCE = 1e-5
+"""How far probabilities may sum from 1. It admits float32 rounding; rows are then rescaled."""
 _NO_CHANCE = 1e-9
 LEFT_OVER = 1e-13
 """Less probability than this left over by a list of outcomes is rounding."""

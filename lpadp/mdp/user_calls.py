@@ -46,11 +46,6 @@ def with_time(function: UserFunction, usual: int) -> UserFunction | None:
     return None
 
 
-def takes_time(function: UserFunction, usual: int) -> bool:
-    """Whether a function has an argument for the time besides its `usual` ones."""
-    return with_time(function, usual) is not None
-
-
 class BatchFunction:
     """A user's function of `usual` arrays, such as a policy, called as `function(*arrays, t=t)`.
 

@@ -1,11 +1,14 @@
 """Array types, and the conversion of what users pass."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lpadp.runtime.errors import InputError
+from lpadp.runtime.errors import InputError, require_extra
+
+if TYPE_CHECKING:
+    import pandas
 
 IntArray = NDArray[np.int64]
 FloatArray = NDArray[np.float64]
@@ -65,6 +68,13 @@ def as_floats(values: ArrayLike, name: str) -> FloatArray:
     if not np.isfinite(array).all():
         raise InputError(f"{name} must be finite, but one is {array[~np.isfinite(array)][0]}")
     return array
+
+
+def frame_of(columns: dict[str, list[Any]]) -> "pandas.DataFrame":
+    require_extra("pandas")
+    import pandas
+
+    return pandas.DataFrame(columns)
 
 
 def scratch(size: int, dtype: type[np.generic] = np.float64) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import math
 import numbers
 import os
@@ -76,6 +77,14 @@ def checked_sense(sense: object) -> str:
     if sense not in ("min", "max"):
         raise InputError(f"sense must be 'min' or 'max', not {sense!r}")
     return str(sense)
+
+
+def require_extra(extra: str, module: str | None = None) -> None:
+    """A package that comes only with one of our extras. Call it before long work, to fail early."""
+    if importlib.util.find_spec(module or extra) is None:
+        raise InputError(
+            f"this needs {extra}; install it with pip install '.[{extra}]' in a clone of lpadp"
+        )
 
 
 def is_users_file(path: str) -> bool:

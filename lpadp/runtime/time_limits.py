@@ -141,9 +141,12 @@ class Budget:
     Time spent compiling counts, but never takes more than half the limit from the work.
     """
 
+    limit: float
+    """The time limit in seconds, which is infinite if there is none."""
+
     def __init__(self, time_limit: float | None, progress: ProgressCallback | None = None) -> None:
         unlimited = time_limit is None or time_limit == math.inf
-        self._limit = math.inf if unlimited else positive_number("time_limit", time_limit)
+        self.limit = math.inf if unlimited else positive_number("time_limit", time_limit)
         self._progress = progress
         self._notes: dict[str, list[tuple[float, float]]] = {}
         self._began, self._compiled = time.perf_counter(), CompileClock.seconds
@@ -160,7 +163,7 @@ class Budget:
 
     @property
     def _end(self) -> float:
-        return max(self._limit, self._limit / 2 + self.compile_seconds)
+        return max(self.limit, self.limit / 2 + self.compile_seconds)
 
     @property
     def compile_seconds(self) -> float:
@@ -169,17 +172,12 @@ class Budget:
 
     def has_used(self, share: float) -> bool:
         """Whether this share of the limit has gone on other things than compiling."""
-        return self.elapsed - self.compile_seconds > share * self._limit
-
-    @property
-    def limit(self) -> float:
-        """The time limit in seconds, which is infinite if there is none."""
-        return self._limit
+        return self.elapsed - self.compile_seconds > share * self.limit
 
     @property
     def is_unlimited(self) -> bool:
         """Whether there is no time limit."""
-        return self._limit == math.inf
+        return self.limit == math.inf
 
     @property
     def spent(self) -> bool:
@@ -192,13 +190,13 @@ class Budget:
 
     def too_short(self, is_compiled: bool, to: str = "try anything") -> str:
         """The note on a solution for which there was no time, with the cause."""
-        if self.compile_seconds > self._limit / 4:
+        if self.compile_seconds > self.limit / 4:
             cause = f"compiling took {self.compile_seconds:.0f} s, which the next run is spared"
         elif is_compiled:
             cause = "the model is too large for it; give more time"
         else:
             cause = "the model's Python functions are slow; make them faster, or give more time"
-        return f"the limit of {self._limit:.3g} s was too short to {to}: {cause}"
+        return f"the limit of {self.limit:.3g} s was too short to {to}: {cause}"
 
     def check(self) -> None:
         """Raise `OutOfTime` once the time is spent."""

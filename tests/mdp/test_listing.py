@@ -148,3 +148,16 @@ def test_a_bad_event_model_is_refused(changes, message):
 def test_a_criterion_cannot_contradict_itself(fields):
     with pytest.raises(lpadp.InputError, match="criterion"):
         Criterion(*fields)
+
+
+def test_a_layer_keeps_the_states_where_nothing_need_happen():
+    growing = workshop((9, 9), parts=[[Option(0)]], criterion=Criterion.of(horizon=3))
+    sizes = [len(states_in(layer)) for layer in enumeration.layers(growing, 99)]
+    assert sizes == [1, 3, 6, 10]  # At time t, at most t have arrived.
+    sure = workshop(
+        (9, 9),
+        parts=[[Option(0)]],
+        background=[Event(0.5, {0: 1}), Event(0.5, {1: 1})],
+        criterion=growing.criterion,
+    )
+    assert [len(states_in(layer)) for layer in enumeration.layers(sure, 99)] == [1, 2, 3, 4]

@@ -29,8 +29,8 @@ from lpadp.mdp.kinds.function_cache import (
     PROBABILITIES,
     RAISED,
     STORED,
+    FunctionStore,
     Limits,
-    Listed,
     Lister,
     reset,
 )
@@ -66,7 +66,7 @@ class Functions:
         state = f"state {tuple(key[:-1])}"
         return f"{state} at t = {key[-1]}" if self.actions_timed or self.outcomes_timed else state
 
-    def list_in_python(self, store: Listed) -> int:
+    def list_in_python(self, store: FunctionStore) -> int:
         """The work of a `Lister`. Errors name the state and the action."""
         key = store.key.tolist()
         state, action = tuple(key[:-1]), None
@@ -191,7 +191,7 @@ class Loan:
 
     functions: Functions
     call: object
-    store: Listed = field(init=False)
+    store: FunctionStore = field(init=False)
     callback: object = None
     """It must outlive the store's use of its address."""
     raised: list[BaseException] = field(default_factory=list)
@@ -256,7 +256,7 @@ def _new_loan(functions: Functions, is_compiled: bool, call: object) -> Loan:
     if old is not None and shape == (old.functions.dimension, old.functions.action_size):
         store = old.store
     else:
-        store = Listed.empty(*shape, memory_limit() / (4 * core_count()))
+        store = FunctionStore.empty(*shape, memory_limit() / (4 * core_count()))
     if old is not None:
         del old.store  # It is in a cycle with its callback, which would put off its release.
     address = ctypes.cast(pointer, ctypes.c_void_p).value or 0

@@ -7,13 +7,11 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from lpadp.mdp.records import NONE, Dynamics, Fault, Values, copy_state
-from lpadp.mdp.state_index import StateIndex
-from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.mdp.state_index import StateIndex, sorted_distinct
+from lpadp.mdp.transitions import SUM_TOLERANCE
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.runtime.compiled import record
 from lpadp.runtime.intrinsics import call_address
-
-SUM_TOLERANCE = 1e-5
-"""How far probabilities may sum from 1. It admits float32 rounding; rows are then rescaled."""
 
 _ROUNDING = 1e-12
 _STATE_ROOM = 1 << 19
@@ -36,7 +34,7 @@ KEY, LABELS, COSTS, OUTCOME_START, PROBABILITIES, NEXT_STATES = range(7, 13)
 
 
 @record(Dynamics)
-class Listed(NamedTuple):
+class FunctionStore(NamedTuple):
     """The store is emptied when it fills. Memory that is never touched costs nothing."""
 
     lister: int
@@ -58,7 +56,7 @@ class Listed(NamedTuple):
     """Each known state's slot, so that a store with few is quickly emptied."""
 
     @staticmethod
-    def empty(dimension: int, action_size: int, most_bytes: float) -> "Listed":
+    def empty(dimension: int, action_size: int, most_bytes: float) -> "FunctionStore":
         outcome_room = min(_OUTCOME_WORDS, int(most_bytes) // 8) // (dimension + 1)
         header = np.zeros(NEXT_STATES + 1, np.int64)
         key = np.zeros(dimension + 1, np.int64)
@@ -74,7 +72,7 @@ class Listed(NamedTuple):
         option_start = np.zeros(_STATE_ROOM + 1, np.int64)
         limits, used = np.empty((2, dimension), np.int64), np.empty(_STATE_ROOM, np.int64)
         own = header, key, known, option_start, *shared, limits, used
-        return Listed(0, header.ctypes.data, False, *own)
+        return FunctionStore(0, header.ctypes.data, False, *own)
 
     def open(self, state: IntArray, t: int) -> None:
         copy_state(state, self.key)
@@ -159,7 +157,40 @@ class Listed(NamedTuple):
         return values.at(self.next_states[outcome], t) - here
 
 
-def reset(store: Listed, lister: int, timed: bool, limits: Limits) -> Listed:
+class Consequences(NamedTuple):
+    """Of n states and actions, with m outcomes each. Only available ones need be filled."""
+
+    available: BoolArray
+    costs: FloatArray
+    """(n,): expected, to be minimised."""
+    probabilities: FloatArray
+    """(n, m)."""
+    next_states: IntArray
+    """(n, m, d)."""
+
+
+def filled_store(states: IntArray, actions: IntArray, found: Consequences) -> FunctionStore:
+    """A store with just the available ones of these pairs, which are distinct and sorted."""
+    (distinct, owners), kept, size = sorted_distinct(states), found.available, states.shape[1]
+    return FunctionStore(
+        lister=0,
+        header_address=0,
+        timed=False,
+        header=np.zeros(NEXT_STATES + 1, np.int64),
+        key=np.zeros(size + 1, np.int64),
+        known=StateIndex.of(kernel_ready(np.pad(distinct, ((0, 0), (0, 1))), np.int64)),
+        option_start=np.searchsorted(owners[kept], np.arange(len(distinct) + 1)),
+        labels=kernel_ready(actions[kept], np.int64),
+        costs=found.costs[kept],
+        outcome_start=np.arange(kept.sum() + 1) * found.probabilities.shape[1],
+        probabilities=found.probabilities[kept].ravel(),
+        next_states=kernel_ready(found.next_states[kept].reshape(-1, size), np.int64),
+        limits=np.zeros((2, size), np.int64),
+        used_slots=np.zeros(0, np.int64),
+    )
+
+
+def reset(store: FunctionStore, lister: int, timed: bool, limits: Limits) -> FunctionStore:
     """The same memory, emptied for another model."""
     store.known.slots[store.used_slots[: store.known.filled[0]]] = 0
     store.known.filled[0] = store.header[STORED] = 0
@@ -167,8 +198,8 @@ def reset(store: Listed, lister: int, timed: bool, limits: Limits) -> Listed:
     return store._replace(lister=lister, timed=timed)
 
 
-def _refuse_to_pickle(store: Listed) -> NoReturn:
+def _refuse_to_pickle(store: FunctionStore) -> NoReturn:
     raise TypeError("a model's dynamics() record holds addresses in this process; send the model")
 
 
-copyreg.pickle(Listed, _refuse_to_pickle)
+copyreg.pickle(FunctionStore, _refuse_to_pickle)

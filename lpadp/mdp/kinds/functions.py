@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numba
@@ -144,18 +144,18 @@ class MDP(StatedModel):
             raise InputError(f"coordinate_names must be {self.dimension} different names")
         refresh(actions, outcomes)
         self.action_shape = self._first_action_shape(actions, timed[0])
-        self.limits = None if box is None else _declared_box(box, self.start)
+        self.outer_box = None if box is None else _declared_box(box, self.start)
         far = np.full(self.dimension, UNBOUNDED - 1)
-        ends = self.limits or Box(-far, far)
+        ends = self.outer_box or Box(-far, far)
         limits = tuple(ends.lower.tolist()), tuple(ends.upper.tolist())
         self._functions = Functions(
             actions, outcomes, *timed, self.dimension, self.action_size, self.sign, limits
         )
-        self.is_compiled = _compiles(self._functions)
+        self.parallel = _compiles(self._functions)
 
     @property
     def is_finite(self) -> bool:
-        return self.limits is not None
+        return self.outer_box is not None
 
     @property
     def coordinate_names(self) -> Sequence[str]:
@@ -200,7 +200,7 @@ class MDP(StatedModel):
                 state = rng.choice(targets)
         return float(np.median(taken))
 
-    def _explain(self, store: function_cache.Listed) -> ModelError:
+    def _explain(self, store: function_cache.FunctionStore) -> ModelError:
         fault, option = store.header[[function_cache.FAULT, function_cache.FAULTY_OPTION]]
         place = self._functions.place(store.key.tolist())
         if fault == function_cache.RAISED:
@@ -227,13 +227,36 @@ class MDP(StatedModel):
             function_cache.BAD_PROBABILITY: f"a probability is {least:.10g}",
             function_cache.BAD_SUM: f"the probabilities sum to {chances.sum():.10g}, not 1",
             function_cache.OUTSIDE: f"the next state {tuple(next(iter(strays), ()))} is "
-            + (f"outside the box from {lower} to {upper}" if self.limits else "too large"),
+            + (f"outside the box from {lower} to {upper}" if self.outer_box else "too large"),
             function_cache.BAD_COST: f"the expected {self.payoff} is {payoff}",
         }[fault]
         return ModelError(f"{place}, action {self.action_name(store.labels[option])}: {problem}")
 
     def same_dynamics(self, other: Model) -> bool:
         return isinstance(other, MDP) and other._functions == self._functions
+
+
+@dataclass(frozen=True, eq=False)
+class _StateFunction:
+    """One of a simulator's functions, which gets the time if it takes it."""
+
+    function: UserFunction
+    is_timed: bool
+
+    @staticmethod
+    def of(function: UserFunction, usual: int) -> "_StateFunction":
+        timed = with_time(function, usual)
+        return _StateFunction(function if timed is None else timed, timed is not None)
+
+    def __call__(self, t: int, state: list[Any], *more: Any) -> Any:
+        check_deadlines()
+        try:
+            if self.is_timed:
+                return self.function(tuple(state), *more, t)
+            return self.function(tuple(state), *more)
+        except Exception as error:
+            place = f"state {tuple(state)}" + (f", action {more[0]}" if more else "")
+            raise ModelError(f"{place}: {failure_text(error)}") from error
 
 
 class Simulator(SampledModel, StatedModel):
@@ -263,49 +286,28 @@ class Simulator(SampledModel, StatedModel):
         terminal: UserFunction | float = 0.0,
         name: str = "model",
     ) -> None:
-        if not (
-            callable(actions)
-            and callable(step)
-            and (post_decision is None or callable(post_decision))
+        if not all(
+            map(callable, (actions, step, step if post_decision is None else post_decision))
         ):
             raise InputError("actions, step and post_decision must be functions")
         self.samples, self._terminal = whole_number("samples", samples), terminal
-        self._timed: dict[UserFunction, bool] = {}
-        actions, step = self._noting_time(actions, 1), self._noting_time(step, 3)
+        self._actions, self._step = _StateFunction.of(actions, 1), _StateFunction.of(step, 3)
+        timed = self._actions.is_timed or self._step.is_timed
         if post_decision is not None:
-            post_decision = self._noting_time(post_decision, 2)
-        goal, is_real = (
-            Criterion.of(discount, horizon, criterion),
-            np.asarray(start).dtype.kind == "f",
-        )
-        super().__init__(name, sense, goal, start, any(self._timed.values()), is_real)
-        self._actions, self._step, self._post_decision = actions, step, post_decision
+            self._post_decision = _StateFunction.of(post_decision, 2)
+            self.post_decision = self._post_decision_states  # type: ignore[method-assign]
+            timed |= self._post_decision.is_timed
+        goal = Criterion.of(discount, horizon, criterion)
+        super().__init__(name, sense, goal, start, timed, np.asarray(start).dtype.kind == "f")
         refresh(actions, step, post_decision, terminal)
         self.action_shape = tuple(np.shape(self._offered(self.start.tolist(), 0)[0])[:1])
-        if post_decision is not None:
-            self.post_decision = self._post_decision_states  # type: ignore[method-assign]
 
     @property
     def distinct_periods(self) -> int:
         return super().distinct_periods if self.varies_with_time else 1
 
-    def _noting_time(self, function: UserFunction, usual: int) -> UserFunction:
-        timed = with_time(function, usual)
-        self._timed[timed or function] = timed is not None
-        return timed or function
-
-    def _call(self, function: UserFunction, t: int, state: list[Any], *more: Any) -> Any:
-        check_deadlines()
-        try:
-            if self._timed[function]:
-                return function(tuple(state), *more, t)
-            return function(tuple(state), *more)
-        except Exception as error:
-            place = f"state {tuple(state)}" + (f", action {more[0]}" if more else "")
-            raise ModelError(f"{place}: {failure_text(error)}") from error
-
     def _offered(self, state: list[Any], t: int) -> list[Any]:
-        if not (offered := list(self._call(self._actions, t, state))):
+        if not (offered := list(self._actions(t, state))):
             raise ModelError(f"state {tuple(state)} has no action")
         return offered
 
@@ -333,7 +335,7 @@ class Simulator(SampledModel, StatedModel):
         for state, action, (high, low) in rows:
             fresh["state"]["state"] = high << 64 | low  # Far quicker than a new generator.
             rng.bit_generator.state = fresh
-            results.append(self._call(self._step, t, state, action, rng))
+            results.append(self._step(t, state, action, rng))
         try:
             after, payoffs = zip(*results, strict=True) if results else ((), ())
             return np.reshape(after, states.shape), np.array(payoffs)
@@ -344,11 +346,10 @@ class Simulator(SampledModel, StatedModel):
             ) from None
 
     def _post_decision_states(self, states: States, actions: IntArray, t: int) -> States:
-        assert self._post_decision is not None
         refresh(self._post_decision)
         pairs = zip(states.tolist(), self._as_given(actions), strict=True)
-        left = [self._call(self._post_decision, t, *pair) for pair in pairs]
+        left = [self._post_decision(t, *pair) for pair in pairs]
         return np.reshape(left, (len(states), -1))
 
     def same_dynamics(self, other: Model) -> bool:
-        return isinstance(other, Simulator) and other._timed is self._timed
+        return isinstance(other, Simulator) and other._step is self._step

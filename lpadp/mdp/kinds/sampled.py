@@ -43,8 +43,7 @@ class SampledModel(Model):
     start: States
     """The start state, an array of shape (d,). States are real-valued if it holds floats."""
     lists_outcomes = False
-    has_dynamics = False
-    is_compiled = False
+    parallel = False
     takes_any_vector = False
     samples: int = 32
     """The number of draws behind an expectation."""

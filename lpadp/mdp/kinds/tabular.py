@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
 from lpadp.mdp.kinds.sparse_rows import (
     DenseRows,
     SparseRows,
@@ -25,6 +24,7 @@ from lpadp.mdp.kinds.sparse_rows import (
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.records import NONE, Dynamics, Values
 from lpadp.mdp.storing import matrix_data
+from lpadp.mdp.transitions import SUM_TOLERANCE
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, kernel_ready
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError, ModelError, suggestion, whole_number
@@ -253,7 +253,6 @@ class TabularMDP(Model):
     copied: after changing either, build a new model.
     """
 
-    is_numbered = True
     state_count: int
     action_count: int
     box: Box
@@ -394,9 +393,6 @@ class TabularMDP(Model):
 
     def level_names(self, coordinate: int) -> Sequence[str] | None:
         return self.state_names
-
-    def level_numbers(self, coordinate: int) -> Mapping[str, int]:
-        return self.numbers_by_name
 
     def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
         return row_texts(labels, self.action_names)

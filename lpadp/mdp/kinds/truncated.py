@@ -1,7 +1,7 @@
 """A finite copy of a model, cut off at a box."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +11,16 @@ from numpy.typing import ArrayLike
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Dynamics, Rule, Values, copy_state
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_integers, scratch
+from lpadp.runtime.arrays import BoolArray, IntArray, as_integers, scratch
 from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError
+
+_KEPT_BY_A_COPY = (
+    *("name", "criterion", "sense", "start", "parts", "action_shape", "action_type"),
+    *("varies_with_time", "parallel", "takes_any_vector", "clock_rate", "part_noun"),
+    *("terminal", "refresh", "seconds_per_state", "part_coordinates"),
+    *("state_name", "action_name", "level_names", "option_texts"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,19 +120,14 @@ class ClampedModel(Model):
     It has none of the model's bounds, heuristics or methods, which need not hold for it.
     """
 
-    limits: Box
+    outer_box: Box
 
     def __init__(self, model: Model, limits: Box) -> None:
-        self.model, self.limits = model, limits
+        self.model, self.outer_box = model, limits
         self.box = None if model.box is None else limits
         self.stopped = np.zeros((2, model.dimension), np.int64)
         """The longest move that each lower and each upper face has stopped so far."""
-        self.name, self.criterion, self.sense = model.name, model.criterion, model.sense
-        self.start, self.parts, self.is_compiled = model.start, model.parts, model.is_compiled
-        self.action_shape, self.action_type = model.action_shape, model.action_type
-        self.varies_with_time = model.varies_with_time
-        self.takes_any_vector = model.takes_any_vector
-        self.clock_rate, self.part_noun = model.clock_rate, model.part_noun
+        vars(self).update({name: getattr(model, name) for name in _KEPT_BY_A_COPY})
 
     @property
     def is_finite(self) -> bool:
@@ -135,26 +137,14 @@ class ClampedModel(Model):
     def dynamics(self) -> Iterator[Record]:
         with self.model.dynamics() as inner:
             source, target = (scratch(self.dimension, np.int64) for _ in range(2))
-            box, chosen = self.limits, _Chosen(scratch(self.parts, np.int64))
+            box, chosen = self.outer_box, _Chosen(scratch(self.parts, np.int64))
             yield _Clamped(inner, box.lower, box.upper, self.stopped, source, target, chosen)
-
-    def seconds_per_state(self) -> float:
-        return self.model.seconds_per_state()
 
     def check_criterion(self) -> None:
         self.model.with_criterion(**self.criterion.keywords())
 
     def as_states(self, states: ArrayLike) -> IntArray:
         return super().as_states(self.model.as_states(states))
-
-    def terminal(self, states: IntArray) -> FloatArray:
-        return self.model.terminal(states)
-
-    def state_name(self, state: IntArray) -> str:
-        return self.model.state_name(state)
-
-    def action_name(self, action: IntArray) -> str:
-        return self.model.action_name(action)
 
     @property
     def coordinate_names(self) -> Sequence[str]:
@@ -163,18 +153,6 @@ class ClampedModel(Model):
     @property
     def part_names(self) -> Sequence[str]:
         return self.model.part_names
-
-    def part_coordinates(self, part: int) -> Sequence[int]:
-        return self.model.part_coordinates(part)
-
-    def level_names(self, coordinate: int) -> Sequence[str] | None:
-        return self.model.level_names(coordinate)
-
-    def level_numbers(self, coordinate: int) -> Mapping[str, int] | None:
-        return self.model.level_numbers(coordinate)
-
-    def option_texts(self, states: IntArray, labels: IntArray) -> list[str]:
-        return self.model.option_texts(states, labels)
 
 
 def stopped_moves(model: Model, smaller: Model) -> IntArray:
@@ -194,7 +172,7 @@ def cut_faces(model: Model, smaller: Model) -> BoolArray:
 
 def cut_box(model: Model) -> Box | None:
     """The box at whose faces a model's moves are stopped, if it is such a copy."""
-    return model.limits if isinstance(model, ClampedModel) else None
+    return model.outer_box if isinstance(model, ClampedModel) else None
 
 
 def as_box(model: Model, box: Box | ArrayLike) -> Box:
@@ -209,7 +187,7 @@ def as_box(model: Model, box: Box | ArrayLike) -> Box:
     lower, upper = as_integers(box.lower, "box"), as_integers(box.upper, "box")
     if lower.shape != model.start.shape or upper.shape != model.start.shape:
         raise InputError(f"box must have {model.dimension} axes")
-    if (own := model.box or model.limits) is not None:
+    if (own := model.box or model.outer_box) is not None:
         lower, upper = np.maximum(lower, own.lower), np.minimum(upper, own.upper)
     box = Box(lower, upper)
     if (upper >= UNBOUNDED).any() or not box.holds(model.start[None]).all():
