@@ -31,8 +31,8 @@ from .improvement.simple_rules import FixedPolicy as FixedPolicy
 from .lp.step import Step as Step
 from .lp.step import positive_part as positive_part
 from .mdp.box import Box as Box
-from .mdp.check import check_model as check_model
 from .mdp.criterion import Criterion as Criterion
+from .mdp.enumeration import check_model as check_model
 from .mdp.kinds.events import Event as Event
 from .mdp.kinds.events import EventModel as EventModel
 from .mdp.kinds.events import Option as Option

@@ -18,7 +18,7 @@ from lpadp.aggregation.membership import Matrix, indicator, narrowed
 from lpadp.aggregation.outcomes import OptionMatrix, PairMatrix
 from lpadp.aggregation.schemes.hard import Hard
 from lpadp.mdp.enumeration import listed_states
-from lpadp.mdp.kinds.sparse_rows import SparseRows, sparse_rows
+from lpadp.mdp.kinds.tabular import SparseRows, sparse_rows
 from lpadp.mdp.model import Model
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Stored

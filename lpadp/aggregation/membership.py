@@ -9,9 +9,9 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from lpadp.mdp.box import Box
-from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
 from lpadp.mdp.model import Model
 from lpadp.mdp.storing import Stored, box_data, matrix_data
+from lpadp.mdp.transitions import SUM_TOLERANCE
 from lpadp.runtime.arrays import FloatArray, IntArray, scratch
 from lpadp.runtime.compiled import Record, inlined, kernel, record
 from lpadp.runtime.errors import InputError

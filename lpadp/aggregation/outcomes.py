@@ -87,8 +87,8 @@ class PairMatrix:
         _check_size(options.pair_count, limit)
         owners, chosen = combinations(options.listed.group_sizes())
         labels = options.listed.actions(chosen)
-        if (action_count := options.model.action_count) is not None:
-            actions, columns = np.arange(action_count).reshape(-1, 1), labels[:, 0]
+        if (tabular := options.model.as_table()) is not None:
+            actions, columns = np.arange(tabular.action_count).reshape(-1, 1), labels[:, 0]
         else:
             actions, columns = sorted_distinct(labels)
         _check_size(len(options.own) * len(actions), limit)

@@ -20,7 +20,7 @@ from lpadp.aggregation.membership import (
 )
 from lpadp.aggregation.outcomes import OptionMatrix, PairMatrix
 from lpadp.aggregation.schemes.scheme import Aggregation
-from lpadp.mdp.kinds.sparse_rows import SparseRows, sparse_rows
+from lpadp.mdp.kinds.tabular import SparseRows, sparse_rows
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.transitions import runs
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray, kernel_ready, scratch

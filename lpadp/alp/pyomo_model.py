@@ -1,6 +1,7 @@
 """A model whose actions are the feasible points of a Pyomo block."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,12 +15,14 @@ from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.lp.step import StepFunction, StepPrograms, Terminal, stated
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
-from lpadp.mdp.kinds.implicit_actions import Consequences, UnlistedModel
+from lpadp.mdp.kinds.function_cache import Consequences, filled_store
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Method
-from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
+from lpadp.mdp.state_index import sorted_distinct
+from lpadp.mdp.transitions import SUM_TOLERANCE
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_floats, as_integers
+from lpadp.runtime.compiled import Record
 from lpadp.runtime.errors import InputError, ModelError, checked_sense
 from lpadp.runtime.time_limits import current_call
 from lpadp.simulation.samplers import Walks
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 _PIECES = 3
 
 
-class PyomoMDP(UnlistedModel):
+class PyomoMDP(Model):
     """A model from `step(m)`, which fills the empty Pyomo model `m` and returns an `lpadp.Step`.
 
     The step's state and action are integer variables with bounds, its outcomes are expressions
@@ -39,6 +42,8 @@ class PyomoMDP(UnlistedModel):
     """
 
     box: Box
+    lists_actions = False
+    parallel = False
 
     def __init__(
         self,
@@ -123,6 +128,18 @@ class PyomoMDP(UnlistedModel):
                 raise ModelError(f"state {place[0]}, action {place[1]}: {problem}")
         chances = np.maximum(chances, 0) / np.where(available, totals, 1.0)[:, None]
         return Consequences(available, self.sign * (chances * payoffs).sum(axis=1), chances, whole)
+
+    def allows(self, states: IntArray, actions: IntArray, t: int) -> BoolArray:
+        pairs, numbers = sorted_distinct(np.hstack([states, actions]))
+        states, actions = np.hsplit(pairs, [self.dimension])
+        return self.consequences(states, actions, t).available[numbers]
+
+    def dynamics_for(
+        self, states: IntArray, actions: IntArray, t: int
+    ) -> AbstractContextManager[Record]:
+        pairs = sorted_distinct(np.hstack([states, actions]))[0]
+        states, actions = np.hsplit(pairs, [self.dimension])
+        return nullcontext(filled_store(states, actions, self.consequences(states, actions, t)))
 
     def random_actions(self, states: IntArray, rng: np.random.Generator, t: int = 0) -> IntArray:
         """The furthest actions in random directions."""

@@ -22,8 +22,7 @@ from rich.text import Text
 
 import lpadp
 from lpadp.cli.terminal import show, working
-from lpadp.runtime.errors import InputError, SolveError
-from lpadp.runtime.extras import require_extra
+from lpadp.runtime.errors import InputError, SolveError, require_extra
 from lpadp.runtime.files import check_outputs, overwritten_input
 from lpadp.runtime.interrupts import Watch, watching
 from lpadp.runtime.time_limits import ProgressCallback

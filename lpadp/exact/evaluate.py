@@ -22,11 +22,18 @@ from lpadp.exact.policy_rows import (
 from lpadp.exact.precision import quiet_overflow, require_finite
 from lpadp.exact.tabulate import require_listed, schedule_of
 from lpadp.mdp import enumeration
-from lpadp.mdp.action_chances import action_chances, as_chances
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.truncated import cut_faces, truncated
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import ActionChances, AnyPolicy, is_stateless, randomises, remembers
+from lpadp.mdp.policy import (
+    ActionChances,
+    AnyPolicy,
+    action_chances,
+    as_chances,
+    is_stateless,
+    randomises,
+    remembers,
+)
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.user_calls import errors_of

@@ -19,10 +19,10 @@ from lpadp.exact.numbering import Space
 from lpadp.exact.policy_rows import rows_of
 from lpadp.exact.solution import ExactSolution, name_states
 from lpadp.exact.tabulate import NONE_ASKED, Asked, require_listed, schedule_of
-from lpadp.mdp.action_chances import surely
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.truncated import ClampedModel, Truncation, cut_faces, stopped_moves, truncated
 from lpadp.mdp.model import Model
+from lpadp.mdp.policy import surely
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.errors import NeverEnds, SolveError, TooLargeError
@@ -78,7 +78,7 @@ def solve_on_box(
     if smaller.box is not None:
         require_listed(smaller, smaller.box.size)
     if (spaces := schedule_of(smaller, limits.budget, asked)) is None:
-        shape = (smaller.box or smaller.limits).shape  # type: ignore[union-attr]
+        shape = (smaller.box or smaller.outer_box).shape  # type: ignore[union-attr]
         raise TooLargeError(f"a box of shape {shape} holds too many states of {smaller.name}")
     return solve_finite(smaller, spaces, algorithm, limits)
 

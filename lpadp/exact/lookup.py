@@ -245,7 +245,7 @@ class TablePolicy(_Lookup, CompiledPolicy):
     def restored(cls, stored: Stored) -> Self:
         model, schedule = stored.model, cls._schedule_in(stored)
         periods, firsts = model.horizon or 1, schedule.firsts
-        limits = () if model.action_count is None else (0, model.action_count - 1)
+        limits = () if (tabular := model.as_table()) is None else (0, tabular.action_count - 1)
         table = stored.integers("actions", (int(firsts[periods]), model.action_size), *limits)
         policy = cls(model, schedule, table, stored.box("trusted"))
         if stored.is_new and policy.trusted is None:

@@ -21,7 +21,7 @@ from lpadp.exact.precision import (
     typical_cost,
 )
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.sparse_rows import sparse_rows
+from lpadp.mdp.kinds.tabular import sparse_rows
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, record, signed
 from lpadp.runtime.errors import SolveError

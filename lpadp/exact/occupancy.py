@@ -145,8 +145,8 @@ class AllPairs:
                 "states that do not lead to each other; solve with a discount or a horizon"
             )
         used = np.flatnonzero(probabilities)
-        if model.action_count is not None:
-            actions, columns = np.arange(model.action_count)[:, None], self.actions[used, 0]
+        if (tabular := model.as_table()) is not None:
+            actions, columns = np.arange(tabular.action_count)[:, None], self.actions[used, 0]
         else:
             actions, columns = sorted_distinct(self.actions[self.available])
             columns = columns[(np.cumsum(self.available) - 1)[used]]

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from lpadp.exact.iteration import MAX_ENTRIES
 from lpadp.exact.numbering import escape_error
-from lpadp.mdp.action_chances import action_chances, as_chances
 from lpadp.mdp.enumeration import StateSearch
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import ActionChances, is_stateless, randomises
+from lpadp.mdp.policy import ActionChances, action_chances, as_chances, is_stateless, randomises
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.mdp.state_index import StateIndex, extended, state_numbers, states_in
 from lpadp.mdp.transitions import moves_of, runs

@@ -10,7 +10,7 @@ from lpadp.exact.elimination import eliminate
 from lpadp.exact.iteration import BellmanIterate, FiniteProblem, Successors
 from lpadp.exact.krylov import BYTES_PER_ENTRY, BYTES_PER_STATE, ChainSolver
 from lpadp.exact.table import OptionTable
-from lpadp.mdp.kinds.sparse_rows import SparseRows
+from lpadp.mdp.kinds.tabular import SparseRows
 from lpadp.runtime.arrays import FloatArray, IndexArray, scratch
 from lpadp.runtime.compiled import Record, record, signed
 from lpadp.runtime.memory import memory_limit

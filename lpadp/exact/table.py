@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors
-from lpadp.mdp.kinds.sparse_rows import sparse_rows, stochastic
+from lpadp.mdp.kinds.tabular import sparse_rows, stochastic
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
 from lpadp.runtime.intrinsics import short_loop

@@ -11,7 +11,7 @@ from lpadp.exact.lattice import Escape, Lattice
 from lpadp.exact.numbering import Space, escape_error
 from lpadp.exact.table import OptionTable
 from lpadp.mdp.enumeration import StateSearch, forecast_count, layers, next_states, seems_unbounded
-from lpadp.mdp.kinds.sparse_rows import SparseRows
+from lpadp.mdp.kinds.tabular import SparseRows
 from lpadp.mdp.kinds.truncated import cut_box
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, write_option

@@ -7,13 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.mdp.kinds.function_cache import SUM_TOLERANCE
-from lpadp.mdp.kinds.sparse_rows import SparseRows
-from lpadp.mdp.kinds.tabular import TabularMDP
+from lpadp.mdp.kinds.tabular import SparseRows, TabularMDP
 from lpadp.mdp.model import row_texts
+from lpadp.mdp.transitions import SUM_TOLERANCE
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, as_integers
-from lpadp.runtime.errors import InputError, ModelError, TooLargeError
-from lpadp.runtime.extras import require_extra
+from lpadp.runtime.errors import InputError, ModelError, TooLargeError, require_extra
 from lpadp.runtime.memory import require_memory
 
 MAX_CELLS = 250_000_000

@@ -17,9 +17,7 @@ from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.policy import (
     CompiledPolicy,
-    Extendable,
     Policy,
-    ValuesActions,
     as_actions,
     lookahead_discount,
     randomises,
@@ -27,9 +25,8 @@ from lpadp.mdp.policy import (
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.state_index import distinct, state_numbers
 from lpadp.mdp.transitions import Choices, Transitions, expectations
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States
+from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, States, frame_of
 from lpadp.runtime.errors import InputError, SolveError, whole_number
-from lpadp.runtime.extras import frame_of
 from lpadp.runtime.files import PathLike, replacing
 from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline, stoppable
 from lpadp.simulation.policies import RandomPolicy
@@ -157,11 +154,12 @@ def covering(
     progress: ProgressCallback | None = None,
 ) -> Solution:
     """The solution or, if it was cut off too near the states `asked` at each time, a wider one."""
-    if solution.truncation is None or not isinstance(solution.policy, Extendable):
+    if solution.truncation is None or not hasattr(solution.policy, "extended"):
         return solution
     default = max(_LEAST_SECONDS, _TIMES_THE_SOLVE * solution.seconds)
     with deadline(budget := Budget(default if time_limit is None else time_limit, progress)):
-        return solution.policy.extended(solution, asked, budget)
+        wider: Solution = solution.policy.extended(solution, asked, budget)
+    return wider
 
 
 def _question(solution: Solution, states: ArrayLike, t: int) -> tuple[Solution, States, int]:
@@ -225,7 +223,7 @@ def _option_values(
 ) -> tuple[Choices, FloatArray]:
     model, discount = solution.model, _discount(solution)
     decider = getattr(solution.policy, "__self__", solution.policy)
-    if isinstance(decider, ValuesActions):
+    if hasattr(decider, "decision_values"):
         if model.has_dynamics:
             choices = model.list_choices(states, t)
         else:

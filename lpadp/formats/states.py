@@ -147,8 +147,16 @@ def check_frame(frame: Any, names: Sequence[str]) -> None:
             raise _refusal(f"row {totals[0]}", "is a total", "change its label")
 
 
+def _level_numbers(model: Model, coordinate: int) -> dict[str, int] | None:
+    """The level that each name stands for, or None if levels are read as numbers."""
+    if (table := model.as_table()) is not None:
+        return table.numbers_by_name
+    names = model.level_names(coordinate)
+    return None if names is None else {name: level for level, name in enumerate(names)}
+
+
 def _levels(model: Model, coordinate: int, cells: NDArray[Any]) -> NDArray[Any]:
-    if (numbers := model.level_numbers(coordinate)) is None:
+    if (numbers := _level_numbers(model, coordinate)) is None:
         return cells.astype(np.float64)
     names = list(map(str, cells.tolist()))
     if (stray := next((name for name in names if name not in numbers), None)) is not None:
@@ -185,7 +193,7 @@ def given_states(model: Model, states: Any) -> States:
     with contextlib.suppress(ValueError):  # `as_states` explains a ragged list.
         states = np.asarray(states)
     is_text = isinstance(states, np.ndarray) and states.dtype.kind in "UO"
-    if is_text and any(map(model.level_numbers, coordinates)):
+    if is_text and any(_level_numbers(model, c) for c in coordinates):
         cells = states.reshape(-1, 1) if len(names) == 1 else np.atleast_2d(states)
         if cells.shape[1:] == (len(names),):
             return _from_cells(model, cells)
@@ -207,7 +215,7 @@ def _in_order(pairs: list[tuple[str, str]], names: list[str]) -> list[str]:
 
 def parse_state(model: Model, text: str) -> States:
     """One state (1, d), from its name, "3,0", "(3, 0)" or "q1=3,q2=0"."""
-    if model.dimension == 1 and (numbers := model.level_numbers(0)) is not None:
+    if model.dimension == 1 and (numbers := _level_numbers(model, 0)) is not None:
         name = text if text in numbers else read_name(text)
         return _from_cells(model, np.array([[name]], object))
     names, plain = list(model.coordinate_names), text.strip()
@@ -320,7 +328,7 @@ def _read(path: Path, model: Model) -> tuple[States, IntArray | None]:
             cells += more
     if not notes:
         raise InputError("there is no state below the header")
-    levels = {name: model.level_numbers(c) for c, name in enumerate(model.coordinate_names)}
+    levels = {name: _level_numbers(model, c) for c, name in enumerate(model.coordinate_names)}
     time_cells = None if "t" in levels else columns.pop("t", None)
     figures = [_figures(cells, levels.get(name), notes) for name, cells in columns.items()]
     kept = _state_rows(sheet, np.column_stack(figures), notes).tolist()

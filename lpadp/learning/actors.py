@@ -88,10 +88,10 @@ class SoftPolicy:
     def probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
         """(n, A), for a tabular model."""
         model = self.model
-        if model.action_count is None:
+        if (tabular := model.as_table()) is None:
             raise InputError("only a tabular model has its actions numbered")
         options = OptionBatch(model, model.as_states(states), model.as_time(t))
-        table, rows = np.zeros((len(options.states), model.action_count)), options.decided
+        table, rows = np.zeros((len(options.states), tabular.action_count)), options.decided
         table[options.owners[rows], options.listed.labels[rows, 0]] = self._weigh(options)[2][rows]
         return table
 

@@ -302,7 +302,7 @@ class LearnedFactors:
     def restored(cls, stored: Stored) -> Self:
         model = stored.model
         keys = stored.integers("keys", [None, keys_of(model, model.start[None], 0).shape[1]])
-        limits = () if model.action_count is None else (0, model.action_count - 1)
+        limits = () if (tabular := model.as_table()) is None else (0, tabular.action_count - 1)
         actions = stored.integers("actions", [len(keys) or 1, model.action_size], *limits)
         labels = stored.integers("labels", [None, model.action_size // model.parts], *limits)
         entries = _Entries(

@@ -12,7 +12,7 @@ from lpadp.basis.terms import HINGE, POWER, Atom, Products, Term, factors_of
 from lpadp.lp.encoding import ONE, Encoder, Form, combined
 from lpadp.lp.mip import MixedProgram
 from lpadp.mdp.model import Model
-from lpadp.mdp.user_calls import errors_of, takes_time, with_time
+from lpadp.mdp.user_calls import errors_of, with_time
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, ModelError
 
@@ -207,7 +207,7 @@ class StepPrograms:
         if not callable(step) or not (terminal is None or callable(terminal)):
             raise InputError("step and terminal must be functions")
         self._step, self._terminal, self._given_state = step, terminal, given_state
-        self.basis, self.is_timed = basis, takes_time(step, 1)
+        self.basis, self.is_timed = basis, with_time(step, 1) is not None
         self._built: dict[tuple[int, bool], StepProgram] = {}
 
     def __getstate__(self) -> dict[str, object]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.model import Model
@@ -14,8 +15,9 @@ from lpadp.mdp.state_index import StateIndex, add_states, extended, sorted_disti
 from lpadp.mdp.transitions import LEFT_OVER
 from lpadp.runtime.arrays import FloatArray, IntArray, States
 from lpadp.runtime.compiled import Record, inlined, kernel, record
-from lpadp.runtime.errors import TooLargeError
+from lpadp.runtime.errors import TooLargeError, whole_number
 from lpadp.runtime.memory import APPROXIMATE, require_memory
+from lpadp.runtime.noise import generator
 from lpadp.runtime.threads import batches
 from lpadp.runtime.time_limits import Budget, Pace
 
@@ -392,3 +394,33 @@ def table_states(model: Model) -> IntArray:
         raise TooLargeError(f"{what} is over the limit of {MAX_DECISIONS:,}; {instead}")
     require_memory(70 * count + 150 * len(states), what, instead)
     return states
+
+
+@dataclass(frozen=True)
+class Checked:
+    """How many states passed, and whether they are all that the start leads to."""
+
+    states: int
+    complete: bool
+
+
+def check_model(model: Model, states: ArrayLike | None = None, limit: int = 20_000) -> Checked:
+    """Raise a ModelError, naming the state and action, at the first fault.
+
+    It visits `states`, or else up to `limit` states nearest the start. Solvers make the same
+    checks on each state that they meet, so this only finds a fault sooner.
+    """
+    limit = whole_number("limit", limit)
+    if states is None and model.varies_with_time:
+        width = max(limit // model.distinct_periods, 1)
+        *periods, (last, complete) = sampled_layers(model, width, generator(0, "check"))
+        model.terminal(last)
+        return Checked(sum(len(layer) for layer, _ in periods), complete)
+    if states is None:
+        batch, complete = reachable_states(model, limit)
+    else:
+        batch, complete = model.as_states(states), False
+    model.list_transitions(batch)
+    if model.horizon is not None:
+        model.terminal(batch)
+    return Checked(len(batch), complete)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lpadp.runtime.errors import InputError
-from lpadp.runtime.extras import require_extra
+from lpadp.runtime.errors import InputError, require_extra
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

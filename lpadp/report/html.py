@@ -9,7 +9,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from lpadp.report.axes import SIZE, printable
-from lpadp.runtime.extras import require_extra
+from lpadp.runtime.errors import require_extra
 from lpadp.runtime.files import PathLike, replacing
 
 if TYPE_CHECKING:

@@ -17,8 +17,7 @@ from lpadp.report.network import drawing_of
 from lpadp.report.slices import Regions, ValueSlice, by_spread, parts_by_variety
 from lpadp.report.summary import distinct_names
 from lpadp.report.window import Window, is_fixed
-from lpadp.runtime.errors import InputError, LpadpError, TooLargeError
-from lpadp.runtime.extras import require_extra
+from lpadp.runtime.errors import InputError, LpadpError, TooLargeError, require_extra
 from lpadp.runtime.files import PathLike, check_writable
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
 from lpadp.saving.fingerprint import is_same_problem

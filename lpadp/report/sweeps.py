@@ -14,8 +14,7 @@ from rich.text import Text
 from lpadp.report import html
 from lpadp.report.axes import COLOURS, GREY, RED, axes, label, legend, printable
 from lpadp.report.summary import estimate_data, number, text_table
-from lpadp.runtime.errors import InputError, suggestion
-from lpadp.runtime.extras import require_extra
+from lpadp.runtime.errors import InputError, require_extra, suggestion
 from lpadp.runtime.files import PathLike, check_writable, replacing
 from lpadp.simulation.estimate import Estimate
 from lpadp.study.sweeps.points import Point, Sweep, values_text

@@ -15,6 +15,7 @@ import numpy as np
 from lpadp.exact.lookup import RandomisedPolicy, TablePolicy
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.enumeration import StateSearch, reachable_states, sampled_layers
+from lpadp.mdp.hooks import offers
 from lpadp.mdp.kinds.factored import FactoredModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
@@ -156,7 +157,7 @@ def _tried(model: Model, policy: Policy, walks: int = 3, steps: int = 12) -> Pro
     with _breaking_allowed:
         for step in range(min(model.horizon or steps, steps)):
             t = step if model.horizon else 0
-            if model.as_implicit() is not None:
+            if not model.lists_actions and offers(model, "greedy"):
                 actions = model.random_actions(states, rng, t)
             else:
                 actions = np.asarray(policy(states, t=t), np.int64).reshape(len(states), size)

@@ -58,7 +58,7 @@ def _times(model: Model, given: Given) -> Sequence[int | None]:
 
 def tabulated(model: Model, given: Given) -> FunctionTable | None:
     """None if the states cannot be listed, or if the answers depend on more than the state."""
-    box, thing, times = model.box or model.limits, given.thing, _times(model, given)
+    box, thing, times = model.box or model.outer_box, given.thing, _times(model, given)
     if box is None or (box.size > _MOST_STATES and not model.is_numbered):
         return None
     is_varying = randomises(thing) or remembers(thing)

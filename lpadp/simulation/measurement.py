@@ -280,7 +280,7 @@ class Episodes(Measurement):
 
     def _run_to_the_end(self, runs: Replications) -> Generator[None, None, FloatArray]:
         """Until every episode has ended. If they stop ending, return the costs that they add."""
-        box = self._model.box or self._model.limits
+        box = self._model.box or self._model.outer_box
         patience = max(_STALLED_STEPS, 4 * box.size if box is not None and box.is_finite else 0)
         counts = [-1, -1]
         while True:

@@ -181,8 +181,8 @@ def greedy(model: Model, value: ValueFunction, discount: float | None = None) ->
     factor = model.discount if discount is None else Criterion.of(discount).discount
     if getattr(value, "dimension", model.dimension) != model.dimension:
         raise InputError(f"{value} is not for states of {model.dimension} coordinates")
-    if not model.lists_actions and (implicit := model.as_implicit()) is not None:
-        return implicit.greedy(value, factor)
+    if not model.lists_actions and (searching := model.greedy(value, factor)) is not None:
+        return searching
     if isinstance(value, StagedValueFunction):
         return GreedyPolicy(model, value, factor)
     if model.criterion.kind == "total" and factor == 1:

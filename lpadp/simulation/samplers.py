@@ -131,7 +131,7 @@ def _per_coordinate(values: FloatArray | IntArray, model: Model, name: str) -> N
 def _box(model: Model) -> Box:
     """The model's box or, where it has none, the points with no negative coordinate."""
     lower = np.zeros(model.dimension, np.int64)
-    return model.box or model.limits or Box(lower, lower + UNBOUNDED)
+    return model.box or model.outer_box or Box(lower, lower + UNBOUNDED)
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class Uniform(Sampler):
         def end(name: str, given: ArrayLike | None, default: IntArray) -> IntArray:
             levels = default if given is None else as_integers(given, name)
             _per_coordinate(levels, model, name)
-            return np.clip(levels, box.lower, box.upper) if model.box or model.limits else levels
+            return np.clip(levels, box.lower, box.upper) if model.box or model.outer_box else levels
 
         lower, upper = end("lower", self.lower, box.lower), end("upper", self.upper, box.upper)
         if (upper >= UNBOUNDED).any() or (lower > upper).any():

@@ -127,7 +127,7 @@ def exact_if_it_fits(
     """The exact solve, which may be unfinished, or None for a model that is plainly too large."""
     from lpadp.exact.solve import solve_exact
 
-    usual = _STATED_BOX_SECONDS if model.limits and not model.box else _DEFAULT_SECONDS
+    usual = _STATED_BOX_SECONDS if model.outer_box and not model.box else _DEFAULT_SECONDS
     seconds = usual if budget.is_unlimited else budget.remaining
     most = seconds / (1 / _STATES_PER_SECOND + 2 * _seconds_per_state(model, budget))
     if model.as_factored() is not None:  # Every state can lead to every other.

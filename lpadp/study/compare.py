@@ -9,9 +9,9 @@ from lpadp.exact.solution import ExactSolution
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.solution import Solution
+from lpadp.runtime.arrays import frame_of
 from lpadp.runtime.errors import InputError, positive_number, whole_number
 from lpadp.runtime.executors import AnyExecutor
-from lpadp.runtime.extras import frame_of
 from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline
 from lpadp.simulation.choosing import Difference
 from lpadp.simulation.estimate import Estimate

@@ -182,5 +182,5 @@ def test_a_stated_box_is_solved_exactly_where_no_limit_is_given(monkeypatch, is_
 def test_a_family_that_is_cut_off_plans_its_exact_solve_like_the_family(monkeypatch):
     monkeypatch.setattr("lpadp.study.auto._DEFAULT_SECONDS", 0.001)
     model = lpadp.truncated(lpadp.models.SysAdmin(networkx.path_graph(6), discount=0.9), 1)
-    assert model.box and model.limits
+    assert model.box and model.outer_box
     assert exact_if_it_fits(model, Budget(None), None, False, None) is None

@@ -9,18 +9,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.kinds.sparse_rows import (
-    DenseRows,
-    SparseRows,
-    as_csr,
-    real_entries,
-    sparse_rows,
-    stochastic,
-)
 from lpadp.mdp.model import Model, row_texts
 from lpadp.mdp.records import NONE, Dynamics, Values
 from lpadp.mdp.storing import matrix_data
@@ -28,6 +20,7 @@ from lpadp.mdp.transitions import SUM_TOLERANCE
 from lpadp.runtime.arrays import FloatArray, IntArray, as_floats, kernel_ready
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError, ModelError, suggestion, whole_number
+from lpadp.runtime.intrinsics import prefetch
 from lpadp.runtime.memory import require_memory
 from lpadp.runtime.threads import in_parallel
 
@@ -37,6 +30,88 @@ _MARKED_ENTRIES = 1 << 14
 _ROUNDED_ZERO = -1e-12
 """1 − p − q may round to just below 0."""
 _FINE, _NO_ACTION, _BAD_COST, _BAD_INDEX, _BAD_PROBABILITY, _BAD_SUM = range(6)
+
+
+@record()
+class SparseRows(NamedTuple):
+    """CSR with unsigned indices. A row may repeat a column, and sums to 1 only roughly."""
+
+    starts: NDArray[Any]
+    columns: NDArray[Any]
+    entries: NDArray[Any]
+
+    def span(self, row: int) -> tuple[Any, Any]:
+        return np.uint64(self.starts[row]), np.uint64(self.starts[row + 1])
+
+    def column(self, first: Any, entry: Any) -> Any:
+        """The column of an entry of the row that begins at `first`."""
+        return np.uint64(self.columns[entry])
+
+    def prefetch(self, row: int) -> None:
+        """One policy's rows lie too far apart for the processor to foresee them."""
+        first, last = np.int64(self.starts[row]), np.int64(self.starts[row + 1]) - 1
+        prefetch(self.entries, first)
+        prefetch(self.entries, (first + last) // 2)
+        prefetch(self.entries, last)
+        prefetch(self.columns, first)
+        prefetch(self.columns, last)
+
+
+@record()
+class DenseRows(NamedTuple):
+    width: int
+    entries: NDArray[Any]
+
+    def span(self, row: int) -> tuple[Any, Any]:
+        return np.uint64(row * self.width), np.uint64((row + 1) * self.width)
+
+    def column(self, first: Any, entry: Any) -> Any:
+        return entry - first
+
+    def prefetch(self, row: int) -> None:
+        return None
+
+
+def real_entries(entries: NDArray[Any]) -> NDArray[Any]:
+    if entries.dtype.kind not in "fiub":
+        raise InputError(f"P must hold real numbers, not {entries.dtype}")
+    kind = np.float32 if entries.dtype == np.float32 else np.float64
+    if entries.dtype != kind or not entries.flags.carray:
+        instead = "pass a sparse matrix, or a C-ordered array of floats, which are read in place"
+        require_memory(entries.size * kind().itemsize, "a copy of P", instead)
+    return kernel_ready(entries, kind)
+
+
+def sparse_rows(matrix: Any) -> SparseRows:
+    """A view of a CSR matrix."""
+    narrow = matrix.indptr.dtype == matrix.indices.dtype == np.int32
+    kind, unsigned = (np.int32, np.uint32) if narrow else (np.int64, np.uint64)
+    starts, columns = (
+        kernel_ready(indices, kind).view(unsigned) for indices in (matrix.indptr, matrix.indices)
+    )
+    return SparseRows(starts, columns, real_entries(matrix.data))
+
+
+def as_csr(rows: Record, width: int) -> "scipy.sparse.csr_array":
+    """Rows as a SciPy matrix, which shares the memory of sparse ones."""
+    if isinstance(rows, DenseRows):
+        needed = 36 * int(np.count_nonzero(rows.entries))
+        require_memory(needed, "P in sparse form", "use solve_exact, which reads it in place")
+        return scipy.sparse.csr_array(rows.entries.reshape(-1, width))
+    kind = np.int32 if rows.starts.itemsize == 4 else np.int64
+    arrays = rows.entries, rows.columns.view(kind), rows.starts.view(kind)
+    return scipy.sparse.csr_array(arrays, shape=(len(rows.starts) - 1, width))
+
+
+def stochastic(rows: Record, costs: FloatArray, width: int) -> "scipy.sparse.csr_array":
+    """A float64 copy with sorted, positive entries that sum to 1. Unavailable rows are empty."""
+    matrix: scipy.sparse.csr_array = as_csr(rows, width).astype(np.float64)
+    unavailable = np.repeat(costs == np.inf, np.diff(matrix.indptr))
+    matrix.data[unavailable | (matrix.data < 0)] = 0.0
+    matrix.eliminate_zeros()
+    matrix.sum_duplicates()
+    matrix.data /= np.repeat(matrix @ np.ones(width), np.diff(matrix.indptr))
+    return matrix
 
 
 @contextlib.contextmanager

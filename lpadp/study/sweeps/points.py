@@ -9,8 +9,8 @@ from lpadp.formats.changes import Number
 from lpadp.formats.decisions import write_columns
 from lpadp.mdp.digest import code_in
 from lpadp.mdp.model import Model
+from lpadp.runtime.arrays import frame_of
 from lpadp.runtime.errors import InputError, Overloaded, TooLargeError, explained
-from lpadp.runtime.extras import frame_of
 from lpadp.runtime.files import PathLike
 from lpadp.runtime.input_files import files_read_by
 from lpadp.runtime.time_limits import ProgressCallback

@@ -17,10 +17,9 @@ from lpadp.exact.evaluate import policy_value
 from lpadp.exact.policy_rows import rows_of
 from lpadp.exact.solution import ExactSolution
 from lpadp.exact.solve import solve_exact
-from lpadp.mdp.action_chances import surely
 from lpadp.mdp.lookahead import Lookahead, look_ahead
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import ValueFunction, as_actions
+from lpadp.mdp.policy import ValueFunction, as_actions, surely
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
