@@ -6,19 +6,13 @@ from itertools import combinations, product
 
 import numpy as np
 
-from lpadp.basis import Atom, Basis, Polynomial, Terms, linear_value
+from lpadp.basis import Atom, Basis, Polynomial, Terms
 from lpadp.basis.terms import Term
-from lpadp.mdp.model import Model
-from lpadp.mdp.policy import ValueFunction
 from lpadp.runtime.arrays import IntArray
 
 MOST_COLUMNS = 1_300
 """A fit's time grows with the square of this."""
 _FIRST_COLUMNS = 600
-
-
-def zero_value(model: Model) -> ValueFunction:
-    return linear_value(Polynomial(0), np.zeros(1), model.dimension)
 
 
 def interactions(shapes: Sequence[Sequence[Atom]], order: int) -> list[Term]:

@@ -1,7 +1,12 @@
-"""The Bellman-error method (Bertsekas, Dynamic Programming and Optimal Control, volume II)."""
+"""The Bellman-error method (Bertsekas, Dynamic Programming and Optimal Control, volume II).
 
+Its systems are small and dense, and are sums over many states' Bellman rows.
+"""
+
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,21 +15,89 @@ from lpadp.alp.constraint_states import Relevance, StatesLike, StateSource
 from lpadp.alp.rows import BellmanRows
 from lpadp.alp.suggestion import suggestion_for
 from lpadp.basis.base import Basis, BasisLike, as_basis
+from lpadp.basis.least_squares import ridge_solver
 from lpadp.basis.value import LinearValue
-from lpadp.improvement.equations import least_squares_step, squared
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import look_ahead
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction, as_actions
 from lpadp.mdp.residuals import residuals_of
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError, positive_number, whole_number
 from lpadp.runtime.noise import generator
+from lpadp.runtime.threads import core_count, in_parallel, serial_blas
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable, until_stopped
 from lpadp.simulation.policies import greedy
 
+_BLOCK = 1024
+_SQUARES_RIDGE, _PROJECTION_RIDGE = 1e-9, 1e-7
 _HALVINGS = 5
+
+
+def squared(
+    rows: BellmanRows, states: IntArray, actions: IntArray, weights: FloatArray, budget: Budget
+) -> FloatArray:
+    """With each state's row [m, cost], Σ weight × [m, cost]ᵀ [m, cost]."""
+
+    def block_sum(block: slice) -> FloatArray:
+        matrix = rows.dense(states[block], actions[block])[1]
+        matrix *= np.sqrt(weights[block])[:, None]
+        return matrix.T @ matrix
+
+    return _summed(rows, block_sum, len(states), budget)
+
+
+def tested(
+    rows: BellmanRows, states: IntArray, actions: IntArray, lead: float, budget: Budget
+) -> FloatArray:
+    """Σ testsᵀ [m, cost] over a last row that holds Σ tests², where tests = features + lead × m.
+
+    With no lead these are the equations of least-squares temporal differences, which are very
+    noisy on states sampled far apart. A lead of about that many steps steadies them and keeps any
+    exact solution, as upwinding does for finite elements.
+    """
+
+    def block_sum(block: slice) -> FloatArray:
+        tests, matrix = rows.dense(states[block], actions[block])
+        tests += lead * matrix[:, :-1]
+        squares = np.append(np.einsum("ij,ij->j", tests, tests), 0.0)
+        return np.vstack([tests.T @ matrix, squares])
+
+    return _summed(rows, block_sum, len(states), budget)
+
+
+def _summed(
+    rows: BellmanRows, block_sum: Callable[[slice], FloatArray], count: int, budget: Budget
+) -> FloatArray:
+    """Blocks are added in order, so that the sum does not depend on the number of cores."""
+
+    def block_sums(firsts: range, some: slice) -> list[FloatArray]:
+        return [block_sum(slice(first, first + _BLOCK)) for first in firsts[some]]
+
+    total, firsts = np.zeros((rows.count + 1, rows.count + 1)), range(0, count, _BLOCK)
+    at_once = core_count() if rows.model.is_compiled else 1
+    with serial_blas():
+        for turn in range(0, len(firsts), at_once):
+            budget.check()
+            now = firsts[turn : turn + at_once]
+            for block in chain(*in_parallel(functools.partial(block_sums, now), len(now))):
+                total += block
+    return total
+
+
+def least_squares_step(sums: FloatArray, variables: FloatArray) -> FloatArray:
+    """The change in the variables that gives the least weighted squared residual."""
+    matrix = sums[:-1, :-1]
+    with serial_blas():
+        solve = ridge_solver(matrix, np.diag(matrix), _SQUARES_RIDGE)
+        return solve(sums[:-1, -1] - matrix @ variables)
+
+
+def projected(sums: FloatArray) -> FloatArray:
+    """The variables whose residuals are orthogonal to the tests."""
+    with serial_blas():
+        return ridge_solver(sums[:-1, :-1], sums[-1, :-1], _PROJECTION_RIDGE)(sums[:-1, -1])
 
 
 def actions_of(model: Model, policy: Any, states: IntArray) -> IntArray:
@@ -141,6 +214,7 @@ def solve_bellman(
     step lowers the error by less than the share `tol`.
     """
     budget = Budget(time_limit, progress)
+    require_model(model)
     if positive_number("damping", damping) > 1:
         raise InputError(f"damping must be at most 1, not {damping!r}")
     tol = positive_number("tol", tol)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.improvement.hints import hints_for
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, CompiledValue, Policy, ValueFunction
+from lpadp.mdp.policy import CompiledPolicy, CompiledValue, Policy, ValueFunction
 from lpadp.mdp.records import Dynamics, Rule
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Given, Stored
@@ -97,11 +97,6 @@ def cautious(
     compiles = isinstance(value, CompiledValue) and _lasting(restricted) is not None
     kind = _CompiledCautiousPolicy if compiles else CautiousPolicy
     return kind(model, value, discount, restricted, ceiling)
-
-
-def ceiling_of(policy: AnyPolicy) -> float:
-    """The cost up to which a cautious policy takes risky options, and 0 for any other policy."""
-    return policy.ceiling if isinstance(policy, CautiousPolicy) else 0.0
 
 
 def without_stalling(solution: Solution, discount: float) -> Policy:

@@ -9,15 +9,14 @@ from numpy.typing import ArrayLike
 from lpadp.improvement.hints import hints_for
 from lpadp.improvement.search.duels import Duels, SearchStage, first_visits, require_endless
 from lpadp.improvement.search.solve import short_of_time, solution_of
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.mdp.solution import Attempt, Solution
 from lpadp.runtime.arrays import FloatArray, as_floats
 from lpadp.runtime.errors import InputError, whole_number
-from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable, until_stopped
 from lpadp.simulation.choosing import Candidate
-from lpadp.simulation.risks import Risks
+from lpadp.simulation.contests import Contest
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -49,6 +48,7 @@ def direct_search(
     budget = Budget(time_limit, progress)
     halvings = whole_number("halvings", halvings, 0)
     max_trials = whole_number("max_trials", max_trials)
+    require_model(model)
     require_endless(model)
     name = "the given policy"
     if policy is None and (own := hints_for(model).tunable) is not None:
@@ -84,11 +84,10 @@ def direct_search(
         return wins
 
     with until_stopped() as ending:
-        first, rng = SearchStage.first(model, budget), generator(seed, "direct search")
-        visits = first_visits(model, incumbent.policy, first, rng, budget)
+        contest, first = Contest(model, seed, budget), SearchStage.first(model, budget)
+        visits = first_visits(contest, incumbent.policy, first, contest.rng("direct search"))
         for halved in range(halvings + 1):
-            stage, has_moved = SearchStage(halved, first.scale), True
-            duels = Duels(model, visits, stage, seed, budget, Risks(model, seed, budget))
+            duels, has_moved = Duels(contest, SearchStage(halved, first.scale), visits), True
             while has_moved:
                 has_moved = False
                 for move in moves:

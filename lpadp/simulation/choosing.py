@@ -2,7 +2,7 @@
 
 Run i of every policy meets the same random numbers, so most of the noise cancels in the
 differences. A figure that chose a policy may flatter it, and is never reported as its cost.
-`knockout` builds on this to choose among many policies within an allowance.
+`knockout` chooses among many policies with runs like these, which it lengthens as it goes.
 """
 
 import math
@@ -75,6 +75,15 @@ class Difference:
         return replace(self, mean=self.mean + cost)
 
 
+def finish(
+    runs: Replications, warm_up: int, end: int, budget: Budget | None
+) -> tuple[FloatArray, FloatArray]:
+    """Take runs to time `end`. Return each one's figure, and what it cost after the warm-up."""
+    early, whole = runs.run_to(warm_up, budget), runs.run_to(end, budget)
+    late = whole - early
+    return (late / (end - warm_up) if runs.model.criterion.kind == "average" else whole), late
+
+
 @dataclass(frozen=True)
 class PairedRuns:
     """`runs` simulations of `steps` steps from the start, the same for every policy.
@@ -105,10 +114,8 @@ class PairedRuns:
         """
         model, rng = self.model, generator(self.seed, self.purpose)
         runs = Replications(model, policy, rng, self.runs, model.discount)
-        if model.criterion.kind != "average":
-            return runs.run_to(min(self.steps, model.horizon or self.steps), self.budget)
-        early = runs.run_to(self.warm_up, self.budget)
-        return (runs.run_to(self.steps, self.budget) - early) / (self.steps - self.warm_up)
+        end = min(self.steps, model.horizon or self.steps)
+        return finish(runs, min(self.warm_up, end - 1), end, self.budget)[0]
 
     def difference(self, policy: AnyPolicy, other: AnyPolicy) -> Difference:
         """How much worse the first policy is than the other."""

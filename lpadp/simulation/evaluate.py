@@ -11,7 +11,7 @@ from lpadp.mdp.second_costs import CostLike, SecondCost
 from lpadp.runtime.errors import positive_number, whole_number
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, ProgressCallback, deadline
+from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline, until_stopped
 from lpadp.simulation.estimate import CTRL_C, NO_LIMIT, Estimate, undecided, unstable
 from lpadp.simulation.measurement import Episodes, LongRun, Measurement
 from lpadp.simulation.replications import runs_compiled
@@ -43,7 +43,7 @@ def measurements(
     """
     require_model(model)
     precision = positive_number("precision", precision, below=1)
-    simulations = [Simulation(model, each, cost, workers, budget).sent_ahead() for each in policies]
+    simulations = [Simulation(model, each, cost, workers, budget) for each in policies]
     careful = purpose == "evaluation"
     if model.criterion.kind != "average":
         return [Episodes(s, generator(seed, purpose), precision, careful) for s in simulations]
@@ -87,18 +87,13 @@ class Evaluation:
         simulation.budget = budget = Budget(self._seconds, self._progress)
         if simulation.workers is not None:
             simulation.workers.budget = budget
-        with deadline(budget, grace=0) as limit:
-            try:
-                if self._lists_first:
-                    self._lists_first = False
-                    self._list(budget.remaining / 3, None, _FIRST_LISTING_SECONDS)
-                if self.listed is None:
-                    self._simulate(budget, least_length)
-            except OutOfTime:
-                pass
-            except KeyboardInterrupt:
-                self.interrupted = True
-        self.interrupted &= not limit.has_struck
+        with deadline(budget, grace=0) as limit, until_stopped() as ending:
+            if self._lists_first:
+                self._lists_first = False
+                self._list(budget.remaining / 3, None, _FIRST_LISTING_SECONDS)
+            if self.listed is None:
+                self._simulate(budget, least_length)
+        self.interrupted = ending.status == "interrupted" and not limit.has_struck
         self._seconds = budget.remaining
 
     def _list(self, seconds: float, most_states: int | None, listing_seconds: float) -> None:

@@ -5,7 +5,6 @@ counts, and then their number. Clear losers go once the runs can be trusted. Bef
 half goes only when the next round could not be afforded.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -14,13 +13,11 @@ import numpy as np
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Attempt
 from lpadp.runtime.arrays import FloatArray
-from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, working_seconds
-from lpadp.simulation.choosing import Candidate, Difference
+from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, working_seconds
+from lpadp.simulation.choosing import Candidate, Difference, finish
+from lpadp.simulation.contests import Contest
 from lpadp.simulation.replications import Replications
-from lpadp.simulation.risks import Risks
 from lpadp.simulation.shared_runs import Simulation
-from lpadp.simulation.workers import Workers
 
 _FIRST_RUNS = 16
 _FIRST_LENGTH, _LONGEST = 16, 1 << 15
@@ -62,34 +59,24 @@ def _first_length(model: Model, budget: Budget) -> int:
 class Knockout:
     """`most_steps` is for all policies together. With `by_clock`, time is shared out as well."""
 
-    def __init__(
-        self,
-        model: Model,
-        seed: int,
-        budget: Budget,
-        most_steps: float,
-        workers: Workers | None = None,
-        by_clock: bool = True,
-        risks: Risks | None = None,
-    ) -> None:
-        self._model, self._seed, self._budget, self._workers = model, seed, budget, workers
-        self._steps_left, self._by_clock = most_steps, by_clock
-        self._risks = risks or Risks(model, seed, budget)
+    def __init__(self, contest: Contest, most_steps: float, by_clock: bool = True) -> None:
+        self._contest, self._steps_left, self._by_clock = contest, most_steps, by_clock
+        self._model, self._budget, self._risks = contest.model, contest.budget, contest.risks
         self._scores: dict[Candidate, _Score] = {}
         self._left: list[Candidate] = []
         self._dropped: list[Candidate] = []
         self._count = _FIRST_RUNS
-        self._length = self._first_length = _first_length(model, budget)
+        self._length = self._first_length = _first_length(contest.model, contest.budget)
 
     def enter(self, candidates: Iterable[Candidate]) -> None:
         """Each runs its first round at once. One that would take most of the time is left out."""
         budget = self._budget
         for each in candidates:
-            simulation = Simulation(self._model, each.policy, workers=self._workers).sent_ahead()
-            most_seconds = budget.remaining / 2 if self._by_clock and self._left else math.inf
+            simulation = self._contest.simulation(each.policy)
+            share = budget.share(1 / 2) if self._by_clock and self._left else budget
             try:
                 score = _Score(simulation, budget.elapsed, self._start(simulation, first=0))
-                self._lengthen(score, most_seconds)
+                score.rounds.append(self._figures(score, score.first_runs, share))
             except OutOfTime:
                 budget.check()
             else:
@@ -100,14 +87,17 @@ class Knockout:
     def run(self, *held: Candidate | None) -> None:
         """Play rounds until one is left or more would not help. Those `held` go only if beaten."""
         while self._drop_losers(held):
+            scores = [self._scores[each] for each in self._left]
             if self._is_long_enough():
-                for each in self._left:
-                    self._add_runs(self._scores[each])
+                for score in scores:
+                    runs = self._start(score.simulation, first=self._count)
+                    figures = self._figures(score, runs, self._budget)
+                    score.rounds.append(np.concatenate([score.rounds[-1], figures]))
                 self._count *= 2
             else:
                 self._length *= 2
-                for each in self._left:
-                    self._lengthen(self._scores[each])
+                for score in scores:
+                    score.rounds.append(self._figures(score, score.first_runs, self._budget))
             detail = f"{len(self._left)} left, {self._count:,} runs of {self._length:,} steps"
             self._budget.report("Racing policies", detail)
 
@@ -244,36 +234,18 @@ class Knockout:
         return self._is_long_enough() and (has_enough or self._count >= _TRUSTED_EPISODES)
 
     def _start(self, simulation: Simulation, first: int) -> Replications:
-        rng = generator(self._seed, f"knockout, runs from {first}")
+        rng = self._contest.rng(f"knockout, runs from {first}")
         return simulation.start(rng, self._count, self._model.discount)
 
-    def _lengthen(self, score: _Score, most_seconds: float = math.inf) -> None:
-        figures, score.late_costs = self._finish(score, score.first_runs, most_seconds)
-        score.rounds.append(figures)
-
-    def _add_runs(self, score: _Score) -> None:
-        figures, _ = self._finish(score, self._start(score.simulation, first=self._count))
-        score.rounds.append(np.concatenate([score.rounds[-1], figures]))
-
-    def _finish(
-        self, score: _Score, runs: Replications, most_seconds: float = math.inf
-    ) -> tuple[FloatArray, FloatArray]:
-        """Take the runs to the full length. Return their figures, and their second half's costs."""
+    def _figures(self, score: _Score, runs: Replications, budget: Budget) -> FloatArray:
+        """Take a candidate's runs to the full length, and return each one's figure."""
         self._steps_left -= len(runs.states) * (self._length - runs.t)
-        half, totals, last_second = self._length // 2, [], score.seconds + most_seconds
-        for until in half, self._length:
-            while runs.t < until:
-                self._budget.check()
-                if score.seconds > last_second:
-                    raise OutOfTime
-                began = working_seconds()
-                runs.advance(until)
-                score.seconds += working_seconds() - began
-            totals.append(runs.totals())
-        model, whole, late = self._model, totals[1], totals[1] - totals[0]
-        if model.criterion.kind == "average":
-            return late / half, late
-        if model.criterion.kind == "discounted":  # The second half stands for all that follows.
-            weight = model.discount**half
-            return whole + late * (weight / (1 - weight)), late
-        return whole, late
+        began, half = working_seconds(), self._length // 2
+        figures, late = finish(runs, half, self._length, budget)
+        score.seconds += seconds_since(began)
+        if runs is score.first_runs:
+            score.late_costs = late
+        if self._model.criterion.kind != "discounted":
+            return figures
+        weight = self._model.discount**half  # The second half stands for all that follows.
+        return figures + late * (weight / (1 - weight))

@@ -6,6 +6,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -68,16 +69,19 @@ def is_falling(before: IntArray, after: IntArray) -> BoolArray:
     return np.array([each.mean() < -2 * half_width(each) for each in changes.T])
 
 
+@dataclass(eq=False)
 class Measurement(ABC):
     """A `careful` one looks for costs that its runs would miss, before it converges."""
 
-    def __init__(
-        self, simulation: Simulation, rng: np.random.Generator, precision: float, careful: bool
-    ) -> None:
-        self.simulation, self._rng, self.precision = simulation, rng, precision
-        self._model = simulation.model
-        self._sign = self._model.sign if simulation.cost is None else 1.0
-        self._rare = None if careful else RareOutcomes()
+    simulation: Simulation
+    _rng: np.random.Generator
+    precision: float
+    careful: bool
+
+    def __post_init__(self) -> None:
+        self._model = self.simulation.model
+        self._sign = self._model.sign if self.simulation.cost is None else 1.0
+        self._rare = None if self.careful else RareOutcomes()
         self._is_stuck = self._may_cost_late = False
         self._timed = np.zeros(2)
         """Recent seconds, and the steps that each run took in them."""
@@ -89,14 +93,14 @@ class Measurement(ABC):
         self.estimate = undecided(0, f"a limit came within the first steps; {TOO_SLOW}")
 
     @property
-    @abstractmethod
     def length(self) -> int:
-        """Runs of equal length have used the same random numbers."""
+        """Measurements of equal length have used the same random numbers."""
+        return len(self.samples)
 
     @property
-    @abstractmethod
     def exposure(self) -> float:
         """The number of episodes or steps that the mean is over."""
+        return len(self.samples)
 
     @abstractmethod
     def extend(self) -> Iterator[None]:
@@ -150,14 +154,10 @@ class Measurement(ABC):
 class Episodes(Measurement):
     """Independent episodes, in batches that double their number."""
 
-    def __init__(
-        self, simulation: Simulation, rng: np.random.Generator, precision: float, careful: bool
-    ) -> None:
-        super().__init__(simulation, rng, precision, careful)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         discount = self._model.discount
-        self._stage = 1
-        if 0 < discount < 1:
-            self._stage = math.ceil(math.log(_STAGE_WEIGHT) / math.log(discount))
+        self._stage = math.ceil(math.log(_STAGE_WEIGHT, discount)) if 0 < discount < 1 else 1
         self._least_steps = (_LEAST_STAGES - 1) * self._stage
         """Before the stage that may be a discounted episode's last."""
         self._tail = 0.0
@@ -165,16 +165,8 @@ class Episodes(Measurement):
         self._seconds_each = 0.0
         events = self._model.as_events()
         is_linear = events is not None and not events.table.any_priced
-        self._may_cost_late = careful and self._model.criterion.kind == "discounted"
-        self._may_cost_late &= not is_linear or simulation.cost is not None
-
-    @property
-    def length(self) -> int:
-        return len(self.samples)
-
-    @property
-    def exposure(self) -> int:
-        return len(self.samples)
+        self._may_cost_late = self.careful and self._model.criterion.kind == "discounted"
+        self._may_cost_late &= not is_linear or self.simulation.cost is not None
 
     @property
     def _expected_steps(self) -> int:
@@ -295,6 +287,7 @@ class Episodes(Measurement):
                 return np.asarray(runs.costs - costs)
 
 
+@dataclass(eq=False)
 class LongRun(Measurement):
     """Long independent replications.
 
@@ -303,25 +296,20 @@ class LongRun(Measurement):
     they are long enough to have forgotten the start, and whether the cost keeps growing.
     """
 
-    def __init__(
-        self,
-        simulation: Simulation,
-        rng: np.random.Generator,
-        precision: float,
-        careful: bool,
-        count: int,
-    ) -> None:
-        super().__init__(simulation, rng, precision, careful)
-        self._count, self._t, self._has_tried_early = count, 0, False
+    most_runs: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._t, self._has_tried_early = 0, False
         # Slow runs may be cut short before the first full blocks, and still give a rough figure.
-        self._block = 1 if simulation.calls_python else _FIRST_BLOCK
+        self._block = 1 if self.simulation.calls_python else _FIRST_BLOCK
         self._totals: list[FloatArray] = []
         self._distances = {0: 0.0}
         """By time: how far the runs were from the start, where the model has no limit."""
 
     @cached_property
     def _runs(self) -> Replications:
-        count = min(self._count, self.simulation.fit_batch(_LEAST_RUN // 2))
+        count = min(self.most_runs, self.simulation.fit_batch(_LEAST_RUN // 2))
         self._totals.append(np.zeros(count))
         return self.simulation.start(self._rng, count)
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.basis.value import StagedValue
+from lpadp.basis.standard import Polynomial
+from lpadp.basis.value import StagedValue, linear_value
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import IndexedValues, best_option, look_ahead
 from lpadp.mdp.model import Model
@@ -171,6 +172,10 @@ class CheckedValue:
 
     def __repr__(self) -> str:
         return repr(self.function)
+
+
+def zero_value(model: Model) -> ValueFunction:
+    return linear_value(Polynomial(0), np.zeros(1), model.dimension)
 
 
 def greedy(model: Model, value: ValueFunction, discount: float | None = None) -> Policy:

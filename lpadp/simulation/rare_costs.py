@@ -9,6 +9,7 @@ as in the failure biasing of reliability models.
 """
 
 from collections.abc import Generator
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -47,14 +48,6 @@ _LASTING_STEPS = 1 << 14
 Work = Generator[None, None, "RareOutcomes"]
 
 
-class _LargeCosts(NamedTuple):
-    rates: FloatArray
-    """Per step. A cost counts once for each unlikely step before it, so they may be too high."""
-    sizes: FloatArray
-    least: float
-    """The most that the walks of any one length add to the mean, which counts no cost twice."""
-
-
 def _draw(
     moves: Moves, biases: FloatArray, rng: np.random.Generator
 ) -> tuple[IntArray, FloatArray]:
@@ -76,36 +69,6 @@ def _draw(
     return drawn, ratios * ((unlikely > 0) | (biases < 1))
 
 
-def _large_costs(
-    simulation: Simulation, rng: np.random.Generator, visited: IntArray, first: int
-) -> Generator[None, None, _LargeCosts]:
-    """Those that are met from a sample of visits, at time `first`."""
-    model, count = simulation.model, min(8 * simulation.batch, _MOST_WALKS)
-    seen, numbers = distinct(visited)
-    visits = np.bincount(numbers)
-    rows = rng.integers(len(visits), size=count)  # Or a state where runs end could take them all.
-    states, weights = seen[rows], visits[rows] / visits.mean() / count
-    biases, usual, found = rng.choice(_BIASES, count), 0.0, []
-    for step in range(min(_WALK_STEPS, (model.horizon or _WALK_STEPS) - first)):
-        t = first + step if model.horizon else 0
-        runs = Replications(model, simulation.policy, rng, count, starts=states, t=t)
-        moves = moves_of(model, states, actions := runs.actions(), t)
-        costs = moves.costs if simulation.cost is None else simulation.cost(states, actions, t)
-        usual = usual if step else float(np.median(np.abs(costs)) or np.abs(costs).mean())
-        is_large = (np.abs(costs) > _OUTLIER * usual) & bool(step)
-        found.append((weights[is_large], costs[is_large] * model.discount**step))
-        drawn, ratios = _draw(moves, biases if step else np.ones(count), rng)
-        has_ended = (moves.chances[drawn] == 1) & (moves.next_states[drawn] == states).all(axis=1)
-        if not len(live := np.flatnonzero((ratios > 0) & ~is_large & ~has_ended)):
-            break
-        rows = np.resize(live, count)  # The others are split to take the free places.
-        weights = (weights * ratios)[rows] / np.bincount(rows)[rows]
-        states, biases = moves.next_states[drawn[rows]], biases[rows]
-        yield
-    rates, sizes = map(np.concatenate, zip(*found, strict=True))
-    return _LargeCosts(rates, sizes, max(float(each @ np.abs(size)) for each, size in found))
-
-
 class RareOutcomes(NamedTuple):
     """Rates are for one episode or, under average cost, for one step."""
 
@@ -117,6 +80,11 @@ class RareOutcomes(NamedTuple):
     """The change in the mean from outcomes that a run does not come back from."""
     fault: str = ""
     """The error that ended the search, if one did."""
+
+    @property
+    def size(self) -> float:
+        """What they would add to the mean if all were costs."""
+        return float(self.rates @ np.abs(self.effects))
 
     def allowance(self, exposure: float, width: float) -> float:
         """To add to the half-width of a mean over so many episodes or steps.
@@ -152,9 +120,6 @@ class _Forks(NamedTuple):
     """The discount up to then."""
     kinds: IntArray
 
-    def at(self, rows: IntArray | slice) -> "_Forks":
-        return _Forks._make(array[rows] for array in self)
-
     def even_shares(self) -> FloatArray:
         """The same for each kind, so that the many outcomes of one do not crowd out another."""
         shares: FloatArray = 1 / np.bincount(self.kinds)[self.kinds]
@@ -164,7 +129,8 @@ class _Forks(NamedTuple):
         """A systematic sample, whose rates stand for those of all."""
         ends = np.cumsum(shares)
         rows = np.searchsorted(ends, (np.arange(count) + rng.random()) * ends[-1] / count)
-        return self.at(rows)._replace(rates=self.rates[rows] * ends[-1] / (count * shares[rows]))
+        drawn = _Forks._make(array[rows] for array in self)
+        return drawn._replace(rates=drawn.rates * ends[-1] / (count * shares[rows]))
 
 
 def _forks(
@@ -189,30 +155,29 @@ def _forks(
     return both, moves.chances[rare], usual
 
 
+@dataclass
 class _OutcomeSearch:
-    def __init__(
-        self,
-        simulation: Simulation,
-        rng: np.random.Generator,
-        observations: int,
-        common_rate: float,
-    ) -> None:
-        self._simulation, self._model, self._rng = simulation, simulation.model, rng
-        self._observations, self._common_rate = observations, common_rate
-        self._visited: dict[int, IntArray] = {}
+    simulation: Simulation
+    rng: np.random.Generator
+    observations: int
+    common_rate: float
+    visited: dict[int, IntArray] = field(default_factory=dict)
+    """The states of the fresh runs, by time."""
+
+    @property
+    def model(self) -> Model:
+        return self.simulation.model
 
     def pairs(
         self, starts: IntArray, length: int, unlikely: float
     ) -> Generator[None, None, _Forks]:
         """The unlikely outcomes along fresh runs. Their rates are for one whole run."""
-        model, policy, rng = self._model, self._simulation.policy, self._rng
-        early = self._observations // 4
-        marks = np.linspace(min(early, length), length, self._observations - early + 1).astype(
-            np.int64
-        )
+        model, policy, rng = self.model, self.simulation.policy, self.rng
+        early = self.observations // 4
+        marks = np.linspace(min(early, length), length, self.observations - early + 1, dtype=int)
         edges = np.union1d(np.arange(marks[0]), marks)
         times = rng.integers(edges[:-1], edges[1:])
-        runs, found, seen = Replications(model, policy, rng, len(starts), starts=starts), [], []
+        runs, found = Replications(model, policy, rng, len(starts), starts=starts), []
         for t, span in zip(times.tolist(), np.diff(edges), strict=True):
             while runs.t < t:
                 runs.advance(t)
@@ -221,13 +186,11 @@ class _OutcomeSearch:
             both, chances, usual = _forks(model, runs.states, runs.actions(), t, unlikely)
             kept = rng.permutation(len(chances))[:room]
             visits = np.full(len(kept), span / count * len(chances) / max(len(kept), 1))
-            found.append((both[kept], np.full(len(kept), t + 1), chances[kept], visits))
-            seen.append(usual)
-            self._visited[t] = runs.states.copy()
+            found.append((both[kept], np.full(len(kept), t + 1), chances[kept], visits, usual))
+            self.visited[t] = runs.states.copy()
             runs.keep(max(count * room // (len(chances) + 1), 2))
             yield
-        states, reached, chances, visits = map(np.concatenate, zip(*found, strict=True))
-        return self._merged(states, reached, chances, visits, np.concatenate(seen))
+        return self._merged(*map(np.concatenate, zip(*found, strict=True)))
 
     def _merged(
         self,
@@ -238,7 +201,7 @@ class _OutcomeSearch:
         seen: IntArray,
     ) -> _Forks:
         """One pair for each state that an unlikely outcome leads to, at its earliest."""
-        model = self._model
+        model = self.model
         weights, times = model.discount ** times.astype(float), times * bool(model.horizon)
         numbers = distinct(np.column_stack([states[:, 0], times]))[1]
         first = np.unique(numbers, return_index=True)[1]
@@ -252,12 +215,12 @@ class _OutcomeSearch:
 
     def _run(self, states: IntArray, t: int, until: int) -> Generator[None, None, FloatArray]:
         """Move pairs of states on in place, and return the differences in cost."""
-        model, simulation, count = self._model, self._simulation, len(states)
+        model, simulation, count = self.model, self.simulation, len(states)
         starts = np.concatenate([states[:, 0], states[:, 1]])
         runs = Replications(
             model,
             simulation.policy,
-            self._rng,
+            self.rng,
             2 * count,
             model.discount,
             starts=starts,
@@ -277,7 +240,7 @@ class _OutcomeSearch:
         effects = np.zeros(len(pairs.times))
         for t in np.unique(pairs.times).tolist():
             rows = np.flatnonzero(pairs.times == t)
-            until = min(t + _SCREENED_STEPS, self._model.horizon or _SCREENED_STEPS)
+            until = min(t + _SCREENED_STEPS, self.model.horizon or _SCREENED_STEPS)
             for few in batches(len(rows), size):
                 effects[rows[few]] = yield from self._run(pairs.states[rows[few]], t, until)
         return effects * pairs.weights
@@ -289,7 +252,7 @@ class _OutcomeSearch:
             # Those that ran up to the horizon have had their final values.
             rows = np.flatnonzero(pairs.times <= t if t < until else pairs.times == t)
             added = yield from self._run(states := pairs.states[rows], t, until)
-            effects[rows] += self._model.discount ** (t - pairs.times[rows]) * added
+            effects[rows] += self.model.discount ** (t - pairs.times[rows]) * added
             pairs.states[rows] = states
         return effects * pairs.weights
 
@@ -306,21 +269,21 @@ class _OutcomeSearch:
             drifts[live], is_apart = totals / length, (states[:, 0] != states[:, 1]).any(axis=1)
             is_clear = np.abs(blocks.mean(axis=0)) > 2 * np.array([*map(half_width, blocks.T)])
             live, length = live[is_apart & is_clear], 2 * length
-            if rates[live].sum() > self._common_rate:
+            if rates[live].sum() > self.common_rate:
                 return _ranked(rates, effects)
             if len(live) > _FOLLOWED:  # The most telling go on, and count for the others too.
                 stakes = (counted * rates * np.abs(drifts))[live]
                 kept = np.argsort(-np.abs(drifts[live]), kind="stable")[:_FOLLOWED]
                 counted[live := live[kept]] *= stakes.sum() / (stakes[kept].sum() + 1e-300)
         lasting = float(max(drifts[live], key=abs, default=0))
-        if lasting and self._model.criterion.kind == "total":
+        if lasting and self.model.criterion.kind == "total":
             lasting *= np.inf
         return _ranked(rates, effects)._replace(
             lasting_rate=float(rates[live].sum()), lasting_effect=lasting
         )
 
     def outcomes(self, starts: IntArray, length: int, unlikely: float) -> Work:
-        model, rng, size = self._model, self._rng, max(self._simulation.batch // 2, 1)
+        model, rng, size = self.model, self.rng, max(self.simulation.batch // 2, 1)
         pairs = yield from self.pairs(starts, length, unlikely)
         if not len(pairs.rates):
             return RareOutcomes()
@@ -336,19 +299,51 @@ class _OutcomeSearch:
         length = min(max(length, 64), 256)
         return (yield from self.persist(pairs, (yield from self.follow(pairs, length)), length))
 
+    def walks(self, first: int, pool: IntArray) -> Generator[None, None, list[RareOutcomes]]:
+        """After each step, the large costs that walks meet from a pool of visits at time `first`.
+
+        Their rates are per step. A cost counts once for each unlikely step before it.
+        """
+        model, simulation, rng = self.model, self.simulation, self.rng.spawn(1)[0]
+        count, (seen, numbers) = min(8 * simulation.batch, _MOST_WALKS), distinct(pool)
+        visits = np.bincount(numbers)
+        rows = rng.integers(len(visits), size=count)  # Or a state where runs end could take all.
+        states, weights = seen[rows], visits[rows] / visits.mean() / count
+        biases, usual, found = rng.choice(_BIASES, count), 0.0, []
+        for step in range(min(_WALK_STEPS, (model.horizon or _WALK_STEPS) - first)):
+            t = first + step if model.horizon else 0
+            runs = Replications(model, simulation.policy, rng, count, starts=states, t=t)
+            moves = moves_of(model, states, actions := runs.actions(), t)
+            costs = moves.costs if simulation.cost is None else simulation.cost(states, actions, t)
+            usual = usual if step else float(np.median(np.abs(costs)) or np.abs(costs).mean())
+            is_large = (np.abs(costs) > _OUTLIER * usual) & bool(step)
+            found.append(RareOutcomes(weights[is_large], costs[is_large] * model.discount**step))
+            drawn, ratios = _draw(moves, biases if step else np.ones(count), rng)
+            after = moves.next_states[drawn]
+            has_ended = (moves.chances[drawn] == 1) & (after == states).all(axis=1)
+            if not len(live := np.flatnonzero((ratios > 0) & ~is_large & ~has_ended)):
+                break
+            rows = np.resize(live, count)  # The others are split to take the free places.
+            weights = (weights * ratios)[rows] / np.bincount(rows)[rows]
+            states, biases = after[rows], biases[rows]
+            yield
+        return found
+
     def with_bad_luck(self, found: RareOutcomes, length: int) -> Work:
         """With the costs of several unlikely steps, if one step explains little of them."""
-        model, visited, rng = self._model, self._visited, self._rng.spawn(1)[0]
+        model, visited = self.model, self.visited
         first, pool = 0, np.concatenate(list(visited.values()))
         if model.horizon is not None:
             first = max(t for t in visited if t <= max(model.horizon - _WALK_STEPS, 0) // 2)
             pool = visited[first]
-        rates, sizes, least = yield from _large_costs(self._simulation, rng, pool, first)
+        by_length = yield from self.walks(first, pool)
         is_average = model.criterion.kind == "average"
         steps = 1 if is_average else float((model.discount ** np.arange(length)).sum())
-        if steps * least <= _WALKS_EXCESS * (found.rates @ np.abs(found.effects)):
+        # The walks of any one length count no cost twice.
+        if steps * max(each.size for each in by_length) <= _WALKS_EXCESS * found.size:
             return found
-        both = _ranked(np.append(found.rates, steps * rates), np.append(found.effects, sizes))
+        rates = np.concatenate([found.rates, *(steps * each.rates for each in by_length)])
+        both = _ranked(rates, np.concatenate([each.effects for each in (found, *by_length)]))
         return found._replace(rates=both.rates, effects=both.effects)
 
 

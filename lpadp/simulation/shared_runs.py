@@ -5,9 +5,7 @@ of a round, both of which follow the clock, has any effect on a result.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -20,7 +18,7 @@ from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, working_seconds
 from lpadp.simulation.replications import Observations, Replications, RunState, runs_compiled
 from lpadp.simulation.samplers import observe
-from lpadp.simulation.workers import Held, Workers
+from lpadp.simulation.workers import Workers
 
 LEAST_SECONDS = 0.03
 """A task costs some milliseconds, so none gets less work than this."""
@@ -41,13 +39,6 @@ def _can_be_split(model: Model, policy: AnyPolicy) -> bool:
     return is_stateless(policy) and not remembers(policy)
 
 
-@dataclass(frozen=True)
-class _Subject:
-    model: Model
-    policy: AnyPolicy
-    cost: SecondCost | None
-
-
 class Simulation:
     """The source of one policy's replications, which learns how long their steps take."""
 
@@ -63,6 +54,9 @@ class Simulation:
         self.budget, self.batch = budget or Budget(None), FULL_BATCH
         self.workers = workers if workers is not None and _can_be_split(model, policy) else None
         self._seconds, self._steps = 0.0, 0
+        if self.workers is not None:  # What cannot be sent is refused before any long work.
+            what = "the policy" if cost is None else "the policy or the second cost"
+            self.held = self.workers.hold((model, policy, cost), what)
 
     def start(self, rng: np.random.Generator, count: int, discount: float = 1.0) -> Replications:
         if self.workers is None:
@@ -108,18 +102,6 @@ class Simulation:
         later = sorted(seconds[len(seconds) // 2 :])  # States near the start may be in a cache.
         return later[len(later) // 2]
 
-    def sent_ahead(self) -> "Simulation":
-        """So that a policy that cannot be sent is refused before any long work."""
-        if self.workers is not None:
-            _ = self.held
-        return self
-
-    @functools.cached_property
-    def held(self) -> Held[_Subject]:
-        assert self.workers is not None
-        what = "the policy" if self.cost is None else "the policy or the second cost"
-        return self.workers.hold(_Subject(self.model, self.policy, self.cost), what)
-
     @property
     def pace(self) -> float:
         """The seconds for a step of one run, or 0 until enough have been timed."""
@@ -132,12 +114,15 @@ class Simulation:
 
 
 def _carry_on(
-    subject: _Subject, snapshot: RunState, discount: float, until: int, times: IntArray
+    subject: tuple[Model, AnyPolicy, SecondCost | None],
+    snapshot: RunState,
+    discount: float,
+    until: int,
+    times: IntArray,
 ) -> tuple[RunState, Observations | None, float]:
     """The task: advance some runs, observing at `times`. It also tells the seconds that it took."""
-    began, unused = working_seconds(), np.random.default_rng(0)
-    count = len(snapshot.spent)
-    runs = Replications(subject.model, subject.policy, unused, count, discount, cost=subject.cost)
+    (model, policy, cost), began, unused = subject, working_seconds(), np.random.default_rng(0)
+    runs = Replications(model, policy, unused, len(snapshot.spent), discount, cost=cost)
     runs.restore(snapshot)
     seen = observe(runs, times, with_actions=True) if len(times) else None
     while runs.t < until:

@@ -12,11 +12,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from lpadp.mdp.model import Model, require_model
-from lpadp.mdp.user_calls import failure_text
-from lpadp.runtime.errors import InputError
+from lpadp.runtime.errors import InputError, failure_text
 from lpadp.runtime.executors import AnyExecutor, Engine, engine_for
 from lpadp.runtime.forking import lock_for_this_process
 from lpadp.runtime.threads import Result, on_one_core
@@ -32,6 +30,15 @@ _FAILURES = (Exception, CancelledError)
 
 _in_python = lock_for_this_process()
 """Threads gain nothing on a model that calls Python, and its functions need not expect them."""
+
+
+class SentModel(Protocol):
+    """All that is needed of the model, which every worker gets a copy of."""
+
+    name: str
+
+    @property
+    def parallel(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -53,14 +60,11 @@ class _Failure:
 class Workers:
     """`slots` is the number of tasks that run at once, and 0 once the executor is lost."""
 
-    def __init__(self, executor: AnyExecutor, model: Model, budget: Budget) -> None:
-        require_model(model)
+    def __init__(self, executor: AnyExecutor, model: SentModel, budget: Budget) -> None:
         self._engine: Engine = engine_for(executor)
-        self.budget = budget
+        self._model, self.budget = model, budget
         self.slots = self.rounds = 0
         self._longest = 0.0
-        # Models that share their tables are told by identity, which must survive the journey.
-        self._model, self._shared = model, [model, *vars(model).values()]
         self._sent_model: Any = None
         try:
             self.slots = self._engine.slots()
@@ -71,6 +75,11 @@ class Workers:
         else:
             if not self.slots:
                 self._give_up("it has no workers")
+
+    @functools.cached_property
+    def _shared(self) -> list[Any]:
+        """Models that share their tables are told by identity, which must survive the journey."""
+        return [self._model, *vars(self._model).values()]
 
     def hold(self, value: Value, what: str) -> Held[Value]:
         """Send a value ahead of the tasks that need it. It stays while the result is kept."""
@@ -158,7 +167,7 @@ class Workers:
         warnings.warn(f"the work goes on here, without the executor: {reason}", stacklevel=2)
 
 
-def workers_for(executor: "AnyExecutor | None", model: Model, budget: Budget) -> Workers | None:
+def workers_for(executor: "AnyExecutor | None", model: SentModel, budget: Budget) -> Workers | None:
     return None if executor is None else Workers(executor, model, budget)
 
 
@@ -168,7 +177,7 @@ def _when_done(future: Any) -> threading.Event:
     return done
 
 
-def _run(model: Model, function: Callable[..., Any], *arguments: Any) -> Any:
+def _run(model: SentModel, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         with on_one_core(), contextlib.nullcontext() if model.parallel else _in_python:
             return function(*arguments)

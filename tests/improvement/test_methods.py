@@ -18,10 +18,11 @@ from reference import (
 import lpadp
 from lpadp.alp.rows import BellmanRows
 from lpadp.basis import Decay, Function, Indicator, Polynomial
-from lpadp.improvement.search.duels import PolicyRuns, RunPlan
+from lpadp.improvement.search.duels import PolicyRuns, SearchStage
 from lpadp.improvement.search.solve import solution_of
 from lpadp.improvement.simple_rules import myopic
 from lpadp.runtime.time_limits import Budget
+from lpadp.simulation.contests import Contest
 
 P, COSTS = service_arrays()
 LEVELS = np.arange(13)
@@ -121,8 +122,12 @@ def test_runs_with_a_perfect_critic_have_no_noise(criterion):
     chain, paid = chances[np.arange(8), actions], costs.min(axis=1)
     values = np.linalg.solve(np.eye(8) - 0.9 * chain, paid)
     exact = stationary(chain) @ paid if model.discount == 1 else 0.1 * values[0]
-    plan = RunPlan(BellmanRows(model, Indicator(8), model.criterion), 2, 0, "test", Budget(None))
-    reading = PolicyRuns(plan, lambda states: actions[states[:, 0]]).reading()
+    contest, rows = (
+        Contest(model, 0, Budget(None)),
+        BellmanRows(model, Indicator(8), model.criterion),
+    )
+    runs = PolicyRuns(contest, SearchStage(), rows, 2, lambda states: actions[states[:, 0]])
+    reading = runs.reading()
     assert reading.figures == pytest.approx(exact, rel=1e-4) != reading.costs
 
 
@@ -209,3 +214,14 @@ def test_the_myopic_policys_flat_value_is_not_its_value_function():
     model = lpadp.TabularMDP(np.full((2, 2, 2), 0.5), [[1, 2], [4, 3]], discount=0.5)
     solution = solution_of(model, myopic(model), [], "solved", Budget(None))
     assert solution.values == pytest.approx([3, 5]) and solution.weights is None
+
+
+@pytest.mark.parametrize("method", [lpadp.improve, lpadp.direct_search, lpadp.solve_bellman])
+def test_a_method_refuses_a_name_and_a_table_whose_matrix_has_changed(method):
+    with pytest.raises(lpadp.InputError, match="this needs a model"):
+        method("four-queue")
+    chances, costs = random_arrays(0)
+    model = lpadp.TabularMDP(chances, costs=costs, discount=0.9)
+    chances *= 0.5
+    with pytest.raises(lpadp.ModelError, match="P has changed"):
+        method(model)

@@ -17,14 +17,13 @@ from lpadp.improvement.hints import Hints
 from lpadp.improvement.search.duels import Duels, SearchStage
 from lpadp.improvement.search.fitting import RANGES, Recipe, scattered
 from lpadp.improvement.search.race import SearchRace
-from lpadp.improvement.search.schedule import Search
+from lpadp.improvement.search.schedule import Proposal, Search
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.choosing import Candidate
-from lpadp.simulation.risks import Risks
+from lpadp.simulation.contests import Contest
 
 P, COSTS = service_arrays()
 LEVELS = np.arange(13)
-NO_LIMIT = Budget(None)
 
 
 def queue():
@@ -49,24 +48,36 @@ def slow_service(model):
     return Candidate("slow", "heuristics", lpadp.FixedPolicy(model, 0))
 
 
+def contest_on(model):
+    """A search with no limit ends 90 s after its budget was made, so each has a new one."""
+    return Contest(model, 0, Budget(None))
+
+
 def search_from(model, start, scale=1 / 8):
-    return Search(model, start, SearchStage(0, scale), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
+    return Search(contest_on(model), start, SearchStage(0, scale))
 
 
-def test_only_a_better_contender_becomes_the_incumbent():
+def test_only_a_better_candidate_becomes_the_incumbent():
     start, best = threshold(7), threshold(BEST_LEVEL)
     search = search_from(queue(), start)
     search.challenge(threshold(99))
     search.challenge(threshold(7))
-    search.challenge(best, is_contender=False)
     assert search.incumbent is start
     search.challenge(best)
     assert search.incumbent is best
 
 
+def test_a_proposal_that_is_no_contender_never_meets_the_incumbent(monkeypatch):
+    start, best = threshold(7), threshold(BEST_LEVEL)
+    proposals = [Proposal(best, is_contender=False), Proposal(best)]
+    monkeypatch.setattr(Search, "_schedule", lambda search: proposals)
+    search = search_from(queue(), start)
+    assert [search.incumbent for _ in search.steps()] == [start, best]
+
+
 def test_a_duel_measures_the_difference_in_exact_cost():
     model, good, bad = queue(), threshold(BEST_LEVEL), threshold(8)
-    duels = Duels(model, LEVELS[:, None], SearchStage(), 0, NO_LIMIT, Risks(model, 0, NO_LIMIT))
+    duels = Duels(contest_on(model), SearchStage(), LEVELS[:, None])
     assert duels.lag(good, bad, base=bad) == pytest.approx(gain(good) / gain(bad) - 1, abs=0.01)
     assert duels.figure(good) == pytest.approx(gain(good), rel=0.01)
     runs = weakref.ref(duels.runs(bad))
@@ -90,9 +101,7 @@ def test_a_stage_fits_iterates_enriches_mutates_and_averages_in_that_order():
 
 def test_the_search_ends_at_the_optimum_after_three_full_stages_with_no_gain():
     model = queue()
-    search = Search(
-        model, slow_service(model), SearchStage(0, 0.5), 0, Budget(3600), Risks(model, 0, NO_LIMIT)
-    )
+    search = Search(Contest(model, 0, Budget(3600)), slow_service(model), SearchStage(0, 0.5))
     gains = [(search.stage.number, gain(search.incumbent)) for _ in search.steps()]
     best = gain(threshold(BEST_LEVEL))
     assert gains[-1][1] == pytest.approx(best)
@@ -135,7 +144,7 @@ def test_scattered_states_reach_as_far_as_the_recipe_says():
 def test_a_rival_may_win_but_never_changes_the_candidates():
     def run(*rivals):
         model = queue()
-        race = SearchRace(model, [slow_service(model)], 0, NO_LIMIT, trivial_route=None)
+        race = SearchRace(contest_on(model), [slow_service(model)], trivial_route=None)
         race.begin()
         for rival in rivals:
             race.offer(rival)
@@ -152,7 +161,7 @@ def test_an_excluded_start_is_searched_from_but_not_returned():
         return candidate.route == "improvement"
 
     start = threshold(BEST_LEVEL)
-    race = SearchRace(queue(), [start], 0, NO_LIMIT, is_fitted, trivial_route=None)
+    race = SearchRace(contest_on(queue()), [start], is_fitted, trivial_route=None)
     race.begin()
     assert race.winner() is None
     next(race.steps())

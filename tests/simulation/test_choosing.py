@@ -11,6 +11,7 @@ import lpadp
 from lpadp.runtime.time_limits import Budget, OutOfTime
 from lpadp.simulation import Difference, PairedRuns
 from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.contests import Contest
 from lpadp.simulation.knockout import Knockout
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.samplers import observe, weighted_times
@@ -84,7 +85,7 @@ def test_a_knockout_picks_the_policy_with_the_least_exact_cost(criterion):
     model = lpadp.TabularMDP(chances, costs=costs, **criterion)
     rules = [Candidate(str(a), "heuristics", lpadp.FixedPolicy(model, a)) for a in range(5)]
     exact = [lpadp.evaluate_exact(model, each.policy).mean for each in rules]
-    knockout = Knockout(model, 0, Budget(None), 1 << 22)
+    knockout = Knockout(Contest(model, 0, Budget(None)), 1 << 22)
     knockout.enter(rules)
     knockout.run()
     best = rules[np.argmin(exact)]

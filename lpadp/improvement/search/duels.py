@@ -7,6 +7,7 @@ varies (Henderson and Glynn's approximating martingale). So that function, the p
 fitted by least-squares temporal differences, and residuals are averaged in place of costs.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -15,7 +16,7 @@ import numpy as np
 
 from lpadp.alp.rows import BellmanRows
 from lpadp.improvement.bases import bases_from
-from lpadp.improvement.equations import projected, tested
+from lpadp.improvement.bellman import projected, tested
 from lpadp.improvement.hints import hints_for
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
@@ -23,15 +24,12 @@ from lpadp.mdp.policy import AnyPolicy, ValueFunction
 from lpadp.mdp.residuals import residuals_of
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError
-from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.choosing import Candidate, Difference
+from lpadp.simulation.contests import Contest
 from lpadp.simulation.policies import RandomPolicy
 from lpadp.simulation.replications import Observations, Replications
-from lpadp.simulation.risks import Risks
 from lpadp.simulation.samplers import observe, spaced_times
-from lpadp.simulation.shared_runs import Simulation
-from lpadp.simulation.workers import Workers
 
 SLOW_MODEL_SECONDS = 90.0
 """With no time limit, how long a search may take on a model whose functions are slow."""
@@ -40,7 +38,6 @@ _USUAL_STATES = 500_000
 _LEAST_SCALE = 1 / 64
 _RUNS = 32
 _OBSERVATIONS, _LEAST_PER_EPISODE = 512, 64
-"""Of each run, in one batch."""
 _FIRST_BATCHES, _MOST_BATCHES = 4, 256
 _KEPT_BATCHES = 4
 _BATCHES_AT_ONCE = 8
@@ -80,13 +77,22 @@ class SearchStage:
         """The length of the longest duel."""
         return min(_FIRST_BATCHES << self.number, _MOST_BATCHES)
 
+    @property
+    def observations(self) -> int:
+        """Of each run, in one batch."""
+        return int(_OBSERVATIONS * self.scale)
+
 
 def first_visits(
-    model: Model, policy: AnyPolicy, stage: SearchStage, rng: np.random.Generator, budget: Budget
+    contest: Contest, policy: AnyPolicy, stage: SearchStage, rng: np.random.Generator
 ) -> IntArray:
     """A few states from short runs, from which to plan the first duels."""
     times = 3 * np.arange(max(int(128 * stage.scale), 4))
-    runs = Replications(model, policy, rng, _RUNS)
+    return states_at(Replications(contest.model, policy, rng, _RUNS), times, contest.budget)
+
+
+def states_at(runs: Replications, times: IntArray, budget: Budget) -> IntArray:
+    """Run by run. Asking for the actions too keeps to the kernel that the duels have compiled."""
     return observe(runs, times, budget, with_actions=True).by_run()[0]
 
 
@@ -97,22 +103,6 @@ def _spacing(model: Model, visits: IntArray, count: int, rng: np.random.Generato
     runs.advance(1)
     changes = (runs.states != states).sum() / count
     return int(np.clip(2 * model.dimension / max(changes, 1e-9), 2, 256))
-
-
-@dataclass(frozen=True)
-class RunPlan:
-    """How policies are simulated. Those on one plan have common random numbers."""
-
-    rows: BellmanRows
-    """For the critics."""
-    spacing: int
-    """The mean number of steps between two observations of a run."""
-    seed: int
-    purpose: str
-    budget: Budget
-    workers: Workers | None = None
-    observations: int = _OBSERVATIONS
-    """Of each run, in one batch."""
 
 
 @dataclass(frozen=True)
@@ -134,14 +124,26 @@ class Reading:
         return Reading(costs, residuals + max(doubt, 0.0), critic)
 
 
+@dataclass
 class PolicyRuns:
-    """One policy's runs, which grow by equal batches. A reading never changes once it is taken."""
+    """One policy's runs, which grow by equal batches. A reading never changes once it is taken.
 
-    def __init__(self, plan: RunPlan, policy: AnyPolicy) -> None:
-        self._plan, self._rng = plan, generator(plan.seed, plan.purpose)
-        self._simulation = Simulation(plan.rows.model, policy, workers=plan.workers)
+    The runs of all policies in one stage have common random numbers.
+    """
+
+    contest: Contest
+    stage: SearchStage
+    rows: BellmanRows
+    """For the critic."""
+    spacing: int
+    """The mean number of steps between two observations of a run."""
+    policy: AnyPolicy
+
+    def __post_init__(self) -> None:
+        self._rng = self.contest.rng(f"improvement stage {self.stage.number}")
+        self._simulation = self.contest.simulation(self.policy)
         self._runs: Replications | None = None
-        self._sums = np.zeros((plan.rows.count + 1,) * 2)
+        self._sums = np.zeros((self.rows.count + 1,) * 2)
         self._kept: list[_Batch] = []
         self._means: list[FloatArray] = []
         """For each batch, every run's mean cost and mean residual."""
@@ -150,8 +152,8 @@ class PolicyRuns:
     def reading(self, batches: int = 1) -> Reading:
         at_once = 1 if self._simulation.workers is None else _BATCHES_AT_ONCE
         while (missing := batches - len(self._readings)) > 0:
-            is_long = self._plan.rows.has_gain
-            for batch in self._long_runs(min(missing, at_once)) if is_long else [self._episodes()]:
+            count = min(missing, at_once)
+            for batch in self._long_runs(count) if self.rows.has_gain else [self._episodes()]:
                 self._add(batch)
         return self._readings[batches - 1]
 
@@ -165,10 +167,10 @@ class PolicyRuns:
         return states, actions
 
     def _add(self, batch: _Batch) -> None:
-        plan, count = self._plan, len(self._means) + 1
+        rows, count = self.rows, len(self._means) + 1
         if count in (1, 2, 4) or count % 8 == 0:
-            self._sums = self._sums + tested(plan.rows, *batch, plan.spacing, plan.budget)
-            critic: ValueFunction = plan.rows.value(projected(self._sums))
+            self._sums = self._sums + tested(rows, *batch, self.spacing, self.contest.budget)
+            critic: ValueFunction = rows.value(projected(self._sums))
             if count <= 2 * _KEPT_BATCHES:  # The first critics are rough, so judge again.
                 self._means[: len(self._kept)] = [self._judge(critic, *k) for k in self._kept]
         else:
@@ -181,32 +183,32 @@ class PolicyRuns:
 
     def _judge(self, critic: ValueFunction, states: IntArray, actions: IntArray) -> FloatArray:
         """Each run's mean cost, and its mean residual on the scale of a cost per step."""
-        model, discount = self._plan.rows.model, self._plan.rows.discount
+        model, discount = self.rows.model, self.rows.discount
         ahead = look_ahead(model, critic, states, discount, actions)
         start = model.sign * critic(model.start[None])[0]
         both = np.stack([ahead.cost, residuals_of(ahead, discount) + (1 - discount) * start])
         return np.asarray(both.reshape(2, _RUNS, -1).mean(axis=2))
 
     def _long_runs(self, count: int) -> list[_Batch]:
-        plan, warm_up = self._plan, 0
+        observations, budget, warm_up = self.stage.observations, self.contest.budget, 0
         if self._runs is None:
             self._runs = self._simulation.start(self._rng, _RUNS)
-            warm_up = plan.observations * plan.spacing
-        times = spaced_times(plan.spacing, count * plan.observations, self._rng)
-        seen = observe(self._runs, self._runs.t + warm_up + times, plan.budget, with_actions=True)
+            warm_up = observations * self.spacing
+        times = spaced_times(self.spacing, count * observations, self._rng)
+        seen = observe(self._runs, self._runs.t + warm_up + times, budget, with_actions=True)
         parts = (np.split(array, count, axis=1) for array in seen)
         return [each.by_run() for each in map(Observations, *parts)]
 
     def _episodes(self) -> _Batch:
         """Observations at geometric times, stratified, stand for the discounted sum."""
-        plan, discount = self._plan, self._plan.rows.discount
-        count = min(_LEAST_PER_EPISODE, plan.observations)
-        while count < plan.observations and count * plan.spacing * (1 - discount) < 1:
+        observations, discount = self.stage.observations, self.rows.discount
+        count = min(_LEAST_PER_EPISODE, observations)
+        while count < observations and count * self.spacing * (1 - discount) < 1:
             count *= 2
         left = 1 - (np.arange(count) + self._rng.random(count)) / count
         times = (np.log(left) / math.log(max(discount, 1e-300))).astype(np.int64)
-        runs = self._simulation.start(self._rng, _RUNS * plan.observations // count)
-        return observe(runs, times, plan.budget, with_actions=True).by_run()
+        runs = self._simulation.start(self._rng, _RUNS * observations // count)
+        return observe(runs, times, self.contest.budget, with_actions=True).by_run()
 
 
 def duel(challenger: PolicyRuns, incumbent: PolicyRuns, most_batches: int) -> Difference:
@@ -229,25 +231,14 @@ def duel(challenger: PolicyRuns, incumbent: PolicyRuns, most_batches: int) -> Di
 class Duels:
     """One stage's duels, planned from some `visits`. Each policy is simulated only once."""
 
-    def __init__(
-        self,
-        model: Model,
-        visits: IntArray,
-        stage: SearchStage,
-        seed: int,
-        budget: Budget,
-        risks: Risks,
-        workers: Workers | None = None,
-    ) -> None:
-        self._model, self._stage, self._risks = model, stage, risks
+    def __init__(self, contest: Contest, stage: SearchStage, visits: IntArray) -> None:
+        self.contest, self.stage, self._risks, model = contest, stage, contest.risks, contest.model
         self.bases = hints_for(model).bases or bases_from(visits)
         """Ever richer ones. The critics use the first."""
-        purpose = f"improvement stage {stage.number}"
-        rng = generator(seed, f"spacing in {purpose}")
+        rng = contest.rng(f"spacing in improvement stage {stage.number}")
         self.spacing = _spacing(model, visits, int(1024 * stage.scale), rng)
         rows = BellmanRows(model, self.bases[0], model.criterion)
-        observations = int(_OBSERVATIONS * stage.scale)
-        self._plan = RunPlan(rows, self.spacing, seed, purpose, budget, workers, observations)
+        self._new_runs = functools.partial(PolicyRuns, contest, stage, rows, self.spacing)
         self._runs = WeakKeyDictionary[Candidate, PolicyRuns]()
         self._steps = 1 if model.discount == 1 else 1 / (1 - model.discount)
         """Turns a cost per step into the criterion's figure."""
@@ -255,7 +246,7 @@ class Duels:
     def runs(self, candidate: Candidate) -> PolicyRuns:
         """They are large, and go when the candidate does."""
         if candidate not in self._runs:
-            self._runs[candidate] = PolicyRuns(self._plan, candidate.policy)
+            self._runs[candidate] = self._new_runs(candidate.policy)
         return self._runs[candidate]
 
     def beats(
@@ -275,11 +266,11 @@ class Duels:
     def figure(self, candidate: Candidate) -> float:
         """Its cost or reward under the criterion, from what has been simulated."""
         missed = self._missed(candidate) if candidate in self._risks else 0.0
-        return self._model.sign * (self._cost(candidate) + self._steps * missed)
+        return self.contest.model.sign * (self._cost(candidate) + self._steps * missed)
 
     def _excess(self, challenger: Candidate, incumbent: Candidate) -> Difference:
         """A rare cost cannot turn a loss into a win, so a loser's are seldom looked for."""
-        excess = duel(self.runs(challenger), self.runs(incumbent), self._stage.most_batches)
+        excess = duel(self.runs(challenger), self.runs(incumbent), self.stage.most_batches)
         excess = excess.plus(-self._missed(incumbent))
         is_due = excess.is_gain(0.5) or challenger in self._risks
         if is_due or self._risks.may_be_gains(self._cost(incumbent)):
@@ -292,5 +283,5 @@ class Duels:
     def _missed(self, candidate: Candidate) -> float:
         """The cost per step of the rare outcomes that a duel may not have observed."""
         self._risks.look_for(candidate, self._cost(candidate))
-        exposure = 2 * _RUNS * self._plan.observations / self._steps
+        exposure = 2 * _RUNS * self.stage.observations / self._steps
         return self._risks.missed(candidate, exposure) / self._steps

@@ -1,30 +1,28 @@
 """How the search makes value functions: by a recipe for a fit, and by policy iteration."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
-from lpadp.basis import Basis
 from lpadp.basis.value import LinearValue
-from lpadp.improvement.bellman import BellmanError, actions_of
-from lpadp.improvement.cautious import cautious
-from lpadp.improvement.equations import projected, squared, tested
+from lpadp.improvement.bellman import BellmanError, actions_of, projected, squared, tested
+from lpadp.improvement.cautious import CautiousPolicy, cautious
 from lpadp.improvement.hints import hints_for
-from lpadp.improvement.search.duels import SearchStage
+from lpadp.improvement.search.duels import Duels, states_at
 from lpadp.mdp.box import Box
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction
+from lpadp.mdp.policy import AnyPolicy, Policy, ValueFunction, randomises, remembers
 from lpadp.mdp.state_index import sorted_distinct
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.time_limits import Budget
+from lpadp.simulation.choosing import Candidate
 from lpadp.simulation.policies import RandomPolicy, greedy
 from lpadp.simulation.replications import Replications
-from lpadp.simulation.samplers import observe
 
 _STEP = 0.5
 """How far policy iteration moves toward a policy's own value function."""
@@ -126,7 +124,7 @@ def detours(
 
     def states_of(policy: AnyPolicy, starts: IntArray, times: IntArray) -> IntArray:
         runs = Replications(model, policy, rng, len(starts), starts=starts)
-        return observe(runs, times, budget, with_actions=True).by_run()[0]
+        return states_at(runs, times, budget)
 
     times_away = np.unique(np.ceil(steps * np.array([0.25, 0.5, 1, 2]))).astype(np.int64)
     times_back = max(round(steps / 2), 1) * np.arange(_STATES_PER_DETOUR)
@@ -153,6 +151,15 @@ class FittedValue:
     recipe: Recipe
     rows: BellmanRows
     variables: FloatArray
+    ceiling: float
+    """The cost up to which its policy may take risky options."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fitted(Candidate):
+    """A candidate that the search has made."""
+
+    fit: FittedValue
 
 
 class WideSample(NamedTuple):
@@ -206,52 +213,36 @@ def variables_of(value: object, rows: BellmanRows) -> FloatArray | None:
 
 
 class Fitter:
-    """Makes one stage's value functions and policies."""
+    """Makes one stage's candidates, from the visits of the policies in its duels."""
 
-    def __init__(
-        self,
-        model: Model,
-        bases: Sequence[Basis],
-        spacing: int,
-        stage: SearchStage,
-        rng: np.random.Generator,
-        budget: Budget,
-    ) -> None:
-        self._model, self._spacing, self._stage = model, spacing, stage
-        self._rng, self._budget = rng, budget
-        self._restricted = hints_for(model).restricted
+    def __init__(self, duels: Duels, rng: np.random.Generator) -> None:
+        self._duels, self._stage, self._budget = duels, duels.stage, duels.contest.budget
+        self._model = model = duels.contest.model
+        self._rng, self._restricted = rng, hints_for(model).restricted
         self._open_box = None if model.is_finite else model.box
         """Wide samples are scattered over it. Where there is none, they come from detours."""
-        self.rows = [BellmanRows(model, basis, model.criterion) for basis in bases]
+        self.rows = [BellmanRows(model, basis, model.criterion) for basis in duels.bases]
         self.first = _ON_DETOURS if self._open_box is None else Recipe()
         self._zero = self.rows[0].value(np.zeros(self.rows[0].count))
 
-    def settings(self, with_freedom: bool) -> list[str]:
-        """Those of a recipe that have an effect here."""
+    @property
+    def settings(self) -> list[str]:
+        """Those of a recipe that are worth varying here."""
         names = ["spread", "visited", "focus", "caution"]
         names += ["steps"] if self._open_box is None else ["evenness", "scatter"]
-        return [*names, "freedom"] if with_freedom and self._restricted is not None else names
+        # Risky options seldom help, so they wait until the other settings are roughly right.
+        return [*names, "freedom"] if self._stage.number and self._restricted is not None else names
 
-    def policy(self, value: ValueFunction, ceiling: float) -> Policy:
-        if self._restricted is None:
-            return greedy(self._model, value)
-        return cautious(self._model, value, self._model.discount, self._restricted, ceiling)
-
-    def iteration(self, rows: BellmanRows, policy: AnyPolicy, visits: IntArray) -> PolicyIteration:
-        recipe = _ON_DETOURS if self._open_box is None else _FOR_PENALTY
-        sample, _ = self._sample(recipe, policy, visits, int(self._stage.scale * _LEAST_STATES))
-        return PolicyIteration.held_on(rows, self._spacing, sample, self._budget)
-
-    def fit(self, recipe: Recipe, policy: AnyPolicy, visits: IntArray) -> tuple[FittedValue, float]:
-        """A fit that starts from `policy`'s value function, and the ceiling for its own policy."""
+    def fit(self, recipe: Recipe, source: Candidate) -> Fitted:
+        """Lower the Bellman error, beginning with the value function of the source's policy."""
         rows, scale, budget = self.rows[recipe.rung], self._stage.scale, self._budget
         count = max(scale * _LEAST_STATES, _STATES_PER_COLUMN * max(scale, 0.25) * rows.count)
         growth = min(1.25**self._stage.number, 3)
-        sample, mean_cost = self._sample(recipe, policy, visits, int(growth * count))
+        sample, mean_cost = self._sample(recipe, source, int(growth * count), batches=2)
         ceiling = recipe.freedom * mean_cost
 
         def cautiously(value: ValueFunction, states: IntArray) -> IntArray:
-            return actions_of(self._model, self.policy(value, ceiling), states)
+            return actions_of(self._model, self._policy(value, ceiling), states)
 
         decide = None if self._restricted is None else cautiously
         error = BellmanError(rows, sample.states, sample.relevance, recipe.caution, decide)
@@ -260,15 +251,63 @@ class Fitter:
             if step + 1 > recipe.steps or point.error > (1 - _ENOUGH_GAIN) * before:
                 break
             before = point.error
-        return FittedValue(recipe, rows, point.variables), ceiling
+        fit = FittedValue(recipe, rows, point.variables, ceiling)
+        return self._candidate("Bellman-error fit", fit)
+
+    def iterations(self, start: Candidate, richer: bool) -> Iterator[Fitted]:
+        """Endless steps of policy iteration, or none if no basis holds the start's values."""
+        if (fit := self._fit_of(start, richer)) is None:
+            return
+        duels, batches, latest = self._duels, 1 + self._stage.number, start
+        recipe = _ON_DETOURS if self._open_box is None else _FOR_PENALTY
+        sample, _ = self._sample(recipe, start, int(self._stage.scale * _LEAST_STATES), batches)
+        iteration = PolicyIteration.held_on(fit.rows, duels.spacing, sample, self._budget)
+        while True:
+            states, actions = duels.runs(latest).visits(batches)
+            variables = iteration.step(fit.variables, states, actions, self._budget)
+            fit = replace(fit, variables=variables)
+            yield (latest := self._candidate("policy iteration", fit))
+
+    def average(self, of_what: str, fits: list[FittedValue], ceiling: float) -> Fitted:
+        """Fits on different samples err in different ways, and their mean often beats them all."""
+        variables = np.mean([fit.variables for fit in fits], axis=0)
+        mean = replace(fits[-1], variables=variables, ceiling=ceiling)
+        return self._candidate(f"average of {of_what}", mean)
+
+    def _candidate(self, kind: str, fit: FittedValue) -> Fitted:
+        value = fit.rows.value(fit.variables)
+        policy = self._policy(value, fit.ceiling)
+        return Fitted(f"{kind} on {fit.rows.basis}", "improvement", policy, value, fit=fit)
+
+    def _policy(self, value: ValueFunction, ceiling: float) -> Policy:
+        if self._restricted is None:
+            return greedy(self._model, value)
+        return cautious(self._model, value, self._model.discount, self._restricted, ceiling)
+
+    def _fit_of(self, start: Candidate, richer: bool) -> FittedValue | None:
+        """A fit on its own or a richer basis, or a given start's values on any basis that suits."""
+        if not isinstance(start, Fitted):
+            own, recipe, rungs = None, self.first, list(range(len(self.rows)))
+        else:
+            own, recipe = start.fit, start.fit.recipe
+            rungs = [min(max(recipe.rung + 1, 2), len(self.rows) - 1)] if richer else []
+        ceiling = start.policy.ceiling if isinstance(start.policy, CautiousPolicy) else 0.0
+        for rung in rungs:
+            if (variables := variables_of(start.value, self.rows[rung])) is not None:
+                return FittedValue(replace(recipe, rung=rung), self.rows[rung], variables, ceiling)
+        return own
 
     def _sample(
-        self, recipe: Recipe, policy: AnyPolicy, visits: IntArray, count: int
+        self, recipe: Recipe, source: Candidate, count: int, batches: int
     ) -> tuple[WideSample, float]:
-        """The policy's visits mixed with wider states, and its mean cost."""
+        """So many batches of the source's visits mixed with wider states, and its mean cost."""
         model, rng, wide = self._model, self._rng, count - int(recipe.visited * count)
+        runs, policy = self._duels.runs(source), source.policy
+        visits = runs.visits(batches)[0]
+        if remembers(policy) or randomises(policy):  # The state does not settle its action.
+            policy = self._policy(runs.reading().critic, 0.0)
         if self._open_box is None:
-            steps = recipe.spread * self._spacing / 2
+            steps = recipe.spread * self._duels.spacing / 2
             others = detours(model, policy, visits, wide, steps, rng, self._budget)
         else:
             others = scattered(recipe, self._open_box, visits, wide, rng)

@@ -6,24 +6,21 @@ must not change the candidates that a seed gives.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from lpadp.improvement.search.duels import SearchStage, require_endless
 from lpadp.improvement.search.schedule import Search
 from lpadp.improvement.simple_rules import trivial_rules
-from lpadp.mdp.model import Model
 from lpadp.mdp.policy import ValueFunction
 from lpadp.mdp.solution import Attempt
-from lpadp.runtime.executors import AnyExecutor
-from lpadp.runtime.time_limits import Budget
 from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.contests import Contest
 from lpadp.simulation.knockout import Knockout
-from lpadp.simulation.risks import Risks
-from lpadp.simulation.workers import workers_for
 
 _SCREENING_STEPS = 1 << 17
 
 
+@dataclass
 class SearchRace:
     """Runs a search from the best of `starts`, and holds the best policy that it `may_return`.
 
@@ -31,24 +28,16 @@ class SearchRace:
     begins from them. A `held` policy leads until a measured one beats it.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        starts: list[Candidate],
-        seed: int,
-        budget: Budget,
-        may_return: Callable[[Candidate], bool] = lambda each: True,
-        *,
-        executor: "AnyExecutor | None" = None,
-        trivial_route: str | None = "improvement",
-        held: Candidate | None = None,
-    ) -> None:
-        require_endless(model)
-        self._model, self._starts, self._seed, self._budget = model, starts, seed, budget
-        self._may_return, self._trivial_route = may_return, trivial_route
-        self._workers = workers_for(executor, model, budget)
-        self._risks = Risks(model, seed, budget)
-        self._leader = self._held = held
+    contest: Contest
+    starts: list[Candidate]
+    may_return: Callable[[Candidate], bool] = lambda each: True
+    _: KW_ONLY
+    trivial_route: str | None = "improvement"
+    held: Candidate | None = None
+
+    def __post_init__(self) -> None:
+        require_endless(self.contest.model)
+        self._leader = self.held
         self._critic: ValueFunction | None = None
         self._screening: Knockout | None = None
         self._has_begun = False
@@ -58,18 +47,16 @@ class SearchRace:
 
     def begin(self) -> None:
         """Race the starting policies. This and all that follows may raise `OutOfTime`."""
-        stage = SearchStage.first(self._model, self._budget)
+        stage = SearchStage.first(self.contest.model, self.contest.budget)
         rules = self._best_trivial_rules(stage.scale)
-        starts = self._starts or rules
-        self._search = Search(
-            self._model, starts[0], stage, self._seed, self._budget, self._risks, self._workers
-        )
-        if self._held is not None:
-            self._enter(self._held, may_lead=False)
+        starts = self.starts or rules
+        self._search = Search(self.contest, starts[0], stage)
+        if self.held is not None:
+            self._enter(self.held, may_lead=False)
         for start in starts:
             self._search.challenge(start)
             self._enter(start, self._may_lead(start))
-        if self._starts and rules and self._may_lead(rules[0]):
+        if self.starts and rules and self._may_lead(rules[0]):
             self.offer(rules[0])
         self._has_begun = True
 
@@ -80,6 +67,12 @@ class SearchRace:
             self._enter(candidate, is_contender and self._may_lead(candidate))
             yield self._search.stage.number
 
+    def run(self) -> None:
+        """All of it, where no rival comes between the steps."""
+        self.begin()
+        for _ in self.steps():
+            pass
+
     def offer(self, rival: Candidate) -> None:
         """Let a policy from outside challenge the leader."""
         self._enter(rival, may_lead=True)
@@ -88,7 +81,7 @@ class SearchRace:
         """The leader, with its critic if it has no value function of its own."""
         leader = self._leader
         if self._screening is not None and not (leader and self._has_begun):
-            best = self._screening.winner(leader, self._may_return)
+            best = self._screening.winner(leader, self.may_return)
             if best is not leader or not self.attempts:  # Its short runs are all there is.
                 self.attempts = self.attempts + self._screening.attempts(best)
                 return best
@@ -98,17 +91,15 @@ class SearchRace:
 
     def _best_trivial_rules(self, scale: float) -> list[Candidate]:
         """The two best in short runs, unless they fall behind a start that may be returned."""
-        if self._trivial_route is None:
+        if self.trivial_route is None:
             return []
-        model, steps = self._model, scale * _SCREENING_STEPS
-        self._screening = screening = Knockout(
-            model, self._seed, self._budget, steps, by_clock=False, risks=self._risks
-        )
-        start = next(filter(self._may_return, self._starts), None)
-        given = [each for each in (self._held, start) if each is not None]
-        screening.enter([*given, *trivial_rules(model, self._trivial_route)])
+        model, steps = self.contest.model, scale * _SCREENING_STEPS
+        self._screening = screening = Knockout(self.contest, steps, by_clock=False)
+        start = next(filter(self.may_return, self.starts), None)
+        given = [each for each in (self.held, start) if each is not None]
+        screening.enter([*given, *trivial_rules(model, self.trivial_route)])
         screening.run(*given)
-        best = [each for each in screening.ranking() if each is not self._held][:2]
+        best = [each for each in screening.ranking() if each is not self.held][:2]
         if screening.is_unstable(best[-1]):
             best = best[:1]
         if start is None:
@@ -117,12 +108,12 @@ class SearchRace:
 
     def _may_lead(self, candidate: Candidate) -> bool:
         """A duel is too short to show what a drift will cost."""
-        screening, held = self._screening, self._held
+        screening, held = self._screening, self.held
         drifts = screening and held and screening.drifts(candidate, held)
-        return self._may_return(candidate) and not drifts
+        return self.may_return(candidate) and not drifts
 
     def _enter(self, candidate: Candidate, may_lead: bool) -> None:
-        duels, budget = self._search.duels, self._budget
+        duels, budget = self._search.duels, self.contest.budget
         if may_lead and duels.beats(candidate, self._leader):
             self._leader = candidate
         has_led = candidate is self._leader

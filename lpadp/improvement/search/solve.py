@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.improvement.search.race import SearchRace
 from lpadp.improvement.simple_rules import heuristic_rules, myopic
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.policy import AnyPolicy, Policy
 from lpadp.mdp.solution import Attempt, Solution
 from lpadp.mdp.state_index import StateIndex, state_numbers
@@ -27,6 +27,8 @@ from lpadp.runtime.time_limits import (
     until_stopped,
 )
 from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.contests import Contest
+from lpadp.simulation.workers import workers_for
 
 Start = AnyPolicy | Solution
 
@@ -131,14 +133,12 @@ def improve(
 ) -> Solution:
     """Improve on the best of the `start` policies, which are the model's heuristics by default."""
     budget = Budget(time_limit, progress)
-    starts, route = (
-        (heuristic_rules(model), "improvement") if start is None else (_given(start), None)
-    )
-    race = SearchRace(model, starts, seed, budget, executor=executor, trivial_route=route)
+    require_model(model)
+    contest = Contest(model, seed, budget, workers_for(executor, model, budget))
+    starts = heuristic_rules(model) if start is None else _given(start)
+    race = SearchRace(contest, starts, trivial_route="improvement" if start is None else None)
     with until_stopped() as ending:
-        race.begin()
-        for _ in race.steps():
-            pass
+        race.run()
     winner = race.winner() or next(iter(starts), None) or myopic(model)
     found = solution_of(model, winner, race.attempts, ending.status, budget)
     return short_of_time(found, budget, race.has_searched)

@@ -1,7 +1,12 @@
-"""Rare outcomes with large effects, which the short runs of a race would seldom draw."""
+"""What the knockouts and duels of one solve share, which includes the policies' rare outcomes.
+
+Short runs would seldom draw a rare outcome with a large effect, so those are looked for.
+"""
 
 import functools
 import math
+from dataclasses import dataclass
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,8 +17,9 @@ from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, OutOfTime, within
 from lpadp.simulation.choosing import Candidate
 from lpadp.simulation.policies import RandomPolicy
-from lpadp.simulation.rare_costs import RareOutcomes, Work, rare_outcomes
+from lpadp.simulation.rare_costs import RareOutcomes, rare_outcomes
 from lpadp.simulation.shared_runs import Simulation
+from lpadp.simulation.workers import Workers
 
 _RUNS = 8
 _LENGTH = 256
@@ -33,13 +39,34 @@ _TIME_SHARE, _MOST_SECONDS = 0.2, 10.0
 _HUGE = 1e100
 
 
+@dataclass(frozen=True)
+class Contest:
+    """The terms on which policies meet. Anything that simulates on them may raise `OutOfTime`."""
+
+    model: Model
+    seed: int
+    budget: Budget
+    workers: Workers | None = None
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Runs with the same purpose have common random numbers."""
+        return generator(self.seed, purpose)
+
+    def simulation(self, policy: AnyPolicy) -> Simulation:
+        return Simulation(self.model, policy, workers=self.workers)
+
+    @functools.cached_property
+    def risks(self) -> "Risks":
+        return Risks(self.model, self.seed, self.budget)
+
+
 def _stake(outcomes: RareOutcomes) -> float:
     """What they add to the mean."""
     return float(outcomes.rates @ outcomes.effects) + outcomes.lasting_effect
 
 
 class Risks:
-    """The rare outcomes of a race's candidates. Each one's are looked for once.
+    """The rare outcomes of a contest's candidates. Each one's are looked for once.
 
     Once a search has outlasted its time, all further policies are taken to have the worst known.
     A `figure` is a policy's rough cost: per step under average cost, and otherwise per episode.
@@ -95,33 +122,27 @@ class Risks:
             self._distinct.append(found)
         return found
 
-    def _work(self, policy: AnyPolicy, seconds: float) -> Work:
-        model, rng = self._model, generator(self._seed, "risks")
-        seconds_per_run = _STATES_PER_STEP * self._length * model.seconds_per_state() + 1e-9
-        runs = int(min(max(seconds / seconds_per_run, 2), _RUNS))
+    def _search(self, policy: AnyPolicy) -> RareOutcomes:
+        if self._is_affordable:
+            try:
+                with within(own := Budget(min(_TIME_SHARE * self._budget.limit, _MOST_SECONDS))):
+                    return self._search_within(own, policy)
+            except OutOfTime:
+                self._budget.check()
+                self._is_affordable = False
+        return max(self._distinct, key=_stake, default=RareOutcomes())
+
+    def _search_within(self, own: Budget, policy: AnyPolicy) -> RareOutcomes:
+        model, length, rng = self._model, self._length, generator(self._seed, "risks")
+        seconds_per_run = _STATES_PER_STEP * length * model.seconds_per_state() + 1e-9
+        runs = int(min(max(own.limit / seconds_per_run, 2), _RUNS))
         simulation, starts = Simulation(model, policy), np.tile(model.start, (runs, 1))
         simulation.batch = 2 * runs
         steps = _COMPILED_STEPS if model.is_compiled else 1
-        return rare_outcomes(
-            simulation, rng, starts, self._length, steps, _OBSERVATIONS, _COMMON_RATE
-        )
-
-    def _search(self, policy: AnyPolicy) -> RareOutcomes:
-        if not self._is_affordable:
-            return max(self._distinct, key=_stake, default=RareOutcomes())
-        budget = self._budget
-        own = Budget(min(_TIME_SHARE * budget.limit, _MOST_SECONDS))
+        work = rare_outcomes(simulation, rng, starts, length, steps, _OBSERVATIONS, _COMMON_RATE)
         try:
-            with within(own):
-                work = self._work(policy, own.limit)
-                while True:
-                    budget.check()
-                    own.check()
-                    next(work)
+            while not (own.spent or self._budget.spent):
+                next(work)
         except StopIteration as end:
-            found: RareOutcomes = end.value
-            return found
-        except OutOfTime:
-            budget.check()
-            self._is_affordable = False
-            return self._search(policy)
+            return cast(RareOutcomes, end.value)
+        raise OutOfTime
