@@ -19,7 +19,7 @@ from lpadp.alp import Geometric
 from lpadp.basis import Polynomial
 from lpadp.runtime.executors import DaskEngine
 from lpadp.runtime.threads import core_count
-from lpadp.simulation.workers import Workers
+from lpadp.runtime.workers import Workers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 traffic = Counter()

@@ -19,8 +19,8 @@ from lpadp.mdp.transitions import LISTED_STATES, Transitions
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.threads import batches, serial_blas
 from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.workers import Held, Workers
 from lpadp.simulation.policies import Tabulated
-from lpadp.simulation.workers import Held, Workers
 
 GROUPS = 64
 """The number of slack variables in a smoothed LP."""

@@ -28,8 +28,8 @@ from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
 from lpadp.runtime.threads import serial_blas
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable, until_stopped
+from lpadp.runtime.workers import Workers, workers_for
 from lpadp.simulation.choosing import PairedRuns
-from lpadp.simulation.workers import Workers, workers_for
 
 _MOST_DOUBLINGS = 6
 _FITS_FOR_COLUMNS = 20

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.improvement.bases import zero_value
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
@@ -19,7 +18,13 @@ from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, TooLargeError, whole_number
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import one_call
-from lpadp.simulation.policies import CheckedValue, discount_in, greedy, stand_in_discount
+from lpadp.simulation.policies import (
+    CheckedValue,
+    discount_in,
+    greedy,
+    stand_in_discount,
+    zero_value,
+)
 from lpadp.simulation.replications import Replications
 from lpadp.simulation.samplers import require_sample
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.improvement.bases import zero_value
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import CompiledPolicy
 from lpadp.mdp.records import NONE, Dynamics, Rule
@@ -16,7 +15,7 @@ from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError, ModelError
 from lpadp.runtime.noise import generator
 from lpadp.simulation.choosing import Candidate
-from lpadp.simulation.policies import RandomPolicy, greedy
+from lpadp.simulation.policies import RandomPolicy, greedy, zero_value
 from lpadp.simulation.replications import Replications
 
 _MOST_FIXED_ACTIONS = 12

@@ -6,7 +6,6 @@ from typing import Any, Unpack, cast
 
 import numpy as np
 
-from lpadp.improvement.bases import zero_value
 from lpadp.improvement.rollout import simulated_values
 from lpadp.improvement.search.solve import no_value
 from lpadp.learning.approximation import (
@@ -23,7 +22,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, Policy
 from lpadp.mdp.state_index import sorted_distinct
 from lpadp.runtime.time_limits import stoppable
-from lpadp.simulation.policies import RandomPolicy, greedy
+from lpadp.simulation.policies import RandomPolicy, greedy, zero_value
 
 _OPTIMISTIC_SHARE = 8
 _ROLLOUT_RUNS = 4

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.improvement.bases import zero_value
 from lpadp.learning.exploration import Exploration, RandomStream, pick
 from lpadp.learning.steps import MEAN, VISITS, StepSize, smooth, standard_error
 from lpadp.learning.task import Task
@@ -19,7 +18,7 @@ from lpadp.mdp.transitions import owners_of
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.compiled import Record, kernel, record
 from lpadp.runtime.errors import InputError
-from lpadp.simulation.policies import greedy
+from lpadp.simulation.policies import greedy, zero_value
 
 
 class Update(NamedTuple):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.improvement.bases import zero_value
 from lpadp.learning.pacing import Pacing
 from lpadp.learning.task import SLOW_RUNS, DivergenceError, Task
 from lpadp.mdp.criterion import Criterion
@@ -27,7 +26,7 @@ from lpadp.runtime.time_limits import (
 )
 from lpadp.simulation.choosing import Difference, PairedRuns
 from lpadp.simulation.estimate import half_width
-from lpadp.simulation.policies import greedy
+from lpadp.simulation.policies import greedy, zero_value
 from lpadp.simulation.replications import runs_compiled
 
 _CHECKPOINT_GROWTH = 1.5

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpadp.runtime.arrays import FloatArray, as_floats
-from lpadp.runtime.errors import InputError, LpadpError, ModelError
+from lpadp.runtime.errors import InputError, LpadpError, ModelError, failure_text
 from lpadp.runtime.time_limits import OutOfTime
 
 UserFunction = Callable[..., Any]
@@ -72,10 +72,6 @@ def errors_of(what: str, kind: type[InputError] = InputError) -> Iterator[None]:
         raise
     except Exception as error:
         raise kind(f"{what}: {failure_text(error)}") from error
-
-
-def failure_text(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def one_per_state(result: Any, count: int, what: str) -> FloatArray:

@@ -123,6 +123,10 @@ def users_line(error: BaseException) -> str | None:
     return f"{file.removeprefix(os.getcwd() + os.sep)}, line {line}"
 
 
+def failure_text(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
 def explained(error: BaseException) -> str:
     """A message for the error, which ends with the user's file and line where there is one."""
     if isinstance(error, LpadpError):

@@ -15,11 +15,11 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, OutOfTime, within
+from lpadp.runtime.workers import Workers
 from lpadp.simulation.choosing import Candidate
 from lpadp.simulation.policies import RandomPolicy
 from lpadp.simulation.rare_costs import RareOutcomes, rare_outcomes
 from lpadp.simulation.shared_runs import Simulation
-from lpadp.simulation.workers import Workers
 
 _RUNS = 8
 _LENGTH = 256

@@ -12,11 +12,11 @@ from lpadp.runtime.errors import positive_number, whole_number
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline, until_stopped
+from lpadp.runtime.workers import Workers, workers_for
 from lpadp.simulation.estimate import CTRL_C, NO_LIMIT, Estimate, undecided, unstable
 from lpadp.simulation.measurement import Episodes, LongRun, Measurement
 from lpadp.simulation.replications import runs_compiled
 from lpadp.simulation.shared_runs import FULL_BATCH, Simulation
-from lpadp.simulation.workers import Workers, workers_for
 
 DEFAULT_SECONDS = 300.0
 DEFAULT_STEPS = 2**34

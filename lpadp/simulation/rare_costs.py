@@ -18,8 +18,8 @@ import numpy as np
 from lpadp.mdp.model import Model
 from lpadp.mdp.state_index import distinct
 from lpadp.mdp.transitions import Moves, moves_of
-from lpadp.mdp.user_calls import failure_text
 from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.errors import failure_text
 from lpadp.runtime.threads import batches
 from lpadp.runtime.time_limits import OutOfTime
 from lpadp.simulation.estimate import half_width

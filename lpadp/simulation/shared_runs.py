@@ -16,9 +16,9 @@ from lpadp.mdp.policy import AnyPolicy, CompiledPolicy, is_stateless, remembers
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.time_limits import Budget, OutOfTime, seconds_since, working_seconds
+from lpadp.runtime.workers import Workers
 from lpadp.simulation.replications import Observations, Replications, RunState, runs_compiled
 from lpadp.simulation.samplers import observe
-from lpadp.simulation.workers import Workers
 
 LEAST_SECONDS = 0.03
 """A task costs some milliseconds, so none gets less work than this."""

@@ -13,10 +13,10 @@ from lpadp.runtime.arrays import frame_of
 from lpadp.runtime.errors import InputError, positive_number, whole_number
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.time_limits import Budget, ProgressCallback, deadline
+from lpadp.runtime.workers import workers_for
 from lpadp.simulation.choosing import Difference
 from lpadp.simulation.estimate import Estimate
 from lpadp.simulation.evaluate import DEFAULT_SECONDS, DEFAULT_STEPS, Evaluation, measurements
-from lpadp.simulation.workers import workers_for
 
 if TYPE_CHECKING:
     import pandas

@@ -14,9 +14,10 @@ from lpadp.runtime.errors import InputError, ModelError, SolveError
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import Budget, ProgressCallback, Status, until_stopped, within
+from lpadp.runtime.workers import workers_for
 from lpadp.simulation.choosing import Candidate
+from lpadp.simulation.contests import Contest
 from lpadp.simulation.knockout import Knockout
-from lpadp.simulation.workers import workers_for
 from lpadp.study.compare import compare
 from lpadp.study.methods import methods_for
 from lpadp.study.solve import with_tightest
@@ -74,12 +75,9 @@ class Racing:
         """Improve on the heuristics. After the first stage, the rivals challenge the best."""
         budget, improves = self.budget, "improvement" in self.routes
         search = SearchRace(
-            self.model,
+            self._contest(self.model, budget),
             self._starts,
-            self.seed,
-            budget,
             self._may_return,
-            executor=self.executor,
             trivial_route=self._trivial_route or "improvement",
             held=incumbent,
         )
@@ -104,8 +102,7 @@ class Racing:
         """Gather a policy from each route, and drop losers early."""
         model, budget = self.model, self.budget
         steps = _KNOCKOUT_STEPS if model.is_compiled else _KNOCKOUT_STEPS // 64
-        workers = workers_for(self.executor, model, budget)
-        knockout = Knockout(model, self.seed, budget, steps, workers)
+        knockout = Knockout(self._contest(model, budget), steps)
         with until_stopped() as ending, within(budget):
             rules = self._rules()
             # On a model that can only be simulated, the last rule takes the longest by far.
@@ -132,7 +129,7 @@ class Racing:
         incumbent = Candidate.of(found.method, found.method, found)
         seconds = _CHALLENGE_SECONDS if budget.is_unlimited else budget.remaining / 2
         own = Budget(seconds + 1e-9, self.progress)
-        knockout = Knockout(model, self.seed, own, _CHALLENGE_STEPS)
+        knockout = Knockout(Contest(model, self.seed, own), _CHALLENGE_STEPS)
         with until_stopped() as ending, within(own):
             knockout.enter([incumbent, *self._rules()])
             knockout.run(incumbent)
@@ -248,21 +245,19 @@ class Racing:
         discounted = model.with_criterion(model.discount * survival, criterion="discounted")
         budget = Budget(self._seconds(_SHARE_IN_KNOCKOUT), self.progress)
         search = SearchRace(
-            discounted,
+            self._contest(discounted, budget),
             heuristic_rules(discounted),
-            self.seed,
-            budget,
             lambda start: start.route == "improvement",
-            executor=self.executor,
             trivial_route="heuristics",  # They are in the knockout already.
         )
         with until_stopped(search.winner) as ending, within(budget):
-            search.begin()
-            for _ in search.steps():
-                pass
+            search.run()
         if (best := search.winner()) is not None:
             found = solution_of(discounted, best, search.attempts, ending.status, budget)
             yield self._candidate(f"{best.name}, discounted", "improvement", found)
+
+    def _contest(self, model: Model, budget: Budget) -> Contest:
+        return Contest(model, self.seed, budget, workers_for(self.executor, model, budget))
 
     def _candidate(self, name: str, route: str, solution: Solution) -> Candidate:
         candidate = Candidate.of(name, route, solution)

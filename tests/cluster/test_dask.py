@@ -51,7 +51,7 @@ def test_replications_survive_a_killed_worker(client):
 
 
 def test_a_short_wait_for_a_result_does_not_lose_the_cluster(client, monkeypatch):
-    monkeypatch.setattr("lpadp.simulation.workers._POLL_SECONDS", 0.0005)
+    monkeypatch.setattr("lpadp.runtime.workers._POLL_SECONDS", 0.0005)
     model = small_network(criterion="average")
     rule = model.heuristics()["c-mu"]
     alone = lpadp.evaluate(model, rule, 0.02, exact=False)

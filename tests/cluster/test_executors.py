@@ -310,7 +310,7 @@ def test_a_stop_cancels_the_tasks_and_keeps_the_best_so_far(use, status, monkeyp
             pending.append(Unanswered(status == "interrupted"))
             return pending[-1]
 
-    monkeypatch.setattr("lpadp.simulation.workers._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("lpadp.runtime.workers._PATIENCE_SECONDS", 0)
     model, executor = lpadp.load("criss-cross-bl"), Inline(2, before)
     if use == "evaluate":
         found = lpadp.evaluate(model, model.heuristics()["fifo"], 1e-5, executor=executor)

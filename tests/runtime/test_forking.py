@@ -13,10 +13,9 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from lpadp.lp.description import Description
 from lpadp.lp.mip import MixedProgram
-from lpadp.runtime import transport
+from lpadp.runtime import transport, workers
 from lpadp.runtime.compiled import kernel
 from lpadp.runtime.threads import in_parallel
-from lpadp.simulation import workers
 
 pytestmark = [
     pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork"),

@@ -15,9 +15,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
-from lpadp.improvement.bases import bases_from
 from lpadp.improvement.bellman import projected, tested
-from lpadp.improvement.hints import hints_for
+from lpadp.improvement.hints import bases_from, hints_for
 from lpadp.mdp.lookahead import look_ahead
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import AnyPolicy, ValueFunction

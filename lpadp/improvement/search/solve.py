@@ -26,9 +26,9 @@ from lpadp.runtime.time_limits import (
     stoppable,
     until_stopped,
 )
+from lpadp.runtime.workers import workers_for
 from lpadp.simulation.choosing import Candidate
 from lpadp.simulation.contests import Contest
-from lpadp.simulation.workers import workers_for
 
 Start = AnyPolicy | Solution
 

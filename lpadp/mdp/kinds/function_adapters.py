@@ -34,9 +34,9 @@ from lpadp.mdp.kinds.function_cache import (
     Lister,
     reset,
 )
-from lpadp.mdp.user_calls import UserFunction, failure_text, integers
+from lpadp.mdp.user_calls import UserFunction, integers
 from lpadp.runtime.compiled import fixed
-from lpadp.runtime.errors import ModelError
+from lpadp.runtime.errors import ModelError, failure_text
 from lpadp.runtime.forking import lock_for_this_process
 from lpadp.runtime.frozen_values import held_values, refresh
 from lpadp.runtime.interrupts import aside

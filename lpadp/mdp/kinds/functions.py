@@ -19,10 +19,10 @@ from lpadp.mdp.kinds.sampled import SampledModel
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import Fault
 from lpadp.mdp.state_index import sorted_distinct
-from lpadp.mdp.user_calls import UserFunction, failure_text, integers, with_time
+from lpadp.mdp.user_calls import UserFunction, integers, with_time
 from lpadp.runtime.arrays import FloatArray, IntArray, States, as_floats, as_integers
 from lpadp.runtime.compiled import Record
-from lpadp.runtime.errors import InputError, ModelError, checked_sense, whole_number
+from lpadp.runtime.errors import InputError, ModelError, checked_sense, failure_text, whole_number
 from lpadp.runtime.frozen_values import refresh
 from lpadp.runtime.noise import generator
 from lpadp.runtime.time_limits import check_deadlines, working_seconds
