@@ -19,7 +19,7 @@ from lpadp.mdp.second_costs import CostBudget
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import LpadpError, SolveError
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget, OutOfTime, deadline, until_stopped
+from lpadp.runtime.time_limits import Budget, OutOfTime, until_stopped, within
 from lpadp.simulation.estimate import half_width
 from lpadp.simulation.evaluate import Evaluation, measurements
 from lpadp.simulation.replications import Replications
@@ -97,9 +97,8 @@ class _PriceSearch:
 
     def excess(self, candidate: _Measured) -> float:
         """The largest overspending, as a share of its budget."""
-        return max(
-            float(((candidate.most_spent - self._limits) / self._units).max()) - _ROUNDING, 0.0
-        )
+        shares = (candidate.most_spent - self._limits) / self._units
+        return max(float(shares.max()) - _ROUNDING, 0.0)
 
     @property
     def best(self) -> _Measured:
@@ -137,17 +136,17 @@ class _PriceSearch:
             self._try(blend)
 
     def _bisect(self) -> None:
-        within = self.best
-        cheaper = [each for each in self.candidates if each.cost < within.cost]
-        if self.excess(within) or not cheaper:
+        kept = self.best
+        cheaper = [each for each in self.candidates if each.cost < kept.cost]
+        if self.excess(kept) or not cheaper:
             return
         over = min(cheaper, key=self.excess)
         for _ in range(_BISECTIONS):
             gain = self.best.cost - over.cost
             if self._budget.has_used(_SEARCH_SHARE) or gain < _PRECISION / 2 * abs(over.cost):
                 return
-            middle = self._try((within.variables + over.variables) / 2)
-            within, over = (within, middle) if self.excess(middle) else (middle, over)
+            middle = self._try((kept.variables + over.variables) / 2)
+            kept, over = (kept, middle) if self.excess(middle) else (middle, over)
 
     def _try(self, variables: FloatArray) -> _Measured:
         self._budget.report("Keeping the budget", f"policy {len(self.candidates) + 1}")
@@ -212,14 +211,12 @@ def _solved_exactly(
 ) -> OccupancySolution | None:
     """The best policy within the budgets, if the states are few."""
     try:
-        with deadline(part_of(budget, 1 / 4), grace=0):
+        with within(budget.share(1 / 4)):
             all_states(model, min(_FEW_STATES, _FEW_PLACES // (model.horizon or 1)))
         found = solve_exact(model, constraints=budgets, time_limit=budget.remaining / 2 + 1e-9)
-    except OverBudget:
+    except (OverBudget, KeyboardInterrupt):
         raise
-    except (LpadpError, OutOfTime) as error:
-        if isinstance(error, KeyboardInterrupt):
-            raise
+    except (LpadpError, OutOfTime):
         return None
     return found if isinstance(found, OccupancySolution) else None
 

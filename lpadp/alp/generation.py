@@ -3,8 +3,9 @@
 In the dual this is column generation, where a violated row is a column with a good price.
 """
 
-from dataclasses import dataclass, replace
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,15 +20,14 @@ TOLERANCE = 1e-9
 ACCEPTED_VIOLATION = 1e-6
 """Or by this share, where HiGHS's precision ends first."""
 _MOST_ROUNDS = 20_000
-_CANDIDATES_PER_ROW = 5
 _PATIENCE_FOR_SEARCHES = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finding:
     """What a search for violated rows found. Only a complete one fills the last three."""
 
-    rows: Rows | None
+    rows: list[Rows]
     complete: bool
     violation: float = 0.0
     """The largest, in the units of one step's cost."""
@@ -36,42 +36,27 @@ class Finding:
     """A proved lower bound on the optimal cost, from the variables that were searched."""
 
 
-class RowFinder(Protocol):
-    @property
-    def smoothing(self) -> float:
-        """The weight of the past in the running mean that is searched first."""
+class RowFinder(ABC):
+    smoothing: float = 0.0
+    """The weight of the past in the running mean that is searched first."""
+    lists_rows = False
+    """Whether it has a list of all the LP's rows."""
 
-    def search(
-        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
-    ) -> Finding:
-        """Up to `most` violated rows. Unless `complete` is set, it may skip some of the rows."""
-
-
-class Constrained:
-    """Adds the most violated side rows to what another search finds."""
-
-    def __init__(self, finder: RowFinder, side: Rows) -> None:
-        self._finder, self._side, self.smoothing = finder, side, finder.smoothing
-
-    def search(
-        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
-    ) -> Finding:
-        finding = self._finder.search(variables, typical_cost, most, complete)
-        broken = self._side[self._side.matrix @ variables > self._side.costs]
-        shares = broken.violations(variables, typical_cost)[1]
-        worst = np.argsort(-shares)[: min(most, np.count_nonzero(shares > TOLERANCE))]
-        if not len(worst):
-            return finding
-        rows = broken[worst] if finding.rows is None else Rows.joined([finding.rows, broken[worst]])
-        relative = max(finding.relative_violation, float(shares.max()))
-        return replace(finding, rows=rows, relative_violation=relative)
+    @abstractmethod
+    def search(self, master: Master, variables: FloatArray, complete: bool) -> Finding:
+        """Some of the most violated rows. Unless `complete` is set, it may skip some rows."""
 
 
 class RowGeneration:
-    """The loop, and the best that it has found. `bound` is as a cost."""
+    """The loop, and the best that it has found. `bound` is as a cost.
 
-    def __init__(self, master: Master, finder: RowFinder, budget: Budget) -> None:
-        self.master, self._finder, self._budget = master, finder, budget
+    The `side` rows are held in full, and join the LP like the others once they are violated.
+    """
+
+    def __init__(
+        self, master: Master, finder: RowFinder, budget: Budget, side: Sequence[Rows] = ()
+    ) -> None:
+        self.master, self.finder, self._budget, self._side = master, finder, budget, side
         if finder.smoothing:  # A finder that smooths is slow, so its rows are kept longer.
             master.patience = _PATIENCE_FOR_SEARCHES
         self.status: Status = "iteration_limit"
@@ -95,7 +80,7 @@ class RowGeneration:
             if ending.status != "solved" and self.variables is not None and self.bound is None:
                 self._search(self.variables, complete=True)  # It may prove a bound.
         self.status = ending.status
-        if self.status != "solved" and self._finder.smoothing and self._best is not None:
+        if self.status != "solved" and self.finder.smoothing and self._best is not None:
             self.variables, self.violation = self._best
         if self.variables is None:
             reason = self.status.replace("_", " ")
@@ -106,7 +91,7 @@ class RowGeneration:
         """Another loop, which begins with this one's rows and is held to these too."""
         own = self.master
         master = Master(own.problem, own.objective, own.pilot, Rows.joined([own.rows, rows]))
-        return RowGeneration(master, Constrained(self._finder, rows), budget)
+        return RowGeneration(master, self.finder, budget, [*self._side, rows])
 
     def _iterate(self) -> Status:
         master, budget = self.master, self._budget
@@ -116,13 +101,13 @@ class RowGeneration:
                 return "time_limit"
             self.variables, self.violation, self.rounds = variables, None, self.rounds + 1
             budget.note("LP objective", master.problem.model.sign * self.objective)
-            budget.report("Solving the LP", f"round {self.rounds}, {master.row_count} rows")
+            budget.report("Solving the LP", f"round {self.rounds}, {len(master.rows.costs)} rows")
             last = self._add_rows(variables)
             if last is not None and not last.complete:  # Only time cuts a last search short.
                 return "time_limit"
             if last is not None and not master.rescale_for_small_costs():
-                stuck = last.rows if last.relative_violation > ACCEPTED_VIOLATION else None
-                if stuck is None and master.is_optimal():
+                stuck = last.rows if last.relative_violation > ACCEPTED_VIOLATION else []
+                if not stuck and master.is_optimal():
                     return "solved"
                 if not master.rescale(stuck):
                     break
@@ -137,21 +122,26 @@ class RowGeneration:
         stay useful for longer. The solution itself is searched when it satisfies those rows.
         """
         searches = [(variables, False), (variables, True)]
-        if weight := self._finder.smoothing:
+        if weight := self.finder.smoothing:
             past = variables if self._mean is None else self._mean
             self._mean = weight * past + (1 - weight) * variables
             searches.insert(0, (self._mean, False))
         for point, complete in searches:
             finding = self._search(point, complete)
-            if finding.rows is not None and self.master.add(finding.rows):
+            if finding.rows and self.master.add(Rows.joined(finding.rows)):
                 return None
             if finding.complete and point is variables:
                 break
         return finding
 
     def _search(self, point: FloatArray, complete: bool) -> Finding:
-        typical_cost, most = self.master.typical_cost, self.master.rows_per_round
-        finding = self._finder.search(point, typical_cost, _CANDIDATES_PER_ROW * most, complete)
+        master, finding = self.master, self.finder.search(self.master, point, complete)
+        for side in self._side:
+            broken = side[side.matrix @ point > side.costs]
+            shares = np.divide(*broken.violations(point, master.typical_cost))
+            if count := min(master.rows_per_search, np.count_nonzero(shares > TOLERANCE)):
+                finding.rows.append(broken[np.argsort(-shares)[:count]])
+                finding.relative_violation = max(finding.relative_violation, shares.max())
         if finding.complete and point is self.variables:
             self.violation = max(finding.violation, 0.0)
         if finding.bound is not None and (self.bound is None or finding.bound > self.bound):

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from lpadp.alp.rows import SIDE_ROW, BellmanRows, Rows, Sample
+from lpadp.alp.rows import BellmanRows, Rows
 from lpadp.basis.least_squares import norms, orthonormaliser
 from lpadp.lp.highs import SMALLEST_ENTRY, LinearProgram, Matrix, Outcome, dense, divided
 from lpadp.runtime.arrays import FloatArray, IntArray
@@ -29,6 +29,7 @@ _DUAL_TOLERANCE = 1e-7
 _LP_TOLERANCE = 1e-9
 _KEPT_PER_VARIABLE = 2
 """So many of the tightest rows are never dropped."""
+_CANDIDATES_PER_ROW = 5
 _MOST_COSINE = 0.75
 _FAR_CHEAPER = 1e-3
 """Binding rows whose costs are below this share of the pilot's call for a new scaling."""
@@ -82,15 +83,13 @@ class Scaling:
         unit = float(np.median(1 / norms(matrix @ block, axis=1)))
 
         extra = problem.count - covered
-        blocks = [unit * block] * periods
-        if extra:
-            blocks.append(typical_cost * np.eye(extra))
+        blocks = [*[unit * block] * periods, typical_cost * np.eye(extra)]
         self.is_sparse = periods > 1 or not isinstance(block, np.ndarray)
-        self._transform: Matrix
-        if self.is_sparse:
-            self._transform = scipy.sparse.csr_array(scipy.sparse.block_diag(blocks))
-        else:
-            self._transform = scipy.linalg.block_diag(*map(dense, blocks))
+        self.transform: Matrix = (
+            scipy.sparse.csr_array(scipy.sparse.block_diag(blocks))
+            if self.is_sparse
+            else scipy.linalg.block_diag(*map(dense, blocks))
+        )
         self._dependent = np.pad(np.tile(dependent, periods), (0, extra))
         self._scales = np.pad(np.tile(unit * scales, periods), (0, extra))
         self.longest = _STRAY_LENGTH * float((self.rows(pilot)[1] / sizes).max())
@@ -99,7 +98,7 @@ class Scaling:
     def rows(self, matrix: Matrix) -> tuple[Matrix, FloatArray]:
         """The rows in scaled variables, and the length that each was divided by."""
         matrix = scipy.sparse.csr_array(matrix) if self.is_sparse else dense(matrix)
-        rotated = matrix @ self._transform
+        rotated = matrix @ self.transform
         if self._dependent.any():
             noise = _NOISE * norms(matrix * self._scales, axis=1)
             if isinstance(rotated, np.ndarray):
@@ -109,9 +108,6 @@ class Scaling:
                 rotated.data[small & self._dependent[rotated.indices]] = 0.0
         lengths = norms(rotated, axis=1)
         return divided(rotated, lengths), lengths
-
-    def variables(self, scaled: FloatArray) -> FloatArray:
-        return np.asarray(self._transform @ scaled)
 
 
 @kernel
@@ -133,27 +129,24 @@ class Unbounded(SolveError):
 
 
 class Master:
-    """Maximise objective · variables. `pilot` sets the scaling, and is the default first rows."""
+    """Maximise objective · variables. The `pilot` rows set the scaling."""
 
     patience = 1
     """A row is dropped after this many solves in which it was slack."""
 
     def __init__(
-        self,
-        problem: BellmanRows,
-        objective: FloatArray,
-        pilot: Rows,
-        first_rows: Rows | None = None,
+        self, problem: BellmanRows, objective: FloatArray, pilot: Rows, first_rows: Rows
     ) -> None:
         self.problem, self.objective = problem, objective
-        self.rows_per_round = problem.count + 5
+        self._rows_per_round = problem.count + 5
+        self.rows_per_search = _CANDIDATES_PER_ROW * self._rows_per_round
         # The objective sums over all states, so it has columns that the pilot may have missed.
         like_a_row = objective[None] * ((1 - problem.discount) or 1.0)
         self.pilot = Rows.joined([pilot, problem.side_rows(like_a_row, np.zeros(1))])
         self._box, self._rescalings = _FIRST_BOX, 0
         self._variables = np.zeros(problem.count)
         self.typical_cost = typical_size(pilot.costs)
-        self._build(first_rows or pilot, self.pilot)
+        self._build(first_rows, self.pilot)
 
     def _sizes(self, rows: Rows) -> FloatArray:
         """The scale of each row at the present variables: its cost or its slack, if larger."""
@@ -173,10 +166,6 @@ class Master:
         self._dropped_at = np.inf
         self._append(rows, *self.scaling.rows(rows.matrix))
         self._set_box()
-
-    @property
-    def row_count(self) -> int:
-        return len(self._lengths)
 
     def _set_box(self) -> None:
         reach = np.where(self._used, self._box, 0.0)
@@ -202,7 +191,7 @@ class Master:
         # HiGHS leaves small violations. A row violated no more would be added again and again.
         unseen = (self._outcome.activities - self._program.row_upper).max(initial=_LP_TOLERANCE)
         order = np.argsort(-depths, kind="stable")[: np.count_nonzero(depths > 2 * unseen)]
-        picked = order[: self.rows_per_round].copy()
+        picked = order[: self._rows_per_round].copy()
         if len(order) and isinstance(matrix, np.ndarray):
             picked = picked[: pick_unlike(matrix @ matrix.T, order, _MOST_COSINE, picked)]
         if len(picked):
@@ -239,7 +228,7 @@ class Master:
         self._outcome = outcome
         slack = self._program.row_upper - outcome.activities > 1e-6
         self._slack_rounds = (self._slack_rounds + 1) * slack
-        self._variables = self.scaling.variables(outcome.values)
+        self._variables = np.asarray(self.scaling.transform @ outcome.values)
         return self._variables
 
     def is_optimal(self) -> bool:
@@ -270,7 +259,7 @@ class Master:
         self._build(self.rows, self.pilot)
         return True
 
-    def rescale(self, stuck: Rows | None) -> bool:
+    def rescale(self, stuck: list[Rows]) -> bool:
         """Scale the variables for the present solution, and widen the box if it binds.
 
         `stuck` rows are violated, but by too little for HiGHS to see. False if this has been
@@ -280,8 +269,7 @@ class Master:
         if binds and not self._widen_box():
             raise Unbounded("the LP is unbounded")
         self._rescalings += 1
-        if stuck is not None:
-            self.pilot = Rows.joined([self.pilot, stuck])
+        self.pilot = Rows.joined([self.pilot, *stuck])
         self._build(self.rows, Rows.joined([self.pilot, self.rows]))
         return self._rescalings <= _MOST_RESCALINGS
 
@@ -292,11 +280,6 @@ class Master:
         self._box, self._dropped_at = self._box * _BOX_GROWTH, np.inf
         self._set_box()
         return True
-
-    def pairs(self) -> Sample:
-        """The states and actions whose rows it has kept."""
-        labels = self.rows.labels
-        return Sample.labelled(labels[labels[:, 0] != SIDE_ROW], self.problem.model.dimension)
 
     def duals(self) -> FloatArray:
         """Each row's dual at the last solve, in the LP's own units."""

@@ -49,10 +49,15 @@ class AlpOptions:
         violation_budget: float | None,
         constraints: Constraint | Sequence[Constraint] | None,
     ) -> None:
-        self.model, self.criterion = model, _criterion(model, discount)
+        self.model, self.criterion = model, model.criterion
+        if discount is not None:
+            kind = None if model.horizon else "discounted"
+            self.criterion = Criterion.of(discount, model.horizon, kind)
         self.decisions = None if decisions is None else whole_number("decisions", decisions)
         self.columns = None if columns is None else whole_number("columns", columns)
-        self.violation_budget = _violation_budget(violation_budget)
+        self.violation_budget = given = violation_budget
+        if given is not None and not (isinstance(given, numbers.Real) and 0 <= given < math.inf):
+            raise InputError(f"violation_budget must be a number, at least 0, not {given!r}")
         self.weight_constraints, self.cost_budgets = _by_kind(constraints)
         if oracle is not None and not isinstance(oracle, Oracle):
             raise InputError(f"oracle must be an lpadp.alp.Oracle, not {oracle!r}")
@@ -65,10 +70,10 @@ class AlpOptions:
         may_search = _calls_for_oracle(model, states, samples) and not self.needs_listed_states
         if oracle is None and self.basis is not None and may_search:
             self.oracle = model.oracle() or elimination_for(model, self.basis, self.criterion)
-        self.oracle_sets_relevance = (
-            self.oracle is not None and states is None and relevance is None
-        )
+        is_default = states is None and relevance is None
+        self.oracle_sets_relevance = is_default and self.oracle is not None
         self.source = self._source(states, samples, self._relevance(relevance))
+        self.can_draw_more = self.source.is_drawn and self.oracle is None
 
     def _check_conflicts(self) -> bool:
         """Refuse arguments that do not combine. Return whether any of them needs listed states."""
@@ -117,18 +122,6 @@ class AlpOptions:
         if samples is None and isinstance(states, Sampler) and not (is_all or model.has_dynamics):
             samples = _SAMPLES_BY_MIP if model.lists_outcomes else _SAMPLES_BY_SIMULATOR
         return StateSource(model, states, samples, relevance)
-
-
-def _criterion(model: Model, discount: float | None) -> Criterion:
-    if discount is None:
-        return model.criterion
-    return Criterion.of(discount, model.horizon, None if model.horizon else "discounted")
-
-
-def _violation_budget(given: float | None) -> float | None:
-    if given is not None and not (isinstance(given, numbers.Real) and 0 <= given < math.inf):
-        raise InputError(f"violation_budget must be a number, at least 0, not {given!r}")
-    return given
 
 
 def _by_kind(constraints: object) -> tuple[list[WeightConstraint], list[CostBudget]]:

@@ -1,18 +1,19 @@
-"""A model whose actions are the feasible points of a Pyomo block."""
+"""A model whose actions are the feasible points of a Pyomo block, and its greedy policy."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from lpadp.alp.mip_policy import MipPolicy, no_action
 from lpadp.alp.oracles.pyomo_mip import PyomoOracle
 from lpadp.alp.solve import solve_alp
 from lpadp.alp.suggestion import AlpSuggestion
 from lpadp.basis import Basis, PiecewiseLinear, Polynomial
+from lpadp.basis.base import basis_in
 from lpadp.basis.value import LinearValue, StagedValue
-from lpadp.lp.step import StepFunction, StepPrograms, Terminal, stated
+from lpadp.lp.step import StepFunction, StepPrograms, Terminal, no_action, stated
 from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.function_cache import Consequences, filled_store
@@ -20,17 +21,69 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Method
 from lpadp.mdp.state_index import sorted_distinct
+from lpadp.mdp.storing import Given, Stored
 from lpadp.mdp.transitions import SUM_TOLERANCE
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_floats, as_integers
 from lpadp.runtime.compiled import Record
 from lpadp.runtime.errors import InputError, ModelError, checked_sense
 from lpadp.runtime.time_limits import current_call
+from lpadp.simulation.policies import discount_in, stand_in_discount
 from lpadp.simulation.samplers import Walks
 
 if TYPE_CHECKING:
     from lpadp.lp.from_pyomo import BatchStep
 
 _PIECES = 3
+_MOST_REMEMBERED = 1_000_000
+
+
+class MipPolicy:
+    """Takes an action that is best for cost + discount × E value(next state), and remembers it."""
+
+    saved_as = "policy/mip"
+
+    def __init__(
+        self, model: Model, programs: StepPrograms, weights: FloatArray, discount: float
+    ) -> None:
+        self.model, self._programs, self._weights = model, programs, weights
+        self.discount = discount
+        self._remembered: dict[tuple[int, bytes], IntArray | None] = {}
+
+    def _decide(self, state: IntArray, t: int) -> IntArray | None:
+        key = t if self.model.horizon else 0, state.tobytes()
+        if key not in self._remembered:
+            if len(self._remembered) == _MOST_REMEMBERED:
+                self._remembered.clear()
+            self._remembered[key] = self._programs.best_action(
+                self.model, self._weights, self.discount, state, t
+            )
+        return self._remembered[key]
+
+    def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
+        batch, t = self.model.as_states(states), self.model.as_time(t)
+        actions = np.array([self._decide(state, t) for state in batch], np.int64)
+        return self.model.for_user(actions)
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "basis": Given(self._programs.basis, "function"),
+            "weights": self._weights,
+            "discount": stand_in_discount(self.model, self.discount),
+        }
+
+    @classmethod
+    def restored(cls, stored: Stored) -> Self:
+        model, basis = stored.model, basis_in(stored, "basis")
+        form = basis.closed_form(model.dimension)
+        if form is None or (programs := model.programs(basis)) is None:
+            raise InputError(f"{model.name} cannot decide by MIP on {basis}")
+        shape = [model.horizon, len(form.terms)] if model.horizon else [len(form.terms)]
+        weights = stored.floats("weights", shape)
+        return cls(model, programs, weights, discount_in(stored))
+
+    def __repr__(self) -> str:
+        return f"<greedy policy by MIP on {self._programs.basis}>"
 
 
 class PyomoMDP(Model):
@@ -57,16 +110,14 @@ class PyomoMDP(Model):
         terminal: Terminal | None = None,
         name: str = "model",
     ) -> None:
-        sense = checked_sense(sense)
-        self.name, self.sense, self._step, self._terminal = name, sense, step, terminal
+        self.name, self.sense = name, checked_sense(sense)
+        self._step, self._terminal = step, terminal
         self.criterion = Criterion.of(discount, horizon, criterion)
-        self._plain = StepPrograms(step, terminal, Polynomial(0), given_state=True)
-        self.varies_with_time = self._plain.is_timed
+        self.varies_with_time = self.programs(Polynomial(0)).is_timed
         self.check_criterion()
         first = stated(step, 0)[1]
-        size = len(first.state)
         self.start = np.atleast_1d(as_integers(start, "start")).copy()
-        if self.start.shape != (size,):
+        if self.start.shape != (size := len(first.state),):
             raise InputError(f"start must have {size} entries, like the step's state")
         self.action_shape = (len(first.action),)
         self._state_afresh()
@@ -108,7 +159,7 @@ class PyomoMDP(Model):
         available = batch.allows(points)
         if batch.has_helpers:
             program = self._plain.at(self, t)
-            available[available] = [program.allows(point) for point in points[available]]
+            available[available] = [bool(program.search(fixed=x)) for x in points[available]]
         chances, after, payoffs = batch.outcomes(points)
         totals, whole = chances.sum(axis=1), np.rint(after).astype(np.int64)
         strays = (
@@ -146,9 +197,9 @@ class PyomoMDP(Model):
         program, size = self._plain.at(self, t), self.action_size
         actions = np.empty((len(states), size), np.int64)
         for row, state in enumerate(states):
-            if (action := program.furthest(state, rng.standard_normal(size))) is None:
+            if (best := program.search(rng.standard_normal(size), fixed=state)) is None:
                 raise no_action(self, state)
-            actions[row] = action
+            actions[row] = np.asarray(best.point)[len(state) :]
         return actions
 
     def programs(self, basis: Basis) -> StepPrograms:

@@ -28,6 +28,7 @@ from lpadp.mdp.transitions import Transitions, all_actions, free_stays
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, kernel_ready
 from lpadp.runtime.compiled import kernel
 from lpadp.runtime.errors import TooLargeError
+from lpadp.runtime.threads import batches
 from lpadp.simulation.policies import greedy
 from lpadp.simulation.samplers import require_sample
 
@@ -52,10 +53,16 @@ class Sample:
 
     @staticmethod
     def labelled(labels: IntArray, dimension: int) -> "Sample":
-        """The times, states and actions in the labels of `Rows`."""
+        """The times, states and any actions in labels such as those of `Rows`."""
         times, states, actions = np.split(labels, [1, 1 + dimension], axis=1)
         # Real-valued states make the whole label real.
-        return Sample(times.ravel().astype(np.int64), states.copy(), actions.astype(np.int64))
+        taken = actions.astype(np.int64) if actions.shape[1] else None
+        return Sample(times.ravel().astype(np.int64), states.copy(), taken)
+
+    def labels(self) -> IntArray:
+        """Each entry's time, state and any action side by side."""
+        parts = self.times, self.states, self.actions
+        return np.column_stack([part for part in parts if part is not None])
 
     def __len__(self) -> int:
         return len(self.times)
@@ -96,16 +103,12 @@ class Rows:
     def __getitem__(self, rows: IntArray | BoolArray | slice) -> "Rows":
         return Rows(self.matrix[rows], self.costs[rows], self.labels[rows])
 
-    def sizes(self, variables: FloatArray, typical_cost: float) -> FloatArray:
-        """The size of each row's terms."""
-        return np.asarray(abs(self.matrix) @ np.abs(variables) + np.abs(self.costs) + typical_cost)
-
     def violations(
         self, variables: FloatArray, typical_cost: float
     ) -> tuple[FloatArray, FloatArray]:
-        """By how much each row is violated, and that as a share of the size of its terms."""
-        over = self.matrix @ variables - self.costs
-        return over, over / self.sizes(variables, typical_cost)
+        """By how much each row is violated, and the size of its terms."""
+        sizes = abs(self.matrix) @ np.abs(variables) + np.abs(self.costs) + typical_cost
+        return self.matrix @ variables - self.costs, sizes
 
     @staticmethod
     def joined(blocks: Sequence["Rows"]) -> "Rows":
@@ -239,8 +242,7 @@ class BellmanRows:
 
     def build(self, times: IntArray, states: IntArray, actions: IntArray) -> Rows:
         """The rows of checked states and actions (n, k), fastest when `times` is sorted."""
-        step = 1 + _ENTRIES_AT_ONCE // self._width
-        pieces = period_slices(times, step)
+        pieces = period_slices(times, 1 + _ENTRIES_AT_ONCE // self._width)
         return Rows.joined([self._build(t, states[each], actions[each]) for t, each in pieces])
 
     def dense(self, states: IntArray, actions: IntArray) -> tuple[FloatArray, FloatArray]:
@@ -248,9 +250,7 @@ class BellmanRows:
 
         The feature of g is 1.
         """
-        costs, here, change = self._factored(states, actions) or self._listed(0, states, actions)
-        if len(self.columns) < self._width:
-            here, change = here[:, self.columns], change[:, self.columns]
+        costs, here, change = self._step(0, states, actions)
         gain = np.ones((len(states), int(self.has_gain)))
         return np.hstack([here, gain]), np.hstack([change, gain, costs[:, None]])
 
@@ -267,23 +267,35 @@ class BellmanRows:
         return Rows(matrix, limits, np.full((len(limits), width), SIDE_ROW, np.int64))
 
     def _build(self, t: int, states: IntArray, actions: IntArray) -> Rows:
-        count = len(states)
-        costs, here, change = self._factored(states, actions) or self._listed(t, states, actions)
-        if t + 1 == self.criterion.horizon:
-            blocks = here[:, self.columns]
-        elif self.criterion.horizon:
-            blocks = np.hstack([here[:, self.columns], (change - here)[:, self.columns]])
-        else:
-            blocks = change if len(self.columns) == self._width else change[:, self.columns]
-            blocks = np.hstack([blocks, np.ones((count, 1))]) if self.has_gain else blocks
-        labels = np.hstack([np.full((count, 1), t), states, actions])
-        return Rows(self._placed(blocks, t * len(self.columns)), costs, labels)
+        costs, here, block = self._step(t, states, actions)
+        if self.criterion.horizon:
+            block = here if t + 1 == self.criterion.horizon else np.hstack([here, block - here])
+        elif self.has_gain:
+            block = np.hstack([block, np.ones((len(states), 1))])
+        labels = np.hstack([np.full((len(states), 1), t), states, actions])
+        return Rows(self._placed(block, t * len(self.columns)), costs, labels)
+
+    def _step(self, t: int, states: IntArray, actions: IntArray) -> _Step:
+        """On the distinct columns."""
+        model, form = self.model.as_factored(), self.basis.closed_form(self.model.dimension)
+        if model is None or form is None or self.criterion.kind == "total":
+            costs, here, change = self._listed(t, states, actions)
+        else:  # The model and the basis both factorise, so no outcomes need be listed.
+            (costs, chances), here = model.step(states, actions), self.basis(states)
+            change = here - self.discount * form.products.means(chances)
+        if len(self.columns) < self._width:
+            here, change = here[:, self.columns], change[:, self.columns]
+        return costs, here, change
 
     def _listed(self, t: int, states: IntArray, actions: IntArray) -> _Step:
         model = self.model
         listed = model.list_transitions(states, actions, t)
         costs = listed.costs.reshape(len(states), -1).sum(axis=1)
-        here, change = self._differences(self.basis, states, listed)
+        form = self.basis.closed_form(model.dimension)
+        if form is not None and states.dtype.kind == "i":
+            here, change = differences(form.incidence, states, listed, self.discount)
+        else:
+            here, change = self._differences(self.basis, states, listed)
         if self.criterion.kind == "total":
             ends = free_stays(listed, states).some
             change[ends] = here[ends]
@@ -292,37 +304,22 @@ class BellmanRows:
             costs += model.sign * (final - fall).ravel()
         return costs, here, change
 
-    def _factored(self, states: IntArray, actions: IntArray) -> _Step | None:
-        """The same with no list of outcomes, where the model and the basis both factorise."""
-        model, form = self.model.as_factored(), self.basis.closed_form(self.model.dimension)
-        if model is None or form is None or self.criterion.kind == "total":
-            return None
-        (costs, chances), here = model.step(states, actions), self.basis(states)
-        return costs, here, here - self.discount * form.products.means(chances)
-
     def _differences(
         self, function: Callable[[IntArray], FloatArray], states: IntArray, listed: Transitions
     ) -> tuple[FloatArray, FloatArray]:
         """f(x), and f(x) − discount × E f(x′)."""
-        if (
-            isinstance(function, Basis)
-            and (form := function.closed_form(self.model.dimension))
-            and states.dtype.kind == "i"
-        ):
-            return differences(form.incidence, states, listed, self.discount)
         starts = listed.first_outcomes()
         step = 1 + _ENTRIES_AT_ONCE * len(states) // (self._width * (starts[-1] + len(states)))
         heres, changes = [], []
-        for first in range(0, len(states), step):
-            ends = starts[first : first + step + 1]
+        for rows in batches(len(states), step):
+            ends = starts[rows.start : rows.stop + 1]
             outcomes = slice(ends[0], ends[-1])
-            points = np.concatenate([states[first : first + step], listed.next_states[outcomes]])
+            points = np.concatenate([states[rows], listed.next_states[outcomes]])
             features = kernel_ready(function(points), np.float64)
             heres.append(features[: len(ends) - 1].copy())
             changes.append(np.empty_like(heres[-1]))
-            _combine(
-                features, ends - ends[0], listed.probabilities[outcomes], self.discount, changes[-1]
-            )
+            chances = listed.probabilities[outcomes]
+            _combine(features, ends - ends[0], chances, self.discount, changes[-1])
         return np.concatenate(heres), np.concatenate(changes)
 
     def _placed(self, block: FloatArray, first: int) -> Matrix:

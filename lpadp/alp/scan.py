@@ -1,6 +1,5 @@
 """Find the violated rows among listed states, without building the others."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -8,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from lpadp.alp.generation import TOLERANCE, Finding
+from lpadp.alp.generation import TOLERANCE, Finding, RowFinder
+from lpadp.alp.master import Master
 from lpadp.alp.rows import BellmanRows, Rows, Sample, period_slices
 from lpadp.lp.highs import dense
 from lpadp.mdp.lookahead import Lookahead, look_ahead, look_ahead_listed
@@ -59,11 +59,6 @@ class Violations(NamedTuple):
     largest: FloatArray
     """Each period's largest violation, with an allowance for rounding in a proof."""
 
-    @staticmethod
-    def joined(parts: Sequence["Violations"]) -> "Violations":
-        *by_state, largest = zip(*parts, strict=True)
-        return Violations._make([*map(np.concatenate, by_state), np.max(largest, axis=0)])
-
 
 class Shard:
     """A sample's states from position `first` on, with what is worth keeping between scans."""
@@ -98,8 +93,8 @@ class Shard:
         is_compiled = problem.basis.closed_form(model.dimension) is not None
         keeps_features = not is_compiled and not model.horizon
         ahead_on: ValueFunction = value
-        scans_every_state = request.proves and among is None
-        if scans_every_state and is_compiled and not model.horizon and (table := model.as_table()):
+        covers_model = request.proves and among is None
+        if covers_model and is_compiled and not model.horizon and (table := model.as_table()):
             # Each state's value is then worked out once, not for each transition into it.
             ahead_on = Tabulated(value, table)
 
@@ -173,18 +168,12 @@ class Shards:
             for first, end in pairwise(edges)
         ]
 
-    @staticmethod
-    def of(sample: Sample, model: Model, workers: Workers | None) -> "Shards | None":
-        """None for a sample that is too small to be worth sending."""
-        if workers is None or not workers.slots or len(sample) < LISTED_STATES:
-            return None
-        return Shards(sample, model, workers)
-
     def scan(
         self, problem: Held[BellmanRows], variables: FloatArray, request: ScanRequest
     ) -> Violations:
         calls = [((shard, problem), (variables, request)) for shard in self._held]
-        return Violations.joined(self.workers.map(_scan_on_worker, calls))
+        *by_state, largest = zip(*self.workers.map(_scan_on_worker, calls), strict=True)
+        return Violations._make([*map(np.concatenate, by_state), np.max(largest, axis=0)])
 
 
 def _scan_on_worker(shard: Shard, *arguments: Any) -> Violations:
@@ -196,8 +185,9 @@ def _scan_on_worker(shard: Shard, *arguments: Any) -> Violations:
 class ListedStates:
     """The states of an LP, whatever its basis."""
 
+    states: IntArray
     sample: Sample
-    """The states that have rows."""
+    """Those states with their times and, unless every action has a row, once for each action."""
     weighed: Sample
     """The states in the objective."""
     relevance: FloatArray
@@ -221,14 +211,14 @@ class ListedStates:
         return problem.rows_of(few)
 
 
-class Scan:
+class Scan(RowFinder):
     """The rows of listed states: those of every action, or of the one given for each state.
 
     Most searches cover only a shortlist, the states that were nearest to violation when all were
     last scanned. Any workers do the scans of all states.
     """
 
-    smoothing = 0.0
+    lists_rows = True
 
     def __init__(
         self, problem: BellmanRows, listed: ListedStates, budget: Budget | None = None
@@ -242,23 +232,21 @@ class Scan:
         if len(listed.sample) > 2 * size:
             self._shortlist = np.sort(listed.rng.choice(len(listed.sample), size, replace=False))
 
-    def search(
-        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
-    ) -> Finding:
-        """Up to `most` of the worst rows, at most one for each state."""
+    def search(self, master: Master, variables: FloatArray, complete: bool) -> Finding:
+        """The worst rows, at most one for each state."""
         among = None if complete else self._shortlist
         renews_shortlist = complete and self._shortlist is not None
-        request = ScanRequest(typical_cost, TOLERANCE, self._listed.proves, renews_shortlist)
+        request = ScanRequest(master.typical_cost, TOLERANCE, self._listed.proves, renews_shortlist)
         found = self.violations(variables, request, among)
-        worst = _largest(found.shares, most)
-        rows = self._rows(found, worst) if len(worst) else None
+        worst = _largest(found.shares, master.rows_per_search)
+        rows = [self._rows(found, worst)] if len(worst) else []
         if among is not None:
             return Finding(rows, complete=False)
         if self._shortlist is not None:
             self._shortlist = _largest(found.all_shares, len(self._shortlist))
             self._whole.forget_shortlist()
-        share = 0.0 if rows is None else float(rows.violations(variables, typical_cost)[1].max())
-        return Finding(rows, True, float(found.largest.max()), share, self._bound(variables, found))
+        shares = np.divide(*rows[0].violations(variables, master.typical_cost)) if rows else 0.0
+        return self._finding(variables, found, rows, np.max(shares))
 
     def violations(
         self, variables: FloatArray, request: ScanRequest, among: IntArray | None = None
@@ -272,13 +260,16 @@ class Scan:
         few = self._listed.sample[found.positions[some]]
         return self._problem.build(few.times, few.states, found.actions[some])
 
-    def _bound(self, variables: FloatArray, found: Violations) -> float | None:
-        problem = self._problem
-        if not self._listed.proves:
-            return None
-        is_total = problem.criterion.kind == "total"
-        least_cost = self._whole.endings(problem.model).least_cost if is_total else 0.0
-        return problem.bound(variables, found.largest, least_cost)
+    def _finding(
+        self, variables: FloatArray, found: Violations, rows: list[Rows], share: float
+    ) -> Finding:
+        """That of a scan of all states, whose worst row is violated by this share of its size."""
+        problem, bound = self._problem, None
+        if self._listed.proves:
+            is_total = problem.criterion.kind == "total"
+            least_cost = self._whole.endings(problem.model).least_cost if is_total else 0.0
+            bound = problem.bound(variables, found.largest, least_cost)
+        return Finding(rows, True, float(found.largest.max()), share, bound)
 
 
 def _largest(figures: FloatArray, count: int) -> IntArray:
@@ -310,10 +301,9 @@ class SmoothedScan(Scan):
         )
         """No slack is negative, and their mean is within the budget."""
 
-    def search(
-        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
-    ) -> Finding:
-        found = self.violations(variables, ScanRequest(typical_cost, 0.0, self._listed.proves))
+    def search(self, master: Master, variables: FloatArray, complete: bool) -> Finding:
+        request = ScanRequest(master.typical_cost, 0.0, self._listed.proves)
+        found = self.violations(variables, request)
         matrix, costs = -self._slacks, np.zeros(GROUPS)
         for some in batches(len(found.positions), _ROWS_AT_ONCE):
             rows, groups = self._rows(found, some), found.positions[some] % GROUPS
@@ -322,7 +312,6 @@ class SmoothedScan(Scan):
             adder = scipy.sparse.csr_array((shares, places), shape=(GROUPS, len(groups)))
             matrix, costs = matrix + dense(adder @ rows.matrix), costs + adder @ rows.costs
         cuts = Rows.joined([self._problem.side_rows(matrix, costs), self.slack_rows])
-        excess = (cuts.matrix @ variables - cuts.costs) / (np.abs(cuts.costs) + typical_cost)
-        worst, violation = float(excess.max()), float(found.largest.max())
-        bound = self._bound(variables, found)
-        return Finding(cuts if worst > TOLERANCE else None, True, violation, worst, bound)
+        sizes = np.abs(cuts.costs) + master.typical_cost
+        worst = np.max((cuts.matrix @ variables - cuts.costs) / sizes)
+        return self._finding(variables, found, [cuts] if worst > TOLERANCE else [], worst)

@@ -56,14 +56,6 @@ def _anchors(model: Model, states: IntArray, coordinate: int, steps: int) -> Int
     return distinct(points)[0]
 
 
-def _distinct_nonzero(rows: FloatArray) -> FloatArray:
-    """The distinct nonzero rows, told apart by a projection, which is far faster than sorting."""
-    rows = rows[rows.any(axis=1)]
-    direction = np.random.default_rng(0).uniform(1, 2, rows.shape[1])
-    direction /= np.maximum(np.abs(rows).max(axis=0, initial=0), 1e-300)
-    return np.asarray(rows[np.unique(rows @ direction, return_index=True)[1]])
-
-
 @dataclass(frozen=True)
 class _Shape(WeightConstraint):
     """Along each of `coordinates`, all by default: at the LP's states, and through the start."""
@@ -89,8 +81,8 @@ class _Shape(WeightConstraint):
                     )
                 step = np.arange(model.dimension) == coordinate
                 terms = (f * problem.basis(points + n * step) for n, f in enumerate(self.stencil))
-                block = _distinct_nonzero(np.asarray(sum(terms))[:, problem.columns])
-                blocks.append(csr_array(model.sign * block))
+                block = np.asarray(sum(terms))[:, problem.columns]
+                blocks.append(csr_array(model.sign * distinct(block[block.any(axis=1)])[0]))
                 held += blocks[-1].nnz
             periods.append(scipy.sparse.vstack(blocks))
         matrix = csr_array(scipy.sparse.block_diag(periods))
@@ -149,7 +141,7 @@ class PyomoConstraints(WeightConstraint):
         # A variable that only has bounds must become a column too.
         block.every_weight = pyo.Objective(expr=sum(weight.values()))
         own, variables, _ = read_block(block)
-        if np.any(own.integer):
+        if own.is_integer.any():
             raise InputError("constraints on the weights take no integer variables; see to_pyomo()")
         numbers = {id(variable): number for number, variable in enumerate(weight.values())}
         places = np.array([numbers.get(id(variable), -1) for variable in variables])

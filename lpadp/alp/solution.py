@@ -9,7 +9,6 @@ from scipy.sparse import csr_array
 
 from lpadp.alp.cost_budgets import PricedRows
 from lpadp.alp.generation import RowGeneration
-from lpadp.alp.master import Master
 from lpadp.alp.rows import SIDE_ROW, BellmanRows, Rows, Sample
 from lpadp.alp.scan import GROUPS
 from lpadp.alp.side_constraints import weight_keys
@@ -69,34 +68,32 @@ def _from_variables(problem: BellmanRows, variables: FloatArray) -> dict[str, An
     }
 
 
-def solution_from(generation: RowGeneration, sample: Sample, budget: Budget) -> AlpSolution:
-    master, variables = generation.master, np.asarray(generation.variables)
-    problem, model = master.problem, master.problem.model
+def solution_from(lp: RowGeneration, states: IntArray, budget: Budget) -> AlpSolution:
+    problem, model = lp.master.problem, lp.master.problem.model
     return AlpSolution(
         model=model,
         method="alp",
-        status=generation.status,
-        **_from_variables(problem, variables),
-        iterations=generation.rounds,
-        objective=model.sign * generation.objective,
-        bound=None if generation.bound is None else model.sign * generation.bound,
-        occupancy=_occupancy(master) if generation.status == "solved" else None,
+        status=lp.status,
+        **_from_variables(problem, np.asarray(lp.variables)),
+        iterations=lp.rounds,
+        objective=model.sign * lp.objective,
+        bound=None if lp.bound is None else model.sign * lp.bound,
+        occupancy=_occupancy(lp) if lp.status == "solved" else None,
         basis=problem.basis,
-        states=sample.states,
+        states=states,
         criterion=problem.criterion,
-        violation=generation.violation,
+        violation=lp.violation,
         history=budget.trace("LP objective"),
         seconds=budget.elapsed,
     )
 
 
-def _occupancy(master: Master) -> Occupancy | None:
-    model, duals = master.problem.model, master.duals()
-    active = (duals > 0) & (master.rows.labels[:, 0] != SIDE_ROW)
-    if not active.any():
+def _occupancy(lp: RowGeneration) -> Occupancy | None:
+    model, labels, duals = lp.master.problem.model, lp.master.rows.labels, lp.master.duals()
+    if not (active := (duals > 0) & (labels[:, 0] != SIDE_ROW)).any():
         return None
     # A state that was sampled twice may have given the same row twice.
-    labels, inverse = sorted_distinct(master.rows.labels[active])
+    labels, inverse = sorted_distinct(labels[active])
     pairs = Sample.labelled(labels, model.dimension)
     return Occupancy(
         pairs.states,
@@ -108,7 +105,10 @@ def _occupancy(master: Master) -> Occupancy | None:
 
 @dataclass(frozen=True, eq=False)
 class AlpExport(Export):
-    """A row for each pair in `sample` or, if it has only states, for all their actions."""
+    """A row for each pair in `sample` or, if it has only states, for all their actions.
+
+    Entries at the time `SIDE_ROW` are passed over, since `side` has those rows in full.
+    """
 
     solved: AlpSolution
     problem: BellmanRows
@@ -135,17 +135,11 @@ class AlpExport(Export):
     def names(self) -> tuple[Names, None]:
         return self._variables()[0], None
 
-    def _distinct(self) -> tuple[Sample, IntArray]:
-        sample = self.sample
-        given = [sample.times, sample.states, *([] if sample.actions is None else [sample.actions])]
-        _, firsts, counts = np.unique(
-            np.column_stack(given), return_index=True, return_counts=True, axis=0
-        )
-        return sample[firsts], counts
-
     def describe(self) -> Description:
         problem, model = self.problem, self.problem.model
-        (columns, factors), (distinct, counts) = self._variables(), self._distinct()
+        columns, factors = self._variables()
+        labels, numbers = sorted_distinct(self.sample.labels()[self.sample.times != SIDE_ROW])
+        distinct, counts = Sample.labelled(labels, model.dimension), np.bincount(numbers)
         pairs, owners = distinct.with_all_actions(model)
         few = slice(None, None, 1 + len(pairs) // _TRIAL_ROWS)
         trial = problem.rows_of(pairs[few])

@@ -7,22 +7,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lpadp.alp.columns.generation import ColumnGeneration
+from lpadp.alp.columns.pools import ExponentialPool, GivenPool
 from lpadp.alp.constraint_states import Relevance, StatesLike
 from lpadp.alp.cost_budgets import PricedRows
-from lpadp.alp.generation import Constrained, RowFinder, RowGeneration
+from lpadp.alp.generation import RowFinder, RowGeneration
 from lpadp.alp.master import Master, Unbounded
-from lpadp.alp.mip_policy import MipScan
 from lpadp.alp.options import AlpOptions, Constraint
 from lpadp.alp.oracles.oracle import Oracle, OracleSearch
+from lpadp.alp.oracles.pyomo_mip import MipScan
 from lpadp.alp.rows import BellmanRows, Rows, Sample
 from lpadp.alp.scan import GROUPS, ListedStates, Scan, Shards, SmoothedScan
 from lpadp.alp.side_constraints import side_rows
 from lpadp.alp.solution import AlpExport, AlpSolution, solution_from
-from lpadp.basis import Basis, Polynomial
+from lpadp.basis import Polynomial
 from lpadp.basis.base import BasisLike
 from lpadp.mdp.hooks import offers
 from lpadp.mdp.model import Model, require_model
-from lpadp.runtime.arrays import FloatArray
+from lpadp.mdp.transitions import LISTED_STATES
 from lpadp.runtime.errors import SolveError
 from lpadp.runtime.executors import AnyExecutor
 from lpadp.runtime.noise import generator
@@ -102,7 +103,8 @@ def solve_alp(
             solution = within_budgets(solution, lp, options.cost_budgets, seed, budget)
         else:
             solution, lp = solver.fit(budget)
-            if lp.status == "solved" and solver.can_refit:
+            is_plain = options.oracle is None and columns is None
+            if lp.status == "solved" and is_plain and options.source.has_walked:
                 solution = solver.refitted(solution, seed, budget)
     return replace(solution, seconds=budget.elapsed)
 
@@ -116,140 +118,121 @@ class _AlpSolver:
     def fit(self, budget: Budget) -> tuple[AlpSolution, RowGeneration]:
         """Draw states and solve their LP. Draw more for as long as they leave it unbounded."""
         doublings = 1 if self.options.cost_budgets else _MOST_DOUBLINGS
-        for _ in range(1 + doublings if self._can_draw_more else 1):
-            sample, weighed, relevance = self._draw(budget)
-            try:
-                return self._solve(sample, self._listed(sample, weighed, relevance), budget)
-            except Unbounded:
-                if budget.spent:
-                    break
-        raise SolveError(self._why_unbounded(len(sample)))
+        for _ in range(1 + doublings if self.options.can_draw_more else 1):
+            listed = self._listed(budget)
+            with contextlib.suppress(Unbounded):
+                return self._solve(listed, budget)
+            if budget.spent:
+                break
+        raise SolveError(self._why_unbounded(listed))
 
-    @property
-    def _can_draw_more(self) -> bool:
-        return self.options.source.is_drawn and self.options.oracle is None
-
-    def _draw(self, budget: Budget) -> tuple[Sample, Sample, FloatArray]:
-        """The states that get rows, the states in the objective, and their weights there."""
-        options, source = self.options, self.options.source
+    def _listed(self, budget: Budget) -> ListedStates:
+        options, model, source = self.options, self.options.model, self.options.source
         sample = source.draw(self.rng, budget)
-        if options.oracle is not None or offers(options.model, "programs"):
-            return sample, *source.weighted(sample)
-        plain = BellmanRows(options.model, options.basis or Polynomial(1), options.criterion)
-        return source.thinned(sample, plain, budget, _FITS_FOR_COLUMNS if options.columns else 1)
-
-    def _listed(self, sample: Sample, weighed: Sample, relevance: FloatArray) -> ListedStates:
-        options, model = self.options, self.options.model
+        if options.oracle is not None or offers(model, "programs"):
+            weighed, relevance = source.weighted(sample)
+        else:
+            plain = BellmanRows(model, options.basis or Polynomial(1), options.criterion)
+            fits = _FITS_FOR_COLUMNS if options.columns else 1
+            sample, weighed, relevance = source.thinned(sample, plain, budget, fits)
+        states, shards = sample.states, None
         if options.decisions is not None:
             sample = sample.with_random_actions(model, options.decisions, self.rng)
         if options.cost_budgets:
             sample = sample.with_all_actions(model)[0]
-        proves = options.source.is_complete and options.decisions is None
-        shards = Shards.of(sample, model, self.workers)
-        return ListedStates(sample, weighed, relevance, proves, self.rng, shards)
+        if self.workers is not None and self.workers.slots and len(sample) >= LISTED_STATES:
+            shards = Shards(sample, model, self.workers)
+        proves = source.is_complete and options.decisions is None
+        return ListedStates(states, sample, weighed, relevance, proves, self.rng, shards)
 
-    def _solve(
-        self, sample: Sample, listed: ListedStates, budget: Budget
-    ) -> tuple[AlpSolution, RowGeneration]:
-        options = self.options
-        side: dict[str, Rows] = {}
+    def _solve(self, listed: ListedStates, budget: Budget) -> tuple[AlpSolution, RowGeneration]:
+        options, side = self.options, dict[str, Rows]()
         if options.columns is not None:
-            choice = ColumnGeneration(
-                options.model, options.criterion, options.basis, listed, budget
+            pool = (
+                ExponentialPool(listed, options.model, options.criterion)
+                if options.basis is None
+                else GivenPool(options.basis, options.model, options.criterion)
             )
-            lp = choice.run(options.columns)
+            lp = ColumnGeneration(pool, listed, budget).run(options.columns)
         else:
-            assert options.basis is not None
-            problem = self._problem(options.basis, listed.sample)
-            side = side_rows(problem, listed.sample, options.weight_constraints)
-            lp = self._row_generation(problem, listed, side, budget)
+            lp, side = self._row_generation(listed, budget)
             lp.run()
-
-        solution = solution_from(lp, sample, budget)
+        solution, master = solution_from(lp, listed.states, budget), lp.master
         if not options.oracle_sets_relevance:
             solution = replace(solution, relevance=(listed.weighed.states, listed.relevance))
         if options.source.is_cut_short and solution.status == "solved":
             solution = replace(solution, status="time_limit")
         # Where a search found the rows, only those that the LP kept can be written out.
-        master = lp.master
-        rows = (
-            master.pairs() if options.oracle is not None or self._decides_by_mip else listed.sample
-        )
+        kept = Sample.labelled(master.rows.labels, options.model.dimension)
+        rows = listed.sample if lp.finder.lists_rows else kept
         export = AlpExport(
             solution, master.problem, master.objective, rows, side, options.violation_budget
         )
         return replace(solution, formulation=export), lp
 
-    @property
-    def _decides_by_mip(self) -> bool:
-        return offers(self.options.model, "programs") and not self.options.needs_listed_states
-
-    def _problem(self, basis: Basis, sample: Sample) -> BellmanRows:
-        options = self.options
-        if options.cost_budgets:
-            return PricedRows(options.model, basis, options.criterion, options.cost_budgets, sample)
-        slacks = 0 if options.violation_budget is None else GROUPS
-        return BellmanRows(options.model, basis, options.criterion, slacks)
-
     def _row_generation(
-        self, problem: BellmanRows, listed: ListedStates, side: dict[str, Rows], budget: Budget
-    ) -> RowGeneration:
-        options = self.options
-        objective = self._objective(problem, listed, budget)
+        self, listed: ListedStates, budget: Budget
+    ) -> tuple[RowGeneration, dict[str, Rows]]:
+        """The loop, ready to run, and its side rows by name."""
+        options, model, basis = self.options, self.options.model, self.options.basis
+        assert basis is not None
+        oracle, criterion = options.oracle, options.criterion
+        slacks = 0 if options.violation_budget is None else GROUPS
+        problem = (
+            PricedRows(model, basis, criterion, options.cost_budgets, listed.sample)
+            if options.cost_budgets
+            else BellmanRows(model, basis, criterion, slacks)
+        )
+        side = side_rows(problem, listed.sample, options.weight_constraints)
+
+        means = None
+        if oracle is not None and options.oracle_sets_relevance:
+            means = oracle.mean_features(basis)
+        if means is None:
+            objective = options.source.objective(problem, listed.weighed, listed.relevance, budget)
+        else:
+            periods = problem.periods
+            objective = problem.objective_from(np.tile(means / periods, (periods, 1)))
+
         pilot = first_rows = listed.pilot_rows(problem)
         finder: RowFinder
-        if options.oracle is not None:
-            finder = OracleSearch(problem, options.oracle, budget)
-        elif self._decides_by_mip:
-            finder = MipScan(problem, listed, budget)
+        if oracle is not None:
+            finder = OracleSearch(oracle, budget, oracle.smoothing_for(model))
+        elif not options.needs_listed_states and (programs := model.programs(basis)):
+            finder = MipScan(programs, listed, budget)
         elif options.violation_budget is not None:
             finder = SmoothedScan(problem, listed, budget, options.violation_budget)
             first_rows = finder.slack_rows
         else:
             # The search for a policy within budgets uses this scan after the LP's time is up.
             finder = Scan(problem, listed, None if options.cost_budgets else budget)
-        if side:
-            finder = Constrained(finder, Rows.joined(list(side.values())))
-        return RowGeneration(Master(problem, objective, pilot, first_rows), finder, budget)
+        master = Master(problem, objective, pilot, first_rows)
+        return RowGeneration(master, finder, budget, list(side.values())), side
 
-    def _objective(self, problem: BellmanRows, listed: ListedStates, budget: Budget) -> FloatArray:
-        options, periods = self.options, problem.periods
-        if options.oracle is not None and options.oracle_sets_relevance:
-            means = options.oracle.mean_features(problem.basis)
-            if means is not None:
-                return problem.objective_from(np.tile(means / periods, (periods, 1)))
-        return options.source.objective(problem, listed.weighed, listed.relevance, budget)
-
-    def _why_unbounded(self, count: int) -> str:
-        options, source = self.options, self.options.source
-        if source.is_cut_short:
+    def _why_unbounded(self, listed: ListedStates) -> str:
+        options, count = self.options, len(listed.states)
+        if options.source.is_cut_short:
             return (
                 f"the time sufficed for only {count:,} states, which leave the LP unbounded; "
                 "give more time, or use a smaller basis"
             )
-        lists_every_row = source.is_complete and options.decisions is None
-        has_every_row = lists_every_row or options.oracle is not None
+        has_every_row = listed.proves or options.oracle is not None
         if options.cost_budgets:
             doubt = "" if has_every_row else ", or else the states are too few to pin it down"
             return f"the LP is unbounded: no policy stays within the budget{doubt}"
         if has_every_row:
             return "the LP is unbounded, so the optimal cost is infinite from some state"
-        origin = "drawn" if self._can_draw_more else "given"
+        origin = "drawn" if options.can_draw_more else "given"
         return (
             f"the LP is unbounded: the {count:,} states {origin} do not pin down the "
             "weights, because the value can be raised without limit at states that they lead to. "
             "Spread more states more widely, with some near the start, or use a smaller basis"
         )
 
-    @property
-    def can_refit(self) -> bool:
-        """Whether the states are a slow model's few runs, which miss where the policy goes."""
-        options = self.options
-        return options.source.has_walked and options.oracle is None and options.columns is None
-
     def refitted(self, first: AlpSolution, seed: int, budget: Budget) -> AlpSolution:
         """Add runs of the latest policy and fit again, while there is time.
 
+        This is for a slow model, whose few runs miss the states that the greedy policy visits.
         Return the last fit that did not do clearly worse than those before it, in one short run.
         """
         if budget.has_used(_REFITTING_SHARE):

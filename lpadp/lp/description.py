@@ -39,6 +39,11 @@ class Description:
     columns: Names | None = None
     rows: Names | None = None
 
+    @property
+    def is_integer(self) -> BoolArray:
+        """Whether each column is integer."""
+        return np.zeros(len(self.lower), np.bool_) if self.integer is None else self.integer
+
     def well_scaled(self) -> "Description":
         """The same feasible points, by rows with entries of about 1, as tolerances assume."""
         return self._without_big_m()._in_plain_units()
@@ -53,8 +58,7 @@ class Description:
         ends[pushes == 0] = 0.0
         limits = np.where(sides > 0, self.row_upper, -self.row_lower)
         surpluses = (np.bincount(rows, pushes * ends, count) - limits)[rows]
-        is_big = (surpluses > 0) & (np.abs(pushes) > _BIG * surpluses)
-        is_big &= self.integer is not None and self.integer[columns]
+        is_big = self.is_integer[columns] & (surpluses > 0) & (np.abs(pushes) > _BIG * surpluses)
         data = np.where(is_big, np.copysign(surpluses, entries.data), entries.data)
         moved = (data - entries.data)[is_big] * ends[is_big]
         shifts = np.bincount(

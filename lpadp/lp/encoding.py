@@ -66,7 +66,7 @@ class Encoder:
         self._base = base
         self._lower: list[float] = base.lower.tolist()
         self._upper: list[float] = base.upper.tolist()
-        self._integer = [False] * len(base.lower) if base.integer is None else base.integer.tolist()
+        self._integer: list[bool] = base.is_integer.tolist()
         self._whole = list(self._integer)
         """Whether a column is integer at every feasible point, declared so or not."""
         self._rows: list[tuple[Form, float, float]] = []

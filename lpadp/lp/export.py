@@ -4,6 +4,7 @@ import math
 import re
 import tempfile
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -142,18 +143,16 @@ def _components(block: Any, names: Names | None) -> list[Any]:
 def _idle(variable: Any) -> float:
     """The value of a variable that nothing mentions."""
     lower, upper = variable.bounds
-    return float(
-        min(max(0, -np.inf if lower is None else lower), np.inf if upper is None else upper)
-    )
+    return float(min(max(0, lower or 0), math.inf if upper is None else upper))
 
 
 def _gathered(duals: FloatArray | None, owners: list[Any], wanted: list[Any]) -> FloatArray | None:
     if duals is None:
         return None
-    totals: dict[int, float] = {}
+    totals = defaultdict[int, float](float)
     for owner, dual in zip(owners, duals.tolist(), strict=True):
-        totals[id(owner)] = totals.get(id(owner), 0.0) + dual
-    return np.array([totals.get(id(each), 0.0) for each in wanted])
+        totals[id(owner)] += dual
+    return np.array([totals[id(each)] for each in wanted])
 
 
 def _largest(matrix: Any, axis: int) -> FloatArray:
@@ -167,14 +166,13 @@ def _solve(own: Description, budget: Budget) -> ChangedSolution:
     """A user's units can span more than HiGHS accepts, so columns and rows are scaled first."""
     if not len(own.objective):
         raise InputError("the Pyomo model has no variable that is free to change")
-    if own.integer is not None and own.integer.any():
+    if own.is_integer.any():
         found = MixedProgram(own.well_scaled()).solve(seconds=budget.remaining)
         if found.values is None:
             raise _failure(found.status)
         status: Status = "solved" if found.status == "optimal" else "time_limit"
-        return ChangedSolution(
-            status, float(own.objective @ found.values) + own.offset, found.values, None, None
-        )
+        objective = float(own.objective @ found.values) + own.offset
+        return ChangedSolution(status, objective, found.values, None, None)
     widths = _largest(own.matrix, axis=0)
     narrowed = own.matrix @ scipy.sparse.diags_array(1 / widths)
     heights = _largest(narrowed, axis=1)

@@ -141,7 +141,7 @@ def _value(node: Expression, known: dict[int, Any]) -> Any:
 class BatchStep:
     """A step whose state and action are variables, evaluated at a batch of points.
 
-    A *point* is a state and an action side by side.
+    A *point* is a state and an action side by side. `StepProgram` has checked the bounds.
     """
 
     def __init__(self, block: Any, step: Step) -> None:
@@ -154,8 +154,6 @@ class BatchStep:
         ):
             raise ModelError("the step's state and action must be distinct integer variables")
         domains = [(v.value,) * 2 if v.fixed else domain_of(v)[:2] for v in self._variables]
-        if not np.isfinite(domains).all():
-            raise ModelError("a step's state and action need finite bounds on their variables")
         self.lower, self.upper = np.array(domains, np.int64).T
         description, columns, _ = read_block(block)
         self._rows = description.well_scaled()

@@ -65,14 +65,6 @@ class Region:
     sizes: csr_array
     """The absolute values of the transposed matrix."""
 
-    @staticmethod
-    def of(own: Description) -> "Region":
-        transposed = csr_array(own.matrix.T)
-        return Region(own, own.lower, own.upper, transposed, abs(transposed))
-
-    def within(self, lower: FloatArray, upper: FloatArray) -> "Region":
-        return replace(self, lower=lower, upper=upper)
-
     def holds(self, point: FloatArray) -> bool:
         rows = self.rows
         sums = rows.matrix @ point
@@ -146,21 +138,14 @@ class MipOutcome:
     values: FloatArray | None
     bound: float
 
-    @staticmethod
-    def best_of(parts: "list[MipOutcome]", costs: FloatArray) -> "MipOutcome":
-        """From the searches of parts that make up a region."""
-        points = [part.values for part in parts if part.values is not None]
-        open_ended = (part.status for part in parts if part.status not in ("optimal", "infeasible"))
-        status: LpStatus = next(open_ended, "optimal" if points else "infeasible")
-        best = min(points, key=costs.__matmul__, default=None)
-        return MipOutcome(status, best, min(part.bound for part in parts))
-
 
 class _Branching(LinearProgram):
     """Minimises by branch and bound."""
 
-    def set_integer(self, integer: BoolArray) -> None:
-        kinds = integer.astype(np.uint8) * int(highspy.HighsVarType.kInteger)
+    def __init__(self, own: Description) -> None:
+        super().__init__(own.objective, maximise=False, **_BRANCHING_OPTIONS)
+        self.add_rows(own.matrix, own.row_lower, own.row_upper)
+        kinds = own.is_integer.astype(np.uint8) * int(highspy.HighsVarType.kInteger)
         check_call(
             self._highs.changeColsIntegrality(len(kinds), self._columns, kinds), "integrality"
         )
@@ -209,14 +194,14 @@ class MixedProgram:
         self, description: Description, complete: Callable[[FloatArray], FloatArray] | None = None
     ) -> None:
         self.description, self._complete = description, complete
-        none = np.zeros(len(description.objective), np.bool_)
-        self._integer = none if description.integer is None else description.integer
-        self._region = Region.of(description)
-        self._relaxation = replace(description, maximise=False).relaxation(**_RELAXATION_OPTIONS)
+        own, transposed = description, csr_array(description.matrix.T)
+        self._integer = own.is_integer
+        self._region = Region(own, own.lower, own.upper, transposed, abs(transposed))
+        self._relaxation = replace(own, maximise=False).relaxation(**_RELAXATION_OPTIONS)
         self._branching: _Branching | None = None
 
     def set_bounds(self, lower: FloatArray, upper: FloatArray) -> None:
-        self._region = self._region.within(lower, upper)
+        self._region = replace(self._region, lower=lower, upper=upper)
         self._relaxation.set_bounds(lower, upper)
 
     def solve(
@@ -297,11 +282,7 @@ class MixedProgram:
         Where such a value has a large coefficient, rounding it may break a row. The search is then
         repeated below that integer, at it, and above it.
         """
-        if self._branching is None:
-            own = self.description
-            self._branching = _Branching(costs, maximise=False, **_BRANCHING_OPTIONS)
-            self._branching.add_rows(own.matrix, own.row_lower, own.row_upper)
-            self._branching.set_integer(self._integer)
+        self._branching = self._branching or _Branching(self.description)
         self._branching.set_objective(costs)
         self._branching.set_bounds(region.lower, region.upper)
         found = self._branching.search(deadline - time.perf_counter())
@@ -317,5 +298,10 @@ class MixedProgram:
             lower, upper = region.lower.copy(), region.upper.copy()
             lower[column], upper[column] = max(low, lower[column]), min(high, upper[column])
             if lower[column] <= upper[column]:
-                parts.append(self._branch(costs, region.within(lower, upper), deadline))
-        return MipOutcome.best_of(parts, costs)
+                part = replace(region, lower=lower, upper=upper)
+                parts.append(self._branch(costs, part, deadline))
+        points = [each.values for each in parts if each.values is not None]
+        open_ended = (each.status for each in parts if each.status not in ("optimal", "infeasible"))
+        status: LpStatus = next(open_ended, "optimal" if points else "infeasible")
+        best = min(points, key=costs.__matmul__, default=None)
+        return MipOutcome(status, best, min(each.bound for each in parts))

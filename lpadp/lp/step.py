@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lpadp.basis import Basis
 from lpadp.basis.terms import HINGE, POWER, Atom, Products, Term, factors_of
@@ -101,8 +102,7 @@ def _feature(encoder: Encoder, term: Term, state: list[Form]) -> Form:
     return product
 
 
-@dataclass(frozen=True)
-class StepOptimum:
+class StepOptimum(NamedTuple):
     """A search's best point, if it found one, and a proved limit on the value of any."""
 
     point: IntArray | None
@@ -124,7 +124,7 @@ class StepProgram:
     ) -> None:
         from lpadp.lp.from_pyomo import ExpressionReader
 
-        reader, self.dimension = ExpressionReader(block), len(step.state)
+        reader = ExpressionReader(block)
         encoder, form = reader.encoder, reader.form
         state, action = list(map(form, step.state)), list(map(form, step.action))
         outcomes = [(form(p), list(map(form, x)), form(c)) for p, x, c in step.outcomes]
@@ -137,7 +137,7 @@ class StepProgram:
             for chance, after, _ in step.outcomes
             if terminal is not None
         )
-        closed = basis.closed_form(self.dimension)
+        closed = basis.closed_form(len(state))
         try:
             if closed is None:
                 raise InputError("it is a Python function; use the built-in bases")
@@ -152,34 +152,21 @@ class StepProgram:
             raise type(error)(f"the basis {basis} cannot be put in a MIP: {error}") from None
         # Columns of their own let a search fix the state and the action by bounds alone.
         self._place = list(map(encoder.integer_copy, state + action))
-        self._forms = encoder.matrix([*here, *after, cost, final]).T.tocsr()
+        chosen = [{column: 1.0} for column in self._place[len(state) :]]
+        self._forms = encoder.matrix([*chosen, *here, *after, cost, final]).T.tocsr()
         self._program = MixedProgram(encoder.description(), encoder.complete)
 
     def search(
-        self, factors: FloatArray, seconds: float = np.inf, fixed: IntArray | None = None
+        self, factors: ArrayLike = (), seconds: float = np.inf, fixed: IntArray | None = None
     ) -> StepOptimum | None:
-        """Maximise factors · (φ(x), E φ(x′), cost, E terminal(x′)). None if nothing is feasible.
+        """Maximise factors · (action, φ(x), E φ(x′), cost, E terminal(x′)). None if infeasible.
 
-        `fixed` gives the state, or the state and the action.
+        Factors left off the end are 0. `fixed` gives the state, or the state and the action.
         """
-        coefficients = self._forms @ factors
-        return self._maximise(coefficients[:-1], float(coefficients[-1]), seconds, fixed)
-
-    def allows(self, point: IntArray) -> bool:
-        return self.search(np.zeros(self._forms.shape[1]), fixed=point) is not None
-
-    def furthest(self, state: IntArray, direction: FloatArray) -> IntArray | None:
-        """The state's action with the largest direction · action, if it has any."""
-        objective = np.zeros(self._forms.shape[0] - 1)
-        objective[self._place[len(state) :]] = direction
-        best = self._maximise(objective, 0.0, np.inf, state)
-        return None if best is None or best.point is None else best.point[len(state) :]
-
-    def _maximise(
-        self, objective: FloatArray, constant: float, seconds: float, fixed: IntArray | None
-    ) -> StepOptimum | None:
-        own = self._program.description
-        lower, upper = own.lower.copy(), own.upper.copy()
+        padded, own = np.zeros(self._forms.shape[1]), self._program.description
+        padded[: np.size(factors)] = factors
+        coefficients, lower, upper = self._forms @ padded, own.lower.copy(), own.upper.copy()
+        objective, constant = coefficients[:-1], float(coefficients[-1])
         if fixed is not None:
             columns = self._place[: len(fixed)]
             if (fixed < lower[columns]).any() or (fixed > upper[columns]).any():
@@ -222,18 +209,31 @@ class StepPrograms:
             self._built[key] = StepProgram(block, step, self.basis, terminal, self._given_state)
         return self._built[key]
 
-    def most_violated(
+    def best_action(
         self,
         model: Model,
         weights: FloatArray,
         discount: float,
+        state: IntArray,
         t: int,
-        seconds: float,
-        state: IntArray | None = None,
-    ) -> StepOptimum | None:
-        """Where V(x) − discount × E V(x′) − cost is largest in period t, in any state or in one."""
-        is_last = t + 1 == model.horizon
-        here = weights[t] if model.horizon else weights
-        after = 0 * here if is_last else weights[t + 1] if model.horizon else weights
-        factors = np.concatenate([here, -discount * after, [-1.0, -discount if is_last else 0.0]])
-        return self.at(model, t).search(model.sign * factors, seconds, state)
+        seconds: float = np.inf,
+    ) -> IntArray | None:
+        """The greedy action in a checked state, or None if time ran out."""
+        factors = violation_factors(model, weights, discount, t)
+        if (best := self.at(model, t).search(factors, seconds, state)) is None:
+            raise no_action(model, state)
+        return best.point[len(state) :] if best.point is not None and best.finished else None
+
+
+def violation_factors(model: Model, weights: FloatArray, discount: float, t: int) -> FloatArray:
+    """Those with which `StepProgram.search` maximises V(x) − discount × E V(x′) − cost."""
+    is_last = t + 1 == model.horizon
+    here = weights[t] if model.horizon else weights
+    after = 0 * here if is_last else weights[t + 1] if model.horizon else weights
+    payoffs = -1.0, -discount if is_last else 0.0
+    factors = np.concatenate([np.zeros(model.action_size), here, -discount * after, payoffs])
+    return np.asarray(model.sign * factors)
+
+
+def no_action(model: Model, state: IntArray) -> ModelError:
+    return ModelError(f"state {model.state_name(state)} has no action that meets the constraints")

@@ -4,15 +4,11 @@ import copy
 import math
 from collections.abc import Sequence
 
-from lpadp.alp.columns.pools import ExponentialPool, GivenPool, Key, Pool
+from lpadp.alp.columns.pools import Key, Pool
 from lpadp.alp.columns.restricted_master import RestrictedMaster
 from lpadp.alp.generation import RowGeneration
 from lpadp.alp.master import Master, Unbounded
-from lpadp.alp.rows import BellmanRows
 from lpadp.alp.scan import ListedStates, Scan
-from lpadp.basis import Basis
-from lpadp.mdp.criterion import Criterion
-from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.errors import SolveError, TooLargeError
 from lpadp.runtime.time_limits import Budget, until_stopped
@@ -35,20 +31,8 @@ class ColumnGeneration:
     choices are made in a `RestrictedMaster`. Row generation then solves the true LP on them.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        criterion: Criterion,
-        pool: Basis | None,
-        listed: ListedStates,
-        budget: Budget,
-    ) -> None:
-        self._model, self._criterion, self._listed, self._budget = model, criterion, listed, budget
-        self._pool: Pool = (
-            ExponentialPool(listed.sample.states, model.box, listed.proves, listed.rng)
-            if pool is None
-            else GivenPool(pool, model, criterion)
-        )
+    def __init__(self, pool: Pool, listed: ListedStates, budget: Budget) -> None:
+        self._pool, self._listed, self._budget = pool, listed, budget
         self._solved: list[RowGeneration] = []
         self._failure = SolveError("the solve stopped before it had any weights")
 
@@ -68,11 +52,11 @@ class ColumnGeneration:
 
     def _search(self, most: int) -> None:
         constant = [self._pool.constant]
-        widest = self._problem(constant, extra=max(most, _PILOT_COLUMNS))
+        widest = self._pool.problem(constant, extra=max(most, _PILOT_COLUMNS))
         self._pilot = self._listed.pilot_rows(widest).labels
         self._solve(constant, self._pilot)
         self._budget.check()
-        master = RestrictedMaster(self._pool, widest, self._listed, self._pilot)
+        master = RestrictedMaster(self._pool, self._listed, self._pilot)
         while self._add_batch(master, most):
             self._confirm(master)
         for _ in range(_MOST_SWEEPS):
@@ -101,14 +85,11 @@ class ColumnGeneration:
         objectives = [lp.objective for lp in self._solved] or [0.0]
         return max(objectives) - objectives[0]
 
-    def _problem(self, keys: Sequence[Key], extra: int = 0) -> BellmanRows:
-        return BellmanRows(self._model, self._pool.basis(keys), self._criterion, extra)
-
     def _confirm(self, master: RestrictedMaster) -> None:
         self._solve(master.chosen, master.tightest(_FIRST_ROWS_PER_COLUMN * len(master.chosen)))
 
     def _solve(self, keys: Sequence[Key], first_labels: IntArray) -> None:
-        problem, listed, budget = self._problem(keys), self._listed, self._budget
+        problem, listed, budget = self._pool.problem(keys), self._listed, self._budget
         objective = problem.objective(listed.weighed, listed.relevance)
         pilot, first_rows = problem.rebuild(self._pilot), problem.rebuild(first_labels)
         scan = Scan(problem, listed, budget)
@@ -121,7 +102,7 @@ class ColumnGeneration:
             self._failure = failure
         else:
             self._solved.append(lp)
-            shown = f"{len(keys)} columns, objective {self._model.sign * lp.objective:.6g}"
+            shown = f"{len(keys)} columns, objective {problem.model.sign * lp.objective:.6g}"
             budget.report("Choosing basis functions", shown)
         if lp.status == "interrupted":
             raise KeyboardInterrupt

@@ -1,19 +1,20 @@
 """Where generated basis functions come from."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lpadp.alp.rows import BellmanRows
+from lpadp.alp.scan import ListedStates
 from lpadp.basis import Basis
 from lpadp.basis.base import ChosenColumns, Terms
 from lpadp.basis.terms import DECAY, Atom, Term, multiply
-from lpadp.mdp.box import Box
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.model import Model
-from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.arrays import FloatArray
 
 Key = Any
 """What a pool knows one of its functions by."""
@@ -37,11 +38,20 @@ class Rate(NamedTuple):
     """A change in the rate that alters the function by about its own size."""
 
 
-class Pool(Protocol):
+class Pool(ABC):
     constant: Key
 
-    def basis(self, keys: Sequence[Key]) -> Basis: ...
+    def __init__(self, model: Model, criterion: Criterion) -> None:
+        self._model, self.criterion = model, criterion
 
+    def problem(self, keys: Sequence[Key], extra: int = 0) -> BellmanRows:
+        """The LP on these functions."""
+        return BellmanRows(self._model, self._basis(keys), self.criterion, extra)
+
+    @abstractmethod
+    def _basis(self, keys: Sequence[Key]) -> Basis: ...
+
+    @abstractmethod
     def candidates(self, chosen: Sequence[Key]) -> list[Key]:
         """Distinct functions that might be added."""
 
@@ -60,10 +70,11 @@ class GivenPool(Pool):
     constant = 0
 
     def __init__(self, pool: Basis, model: Model, criterion: Criterion) -> None:
+        super().__init__(model, criterion)
         self._pool = Terms(((),)) + pool
         self._distinct = BellmanRows(model, self._pool, criterion).columns.tolist()
 
-    def basis(self, keys: Sequence[int]) -> Basis:
+    def _basis(self, keys: Sequence[int]) -> Basis:
         return ChosenColumns(self._pool, tuple(keys))
 
     def candidates(self, chosen: Sequence[int]) -> list[int]:
@@ -83,12 +94,11 @@ class ExponentialPool(Pool):
 
     constant: Term = ()
 
-    def __init__(
-        self, states: IntArray, box: Box | None, complete: bool, rng: np.random.Generator
-    ) -> None:
-        """`complete` says that `states` are all that there are."""
-        low, high = states.min(axis=0), states.max(axis=0)
-        self._rng, self._spans = rng, (high - low).tolist()
+    def __init__(self, listed: ListedStates, model: Model, criterion: Criterion) -> None:
+        super().__init__(model, criterion)
+        low, high = listed.states.min(axis=0), listed.states.max(axis=0)
+        self._rng, self._spans = listed.rng, (high - low).tolist()
+        box, complete = model.box, listed.proves
         # A function may not grow exponentially toward states that the sample has not seen.
         may_fall = complete | (low >= 0) | (box is not None and low == box.lower)
         may_rise = complete | (box is not None and high == box.upper)
@@ -108,7 +118,7 @@ class ExponentialPool(Pool):
         allowed = self._least[coordinate], self._most[coordinate]
         return line + [_exponential(coordinate, r) for r in rates if allowed[0] <= r <= allowed[1]]
 
-    def basis(self, keys: Sequence[Term]) -> Basis:
+    def _basis(self, keys: Sequence[Term]) -> Basis:
         return Terms(tuple(keys))
 
     def _some(self, count: int, most: int) -> list[int]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lpadp.alp.columns.pools import Key, Pool
 from lpadp.alp.columns.pricing import Columns, PenalisedOptimum, Penalty, damped_step
-from lpadp.alp.rows import BellmanRows, Sample
+from lpadp.alp.rows import Sample
 from lpadp.alp.scan import ListedStates, Scan, ScanRequest, Violations
 from lpadp.mdp.state_index import sorted_distinct
 from lpadp.runtime.arrays import FloatArray, IntArray
@@ -37,15 +37,12 @@ _TRIALS = 3
 class RestrictedMaster:
     """`chosen` starts with the constant. Under average cost the gain takes its place here.
 
-    `problem` gives the model and the criterion. The working rows always include those labelled by
-    `pilot`. No array or list is changed in place, so a shallow copy can be returned to.
+    The working rows always include those labelled by `pilot`. No array or list is changed in place,
+    so a shallow copy can be returned to.
     """
 
-    def __init__(
-        self, pool: Pool, problem: BellmanRows, listed: ListedStates, pilot: IntArray
-    ) -> None:
+    def __init__(self, pool: Pool, listed: ListedStates, pilot: IntArray) -> None:
         self._pool, self._pilot, self._rng = pool, pilot, listed.rng
-        self._model, self._criterion = problem.model, problem.criterion
         self._all = self._shortlist = listed
         self._relevant, self._relevance = listed.weighed, listed.relevance
         if len(self._relevant) > _RELEVANT_STATES:
@@ -58,12 +55,9 @@ class RestrictedMaster:
         self._temperature_share = _FIRST_TEMPERATURE
         columns, costs = self._columns(self.chosen)
         typical = self._typical_cost = float(np.abs(costs).mean()) or 1.0
-        masses = np.full(len(costs), 1 / len(costs) / ((1 - problem.discount) or 1.0))
+        masses = np.full(len(costs), 1 / len(costs) / ((1 - pool.criterion.discount) or 1.0))
         self._optimum = PenalisedOptimum(Penalty(costs, masses, typical), columns, costs)
         self._refresh(complete=True)
-
-    def _problem(self, keys: Sequence[Key]) -> BellmanRows:
-        return BellmanRows(self._model, self._pool.basis(keys), self._criterion)
 
     def tightest(self, count: int) -> IntArray:
         """The labels of the working rows with the least slack."""
@@ -73,8 +67,8 @@ class RestrictedMaster:
     def _columns(self, keys: Sequence[Key]) -> tuple[Columns, FloatArray]:
         """These functions' columns on the working rows, and the rows' costs. Keys may repeat."""
         places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-        problem = self._problem(list(places))
-        pairs = Sample.labelled(self._labels, self._model.dimension)
+        problem = self._pool.problem(list(places))
+        pairs = Sample.labelled(self._labels, problem.model.dimension)
         rows = problem.dense(pairs.states, np.asarray(pairs.actions))[1]
         objective = problem.objective(self._relevant, self._relevance)
         if problem.has_gain:
@@ -142,7 +136,7 @@ class RestrictedMaster:
 
     def _refresh(self, complete: bool) -> None:
         """Bring in the rows that the smoothed solution violates. `complete` scans all states."""
-        problem = self._problem(self.chosen)
+        problem = self._pool.problem(self.chosen)
         for scan in range(_MOST_SCANS):
             variables, optimum = self._optimum.variables, self._optimum
             if problem.has_gain:
@@ -177,7 +171,7 @@ class RestrictedMaster:
         spread = max(temperature, (violations.max() - np.quantile(violations, 0.99)) / 5)
         scores = violations + spread * self._rng.gumbel(size=len(violations))
         worst = np.argsort(-scores)[:_FRESH_ROWS]
-        fresh = np.hstack([sample.times[worst, None], sample.states[worst], found.actions[worst]])
+        fresh = replace(sample[worst], actions=found.actions[worst]).labels()
         kept = self.tightest(max(_LEAST_ROWS, _ROWS_PER_COLUMN * len(self.chosen)))
         self._labels = sorted_distinct(np.vstack([self._pilot, kept, fresh]))[0]
         columns, costs = self._columns(self.chosen)

@@ -253,10 +253,15 @@ class _ViolationSums:
         self._common = self._matrix(common).tocsr()
         self._sizes = abs(self._common).max(axis=0).toarray().ravel()
         self._sizes[-1] = 0.0
-        changes = [self._touched_rows(self._matrix(group)) for group in own]
-        self._start = offsets([len(entries) for entries, _ in changes])
-        self._entries = np.concatenate([entries for entries, _ in changes]).astype(np.uint32)
-        self._own = scipy.sparse.vstack([rows for _, rows in changes], format="csr")
+        # Keep a row only for each entry of the buckets that an action changes.
+        changes = scipy.sparse.vstack(list(map(self._matrix, own)), format="coo")
+        touched, rows = np.unique(changes.row, return_inverse=True)
+        shape = len(touched), changes.shape[1]
+        self._own = scipy.sparse.csr_array((changes.data, (rows, changes.col)), shape=shape)
+        self._start = offsets(
+            np.bincount(touched // self.buckets.size, minlength=len(own)).tolist()
+        )
+        self._entries = (touched % self.buckets.size).astype(np.uint32)
 
     def _expectation(self, column: int, changed: Mapping[int, Local]) -> _Summand:
         factors = []
@@ -290,13 +295,6 @@ class _ViolationSums:
         places = np.concatenate(rows), np.concatenate(columns)
         shape = self.buckets.size, 2 * self._count + 1
         return scipy.sparse.coo_array((np.concatenate(amounts), places), shape=shape)
-
-    @staticmethod
-    def _touched_rows(matrix: scipy.sparse.coo_array) -> tuple[IntArray, scipy.sparse.csr_array]:
-        touched, rows = np.unique(matrix.row, return_inverse=True)
-        shape = len(touched), matrix.shape[1]
-        packed = scipy.sparse.csr_array((matrix.data, (rows, matrix.col)), shape=shape)
-        return touched.astype(np.int64), packed
 
     def worst(
         self, weights: FloatArray, later: FloatArray, gain: float, perturbation: float

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.alp.generation import Finding
-from lpadp.alp.rows import BellmanRows, Sample, period_slices
+from lpadp.alp.generation import Finding, RowFinder
+from lpadp.alp.master import Master
+from lpadp.alp.rows import Sample, period_slices
 from lpadp.basis import Basis
 from lpadp.basis.value import LinearValue, StagedValue
 from lpadp.mdp.model import Model
@@ -73,42 +74,40 @@ class Oracle(ABC):
         return None
 
 
-class OracleSearch:
+@dataclass
+class OracleSearch(RowFinder):
     """An oracle as a source of rows. Its answers are checked against the model."""
 
-    def __init__(self, problem: BellmanRows, oracle: Oracle, budget: Budget) -> None:
-        self._problem, self._oracle, self._budget = problem, oracle, budget
-        self.smoothing = oracle.smoothing_for(problem.model)
+    oracle: Oracle
+    budget: Budget
+    smoothing: float = 0.0
 
-    def search(
-        self, variables: FloatArray, typical_cost: float, most: int, complete: bool
-    ) -> Finding:
-        problem, model = self._problem, self._problem.model
+    def search(self, master: Master, variables: FloatArray, complete: bool) -> Finding:
+        problem, model = master.problem, master.problem.model
         value, gain = problem.value(variables), problem.gain(variables)
-        question = Question(model, value, problem.discount, self._budget.remaining, gain)
-        answer = self._oracle.search(question)
-        pairs = _pairs_in(answer, model)
-        rows, largest, relative = None, np.full(problem.periods, -np.inf), 0.0
-        proved = largest.copy()
+        question = Question(model, value, problem.discount, self.budget.remaining, gain)
+        answer = self.oracle.search(question)
+        pairs, finding = _pairs_in(answer, model), Finding([], answer.finished)
+        largest = np.full(problem.periods, -np.inf)
         if answer.proved is not None:
-            proved[:] = np.asarray(answer.proved, np.float64) + gain
+            largest[:] = np.asarray(answer.proved, np.float64) + gain
         if len(pairs):
-            rows = problem.rows_of(pairs)
-            over, sizes = rows.matrix @ variables - rows.costs, rows.sizes(variables, typical_cost)
-            relative = float((over / sizes).max())
-            np.maximum.at(largest, pairs.times, over)
+            finding.rows.append(rows := problem.rows_of(pairs))
+            over, sizes = rows.violations(variables, master.typical_cost)
+            finding.relative_violation = np.max(over / sizes)
             if answer.claimed is not None:
                 claimed = np.asarray(answer.claimed, np.float64) + gain
                 errors = np.abs(claimed - over) / (_CLAIM_TOLERANCE * sizes)
                 _check(model, pairs, errors, "finds a violation of", claimed, over)
             if answer.proved is not None:
-                limits = proved[pairs.times]
+                limits = largest[pairs.times]
                 errors = (over - limits) / (_PROOF_TOLERANCE * sizes)
                 _check(model, pairs, errors, "proves a violation of at most", limits, over)
-        largest, bound = np.maximum(proved, largest), None
+            np.maximum.at(largest, pairs.times, over)
+        finding.violation = float(largest.max())
         if answer.proved is not None:
-            bound = problem.bound(variables, largest, self._oracle.least_cost)
-        return Finding(rows, answer.finished, float(largest.max()), relative, bound)
+            finding.bound = problem.bound(variables, largest, self.oracle.least_cost)
+        return finding
 
 
 def _pairs_in(answer: Answer, model: Model) -> Sample:

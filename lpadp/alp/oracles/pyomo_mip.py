@@ -1,15 +1,21 @@
-"""The search for the most violated row, as a MIP that the user states in Pyomo."""
-
-import time
+"""Searches for violated rows by a MIP that the user states in Pyomo: in any state, or in some."""
 
 import numpy as np
 
+from lpadp.alp.generation import TOLERANCE, Finding, RowFinder
+from lpadp.alp.master import Master
 from lpadp.alp.oracles.oracle import Answer, Oracle, Question
+from lpadp.alp.scan import ListedStates
 from lpadp.basis import Polynomial
-from lpadp.lp.step import StepFunction, StepPrograms, Terminal
+from lpadp.lp.step import StepFunction, StepPrograms, Terminal, violation_factors
 from lpadp.mdp.model import Model
+from lpadp.mdp.state_index import sorted_distinct
+from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import ModelError
-from lpadp.runtime.time_limits import current_call
+from lpadp.runtime.threads import batches
+from lpadp.runtime.time_limits import Budget, current_call
+
+_STATES_AT_ONCE = 16
 
 
 class PyomoOracle(Oracle):
@@ -34,25 +40,54 @@ class PyomoOracle(Oracle):
 
     def search(self, question: Question) -> Answer:
         model, value = question.model, question.value
-        deadline = time.perf_counter() + question.seconds
+        budget = Budget(question.seconds + 1e-9)
         if value.basis is not self._programs.basis or self._stated_in is not current_call():
             self._stated_in = current_call()
             self._programs = StepPrograms(self._step, self._terminal, value.basis)
-        points, times, claimed, proved, finished = [], [], [], [], True
+        optima = []
         for t in range(model.horizon or 1):
-            self._programs.at(model, t)  # Building it takes some of the time.
-            seconds = max(deadline - time.perf_counter(), 0.0)
-            worst = self._programs.most_violated(
-                model, value.weights, question.discount, t, seconds
-            )
-            if worst is None:
+            program = self._programs.at(model, t)
+            factors = violation_factors(model, value.weights, question.discount, t)
+            if (worst := program.search(factors, budget.remaining)) is None:
                 raise ModelError(f"no state and action satisfy the step's constraints at t = {t}")
-            proved.append(worst.bound)
-            finished &= worst.finished
-            if worst.point is not None:
-                points.append(worst.point)
-                times.append(t)
-                claimed.append(worst.value)
-        table = np.array(points, np.int64).reshape(-1, model.dimension + model.action_size)
-        states, actions = np.split(table, [model.dimension], axis=1)
-        return Answer(states, actions, proved, np.array(times, np.int64), finished, claimed)
+            optima.append(worst)
+        points, values, bounds, finished = zip(*optima, strict=True)
+        times = np.flatnonzero([point is not None for point in points])
+        table = np.reshape([points[t] for t in times], (-1, model.dimension + model.action_size))
+        states, actions = np.split(table.astype(np.int64), [model.dimension], axis=1)
+        return Answer(states, actions, bounds, times, all(finished), np.take(values, times))
+
+
+class MipScan(RowFinder):
+    """The rows of listed states, whose actions cannot be listed.
+
+    Each state costs a MIP, so a search resumes where the last ended, until it has enough.
+    """
+
+    def __init__(self, programs: StepPrograms, listed: ListedStates, budget: Budget) -> None:
+        self._programs, self._budget = programs, budget
+        self._places = listed.rng.permutation(sorted_distinct(listed.sample.labels())[0])
+
+    def search(self, master: Master, variables: FloatArray, complete: bool) -> Finding:
+        problem, weights = master.problem, master.problem.weights(variables)
+        found = Finding([], True, -np.inf, -np.inf)
+        for few in batches(len(self._places), _STATES_AT_ONCE):
+            if not complete and sum(len(rows.costs) for rows in found.rows) >= problem.count:
+                self._places = np.roll(self._places, -few.start, axis=0)
+                return Finding(found.rows, complete=False)
+            labels = []
+            for place in self._places[few]:
+                t, state, seconds = int(place[0]), place[1:], self._budget.remaining
+                action = self._programs.best_action(
+                    problem.model, weights, problem.discount, state, t, seconds
+                )
+                if action is None or self._budget.spent:
+                    return Finding([], complete=False)
+                labels.append(np.concatenate([place, action]))
+            rows = problem.rebuild(np.array(labels))
+            over, sizes = rows.violations(variables, master.typical_cost)
+            found.violation = max(found.violation, float(over.max()))
+            found.relative_violation = max(found.relative_violation, np.max(over / sizes))
+            if (is_violated := over > TOLERANCE * sizes).any():
+                found.rows.append(rows[is_violated])
+        return found
