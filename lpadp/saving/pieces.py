@@ -49,7 +49,7 @@ MODULES = (
     "lpadp.aggregation.refinement.simulated",
     "lpadp.improvement.search.solve",
     "lpadp.alp.cost_budgets",
-    "lpadp.alp.mip_policy",
+    "lpadp.alp.pyomo_model",
 )
 
 
