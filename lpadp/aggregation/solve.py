@@ -1,7 +1,7 @@
 """Aggregation (Bertsekas, Dynamic Programming and Optimal Control, volume II, chapter 6)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -12,23 +12,18 @@ from lpadp.aggregation.reduced_models import SharedAction
 from lpadp.aggregation.reduction import ReducedSolution, Reduction, Round
 from lpadp.aggregation.refinement.automatic import Automatic
 from lpadp.aggregation.refinement.rounds import TRACE
-from lpadp.aggregation.schemes.scheme import (
-    Aggregation,
-    Scheme,
-    aggregation_of,
-    as_scheme,
-    states_if_few,
-)
+from lpadp.aggregation.schemes.scheme import Aggregation, Scheme, aggregation_of, states_if_few
 from lpadp.basis.value import LinearValue
 from lpadp.mdp.enumeration import listed_states
 from lpadp.mdp.kinds.tabular import TabularMDP
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import CompiledValue, Policy, ValueFunction
+from lpadp.mdp.policy import CompiledValue, Policy, ValueFunction, randomises, remembers
 from lpadp.mdp.residuals import ErrorBound, proved_errors
 from lpadp.mdp.solution import Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError, TooLargeError, whole_number
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable, until_stopped, within
+from lpadp.simulation.policies import greedy
 
 _MOST_RESIDUALS = 20_000_000
 
@@ -97,7 +92,7 @@ def reduce(model: Model, scheme: Scheme, *, seed: int = 0) -> ReducedMDP:
 @stoppable
 def solve_aggregate(
     model: Model,
-    scheme: Scheme | None = None,
+    scheme: Scheme | Automatic | None = None,
     *,
     shared_action: bool = False,
     baseline: Solution | ValueFunction | Literal["quadratic"] | None = None,
@@ -117,8 +112,9 @@ def solve_aggregate(
     working = model if discount is None else model.with_criterion(discount=discount)
     fits = isinstance(baseline, str) and baseline == "quadratic"
     base = None if fits else _as_baseline(model, baseline)
-    scheme = Automatic() if scheme is None else as_scheme(scheme)
-    if (solved := scheme.refined(working, shared_action, base, seed, budget)) is None:
+    if scheme is None or isinstance(scheme, Automatic):
+        solved = (scheme or Automatic()).refined(working, shared_action, base, seed, budget)
+    else:
         aggregation = aggregation_of(working, scheme, seed)
         budget.report("Aggregating", f"solving for {aggregation.size:,} aggregate states")
         if fits:
@@ -154,11 +150,14 @@ def solve_aggregate(
 def error_bound(solution: Solution, limit: int = 20_000_000) -> ErrorBound:
     """The bound for any solution of a model with at most `limit` states."""
     model = solution.model
-    if not model.lists_outcomes:
+    if model.as_simulator() is not None:
         raise InputError(f"{model.name} can only be simulated, and draws prove no bound")
     if (states := listed_states(model, whole_number("limit", limit))) is None:
         raise TooLargeError(f"the states of {model.name} cannot be listed in {limit:,}")
-    return proved_errors(model, solution.value, solution.policy, states)
+    value, policy = solution.value, solution.policy
+    if randomises(policy) or remembers(policy):  # One action in each state proves nothing of it.
+        return replace(proved_errors(model, value, greedy(model, value), states), policy=math.inf)
+    return proved_errors(model, value, policy, states)
 
 
 def _solve_with_trend(aggregation: Aggregation, budget: Budget) -> ReducedSolution:
@@ -187,7 +186,7 @@ def _as_baseline(model: Model, given: object) -> ValueFunction | None:
 
 def _errors_if_quick(model: Model, solved: ReducedSolution, policy: Policy) -> ErrorBound | None:
     """A model that is not known to be finite is searched only if it stays within the scheme."""
-    if not model.lists_outcomes:  # Nothing that rests on draws is a proof.
+    if model.as_simulator() is not None:  # Nothing that rests on draws is a proof.
         return None
     if not model.is_finite and (model.box is not None or leaks(solved.aggregation)):
         return None

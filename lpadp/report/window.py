@@ -85,7 +85,7 @@ def visits(solution: Solution) -> Visited:
         runs = Replications(model, solution.policy, generator(0, "plotted visits"), count)
         seen = observe(runs, times, Budget(_SECONDS), with_actions=True, may_stop_early=True)
         # A run that has earned or paid, and then never does again, has most likely ended.
-        may_end = model.criterion.kind == "total" or not model.lists_outcomes
+        may_end = model.criterion.kind == "total" or model.as_simulator() is not None
         going = ~(may_end & (seen.costs == seen.costs[:, -1:]) & (seen.costs != 0))
         when = times[np.nonzero(going)[1]] if model.horizon else np.zeros(going.sum(), np.int64)
         _KEPT[solution] = Visited(np.column_stack([seen.states[going], when]), seen.actions[going])

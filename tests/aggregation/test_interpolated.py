@@ -128,3 +128,11 @@ def test_a_given_grid_sees_the_time_though_the_model_does_not_say_that_it_varies
     grid = lpadp.aggregation.Grid([np.linspace(0, 10, 41), [0, 1, 2]])
     found = lpadp.solve_aggregate(model, grid).value(model.start)[0]
     assert found == pytest.approx(optimum(horizon=6)[0], rel=0.05)
+
+
+def test_a_shared_action_changes_nothing_on_a_grid_and_draws_prove_nothing():
+    model = Dam(horizon=3)
+    own, shared = (lpadp.solve_aggregate(model, Automatic(30), shared_action=s) for s in (0, 1))
+    assert np.array_equal(own.aggregate_values, shared.aggregate_values)
+    with pytest.raises(lpadp.InputError, match="draws prove no bound"):
+        lpadp.aggregation.error_bound(own)

@@ -88,7 +88,7 @@ def test_a_faulty_scheme_is_named(arguments, message):
         lpadp.solve_aggregate(single_queue(discount=0.9), Own(*arguments))
 
 
-def test_an_automatic_scheme_reduces_a_model():
-    model = table(np.random.default_rng(1))[0]
-    values = lpadp.solve_exact(reduce(model, Automatic())).values
-    np.testing.assert_allclose(values, lpadp.solve_exact(model).values, rtol=1e-6)
+@pytest.mark.parametrize("method", [reduce, lpadp.learning.q_learning])
+def test_an_automatic_scheme_is_not_parted_from_its_baseline(method):
+    with pytest.raises(lpadp.InputError, match="scheme must be one such as"):
+        method(single_queue(discount=0.9), Automatic())

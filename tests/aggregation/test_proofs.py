@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import networkx as nx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -118,3 +119,19 @@ def test_a_policy_that_pays_to_stay_at_the_end_has_no_finite_error():
     assert error_bound(best).policy == pytest.approx(0, abs=1e-9)
     assert error_bound(paying).policy == np.inf
     assert error_bound(paying).optimum == pytest.approx(4)
+
+
+def test_a_factored_model_whose_outcomes_are_too_many_to_list_has_a_bound():
+    solution = lpadp.solve_alp(lpadp.models.SysAdmin(nx.cycle_graph(12)))
+    assert not solution.model.lists_outcomes
+    assert error_bound(solution).optimum == pytest.approx(solution.bound)
+
+
+def test_a_lucky_draw_proves_nothing_of_a_policy_that_draws():
+    def lucky(states, t=0):
+        return np.zeros(len(states), int)
+
+    lucky.randomises = True
+    model = lpadp.TabularMDP(np.ones((1, 2, 1)), [[1.0, 9.0]], first_axis="state", discount=0.5)
+    found = error_bound(dataclasses.replace(lpadp.solve_exact(model), policy=lucky))
+    assert (found.optimum, found.policy) == (pytest.approx(2), np.inf)

@@ -13,13 +13,13 @@ from lpadp.aggregation.baselines import (
     relative_weights,
 )
 from lpadp.aggregation.lifted import Quadratic
-from lpadp.aggregation.reduction import ReducedSolution, Reduction, require_finished
+from lpadp.aggregation.reduction import ReducedSolution, Reduction
 from lpadp.aggregation.refinement.knots import PROBES, finer_grid, first_grid, on_valid_states
 from lpadp.aggregation.refinement.rounds import ByResiduals, PolicyTrial
 from lpadp.aggregation.refinement.simulated import BySimulation
 from lpadp.aggregation.schemes.grid import Grid
 from lpadp.aggregation.schemes.hard import Members, partition
-from lpadp.aggregation.schemes.scheme import Aggregation, Scheme
+from lpadp.aggregation.schemes.scheme import Aggregation
 from lpadp.alp.solve import solve_alp
 from lpadp.basis import Polynomial
 from lpadp.mdp.lookahead import look_ahead
@@ -171,11 +171,12 @@ def _split(labels: IntArray, errors: FloatArray, weights: FloatArray, size: int)
 
 
 @dataclass(frozen=True)
-class Automatic(Scheme):
+class Automatic:
     """Refines where the Bellman residual, weighted by visits, is largest.
 
     It stops at `states` aggregate states or at the solve's time limit. The default is 5,000
-    states, or as many as the time allows where there is a limit.
+    states, or as many as the time allows where there is a limit. Its aggregate states are of
+    little use without the baseline that is fitted with them, so only `solve_aggregate` takes it.
     """
 
     states: int | None = None
@@ -183,12 +184,6 @@ class Automatic(Scheme):
     def __post_init__(self) -> None:
         if self.states is not None:
             whole_number("states", self.states)
-
-    def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
-        """That of the best refinement, which takes a solve to find."""
-        best = self.refined(model, False, None, int(rng.integers(2**32)), Budget(None))
-        require_finished(best.status)
-        return replace(best.aggregation, model=model)
 
     def refined(
         self,
@@ -198,9 +193,11 @@ class Automatic(Scheme):
         seed: int,
         budget: Budget,
     ) -> ReducedSolution:
+        """The solution of the best refinement."""
+        # A simulator has no exact residuals. On its grids both forms of the problem are the same.
+        if (simulator := model.as_simulator()) is not None:
+            return BySimulation(simulator, self.states, baseline, seed, budget).best()
         if shared_action:
             raise InputError("an automatic scheme gives each state its own action")
-        if (simulator := model.as_simulator()) is not None:  # It has no exact residuals.
-            return BySimulation(simulator, self.states, baseline, seed, budget).best()
         kind = _ByKnots if model.as_table() is None else _ByGroups
         return kind(model, self.states, baseline, seed, budget).best()

@@ -27,7 +27,7 @@ _CLOSING_ROUNDS = 32
 
 
 def _samples(model: Model) -> int:
-    return _SAMPLES if model.lists_outcomes else _SIMULATOR_SAMPLES
+    return _SAMPLES if model.as_simulator() is None else _SIMULATOR_SAMPLES
 
 
 @dataclass(frozen=True, eq=False)

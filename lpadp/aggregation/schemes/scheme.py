@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,10 +23,6 @@ from lpadp.mdp.policy import ValueFunction
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.noise import generator
-from lpadp.runtime.time_limits import Budget
-
-if TYPE_CHECKING:
-    from lpadp.aggregation.reduction import ReducedSolution
 
 _LISTED_BOX, _LISTED_COMPILED, _LISTED_PYTHON = 1_000_000, 250_000, 50_000
 
@@ -122,29 +118,14 @@ class Scheme(ABC):
     def aggregate(self, model: Model, rng: np.random.Generator) -> Aggregation:
         """The probabilities for this model."""
 
-    def refined(
-        self,
-        model: Model,
-        shared_action: bool,
-        baseline: ValueFunction | None,
-        seed: int,
-        budget: Budget,
-    ) -> "ReducedSolution | None":
-        """For a scheme that is found by solving reduced problems: the best of their solutions."""
-        return None
-
 
 def aggregation_of(model: Model, scheme: Scheme, seed: int) -> Aggregation:
-    found = as_scheme(scheme).aggregate(model, generator(seed, "aggregation"))
+    if not isinstance(scheme, Scheme):
+        raise InputError(f"scheme must be one such as Hard(labels) or Grid(axes), not {scheme!r}")
+    found = scheme.aggregate(model, generator(seed, "aggregation"))
     if not isinstance(found, Aggregation):
         raise InputError(
             f"{type(scheme).__name__}.aggregate must return an Aggregation, such as "
             f"Aggregation.of(model, states, probabilities), not a {type(found).__name__}"
         )
     return found
-
-
-def as_scheme(given: object) -> Scheme:
-    if not isinstance(given, Scheme):
-        raise InputError(f"scheme must be one such as Hard(labels) or Grid(axes), not {given!r}")
-    return given
