@@ -108,7 +108,7 @@ def extension(aggregation: Aggregation, budget: Budget) -> Quadratic | None:
 
     So a step outward costs what it would in the model, where a level extension makes it free.
     """
-    if aggregation.extent is None or not leaks(aggregation):
+    if not leaks(aggregation):
         return None
     solved = fit_trend(aggregation, budget, np.ones(aggregation.size))
     if solved.status == "interrupted":

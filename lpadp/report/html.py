@@ -3,8 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -59,18 +58,8 @@ _LEAST_SCALE = 0.7
 _FIGURE = re.compile(r"[-+−]?(\d|inf)[^a-df-z]*(\(not converged\))?")
 
 
-@dataclass(frozen=True)
-class Markup:
-    """Finished HTML. Any plain string is text."""
-
-    html: str
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    parts: Sequence[str | Markup]
-    """Paragraphs, and the results of `table` and `figure`."""
+class Markup(str):
+    """Finished HTML, from `table` or `figure`. Any other string is a paragraph of text."""
 
 
 def _text(text: object) -> str:
@@ -131,24 +120,23 @@ def figure(
     )
 
 
-def page(title: str, sections: Sequence[Section], subtitle: str = "") -> str:
-    links = "".join(f'<a href="#s{n}">{_text(s.title)}</a>' for n, s in enumerate(sections))
+def write_page(
+    path: PathLike, title: str, sections: Mapping[str, Sequence[str]], subtitle: str
+) -> None:
+    """`sections` has the parts under each heading."""
+    links = "".join(f'<a href="#s{n}">{_text(heading)}</a>' for n, heading in enumerate(sections))
     body = "".join(
-        f'<section id="s{number}"><h2>{_text(section.title)}</h2>\n'
-        + "".join(p.html if isinstance(p, Markup) else f"<p>{_text(p)}</p>" for p in section.parts)
+        f'<section id="s{number}"><h2>{_text(heading)}</h2>\n'
+        + "".join(part if isinstance(part, Markup) else f"<p>{_text(part)}</p>" for part in parts)
         + "</section>\n"
-        for number, section in enumerate(sections)
+        for number, (heading, parts) in enumerate(sections.items())
     )
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{_text(title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><header><h1>{_text(title)}</h1><p>{_text(subtitle)}</p>\n"
-        f"<nav>{links}</nav></header><main>{body}</main></body></html>\n"
-    )
-
-
-def write_page(path: PathLike, title: str, sections: Sequence[Section], subtitle: str = "") -> None:
     with replacing(path, text=True) as file:
-        file.write(page(title, sections, subtitle))
+        file.write(
+            '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+            f"<title>{_text(title)}</title><style>{_STYLE}</style></head>\n"
+            f"<body><header><h1>{_text(title)}</h1><p>{_text(subtitle)}</p>\n"
+            f"<nav>{links}</nav></header><main>{body}</main></body></html>\n"
+        )

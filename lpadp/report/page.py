@@ -11,8 +11,9 @@ from lpadp.formats.decisions import policy_table
 from lpadp.improvement.search.solve import PolicyCost
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Bound, Solution
+from lpadp.mdp.user_calls import failure_text
 from lpadp.report import results, summary
-from lpadp.report.html import Markup, Section, figure, table, write_page
+from lpadp.report.html import figure, table, write_page
 from lpadp.report.network import drawing_of
 from lpadp.report.slices import Regions, ValueSlice, by_spread, parts_by_variety
 from lpadp.report.summary import distinct_names
@@ -33,7 +34,7 @@ _MOST_PANELS = 8
 _MOST_ROWS, _MOST_TRACE_ROWS = 500, 50
 _WITHHELD = "The bound is withheld, because a policy measured better; please report this model."
 
-Parts = Iterator[str | Markup]
+Parts = Iterator[str]
 Solutions = Solution | Iterable[Solution] | Mapping[str, Solution]
 
 
@@ -230,7 +231,7 @@ class _Study:
         model, order = window.model, by_spread(window)
         varied = [c for c in order[1:] if c < model.dimension and np.ptp(window.seen[:, c]) > 0]
         alongs = [order[0], *varied[:1]]
-        slices = [ValueSlice.of(window, along, None) for along in alongs]
+        slices = [ValueSlice(window, along, None) for along in alongs]
         criterion = own_criterion(model, window.solution)
         relative = ", so only their differences matter" if criterion.kind == "average" else ""
         yield f"These values are for {model.payoff}s {criterion}{relative}."
@@ -245,7 +246,7 @@ class _Study:
         parts = sorted(parts_by_variety(solution)[:_MOST_PANELS])
         if len(parts) < model.parts:
             yield f"These are the {len(parts)} of {model.parts} parts whose choices vary most."
-        panels = [Regions.of(window, part) for part in parts]
+        panels = [Regions(window, part) for part in parts]
         if not panels[0].is_slice:
             yield "Each cell shows the choice made most often there in a short simulation."
         if any(panel.has_blanks for panel in panels):
@@ -276,38 +277,29 @@ class _Study:
         yield table(*summary.bound_cells(validation), folded=f"The theory's bounds: {verdict}")
 
 
-class _Builder:
-    """Gathers sections. Neither a failure in one nor Ctrl-C loses the others."""
-
-    def __init__(self, progress: ProgressCallback | None, is_interrupted: bool) -> None:
-        self._budget, self._is_interrupted = Budget(None, progress), is_interrupted
-        self._sections: list[Section] = []
-        self._reasons: list[str | Markup] = []
-
-    def add(
-        self, title: str, make: Callable[[], Parts], briefly: Callable[[], Parts] | None = None
-    ) -> None:
-        """`briefly` makes what is left of the section after Ctrl-C."""
-        reason = "the run was interrupted"
+def _sections(
+    study: _Study, wanted: Mapping[str, Callable[[], Parts]], is_interrupted: bool, budget: Budget
+) -> dict[str, list[str]]:
+    """Neither a failure in one section nor Ctrl-C loses the others."""
+    sections, reasons = dict[str, list[str]](), dict[str, str]()
+    briefly: dict[str, Callable[[], Parts]] = {"Solves": study.solves, "Policies": study.measured}
+    for title, make in wanted.items():
         try:
-            if not self._is_interrupted:
-                self._budget.report("Drawing the report", title)
-                self._sections.append(Section(title, list(make())))
-                return
+            if not is_interrupted:
+                budget.report("Drawing the report", title)
+                sections[title] = list(make())
         except KeyboardInterrupt:
-            self._is_interrupted = True
+            is_interrupted = True
         except LpadpError as error:
-            reason = str(error)
+            reasons[title] = str(error)
         except Exception as error:
-            reason = f"this failed with {type(error).__name__}: {error}"
-        if self._is_interrupted and briefly is not None and (parts := list(briefly())):
-            self._sections.append(Section(title, parts))
-        else:
-            self._reasons.append(f"{title}: {reason}.")
-
-    def sections(self) -> list[Section]:
-        left_out = [Section("Left out", self._reasons)] if self._reasons else []
-        return self._sections + left_out
+            reasons[title] = f"this failed with {failure_text(error)}"
+        if is_interrupted and title in briefly and (parts := list(briefly[title]())):
+            sections[title] = parts
+        elif is_interrupted:
+            reasons[title] = "the run was interrupted"
+    left_out = [f"{title}: {reason}." for title, reason in reasons.items()]
+    return sections | {"Left out": left_out} if left_out else sections
 
 
 @stoppable
@@ -344,20 +336,22 @@ def write_report(
             raise InputError(f"{name} must come from {source}, not be a {type(argument).__name__}")
 
     given = validation if isinstance(validation, Validation) else None
-    study, builder = (
-        _Study(subject, named, comparison, given, bound, seed),
-        _Builder(progress, brief),
-    )
-    if named:
-        builder.add("Solves", study.solves, briefly=study.solves)
-    builder.add("Policies", study.policies, briefly=study.measured)
-    builder.add("Network", study.network)
-    if named:
-        builder.add("Switching regions", study.regions)
-        builder.add("Value function", study.values)
-        builder.add("Convergence", study.convergence)
-    if given is not None or (named and validation is not False):
-        builder.add("Errors against exact DP", study.errors)
+    study = _Study(subject, named, comparison, given, bound, seed)
+    has_errors = given is not None or (named and validation is not False)
+    wanted = {
+        heading: make
+        for heading, make, applies in (
+            ("Solves", study.solves, named),
+            ("Policies", study.policies, True),
+            ("Network", study.network, True),
+            ("Switching regions", study.regions, named),
+            ("Value function", study.values, named),
+            ("Convergence", study.convergence, named),
+            ("Errors against exact DP", study.errors, has_errors),
+        )
+        if applies
+    }
+    sections = _sections(study, wanted, brief, Budget(None, progress))
     goal = "Least" if subject.sense == "min" else "Most"
     subtitle = f"{goal} {subject.payoff} {subject.criterion}"
-    write_page(path, subject.name if title is None else title, builder.sections(), subtitle)
+    write_page(path, subject.name if title is None else title, sections, subtitle)

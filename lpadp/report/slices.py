@@ -1,7 +1,6 @@
 """Slices of a solution: its values along a line, and where its policy switches in a plane."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Solution
 from lpadp.report.axes import BLUE, COLOURS, axes, label, legend_below
 from lpadp.report.window import Coordinate, Limits, Points, Window, ask, is_fixed, position, visits
-from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.arrays import IntArray
 from lpadp.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,23 +34,14 @@ def by_spread(window: Window) -> list[int]:
     return [order[0], *range(dimension, len(window.names)), *order[1:]]
 
 
-@dataclass(frozen=True)
 class ValueSlice:
     """The value along x, at a few levels of y. With no y known, the value of visited states."""
 
-    window: Window
-    x: int
-    y: int | None
-    levels: Points
-    points: Points
-    values: FloatArray
-
-    @staticmethod
-    def of(
-        window: Window, x: Coordinate | None, y: Coordinate | None, xlim: Limits | None = None
-    ) -> "ValueSlice":
+    def __init__(
+        self, window: Window, x: Coordinate | None, y: Coordinate | None, xlim: Limits | None = None
+    ) -> None:
         along, across = window.pair(x, y, by_spread(window))
-        levels = window.levels(along, _VALUE_LEVELS, xlim)
+        self.levels = levels = window.levels(along, _VALUE_LEVELS, xlim)
         if not window.can_slice:
             points = np.unique(window.seen, axis=0)
             points, across = points[:: len(points) // _DOTS + 1], None
@@ -63,8 +53,8 @@ class ValueSlice:
             lines = window.levels(across, _VALUE_LEVELS)
             picks = np.linspace(0, len(lines) - 1, _LINES).round().astype(int)
             points = window.grid({across: lines[np.unique(picks)], along: levels})
-        answered, values = ask(window.model, window.solution.value, points)
-        return ValueSlice(window, along, across, levels, points[answered], values)
+        answered, self.values = ask(window.model, window.solution.value, points)
+        self.window, self.x, self.y, self.points = window, along, across, points[answered]
 
     def draw(self, ax: "Axes") -> None:
         from matplotlib import colormaps
@@ -122,8 +112,7 @@ def plot_values(
     Coordinates are names or positions, and "t" is the time. The others stay as in the state `at`
     at time `t`. The defaults come from the states that the policy visits.
     """
-    slices = ValueSlice.of(Window(solution, at, t), x, y, xlim)
-    slices.draw(ax := axes(ax))
+    ValueSlice(Window(solution, at, t), x, y, xlim).draw(ax := axes(ax))
     return ax
 
 
@@ -134,7 +123,8 @@ def _options(model: Model, part: int, actions: IntArray) -> IntArray:
 
 def _kinds(solution: Solution, part: int) -> IntArray:
     """A number for the part's choice at each visit."""
-    own = _options(solution.model, part, visits(solution).actions)
+    _, actions = visits(solution)
+    own = _options(solution.model, part, actions)
     return np.unique(own, axis=0, return_inverse=True)[1].ravel()
 
 
@@ -174,27 +164,22 @@ def _step(levels: Points) -> float:
     return float(levels[1] - levels[0]) if len(levels) > 1 else 1.0
 
 
-@dataclass(frozen=True)
 class Regions:
-    window: Window
-    part: int
-    levels: dict[int, Points]
-    """Of y, if there is one, and then of x."""
-    picks: FloatArray
-    """For each cell, a position in `words`, or a quantity if there are none. NaN if unknown."""
-    words: list[str]
-    is_slice: bool
-    """Otherwise a cell has the choice made most often in its visits."""
+    """One part's choice in each cell or, unless it `is_slice`, the most usual one in the visits.
 
-    @staticmethod
-    def of(
+    `levels` has those of y, if there is one, and then of x. For each cell, `picks` has a position
+    in `words`, or a quantity if there are none, or NaN if it is unknown.
+    """
+
+    def __init__(
+        self,
         window: Window,
         part: int,
         x: Coordinate | None = None,
         y: Coordinate | None = None,
         xlim: Limits | None = None,
         ylim: Limits | None = None,
-    ) -> "Regions":
+    ) -> None:
         solution, model = window.solution, window.model
         along, across = window.pair(x, y, _by_influence(window, part))
         is_slice = is_fixed(solution) and window.can_slice
@@ -205,28 +190,24 @@ class Regions:
         most = (_LEVELS if is_slice else _LEVELS // 2) if model.has_dynamics else _COARSE_LEVELS
         levels = {} if across is None else {across: window.levels(across, most, ylim)}
         levels[along] = window.levels(along, most if levels else 4 * most, xlim)
-        points, actions = window.seen, visits(solution).actions
+        points, actions = visits(solution)
         if is_slice:
             answered, actions = ask(model, solution.policy, points := window.grid(levels))
             points = points[answered]
         options = _options(model, part, actions)
         texts = model.option_texts(points[:, :-1], options)
-        words, figures = _vocabulary(texts, options[:, 0].tolist(), is_line=across is None)
-        picks = np.full([len(each) for each in levels.values()], np.nan)
+        self.words, figures = _vocabulary(texts, options[:, 0].tolist(), is_line=across is None)
+        self.picks = np.full([len(each) for each in levels.values()], np.nan)
         tally = Counter(zip(_cells(points, levels).tolist(), figures, strict=True))
         for (cell, figure), _ in reversed(tally.most_common()):
             if cell >= 0:
-                picks.flat[cell] = figure
-        return Regions(window, part, levels, picks, words, is_slice)
+                self.picks.flat[cell] = figure
+        self.window, self.levels, self.is_slice = window, levels, is_slice
+        self._title = f"{model.part_noun} {model.part_names[part]}".lstrip()
 
     @property
     def has_blanks(self) -> bool:
         return self.picks.ndim > 1 and bool(np.isnan(self.picks).any())
-
-    @property
-    def _title(self) -> str:
-        model = self.window.model
-        return f"{model.part_noun} {model.part_names[self.part]}".lstrip()
 
     @property
     def caption(self) -> str:
@@ -316,6 +297,5 @@ def plot_regions(
     number = parts_by_variety(solution)[0]
     if part is not None:
         number = position("part", part, list(solution.model.part_names))
-    regions = Regions.of(Window(solution, at, t), number, x, y, xlim, ylim)
-    regions.draw(ax := axes(ax))
+    Regions(Window(solution, at, t), number, x, y, xlim, ylim).draw(ax := axes(ax))
     return ax

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,12 +84,6 @@ def _remarks(sweep: Sweep) -> list[str]:
     return [*remarks, *sweep.notes]
 
 
-def _table(columns: dict[str, list[str]]) -> Table:
-    headings = [printable(heading).strip() for heading in columns]
-    left = [heading == "method" for heading in columns]
-    return text_table(headings, zip(*columns.values(), strict=True), left)
-
-
 def sweep_table(sweep: Sweep, width: int = 80) -> Group:
     """Columns that do not fit in the width go into further tables, which repeat the keys."""
     columns = _cells(sweep)
@@ -102,7 +97,11 @@ def sweep_table(sweep: Sweep, width: int = 80) -> Group:
         Text.assemble((printable(sweep.name), "bold"), f": {sweep.measure}")
     ]
     for headings in tables:
-        parts += [Text(), _table({heading: columns[heading] for heading in headings})]
+        rows, left = (
+            zip(*map(columns.__getitem__, headings), strict=True),
+            [h == "method" for h in headings],
+        )
+        parts += [Text(), text_table([printable(each).strip() for each in headings], rows, left)]
     return Group(*parts, *(Text(printable(remark)) for remark in _remarks(sweep)))
 
 
@@ -230,8 +229,6 @@ def write_sweep_report(sweep: Sweep, path: PathLike) -> None:
 
     columns = _cells(sweep)
     table = html.table(list(columns), zip(*columns.values(), strict=True))
-    sections = [
-        html.Section("Plots", list(map(plot, varied or sweep.keys[:1]))),
-        html.Section("Points", [table, *_remarks(sweep)]),
-    ]
+    plots = list(map(plot, varied or sweep.keys[:1]))
+    sections: dict[str, Sequence[str]] = {"Plots": plots, "Points": [table, *_remarks(sweep)]}
     html.write_page(path, sweep.name, sections, f"A sweep of {', '.join(sweep.keys)}")

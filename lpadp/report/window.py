@@ -48,13 +48,7 @@ _DENSE_SHARE = 0.05
 """With fewer states than this in the box around them, a slice would be mostly blank."""
 
 
-@dataclass(frozen=True)
-class Visited:
-    points: Points
-    actions: IntArray
-
-
-_KEPT: weakref.WeakKeyDictionary[Solution, Visited] = weakref.WeakKeyDictionary()
+_KEPT = weakref.WeakKeyDictionary[Solution, tuple[Points, IntArray]]()
 
 
 def is_fixed(solution: Solution) -> bool:
@@ -76,8 +70,8 @@ def _times(solution: Solution) -> IntArray:
     return np.union1d([0, (model.horizon or 0) // 2], drawn)
 
 
-def visits(solution: Solution) -> Visited:
-    """A short simulation, made once for each solution. A slow policy's is cut shorter."""
+def visits(solution: Solution) -> tuple[Points, IntArray]:
+    """The points and actions of a short simulation, made once. A slow policy's is cut shorter."""
     require_kind(solution, Solution, "a Solution")
     if solution not in _KEPT:
         model, times = solution.model, _times(solution)
@@ -88,18 +82,8 @@ def visits(solution: Solution) -> Visited:
         may_end = model.criterion.kind == "total" or model.as_simulator() is not None
         going = ~(may_end & (seen.costs == seen.costs[:, -1:]) & (seen.costs != 0))
         when = times[np.nonzero(going)[1]] if model.horizon else np.zeros(going.sum(), np.int64)
-        _KEPT[solution] = Visited(np.column_stack([seen.states[going], when]), seen.actions[going])
+        _KEPT[solution] = np.column_stack([seen.states[going], when]), seen.actions[going]
     return _KEPT[solution]
-
-
-def reachable(model: Model) -> tuple[Points, bool]:
-    """The first points that the start leads to, and whether that is all of them."""
-    if model.horizon is None:
-        states, is_all = reachable_states(model, _LISTED)
-        return np.pad(states, ((0, 0), (0, 1))), is_all
-    by_time = list(map(states_in, itertools.islice(layers(model, _LISTED), model.horizon)))
-    points = [np.insert(states, model.dimension, t, axis=1) for t, states in enumerate(by_time)]
-    return np.concatenate(points), len(points) == model.horizon
 
 
 def ask(model: Model, function: Callable[..., Any], points: Points) -> tuple[BoolArray, Any]:
@@ -156,7 +140,7 @@ class Window:
 
     @cached_property
     def seen(self) -> Points:
-        return visits(self.solution).points
+        return visits(self.solution)[0]
 
     @cached_property
     def names(self) -> list[str]:
@@ -184,7 +168,15 @@ class Window:
 
     @cached_property
     def _listed(self) -> tuple[Points, bool]:
-        return reachable(self.model) if self.model.has_dynamics else (self.seen, False)
+        """The first points that the start leads to, and whether that is all of them."""
+        if not (model := self.model).has_dynamics:
+            return self.seen, False
+        if model.horizon is None:
+            states, is_all = reachable_states(model, _LISTED)
+            return np.pad(states, ((0, 0), (0, 1))), is_all
+        by_time = map(states_in, itertools.islice(layers(model, _LISTED), model.horizon))
+        points = [np.insert(states, model.dimension, t, axis=1) for t, states in enumerate(by_time)]
+        return np.concatenate(points), len(points) == model.horizon
 
     @cached_property
     def can_slice(self) -> bool:

@@ -28,11 +28,6 @@ _FEWER = "use fewer points on each axis, as Grid.geometric does, or Automatic()"
 _INTERPOLATIONS = ("multilinear", "simplex")
 
 
-def _as_axis(given: ArrayLike) -> IntArray:
-    """Integers, unless there are fractions, which suit only a model with real-valued states."""
-    return as_points(given, "axes").reshape(np.shape(given))
-
-
 @record(Splitter)
 class _Interpolation(NamedTuple):
     """A state beyond the grid's edge is split like the nearest point on the edge."""
@@ -101,7 +96,9 @@ class Grid(Scheme, CompiledMembership):
         if interpolation not in _INTERPOLATIONS:
             advice = suggestion(str(interpolation), _INTERPOLATIONS)
             raise InputError(f"unknown interpolation {interpolation!r}; {advice}")
-        self.axes = list(map(_as_axis, axes)) if np.iterable(axes) else []
+        # Integers, unless there are fractions, which suit only a model with real-valued states.
+        given = axes if np.iterable(axes) else ()
+        self.axes = [as_points(axis, "axes").reshape(np.shape(axis)) for axis in given]
         if not self.axes or any(axis.ndim != 1 or not axis.size for axis in self.axes):
             raise InputError("axes must hold a list of coordinates for each dimension")
         for number, axis in enumerate(self.axes):

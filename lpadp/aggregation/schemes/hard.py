@@ -13,7 +13,7 @@ from lpadp.aggregation.schemes.scheme import Aggregation, Scheme, states_if_few
 from lpadp.mdp.model import Model
 from lpadp.mdp.state_index import distinct, sorted_distinct
 from lpadp.mdp.storing import Given, Stored
-from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray, as_floats
+from lpadp.runtime.arrays import FloatArray, IntArray, as_floats
 from lpadp.runtime.errors import InputError
 from lpadp.simulation.samplers import Mixture, Sampler, Uniform, Visits
 
@@ -76,14 +76,6 @@ class Members:
         weights = np.pad(self.weights, (0, len(states) - len(self.states)))
         return Members(states, weights, self.complete)
 
-    def shares(self, groups: IntArray) -> tuple[BoolArray, FloatArray]:
-        """Which states have a share in their group, and those shares."""
-        weights, totals = self.weights, np.bincount(groups, self.weights)
-        if not totals.all():
-            weights = weights + (totals == 0)[groups]
-            totals = np.bincount(groups, weights)
-        return weights > 0, weights / totals[groups]
-
 
 class ByKey(Membership):
     """A state whose key no member has joins the group with the nearest key."""
@@ -136,10 +128,12 @@ def partition(
         membership = StoredMembership(model.box, belongs)
     else:
         membership = compile_(known) or ByKey(keys_of, known)
-    kept, shares = members.shares(groups)
-    states = members.states
-    if not kept.all():
-        states, groups, shares = states[kept], groups[kept], shares[kept]
+    states, weights = members.states, members.weights
+    if not weights.all():
+        weights = weights + (np.bincount(groups, weights) == 0)[groups]
+        kept = weights > 0
+        states, groups, weights = states[kept], groups[kept], weights[kept]
+    shares = weights / np.bincount(groups, weights)[groups]
     disaggregation = Matrix(indicator(groups, len(known), shares).T)
     return Aggregation(model, description, states, disaggregation, membership, known)
 
