@@ -6,10 +6,17 @@ from typing import Literal
 
 import numpy as np
 
-from lpadp.aggregation.baselines import extension, fit_trend, leaks, relative_weights
 from lpadp.aggregation.lifted import CheckedBaseline, LiftedValue
 from lpadp.aggregation.reduced_models import SharedAction
-from lpadp.aggregation.reduction import ReducedSolution, Reduction, Round
+from lpadp.aggregation.reduction import (
+    ReducedSolution,
+    Reduction,
+    Round,
+    extension,
+    fit_trend,
+    leaks,
+    relative_weights,
+)
 from lpadp.aggregation.refinement.automatic import Automatic
 from lpadp.aggregation.refinement.rounds import TRACE
 from lpadp.aggregation.schemes.scheme import Aggregation, Scheme, aggregation_of, states_if_few

@@ -4,16 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpadp.aggregation.baselines import (
+from lpadp.aggregation.lifted import Quadratic
+from lpadp.aggregation.reduction import (
     FIT_TOLERANCE,
     QuadraticFit,
+    ReducedSolution,
+    Reduction,
     extension,
     fit_trend,
     forgiving,
     relative_weights,
 )
-from lpadp.aggregation.lifted import Quadratic
-from lpadp.aggregation.reduction import ReducedSolution, Reduction
 from lpadp.aggregation.refinement.knots import PROBES, finer_grid, first_grid, on_valid_states
 from lpadp.aggregation.refinement.rounds import ByResiduals, PolicyTrial
 from lpadp.aggregation.refinement.simulated import BySimulation
@@ -56,14 +57,24 @@ class _ByKnots(ByResiduals):
         else:
             return None
         aggregation = on_valid_states(self._grid.aggregate(model, self.rng), trial.states)
-        guess = None if last is None else last.value
-        if self.baseline is None and model.horizon is None:
-            trend = self._first_trend() if last is None else last.value.baseline
-            assert trend is None or isinstance(trend, Quadratic)
-            return fit_trend(aggregation, self.budget, _relevance(aggregation, trial), trend, guess)
-        reduction = Reduction(aggregation, False, FIT_TOLERANCE)
-        baseline = self.baseline or extension(aggregation, self.budget)
-        return reduction.solve(baseline, self.budget, guess)
+        return self._solve(aggregation, trial, last, None if last is None else last.value)
+
+    def _solve(
+        self,
+        aggregation: Aggregation,
+        trial: PolicyTrial,
+        last: ReducedSolution | None,
+        guess: ValueFunction | None,
+    ) -> ReducedSolution:
+        if self.baseline is not None or self.model.horizon is not None:
+            baseline = self.baseline or extension(aggregation, self.budget)
+            return Reduction(aggregation, False, FIT_TOLERANCE).solve(baseline, self.budget, guess)
+        trend = self._first_trend() if last is None else last.value.baseline
+        assert trend is None or isinstance(trend, Quadratic)
+        centre = trial.states[trial.visits.argmax()]
+        typical = float(trial.visits @ np.abs(trial.states - centre).sum(axis=1))
+        relevance = relative_weights(aggregation.states, centre, typical)
+        return fit_trend(aggregation, self.budget, relevance, trend, guess)
 
     def _first_grid(self, trial: PolicyTrial) -> Grid:
         size: float = min(self.most, _FIRST_NODES)
@@ -89,17 +100,14 @@ class _ByKnots(ByResiduals):
 
         Its time scale is the spread of the values over the spread of the costs.
         """
-        model, trend = self.model, last.value.baseline
-        if model.criterion.kind != "average":
+        if (model := self.model).criterion.kind != "average":
             return None
         ahead = look_ahead(model, last.value, trial.states, 1.0)
         values, costs = (trial.spread(each) for each in (ahead.value, ahead.cost))
         if not 0 < costs < values:
             return None
         stand_in = replace(last.aggregation, model=model.with_criterion(1 - costs / values))
-        if isinstance(trend, Quadratic):
-            return fit_trend(stand_in, self.budget, _relevance(stand_in, trial), trend)
-        return Reduction(stand_in, False, FIT_TOLERANCE).solve(trend, self.budget)
+        return self._solve(stand_in, trial, last, None)
 
     def _first_trend(self) -> Quadratic | None:
         """A grid with under three knots on some axes cannot see curvature, but an ALP can."""
@@ -115,12 +123,6 @@ class _ByKnots(ByResiduals):
         states = alp.states[:: 1 + len(alp.states) // _ALP_STATES]
         fit = QuadraticFit(states, np.ones(len(states)))
         return Quadratic(fit.columns @ fit.coordinates(alp.value(states)))
-
-
-def _relevance(aggregation: Aggregation, trial: PolicyTrial) -> FloatArray:
-    centre = trial.states[trial.visits.argmax()]
-    typical = trial.visits @ np.abs(trial.states - centre).sum(axis=1)
-    return relative_weights(aggregation.states, centre, float(typical))
 
 
 class _ByGroups(ByResiduals):
