@@ -14,8 +14,19 @@ from lpadp.basis.value import StagedValue, linear_value
 from lpadp.learning.approximation import Approximation, Move, moves_under
 from lpadp.learning.evaluators import Evaluator, checked_evaluator
 from lpadp.learning.exploration import OptionBatch, boltzmann
-from lpadp.learning.steps import StepSize, checked_step, constant, fraction, harmonic
-from lpadp.learning.stores import Matrix, Table, one_hot, require_system, scaled_rows, solver
+from lpadp.learning.stores import (
+    Matrix,
+    StepSize,
+    Table,
+    checked_step,
+    constant,
+    fraction,
+    harmonic,
+    one_hot,
+    require_system,
+    scaled_rows,
+    solver,
+)
 from lpadp.learning.task import Settings, Task
 from lpadp.learning.training import LearnedSolution, Snapshot, train
 from lpadp.mdp.model import Model

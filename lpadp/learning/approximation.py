@@ -12,8 +12,7 @@ from lpadp.alp.suggestion import suggestion_for
 from lpadp.basis import Basis, Polynomial, linear_value
 from lpadp.learning.beliefs import Regressor
 from lpadp.learning.exploration import GREEDY, Exploration, OptionBatch, epsilon_greedy
-from lpadp.learning.steps import StepSize
-from lpadp.learning.stores import Linear, Store, Table
+from lpadp.learning.stores import Linear, StepSize, Store, Table
 from lpadp.learning.task import Settings, Task, Walk
 from lpadp.learning.training import Snapshot
 from lpadp.mdp.hooks import offers
@@ -166,9 +165,10 @@ class Approximation:
         A fit to the states of one policy says nothing of the others, and its slopes there mislead.
         So where a task `explores_widely`, the first paths are random, and ε falls from there.
         """
-        task, walk = self.task, Walk(self.task)
-        if is_wide := task.explores_widely and exploration is _USUAL:
-            exploration = epsilon_greedy(max(task.iteration**-0.5, _USUAL.epsilon))
+        task, rule = self.task, exploration if isinstance(exploration, Exploration) else GREEDY
+        walk = Walk(task, None if isinstance(exploration, Exploration) else exploration)
+        if is_wide := task.explores_widely and rule is _USUAL:
+            rule = epsilon_greedy(max(task.iteration**-0.5, _USUAL.epsilon))
         points = None if self.post_decision else walk.states
         while not walk.over:
             t, states = walk.t, walk.states
@@ -178,27 +178,15 @@ class Approximation:
             if not task.steps:
                 task.allow(scores)
             preferred, least = options.best(scores)
-            actions = self._explore(exploration, options, scores, preferred)
-            costs, carry = walk.step(actions)
+            spreads = self.spreads(options) if rule.bonus else None
+            drawn = None if rule == GREEDY else options.choose(scores, rule, task.rng, spreads)
+            costs, carry = walk.step(preferred if drawn is None else options.listed.actions(drawn))
+            actions = walk.actions
             after = self._left(states, actions, t) if self.post_decision else walk.states
             explored = (actions != preferred).any(axis=1)
             revised = functools.partial(self._revised, options, left, actions) if is_wide else None
             yield Move(t, points, costs, carry, after, walk.states, least, explored, revised)
             points = after
-
-    def _explore(
-        self,
-        exploration: Exploration | AnyPolicy,
-        options: OptionBatch,
-        scores: FloatArray,
-        preferred: IntArray,
-    ) -> IntArray:
-        if not isinstance(exploration, Exploration):
-            return self.task.follow(exploration, options.states, options.t)
-        if exploration == GREEDY:
-            return preferred
-        spreads = self.spreads(options) if exploration.bonus else None
-        return options.listed.actions(options.choose(scores, exploration, self.task.rng, spreads))
 
     def _revised(
         self, options: OptionBatch, left: States | None, taken: IntArray

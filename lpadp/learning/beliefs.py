@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from lpadp.basis import Polynomial
 from lpadp.basis.base import BasisLike
-from lpadp.learning.steps import StepSize, checked_step, polynomial
-from lpadp.learning.stores import Key, Linear, Numbering, Store
+from lpadp.learning.stores import Key, Linear, Numbering, StepSize, Store, checked_step, polynomial
 from lpadp.mdp.state_index import sorted_distinct
 from lpadp.mdp.storing import Stored
 from lpadp.runtime.arrays import FloatArray, IntArray, States, as_floats, as_integers, as_rows

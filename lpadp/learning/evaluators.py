@@ -12,8 +12,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.learning.approximation import Approximation, Move
-from lpadp.learning.steps import StepSize, checked_step, fraction, harmonic
-from lpadp.learning.stores import LinearStore, Matrix, require_system, scaled_rows, solver
+from lpadp.learning.stores import (
+    LinearStore,
+    Matrix,
+    StepSize,
+    checked_step,
+    fraction,
+    harmonic,
+    require_system,
+    scaled_rows,
+    solver,
+)
 from lpadp.learning.task import DivergenceError
 from lpadp.runtime.arrays import FloatArray, as_floats
 from lpadp.runtime.errors import InputError, whole_number

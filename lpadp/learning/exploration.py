@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.learning.steps import fraction
+from lpadp.learning.stores import fraction
 from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import FloatArray, IntArray, States, as_floats
 from lpadp.runtime.compiled import Record, kernel, record

@@ -1,13 +1,22 @@
 """A growing table of Q-factors: the one update behind Q-learning and Sarsa, and its result."""
 
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lpadp.learning.exploration import Exploration, RandomStream, pick
-from lpadp.learning.steps import MEAN, VISITS, StepSize, smooth, standard_error
+from lpadp.learning.exploration import Exploration, RandomStream, epsilon_greedy, pick
+from lpadp.learning.stores import (
+    MEAN,
+    VISITS,
+    StepSize,
+    checked_step,
+    polynomial,
+    smooth,
+    standard_error,
+)
 from lpadp.learning.task import Task
 from lpadp.mdp.model import Model
 from lpadp.mdp.policy import Policy
@@ -28,6 +37,16 @@ class Update(NamedTuple):
     """Sarsa's target, which values the next state by the action that is really taken."""
     centred: bool
     """Learn the part that all factors share as one number. Else a discount near 1 is slow."""
+
+    @staticmethod
+    def of(
+        step: StepSize | None, rule: Exploration | None, on_policy: bool, centred: bool
+    ) -> "Update":
+        """From a user's choices, with the usual ones for None."""
+        if rule is not None and not isinstance(rule, Exploration):
+            raise InputError(f"exploration is one such as epsilon_greedy(0.1), not {rule!r}")
+        step = checked_step(step, polynomial())
+        return Update(step, rule or epsilon_greedy(), bool(on_policy), centred)
 
 
 @record()
@@ -176,9 +195,6 @@ class QTable:
                 cells=np.concatenate([old.cells, blanks]),
             )
 
-    def find(self, keys: IntArray) -> IntArray:
-        return state_numbers(self.factors.known, keys)
-
     def add(self, keys: IntArray, counts: IntArray, labels: IntArray) -> None:
         """Rows for new and distinct keys, given the size of each group and the options' labels."""
         self.reserve(len(keys), len(labels))
@@ -206,49 +222,42 @@ def keys_of(model: Model, states: IntArray, t: int) -> IntArray:
     return states if model.horizon is None else np.column_stack([states, np.full(len(states), t)])
 
 
-class _Entries(NamedTuple):
-    """The options of each part of each key, one after another."""
-
-    starts: IntArray
-    labels: IntArray
-    costs: FloatArray
-    tried: BoolArray
-
-
+@dataclass(frozen=True, eq=False, repr=False)
 class LearnedFactors:
     """The value function of a table of Q-factors. A state that was never seen acts myopically."""
 
     saved_as = "value/factors"
     saved_methods: ClassVar = {"policy": "policy"}
 
-    def __init__(
-        self, model: Model, keys: IntArray, actions: IntArray, values: FloatArray, entries: _Entries
-    ) -> None:
-        """`values` has a last entry for the states that were never seen."""
-        self.model, self._keys, self._index = model, keys, StateIndex.of(keys)
-        self._actions, self._values, self._entries = actions, values, entries
+    model: Model
+    keys: IntArray
+    actions: IntArray
+    values: FloatArray
+    """For each key, and last for the states that were never seen."""
+    starts: IntArray
+    """Where the options of each part of each key begin, in the arrays below."""
+    labels: IntArray
+    costs: FloatArray
+    tried: BoolArray
 
     @classmethod
     def of(cls, task: Task, table: QTable) -> Self:
         """Each row takes its best action among those that were tried."""
         factors, keys = table.factors, table.keys
         level, cells = float(factors.level[0]) * task.reach, factors.cells[: factors.used()]
-        means = cells[:, :, MEAN].mean(axis=1)
+        means, tried = cells[:, :, MEAN].mean(axis=1), np.asarray(cells[:, :, VISITS].any(axis=1))
         # Rows are only ever appended, so the table's own arrays need no copies.
-        entries = _Entries(
-            factors.starts[: len(keys) * factors.parts + 1],
-            factors.labels[: len(cells)],
-            means + level / factors.parts,
-            np.asarray(cells[:, :, VISITS].any(axis=1)),
-        )
-        best = pick(np.where(entries.tried, means, np.inf), entries.starts).reshape(len(keys), -1)
-        actions, values = (
-            entries.labels[best].reshape(len(keys), -1),
-            means[best].sum(axis=1) + level,
-        )
-        task.check(values)
-        values = task.model.sign * np.append(values, level + table.initial)
-        return cls(task.model, keys, actions, values, entries)
+        starts = factors.starts[: len(keys) * factors.parts + 1]
+        labels, costs = factors.labels[: len(cells)], means + level / factors.parts
+        best = pick(np.where(tried, means, np.inf), starts).reshape(len(keys), -1)
+        task.check(least := means[best].sum(axis=1) + level)
+        values = task.model.sign * np.append(least, level + table.initial)
+        actions = labels[best].reshape(len(keys), -1)
+        return cls(task.model, keys, actions, values, starts, labels, costs, tried)
+
+    @cached_property
+    def _index(self) -> StateIndex:
+        return StateIndex.of(self.keys)
 
     @cached_property
     def _myopic(self) -> Policy:
@@ -261,22 +270,20 @@ class LearnedFactors:
         batch = self.model.as_states(states)
         if t == self.model.horizon:
             return self.model.terminal(batch)
-        return np.asarray(self._values[self._rows(batch, t)])
+        return np.asarray(self.values[self._rows(batch, t)])
 
     def factors(self, state: ArrayLike, t: int = 0) -> tuple[IntArray, FloatArray]:
         """One state's options and their Q-factors, part after part."""
-        model, entries = self.model, self._entries
+        model = self.model
         if (row := self._rows(model.as_states(state), t)[0]) < 0:
             raise InputError(f"state {state!r} was never visited")
-        own = slice(*entries.starts[[row * model.parts, (row + 1) * model.parts]])
-        return entries.labels[own].copy(), model.sign * entries.costs[own]
+        own = slice(*self.starts[[row * model.parts, (row + 1) * model.parts]])
+        return self.labels[own].copy(), model.sign * self.costs[own]
 
     @cached_property
     def _by_option(self) -> tuple[StateIndex, FloatArray]:
-        entries = self._entries
-        groups = owners_of(entries.starts)
-        costs = np.append(np.where(entries.tried, entries.costs, np.nan), np.nan)
-        return StateIndex.of(np.column_stack([groups, entries.labels])), costs
+        costs = np.append(np.where(self.tried, self.costs, np.nan), np.nan)
+        return StateIndex.of(np.column_stack([owners_of(self.starts), self.labels])), costs
 
     def decision_values(self, states: IntArray, actions: IntArray, t: int) -> FloatArray:
         """The factor of each checked state's action (n, k), or NaN if it was never tried."""
@@ -288,14 +295,13 @@ class LearnedFactors:
     def policy(self, states: ArrayLike, t: int = 0) -> IntArray:
         model = self.model
         rows = self._rows(batch := model.as_states(states), t)
-        actions = model.for_user(self._actions[rows])
+        actions = model.for_user(self.actions[rows])
         if (rows < 0).any():
             actions[rows < 0] = self._myopic(batch[rows < 0], t)
         return actions
 
     def stored(self) -> dict[str, Any]:
-        learned = {"keys": self._keys, "actions": self._actions, "values": self._values}
-        return {"model": self.model, **learned, **self._entries._asdict()}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @classmethod
     def restored(cls, stored: Stored) -> Self:
@@ -304,10 +310,8 @@ class LearnedFactors:
         limits = () if (tabular := model.as_table()) is None else (0, tabular.action_count - 1)
         actions = stored.integers("actions", [len(keys) or 1, model.action_size], *limits)
         labels = stored.integers("labels", [None, model.action_size // model.parts], *limits)
-        entries = _Entries(
-            stored.starts("starts", len(labels), len(keys) * model.parts),
-            labels,
-            stored.floats("costs", [len(labels)], finite=False),
-            stored.array("tried", [len(labels)], "b"),
-        )
-        return cls(model, keys, actions, stored.floats("values", [len(keys) + 1]), entries)
+        values = stored.floats("values", [len(keys) + 1])
+        starts = stored.starts("starts", len(labels), len(keys) * model.parts)
+        costs = stored.floats("costs", [len(labels)], finite=False)
+        tried = stored.array("tried", [len(labels)], "b")
+        return cls(model, keys, actions, values, starts, labels, costs, tried)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.learning.pacing import Pacing
-from lpadp.learning.task import SLOW_RUNS, DivergenceError, Task
+from lpadp.learning.task import SLOW_RUNS, DivergenceError, Pacing, Task
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.policy import Policy, ValueFunction
 from lpadp.mdp.solution import Solution
@@ -37,8 +36,8 @@ _FEWEST_RUNS = 4
 _FEWEST_STEPS = 16
 _SCORE = "rough figure at each checkpoint"
 _GRACE_SECONDS = 0.3
-_TOO_FEW_PATHS = (
-    "the limit was too short to try enough paths, and the values diverged, so the policy is the "
+_TOO_FEW_STEPS = (
+    "the limit was too short to try enough steps, and the values diverged, so the policy is the "
     "best from before; give more time, or a smaller basis"
 )
 _NO_GAIN = (
@@ -51,13 +50,9 @@ class Snapshot(NamedTuple):
     """What has been learned so far, safe from further training."""
 
     value: ValueFunction
-    """The value of a state before the decision."""
     policy: Policy
-    """The policy to score, and perhaps to return."""
     weights: FloatArray | None = None
-    """The weights on a basis, where there are any."""
     post_decision_value: ValueFunction | None = None
-    """The value of the state after the decision, where the method learns one."""
 
 
 class Checkpoint(NamedTuple):
@@ -192,7 +187,7 @@ def _is_worse(costs: FloatArray, others: FloatArray) -> bool:
 
 
 def _checkpoints(
-    task: Task, iterate: Callable[[], None], scorer: _Scorer, is_paced: bool
+    task: Task, iterate: Callable[[], object], scorer: _Scorer, is_paced: bool
 ) -> Iterator[None]:
     """Iterate until a limit, and pause at ever wider intervals."""
     due = 1.0
@@ -213,7 +208,7 @@ def _checkpoints(
 def train(
     task: Task,
     method: str,
-    iterate: Callable[[], None],
+    iterate: Callable[[], object],
     snapshot: Callable[[], Snapshot],
     *,
     start: Snapshot | None = None,
@@ -263,10 +258,10 @@ def train(
             with until_stopped(lambda: scorer.curve) as ending, within(budget, _GRACE_SECONDS):
                 learn(ending)
         except DivergenceError:
-            if task.paths == task.runs:
+            if not task.is_cut_down:
                 raise
             ending.status = "time_limit"
-            notes.append(_TOO_FEW_PATHS)
+            notes.append(_TOO_FEW_STEPS)
     if scorer.curve:
         _, result, chosen = scorer.incumbent
         if (better := scorer.better_first()) is not None:

@@ -2,8 +2,7 @@
 
 from lpadp.models.examples.blood import BloodManagement
 from lpadp.models.examples.exercises import Budgeting, Inventory, LoseTicTacToe, exploration_trap
-from lpadp.models.examples.routes import NomadicTrucker, ShortestPath
-from lpadp.models.examples.stopping import AmericanPut, AssetSelling
+from lpadp.models.examples.simulated import AmericanPut, AssetSelling, NomadicTrucker, ShortestPath
 
 __all__ = [
     "AmericanPut",

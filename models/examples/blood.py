@@ -2,33 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self, Unpack, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from lpadp.learning import (
-    LearnedSolution,
-    Monotone,
-    Settings,
-    Snapshot,
-    Task,
-    Walk,
-    harmonic,
-    train,
-)
+from lpadp.learning import LearnedSolution, Monotone, harmonic, learn_along_paths
 from lpadp.lp import LinearProgram, Outcome
-from lpadp.mdp import Criterion, Method, Policy, SampledModel, Stored
-from lpadp.runtime import (
-    BoolArray,
-    FloatArray,
-    InputError,
-    IntArray,
-    States,
-    stoppable,
-    whole_number,
-)
+from lpadp.mdp import Criterion, Method, Policy, SampledModel, Stored, ValueFunction
+from lpadp.runtime import BoolArray, FloatArray, InputError, IntArray, States, whole_number
 
 TYPES = ("O-", "A-", "B-", "AB-", "O+", "A+", "B+", "AB+")
 """The bits of a type's position are its antigens: A, B and RhD."""
@@ -160,28 +143,24 @@ def _assignments(outcomes: list[Outcome]) -> IntArray:
     return np.rint([outcome.values[: len(LINKS)] for outcome in outcomes]).astype(np.int64)
 
 
-@stoppable
-def learn_slopes(model: BloodManagement, **settings: Unpack[Settings]) -> LearnedSolution:
+def learn_slopes(model: BloodManagement, **settings: Any) -> LearnedSolution:
     """Value iteration on a concave function of each stock kept, whose slopes learn from duals."""
-    task = Task(model, {"runs": 4, **settings})
     stores = [Monotone((KEPT, _PIECES), (0, -1), harmonic(2)) for _ in range(model.weeks + 1)]
     current = Assignment(model, np.zeros((len(stores), KEPT, _PIECES)))
 
-    def iterate() -> None:
-        walk = Walk(task)
-        while not walk.over:
-            t, states = walk.t, walk.states
-            # With a trace more of each stock, a dual is the worth of one unit more, not less.
-            outcomes = current.solve(states + _NUDGE * (np.arange(model.dimension) < STOCKS), t)
-            if t:
-                levels = np.minimum(states[:, 8:STOCKS], _PIECES - 1).ravel()
-                places = np.column_stack([np.resize(range(KEPT), len(levels)), levels])
-                stores[t - 1].update(places, np.ravel([o.row_duals[8:STOCKS] for o in outcomes]))
-                current.slopes[t - 1] = stores[t - 1].table
-            walk.step(_assignments(outcomes))
+    def decide(states: States, t: int) -> IntArray:
+        # With a trace more of each stock, a dual is the worth of one unit more, not less.
+        outcomes = current.solve(states + _NUDGE * (np.arange(model.dimension) < STOCKS), t)
+        if t:
+            levels = np.minimum(states[:, 8:STOCKS], _PIECES - 1).ravel()
+            places = np.column_stack([np.resize(range(KEPT), len(levels)), levels])
+            stores[t - 1].update(places, np.ravel([o.row_duals[8:STOCKS] for o in outcomes]))
+            current.slopes[t - 1] = stores[t - 1].table
+        return _assignments(outcomes)
 
-    def snapshot() -> Snapshot:
+    def learned() -> tuple[ValueFunction, Policy]:
         policy = Assignment(model, current.slopes.copy())
-        return Snapshot(policy.value, policy)
+        return policy.value, policy
 
-    return train(task, "separable", iterate, snapshot, start=snapshot())
+    settings.setdefault("runs", 4)
+    return learn_along_paths(model, "separable", decide, learned, **settings)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from lpadp.alp import AlpSuggestion, Geometric
-from lpadp.basis import Polynomial
+from lpadp.basis import Atom, Basis, Polynomial, multiply
 from lpadp.formats import Fields, Instance, Positive
 from lpadp.mdp import (
     Bound,
@@ -20,6 +21,7 @@ from lpadp.mdp import (
     Option,
     Stored,
 )
+from lpadp.models.queueing.bounds import Flows
 from lpadp.models.queueing.rules import FifoPolicy, IndexPolicy
 from lpadp.models.queueing.topology import Queue, Topology
 from lpadp.runtime import (
@@ -39,6 +41,11 @@ if TYPE_CHECKING:
 
 IDLE = OUTSIDE = -1
 _DRAWING_ATTRIBUTES = ("pos", "label", "color", "colour", "size", "shape", "subset", "layer")
+_MOST_PAIRED_SERVERS = 3
+_MOST_FOR_PRODUCTS = 300
+"""Servers × queues."""
+
+Term = tuple[Atom, ...]
 
 
 class QueueingNetwork(EventModel):
@@ -203,20 +210,19 @@ class QueueingNetwork(EventModel):
 
     def prove_bound(self, budget: Budget) -> Bound | None:
         """A lower bound on the optimal average cost. Other criteria have none."""
-        from lpadp.models.queueing.bounds.prove import prove
+        from lpadp.models.queueing.bounds.search import BoundSearch
 
-        return prove(self, budget) if self.criterion.kind == "average" else None
+        return BoundSearch(Flows(self), budget).run() if self.criterion.kind == "average" else None
 
     def quadratic_bound(self, time_limit: float | None = None) -> Bound | None:
         """The quadratic bound alone. None with capacities, other criteria, or too little time."""
-        from lpadp.models.queueing.bounds.prove import quadratic_alone
+        from lpadp.models.queueing.bounds.search import quadratic_alone
 
         seconds = Budget(time_limit).remaining
-        return quadratic_alone(self, seconds) if self.criterion.kind == "average" else None
+        return quadratic_alone(Flows(self), seconds) if self.criterion.kind == "average" else None
 
     def suggest_improvement(self) -> "Hints":
         from lpadp.improvement import Hints, Tunable
-        from lpadp.models.queueing.features import network_bases
 
         pressure = self.topology.pressure
         tunable = Tunable(
@@ -225,7 +231,7 @@ class QueueingNetwork(EventModel):
             start=np.zeros(self.dimension),
             steps=np.full(self.dimension, 4.0),
         )
-        return Hints(network_bases(self.topology), self._without_idling(), tunable)
+        return Hints(_bases(self.topology), self._without_idling(), tunable)
 
     def _without_idling(self) -> "QueueingNetwork | None":
         """The network with `idling=False`, or None if it is that already or would be overloaded."""
@@ -237,6 +243,50 @@ class QueueingNetwork(EventModel):
         except Overloaded:
             return None
         return busy if np.array_equal(busy.box.upper, self.box.upper) else busy.within(self.box)
+
+
+def _starvation(topology: Topology, ratio: float) -> list[Term]:
+    """ratio^(a server's work, counted in its longest jobs), alone and times each length."""
+    fades = []
+    for queues in topology.servers.values():
+        work = topology.service_rates[queues].min() / topology.service_rates[queues]
+        shares = zip(queues, work.tolist(), strict=True)
+        fades.append(tuple(Atom.decay(queue, ratio**share) for queue, share in shares))
+    count = len(topology.queues)
+    if len(fades) * count > _MOST_FOR_PRODUCTS:
+        return fades
+    lengths = [(Atom.power(queue),) for queue in range(count)]
+    products = [multiply(fade, length) for fade in fades for length in lengths]
+    # Long products slow every step of a simulation, so only a few servers are paired.
+    pairs = combinations(fades, 2) if len(fades) <= _MOST_PAIRED_SERVERS else ()
+    return fades + products + [multiply(*pair) for pair in pairs]
+
+
+def _bases(topology: Topology) -> list[Basis]:
+    """Ever richer bases, none of which grows faster than a quadratic.
+
+    Far from the boundary the value is near a quadratic. What a quadratic misses is the cost of a
+    server that runs out of work, which grows with the jobs elsewhere and fades with its own work.
+    """
+    from lpadp.improvement import interactions, ladder, quadratic
+
+    count = len(topology.queues)
+    lengths = set(map(Atom.power, range(count)))
+
+    def products(order: int, *ratios: float) -> list[Term]:
+        shapes = [[Atom.power(q), *(Atom.decay(q, r) for r in ratios)] for q in range(count)]
+        return [term for term in interactions(shapes, order) if len(lengths & set(term)) <= 2]
+
+    first = quadratic(count) + products(1, 0.5) + _starvation(topology, 0.5)
+    return ladder(
+        [
+            ("quadratic with starvation terms", first),
+            ("pairs of decays", products(1, 0.2, 0.8, 0.93) + products(2, 0.5)),
+            ("slow starvation terms", _starvation(topology, 0.8)),
+            ("pairs of slow decays", products(2, 0.5, 0.85)),
+            ("triples of decays", products(3, 0.5) + products(3, 0.85)),
+        ]
+    )
 
 
 class _QueueingFields(Fields):

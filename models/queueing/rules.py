@@ -78,15 +78,18 @@ class _Index(NamedTuple):
 
 
 class _Heuristic(CompiledPolicy):
+    _rule: Record
+
     def __init__(self, network: "QueueingNetwork", name: str) -> None:
         self.model, self.name = network, name
         servers = network.topology.servers.values()
         most = max(map(len, servers))
         # Repeating a last queue gives every server's loop one length, which is predictable.
-        served = np.array(
-            [queues + queues[-1:] * (most - len(queues)) for queues in servers], np.uint32
-        )
-        self._served, self._can_block = served, fixed(network.table.can_block)
+        served = [queues + queues[-1:] * (most - len(queues)) for queues in servers]
+        self._served, self._can_block = np.array(served, np.uint32), fixed(network.table.can_block)
+
+    def compiled(self) -> Record:
+        return self._rule
 
     def __repr__(self) -> str:
         return f"<{self.name} policy>"
@@ -106,8 +109,7 @@ class IndexPolicy(_Heuristic):
     ) -> None:
         super().__init__(network, name)
         count = network.dimension
-        matrix = np.broadcast_to(as_floats(slopes, "slopes"), (count, count))
-        self._slopes = matrix
+        self._slopes = matrix = np.broadcast_to(as_floats(slopes, "slopes"), (count, count))
         width = np.count_nonzero(matrix, axis=1).max()
         queues = np.argsort(matrix == 0, axis=1, kind="stable")[:, :width]
         self._rule = _Index(
@@ -118,9 +120,6 @@ class IndexPolicy(_Heuristic):
             queues.astype(np.uint32, order="C"),
             np.take_along_axis(matrix, queues, axis=1).copy(),
         )
-
-    def compiled(self) -> Record:
-        return self._rule
 
     def stored(self) -> dict[str, Any]:
         scores = {"offsets": self._rule.offsets, "slopes": self._slopes}
@@ -185,9 +184,6 @@ class FifoPolicy(_Heuristic):
         super().__init__(network, "fifo")
         sources, targets = np.array(network.routes, np.int64).T.copy()
         self._rule = _Fifo(self._served, self._can_block, sources, targets)
-
-    def compiled(self) -> Record:
-        return self._rule
 
     def memory(self, states: IntArray, rng: np.random.Generator) -> IntArray:
         if states.any():

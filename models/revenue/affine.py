@@ -8,7 +8,7 @@ Those rows are slack while every leg expects a whole seat, so only a last stretc
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import scipy.sparse
@@ -138,8 +138,20 @@ def _priced_by(model: "NetworkRevenue", weights: FloatArray) -> dict[str, Any]:
     return {"model": model, "value": value, "weights": weights, "policy": policy}
 
 
-def _solve(model: "NetworkRevenue", method: str, longest: int, budget: Budget) -> Solution:
-    """Lengthen the tail until the rows before it are slack, or it is `longest`."""
+def solve_compact(
+    method: Literal["affine", "deterministic"],
+    model: "NetworkRevenue",
+    /,
+    *,
+    time_limit: float | None = None,
+    seed: int = 0,
+    progress: ProgressCallback | None = None,
+) -> Solution:
+    """The approximate LP with V_t(x) = weights[t, 0] + weights[t, 1:] · x, over all states.
+
+    It lengthens the tail until the rows before it are slack. The deterministic LP has no tail.
+    """
+    budget, longest = Budget(time_limit, progress), model.periods if method == "affine" else 0
     legs, uses = model.dimension, len(model.uses[0])
     weights = _feasible_weights(model, np.zeros(legs), np.zeros((0, uses)))
     tail = rounds = 0
@@ -168,25 +180,3 @@ def _solve(model: "NetworkRevenue", method: str, longest: int, budget: Budget) -
         formulation=_AffineExport(model, longest),
         seconds=budget.elapsed,
     )
-
-
-def solve_deterministic(
-    model: "NetworkRevenue",
-    *,
-    time_limit: float | None = None,
-    seed: int = 0,
-    progress: ProgressCallback | None = None,
-) -> Solution:
-    """The LP in which demand equals its mean, and the policy that charges its duals throughout."""
-    return _solve(model, "deterministic", 0, Budget(time_limit, progress))
-
-
-def solve_affine(
-    model: "NetworkRevenue",
-    *,
-    time_limit: float | None = None,
-    seed: int = 0,
-    progress: ProgressCallback | None = None,
-) -> Solution:
-    """The approximate LP with V_t(x) = weights[t, 0] + weights[t, 1:] · x, over all states."""
-    return _solve(model, "affine", model.periods, Budget(time_limit, progress))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -23,7 +24,7 @@ from lpadp.mdp import (
     Values,
     copy_state,
 )
-from lpadp.models.revenue.affine import solve_affine, solve_deterministic
+from lpadp.models.revenue.affine import solve_compact
 from lpadp.models.revenue.prices import BidPricePolicy, SeatValue, first_come
 from lpadp.models.revenue.separable import fits, solve_piecewise_linear
 from lpadp.models.revenue.subnetworks import solve_subnetworks
@@ -275,7 +276,10 @@ class NetworkRevenue(Model):
             "subnetworks": solve_subnetworks,
             "piecewise-linear": solve_piecewise_linear,
         }
-        linear: dict[str, Method] = {"affine": solve_affine, "deterministic": solve_deterministic}
+        linear: dict[str, Method] = {
+            "affine": partial(solve_compact, "affine"),
+            "deterministic": partial(solve_compact, "deterministic"),
+        }
         return tabled | linear if fits(self) else linear | tabled
 
     def smaller_copy(self, max_states: int) -> tuple["NetworkRevenue", str]:
@@ -290,7 +294,8 @@ class NetworkRevenue(Model):
 
     def heuristics(self) -> dict[str, Policy]:
         """First come, first served, and the bid prices of the deterministic LP."""
-        return {"first-come": first_come(self), "fixed-prices": solve_deterministic(self).policy}
+        fixed_prices = solve_compact("deterministic", self).policy
+        return {"first-come": first_come(self), "fixed-prices": fixed_prices}
 
     def oracle(self) -> PyomoOracle:
         return PyomoOracle(self._selling_step)

@@ -13,7 +13,6 @@ from lpadp.runtime import (
     InputError,
     IntArray,
     Record,
-    kernel,
     kernel_ready,
     record,
     signed,
@@ -104,12 +103,6 @@ class _Tables(NamedTuple):
         return total
 
 
-@kernel
-def _evaluate(values: Values, states: IntArray, t: int, out: FloatArray) -> None:
-    for row in range(len(states)):
-        out[row] = values.at(states[row], t)
-
-
 class SeatValue(CompiledValue):
     """An approximation of the revenue to come, for t from 0 to the horizon."""
 
@@ -126,9 +119,7 @@ class SeatValue(CompiledValue):
         batch, t = self.model.as_states(states), whole_number("t", t, 0)
         if t > self.model.periods:
             raise InputError(f"values are for t = 0 to {self.model.periods}, not for {t}")
-        out = np.empty(len(batch))
-        _evaluate(self._values, batch, t, out)
-        return out
+        return self.compiled_values(batch, t)
 
     def compiled(self) -> Record:
         return self._values

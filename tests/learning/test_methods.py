@@ -341,6 +341,7 @@ def test_a_receding_horizon_takes_the_first_action_of_each_plan():
         (lambda: learning.policy_iteration(MODEL, evaluator="lstd"), "an evaluator"),
         (lambda: LSTD(1.5), "between 0 and 1"),
         (lambda: learning.OnlineLearner([0], discount=1).observe(0, 1, 0, 0), "not available"),
+        (lambda: learning.OnlineLearner([0], discount=1, exploration=0.1), "exploration is"),
     ],
 )
 def test_bad_input_is_explained(call, message):
@@ -348,17 +349,37 @@ def test_bad_input_is_explained(call, message):
         call()
 
 
-def test_a_fitted_policy_keeps_its_memory_along_a_path():
-    class Alternating:
-        def start(self, states):
-            return np.zeros(len(states), np.int64)
+class Alternating:
+    def start(self, states):
+        return np.zeros(len(states), np.int64)
 
-        def __call__(self, states, memory):
-            return memory
+    def __call__(self, states, memory):
+        return memory
 
-        def update(self, memory, states, actions, next_states):
-            return 1 - memory
+    def update(self, memory, states, actions, next_states):
+        return 1 - memory
 
+
+def test_a_policy_that_is_fitted_or_followed_keeps_its_memory_along_a_path():
     model = lpadp.TabularMDP(np.ones((1, 2, 1)), [[0.0, 1.0]], horizon=4)
     fitted = learning.fit_policy(model, Alternating())
     assert [fitted.value([0], t).item() for t in range(4)] == pytest.approx([2, 2, 1, 1])
+    last = learning.value_iteration(model, exploration=Alternating(), iterations=1).curve[-1]
+    assert last.cumulative == last.steps / 2
+
+
+def test_a_method_of_your_own_learns_along_its_paths():
+    values = np.zeros(8)
+
+    def decide(states):
+        factors = (COSTS + 0.8 * P @ values)[states[:, 0]]
+        values[states[:, 0]] = factors.min(axis=1)
+        return factors.argmin(axis=1)
+
+    def learned():
+        kept, best = values.copy(), (COSTS + 0.8 * P @ values).argmin(axis=1)
+        return lambda x, t=0: kept[np.ravel(x)], lambda x, t=0: best[np.ravel(x)]
+
+    solution = learning.learn_along_paths(MODEL, "mine", decide, learned, iterations=3)
+    assert (solution.method, solution.iterations) == ("mine", 3)
+    assert solution.values == pytest.approx(OPTIMAL, abs=1e-4)

@@ -88,6 +88,25 @@ def test_a_few_thousand_calls_give_a_useful_policy(use_clock, method, seconds, s
     assert len(calls) - before < len(states) * 4 * model.samples
 
 
+def test_values_that_diverge_on_paths_cut_short_by_the_limit_leave_the_best_policy(use_clock):
+    class Exploding:
+        fits = 0
+
+        def fit(self, points, targets):
+            self.fits += 1
+
+        def predict(self, points):
+            return np.full(len(points), 3.0**self.fits)
+
+    model, calls = slow_listing()
+    use_clock(calls, 0.01)
+    settings = {"runs": 2, "starts": "start", "iterations": 20, "time_limit": 20}
+    solution = learning.value_iteration(model, Exploding(), **settings)
+    assert "diverged" in solution.describe()[0] and solution.policy(model.start[None]).shape == (1,)
+    with pytest.raises(learning.DivergenceError):
+        learning.value_iteration(model, Exploding(), length=4, **settings)
+
+
 def test_one_pass_with_a_horizon_learns_to_keep_water():
     dam = Dam(horizon=10)
     policy = learning.policy_iteration(dam, iterations=1).policy

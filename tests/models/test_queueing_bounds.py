@@ -7,8 +7,7 @@ from queueing_bound_cases import Ticks, decisions, grid, networks, optimum, queu
 
 import lpadp
 from lpadp.models.queueing import QueueingNetwork
-from lpadp.models.queueing.bounds import quadratic, search
-from lpadp.models.queueing.bounds.flows import Flows
+from lpadp.models.queueing.bounds import Flows, quadratic, search
 from lpadp.models.queueing.bounds.iteration import ValueIteration
 from lpadp.models.queueing.bounds.quadratic import Drift
 from lpadp.models.queueing.bounds.truncation import RegionShape, first_values, truncate

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpadp.models.queueing.bounds.flows import ROUNDING
+from lpadp.models.queueing.bounds import ROUNDING
 from lpadp.models.queueing.bounds.truncation import StateRegion, TruncatedNetwork
 from lpadp.runtime import FloatArray, IntArray, in_parallel, kernel, record
 

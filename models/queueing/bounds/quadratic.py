@@ -15,7 +15,7 @@ import scipy.sparse
 
 from lpadp.lp import Description, Export, check_size
 from lpadp.mdp import Bound
-from lpadp.models.queueing.bounds.flows import ROUNDING, Flows
+from lpadp.models.queueing.bounds import ROUNDING, Flows
 from lpadp.runtime import FloatArray, IntArray
 
 Sparse = scipy.sparse.csr_array

@@ -1,15 +1,19 @@
-"""Choose the regions to truncate to: larger and larger ones, while that pays and is affordable."""
+"""Run the proofs from the cheapest to the dearest, and keep the best bound.
+
+The last is truncation, to larger and larger regions while that pays and is affordable.
+"""
 
 import bisect
+import contextlib
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lpadp.mdp import Bound
-from lpadp.models.queueing.bounds.flows import Flows
+from lpadp.models.queueing.bounds import ROUNDING, Flows
 from lpadp.models.queueing.bounds.iteration import ValueIteration
+from lpadp.models.queueing.bounds.quadratic import quadratic_bound
 from lpadp.models.queueing.bounds.truncation import (
     RegionShape,
     StateRegion,
@@ -17,8 +21,21 @@ from lpadp.models.queueing.bounds.truncation import (
     first_values,
     truncate,
 )
-from lpadp.runtime import Budget, FloatArray, OutOfTime, Status
+from lpadp.runtime import (
+    Budget,
+    FloatArray,
+    OutOfTime,
+    SolveError,
+    Status,
+    TooLargeError,
+    until_stopped,
+)
 
+_UNTIMED_QUEUES, _TIMED_QUEUES = (50, 180), (200, 500)
+"""The most for the full quadratic LP and for the sparse one. Time grows as their fourth power."""
+_MAX_TRUNCATED_QUEUES = 40
+_GRACE = 0.1
+"""Seconds for the LP after the time limit. A small network's takes far less."""
 MEMORY = 1.7e9
 """The most bytes for one region."""
 _DEFAULT_WORK = 1.8e9
@@ -32,6 +49,32 @@ _PILOT_SHARE = 0.1
 """The share of the time that goes to trying other shapes."""
 _LAST_SHARE = 1.2
 """The last region may be too large to finish, since its last sweeps would add very little."""
+
+
+def quadratic_alone(flows: Flows, seconds: float) -> Bound | None:
+    if not flows.is_unbounded:
+        return None
+    most_full, most_sparse = _TIMED_QUEUES
+    if flows.queues > most_sparse:
+        raise TooLargeError(
+            f"the quadratic bound takes at most {most_sparse} queues, not {flows.queues:,}"
+        )
+    return quadratic_bound(flows, seconds, is_sparse=flows.queues > most_full)
+
+
+def _service_bound(flows: Flows) -> float:
+    """What jobs cost while in service, up to the first queue where they could stay for free."""
+    topology = flows.topology
+    charged = (topology.holding_costs > 0) & topology.can_leave
+    costs_ahead = charged * np.linalg.solve(
+        np.eye(flows.queues) - topology.routing * charged[:, None],
+        charged * topology.holding_costs / topology.service_rates,
+    ).clip(0)
+    # No service may lower them faster than its queue's cost, despite rounding in the solve.
+    falls = topology.service_rates * (costs_ahead - topology.routing @ costs_ahead)
+    falls += ROUNDING * topology.service_rates * costs_ahead
+    excess = np.max(falls[charged] / topology.holding_costs[charged], initial=1.0)
+    return float(topology.arrival_rates @ costs_ahead / excess)
 
 
 class _OutOfReach(Exception):
@@ -71,13 +114,12 @@ def _has_settled(stages: list[_Stage]) -> bool:
     return bool(forecast <= _TOLERANCE / 2 * last.bound)
 
 
-class RegionSearch:
-    """Calls `offer` with each bound that beats the last, starting from the value `best`."""
+class BoundSearch:
+    """Holds the best bound so far, so that it can be stopped at any time."""
 
-    def __init__(
-        self, flows: Flows, budget: Budget, best: float, offer: Callable[[Bound], None]
-    ) -> None:
-        self._flows, self._budget, self._best, self._offer = flows, budget, best, offer
+    def __init__(self, flows: Flows, budget: Budget) -> None:
+        self._flows, self._budget = flows, budget
+        self._best = Bound(0.0, "no cost is negative")
         self._is_timed = not budget.is_unlimited
         self._largest = MEMORY / bytes_per_state(flows)
         self._work = 0.0
@@ -87,7 +129,35 @@ class RegionSearch:
     def _left(self) -> float:
         return self._budget.remaining if self._is_timed else _DEFAULT_WORK - self._work
 
-    def run(self) -> Status:
+    def run(self) -> Bound:
+        flows = self._flows
+        if not (flows.costs.any() and flows.topology.arrival_rates.any()):
+            return self._best
+        with until_stopped() as ending:
+            if flows.is_unbounded:
+                self._offer(Bound(_service_bound(flows), "time in service"))
+                self._try_quadratics()
+            ending.status = "time_limit" if self._budget.spent else "iteration_limit"
+            if flows.queues <= _MAX_TRUNCATED_QUEUES:
+                ending.status = self._try_regions()
+        return replace(self._best, status=ending.status)
+
+    def _offer(self, bound: Bound | None) -> None:
+        if bound is not None and bound.value > self._best.value:
+            self._best = bound
+            self._budget.report("Proving a bound", f"at least {bound.value:.6g}, by {bound.proof}")
+
+    def _try_quadratics(self) -> None:
+        flows, budget, quick = self._flows, self._budget, _UNTIMED_QUEUES[0]
+        most_full, most_sparse = _TIMED_QUEUES if self._is_timed else _UNTIMED_QUEUES
+        # The other proofs stand even if HiGHS fails on rates of very different sizes.
+        with contextlib.suppress(SolveError):
+            if quick < flows.queues <= most_sparse and not budget.spent:
+                self._offer(quadratic_bound(flows, budget.remaining, is_sparse=True))
+            if flows.queues <= (quick if budget.spent else most_full):
+                self._offer(quadratic_bound(flows, max(budget.remaining, _GRACE), is_sparse=False))
+
+    def _try_regions(self) -> Status:
         shape = RegionShape(self._flows, np.ones(self._flows.queues, np.int64))
         try:
             # The first two regions pay for compiling, so forecasts start from a third.
@@ -110,7 +180,8 @@ class RegionSearch:
         while not _has_settled(stages):
             last = stages[-1]
             # A bound grows more slowly than the limit does, and a better shape adds a little.
-            if 1.25 * last.bound * last.reach(self._left, self._largest) < self._best * last.limit:
+            hoped_for = 1.25 * last.bound * last.reach(self._left, self._largest) / last.limit
+            if hoped_for < self._best.value:
                 raise _OutOfReach
             reach = last.reach(share * self._left, min(size, self._largest))
             if last.shape.size(reach) < 1.5 * last.size and reach < last.shape.full_limit:
@@ -166,9 +237,7 @@ class RegionSearch:
                 iteration.sweep()
             least, greatest = iteration.bracket()
             bound = max(bound, least * flows.cost_unit)
-            if bound > self._best:
-                self._best = bound
-                self._offer(Bound(bound, f"truncation to {region.front_starts[-2]:,} states"))
+            self._offer(Bound(bound, f"truncation to {region.front_starts[-2]:,} states"))
             if greatest - least <= _TOLERANCE * greatest + 1e-9:
                 break
             iteration.extrapolate(greatest - least)

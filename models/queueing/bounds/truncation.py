@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.models.queueing.bounds.flows import Flows
+from lpadp.models.queueing.bounds import Flows
 from lpadp.runtime import FloatArray, IndexArray, IntArray, inlined, kernel, record
 
 _STATES_PER_CALL = 250_000
