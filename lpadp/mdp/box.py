@@ -21,6 +21,9 @@ class Box:
     upper: IntArray
     """(d,): each coordinate's largest level, or `UNBOUNDED`."""
 
+    def __post_init__(self) -> None:
+        vars(self).update(lower=np.asarray(self.lower), upper=np.asarray(self.upper))
+
     @property
     def is_finite(self) -> bool:
         """Whether every coordinate has an upper end."""

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.mdp.box import UNBOUNDED, Box
-from lpadp.mdp.model import Model
+from lpadp.mdp.model import Model, require_model
+from lpadp.mdp.record_faults import check_records
 from lpadp.mdp.records import NONE, Dynamics, copy_state
 from lpadp.mdp.state_index import StateIndex, add_states, extended, sorted_distinct, states_in
 from lpadp.mdp.transitions import LEFT_OVER
@@ -407,19 +408,25 @@ class Checked:
 def check_model(model: Model, states: ArrayLike | None = None, limit: int = 20_000) -> Checked:
     """Raise a ModelError, naming the state and action, at the first fault.
 
-    It visits `states`, or else up to `limit` states nearest the start. Solvers make the same
-    checks on each state that they meet, so this only finds a fault sooner.
+    It visits `states`, or else up to `limit` states nearest the start. Solvers check a model's
+    functions in each state that they meet, but they trust a family's records.
     """
+    require_model(model)
     limit = whole_number("limit", limit)
     if states is None and model.varies_with_time:
         width = max(limit // model.distinct_periods, 1)
         *periods, (last, complete) = sampled_layers(model, width, generator(0, "check"))
+        for t, (layer, _) in enumerate(periods):
+            if model.has_dynamics:
+                check_records(model, layer, t)
         model.terminal(last)
         return Checked(sum(len(layer) for layer, _ in periods), complete)
     if states is None:
         batch, complete = reachable_states(model, limit)
     else:
         batch, complete = model.as_states(states), False
+    if model.has_dynamics:
+        check_records(model, batch)
     model.list_transitions(batch)
     if model.horizon is not None:
         model.terminal(batch)

@@ -23,7 +23,7 @@ from lpadp.mdp.transitions import (
 )
 from lpadp.runtime.arrays import BoolArray, IntArray, as_rows
 from lpadp.runtime.compiled import Record
-from lpadp.runtime.errors import InputError, ModelError, whole_number
+from lpadp.runtime.errors import InputError, ModelError, checked_sense, whole_number
 from lpadp.runtime.input_files import note_new_model
 from lpadp.runtime.threads import Result, batches, core_count, in_parallel
 
@@ -306,4 +306,12 @@ def require_model(model: object) -> None:
     if not isinstance(model, Model):
         hint = f"lpadp.load({model!r})" if isinstance(model, str) else "lpadp.load('four-queue')"
         raise InputError(f"this needs a model, such as {hint}, not a {type(model).__name__}")
+    start, kind = getattr(model, "start", None), type(model).__name__
+    types = [np.int64] if model.has_dynamics else [np.int64, np.float64]
+    if not (isinstance(start, np.ndarray) and start.ndim == 1 and start.dtype in types):
+        wanted = " or ".join(each.__name__ for each in types)
+        raise ModelError(f"{kind} must set `start` to a vector of NumPy's {wanted}, not {start!r}")
+    if not isinstance(getattr(model, "criterion", None), Criterion):
+        raise ModelError(f"{kind} must set `criterion`, such as Criterion.of(discount=0.99)")
+    checked_sense(model.sense)
     model.refresh()

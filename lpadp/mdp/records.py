@@ -79,10 +79,9 @@ class Dynamics(Protocol):
 
     @abstractmethod
     def rise(self, values: "Values", state: IntArray, t: int, here: float, outcome: int) -> float:
-        """V_t(next state) − `here`, given that `values.at(state, t)` was last called.
+        """V_t(next state) − `here`, where `here` is V_t(state).
 
-        `here` is V_t(state), or 0 when only options of one part are compared. So dynamics
-        whose options' probabilities do not sum to 1 must ignore it and use `values.shift`.
+        `values.shift` serves too, so long as `values.at` is called for no other state.
         """
 
     def drift(
@@ -96,6 +95,10 @@ class Dynamics(Protocol):
                 total += chance * self.rise(values, state, t, here, outcome)
         return total
 
+    def anchor(self, values: "Values", state: IntArray, t: int) -> float:
+        """`here` for a simulated decision. With `follow` and `shift`, returning 0 is quicker."""
+        return values.at(state, t)
+
     def follow(self, values: "Values", state: IntArray, outcome: int) -> None:
         """After a move, bring `values` up to date for `rise`."""
         return None
@@ -103,17 +106,20 @@ class Dynamics(Protocol):
     def draw(
         self, rule: "Rule", state: IntArray, t: int, memory: IntArray, uniform: float
     ) -> tuple[float, int]:
-        """A draw: the options' cost under `rule`, and the outcome that `uniform` selects.
-
-        The default is for one part and no background.
-        """
-        option = rule.choose(self, state, t, memory, 0)
-        first, end = self.outcomes(option)
-        for outcome in range(first, end):
-            uniform -= self.chance(state, outcome)
-            if uniform < 0:
-                return self.option_cost(option), outcome
-        return self.option_cost(option), NONE
+        """A draw: the options' cost under `rule`, and the outcome that `uniform` selects."""
+        cost, drawn = 0.0, NONE
+        first, end = self.background()
+        for part in range(-1, self.parts()):
+            if part >= 0:
+                option = rule.choose(self, state, t, memory, part)
+                cost += self.option_cost(option)
+                first, end = self.outcomes(option)
+            for outcome in range(first, end if drawn == NONE else first):
+                uniform -= self.chance(state, outcome)
+                if uniform < 0:
+                    drawn = outcome
+                    break
+        return cost, drawn
 
 
 class Values(Protocol):

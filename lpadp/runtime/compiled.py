@@ -76,6 +76,9 @@ def inlined(function: Function) -> Function:
     return cast(Function, inlined_dispatcher(function))
 
 
+_record_shapes: set[tuple[str, ...]] = set()
+
+
 def record(protocol: type = object) -> Callable[[Class], Class]:
     """Make a NamedTuple's methods callable from kernels, with `protocol`'s as the defaults.
 
@@ -91,6 +94,11 @@ def record(protocol: type = object) -> Callable[[Class], Class]:
                 methods[name] = inlined(method)
                 add_method(_RecordType, name)
         cls.__compiled_methods__ = methods  # type: ignore[attr-defined]
+        # Numba's quick dispatch takes any tuple with `_asdict` by its name and fields, so a class
+        # that is defined again, as after an edit, would run the code of the first.
+        if (shape := (cls.__name__, *vars(cls)["_fields"])) in _record_shapes:
+            delattr(cls, "_asdict")
+        _record_shapes.add(shape)
         typeof_impl.register(cls)(
             lambda value, context: _RecordType([typeof_impl(v, context) for v in value], cls)
         )

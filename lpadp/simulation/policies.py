@@ -66,7 +66,8 @@ class _Greedy(NamedTuple):
         rank = self.remembered[entry] ^ mark
         if 0 < rank <= end - first and dynamics.available(state, first + rank - 1):
             return int(first + rank - 1)
-        option, _ = best_option(dynamics, self.values, state, t, 0.0, self.weight, (first, end))
+        here = dynamics.anchor(self.values, state, t + 1)
+        option, _ = best_option(dynamics, self.values, state, t, here, self.weight, (first, end))
         if end - first <= _LOW_BITS:
             self.remembered[entry] = mark | (option - first + 1)
         return option

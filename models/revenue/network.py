@@ -117,6 +117,9 @@ class Bookings(NamedTuple):
     def rise(self, values: Values, state: IntArray, t: int, here: float, outcome: int) -> float:
         return values.shift(state, t, self.legs[outcome], self.deltas[outcome])
 
+    def anchor(self, values: Values, state: IntArray, t: int) -> float:
+        return 0.0
+
     def follow(self, values: Values, state: IntArray, outcome: int) -> None:
         for entry in range(self.legs.shape[1]):
             leg = signed(self.legs[outcome, entry])

@@ -152,6 +152,9 @@ class EventTable(NamedTuple):
         self.changes()
         return values.shift(state, t, self.coordinates[outcome], self.deltas[outcome])
 
+    def anchor(self, values: Values, state: IntArray, t: int) -> float:
+        return 0.0
+
     def follow(self, values: Values, state: IntArray, outcome: int) -> None:
         for entry in range(self.changes()):
             coordinate = signed(self.coordinates[outcome, entry])

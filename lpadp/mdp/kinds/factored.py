@@ -146,6 +146,10 @@ class FactoredDynamics(NamedTuple):
     def rise(self, values: Values, state: IntArray, t: int, here: float, outcome: int) -> float:
         return values.at(self.listed[outcome & _STATE_MASK], t) - here
 
+    def anchor(self, values: Values, state: IntArray, t: int) -> float:
+        """Each option's probabilities sum to 1, so `here` cancels."""
+        return 0.0
+
     def drift(
         self, values: Values, state: IntArray, t: int, here: float, span: tuple[int, int]
     ) -> float:
