@@ -20,7 +20,7 @@ from lpadp.study.methods import METHODS, learner_terms, method_named, routes_for
 _DEFAULT_SECONDS = 10.0
 """What the exact route plans for with no time limit."""
 _STATED_BOX_SECONDS = 120.0
-"""The same where a user has stated `limits` for a model that has no box of its own."""
+"""The same where a user has stated an `outer_box` for a model with no box of its own."""
 _STATES_PER_SECOND = 30_000
 """Roughly what an exact solve gets through, listing included."""
 _MOST_TRUNCATED_DIMENSIONS = 3

@@ -131,3 +131,4 @@ def test_a_table_has_gaps_where_the_start_cannot_lead_to_a_state_in_time():
     assert rows["0"] == ["0", pytest.approx(1.1 - 5), "1", None, None]
     assert rows["1"] == [None, None, None, "1", None]
     assert rows["2"] == [None, None, None, "0", "0"]
+    assert [sorted(solution.to_frame(t=t)["x0"]) for t in (0, 2)] == [[0], [1, 2]]

@@ -263,8 +263,7 @@ def test_a_budgeted_solution_is_said_to_meet_an_optimum_with_no_budget():
     assert found.gap == pytest.approx(1) and "no budget" in found.notes[0]
 
 
-def test_the_best_fit_in_batches_is_chebyshevs(monkeypatch):
-    monkeypatch.setattr(audit, "_FIT_ROWS", 50)
+def test_the_best_fit_is_chebyshevs():
     points = np.linspace(-1, 1, 401)
     features = np.column_stack([points**0, points, points**2, 2 * points])
     assert 0.25 <= audit._best_fit(features, points**3) < 0.26  # x³ is within 1/4 of 3x/4.

@@ -24,7 +24,6 @@ from lpadp.mdp.solution import Solution
 from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.errors import InputError, SolveError
-from lpadp.runtime.threads import batches
 from lpadp.runtime.time_limits import Budget
 
 _TOLERANCE = 1e-9
@@ -32,7 +31,6 @@ _ROUNDING = 1e-7
 """Relative to the values: room for the exact solver's tolerance, and for the LP solver's."""
 _FIT_ENTRIES = 40_000_000
 _FIT_OPERATIONS = 2e9
-_FIT_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -238,16 +236,6 @@ def reported_bound(audit: Audit, bound: float) -> BoundCheck:
     return _check(audit, "optimum ≤ reported bound", optimum, bound)
 
 
-def _weighted_fit(features: FloatArray, target: FloatArray, weights: FloatArray) -> FloatArray:
-    """Each batch of rows is first reduced to a triangle, which spares a copy of the features."""
-    blocks = (
-        np.column_stack([features[few], target[few]]) * np.sqrt(weights[few, None])
-        for few in batches(len(target), _FIT_ROWS)
-    )
-    reduced = np.vstack([np.linalg.qr(block, mode="r") for block in blocks])
-    return least_squares(reduced[:, :-1], reduced[:, -1], np.ones(len(reduced)))
-
-
 def _best_fit(features: FloatArray, target: FloatArray) -> float:
     """The largest error of a fit to `target`, which Lawson's reweighting brings near its least.
 
@@ -256,7 +244,7 @@ def _best_fit(features: FloatArray, target: FloatArray) -> float:
     features /= np.maximum(np.maximum(features.max(axis=0), -features.min(axis=0)), 1e-300)
     weights, least = np.ones(len(target)), np.inf
     for _ in range(int(np.clip(_FIT_OPERATIONS / features.size / features.shape[1], 1, 30))):
-        errors = np.abs(features @ _weighted_fit(features, target, weights) - target)
+        errors = np.abs(features @ least_squares(features, target, weights) - target)
         least = min(least, errors.max())
         weights *= errors
         if not weights.any():
