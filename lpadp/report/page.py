@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpadp.formats.decisions import policy_table
-from lpadp.improvement.search.solve import PolicyCost
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Bound, Solution
 from lpadp.mdp.user_calls import failure_text
@@ -99,7 +98,7 @@ def _is_quick(model: Model) -> bool:
 
 def _require_values(solution: Solution) -> None:
     """A heuristic's values come from an exact evaluation, which may be far from quick."""
-    if isinstance(solution.value, PolicyCost) and not _is_quick(solution.model):
+    if getattr(solution.value, "is_deferred", False) and not _is_quick(solution.model):
         raise InputError("the policy is a heuristic, with no value function")
 
 

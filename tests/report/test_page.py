@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import lpadp
 from lpadp.cli import app
-from lpadp.improvement.search.solve import no_value
+from lpadp.improvement.search.solve import PolicyCost, no_value
 from lpadp.models.examples import AmericanPut, Inventory
 
 NETWORK = """model = "queueing-network"
@@ -82,6 +82,14 @@ def test_what_does_not_apply_is_left_out_with_a_reason(solution, tmp_path):
     assert page.plots == {"Policies": 1, "Network": 1, "Switching regions": 2}
     assert "interrupted" in page.text["Solves"]
     assert "no value function" in page.text["Left out"]
+
+
+def test_a_heuristics_values_are_not_worked_out_on_a_large_model(solution, tmp_path, monkeypatch):
+    monkeypatch.setattr("lpadp.report.page._STATES", 10)
+    rule = solution.model.heuristics()["c-mu"]
+    chosen = dataclasses.replace(solution, policy=rule, value=PolicyCost(solution.model, rule))
+    comparison = lpadp.Comparison({"alp": lpadp.Estimate(2.0, 0.0)}, {})
+    assert written(tmp_path, chosen, comparison).text["Left out"].count("no value function") == 2
 
 
 @pytest.mark.parametrize(
