@@ -17,7 +17,11 @@ from lpadp.runtime.errors import InputError
 
 
 class ValueFunction(Protocol):
-    """A value function is any function of this form."""
+    """A value function is any function of this form. It may declare, as attributes:
+
+    - `trusted`: the `Box` beyond which it only extrapolates. Plots stay within it by default.
+    - `is_deferred`: its first call solves the whole model, so a report may leave it out.
+    """
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         """The value of each state of a batch, in the user's sense."""

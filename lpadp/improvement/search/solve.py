@@ -56,6 +56,7 @@ class PolicyCost:
     """A policy's exact values, on a finite model. They are found when first needed."""
 
     saved_as = "value/of-policy"
+    is_deferred = True
 
     def __init__(self, model: Model, policy: AnyPolicy) -> None:
         self.model, self._policy = model, policy
