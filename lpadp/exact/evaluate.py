@@ -10,30 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lpadp.exact.numbering import Space
-from lpadp.exact.policy_rows import (
-    LAYER_STATES,
-    NO_LIST,
-    Follower,
-    PacedPolicy,
-    PolicyRows,
-    draws_unseen,
-    rows_of,
-)
+from lpadp.exact.policy_rows import LAYER_STATES, NO_LIST, Asker, Follower, PolicyRows, rows_of
 from lpadp.exact.precision import quiet_overflow, require_finite
 from lpadp.exact.tabulate import require_listed, schedule_of
 from lpadp.mdp import enumeration
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.truncated import cut_faces, truncated
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import (
-    ActionChances,
-    AnyPolicy,
-    action_chances,
-    as_chances,
-    is_stateless,
-    randomises,
-    remembers,
-)
+from lpadp.mdp.policy import ActionChances, AnyPolicy, remembers
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.mdp.solution import Solution
 from lpadp.mdp.user_calls import errors_of
@@ -124,7 +108,7 @@ def _rows_by_time(
     model: Model, policy: Any, spaces: list[Space], budget: Budget
 ) -> Callable[[int], PolicyRows]:
     """Those of all the states. A period that is like the last one asked for is not listed again."""
-    ask = PacedPolicy(model, policy, budget) if callable(policy) else lambda states, t: policy
+    asker = Asker(model, policy, budget)
     is_stationary = spaces[0] is spaces[-1] and not model.varies_with_time
     last: tuple[ActionChances, PolicyRows] | None = None
 
@@ -132,10 +116,7 @@ def _rows_by_time(
         nonlocal last
         budget.check()
         states, targets = spaces[t].states(), spaces[min(t + 1, len(spaces) - 1)]
-        if randomises(policy):
-            taken = action_chances(model, policy, states, t)
-        else:
-            taken = as_chances(model, states, ask(states, t), t)
+        taken = asker.chances(states, asker.answer(states, t), t)
         if not (is_stationary and last and all(map(np.array_equal, taken, last[0]))):
             last = taken, rows_of(model, states, taken, t, targets.find, budget)
         return last[1]
@@ -221,8 +202,7 @@ def evaluate_exact(
             "time ran out while evaluating the policy; give more time, or measure it with "
             "lpadp.evaluate"
         ) from None
-    is_declared = not callable(policy) or is_stateless(policy) or randomises(policy)
-    if not is_declared and draws_unseen(PacedPolicy(smaller, policy, budget), found.states, 0):
+    if Asker(smaller, policy, budget).draws(found.states, 0):
         raise InputError(
             "the policy gives two answers for one state; have it return its probabilities, or "
             "measure it with lpadp.evaluate"
@@ -321,9 +301,8 @@ def _figure_of_chain(
     if (rows := follower.chain()) is None:
         return None
     is_part = rows.targets.max() >= len(rows.costs)
-    if (is_part and not (may_cut and _is_worth_solving(rows))) or not follower.is_repeatable(
-        budget
-    ):
+    is_enough = not is_part or (may_cut and _is_worth_solving(rows))
+    if not (is_enough and follower.is_repeatable(budget)):
         return None
     return _figure_of_part(model, rows, budget) if is_part else Figure(_mean(model, rows, budget))
 

@@ -13,12 +13,21 @@ from lpadp.exact.iteration import MAX_ENTRIES
 from lpadp.exact.numbering import escape_error
 from lpadp.mdp.enumeration import StateSearch
 from lpadp.mdp.model import Model
-from lpadp.mdp.policy import ActionChances, action_chances, as_chances, is_stateless, randomises
+from lpadp.mdp.policy import (
+    ActionChances,
+    action_chances,
+    as_chances,
+    from_probabilities,
+    is_stateless,
+    randomises,
+)
+from lpadp.mdp.records import NONE, Dynamics, copy_state, find_option
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.mdp.state_index import StateIndex, extended, state_numbers, states_in
-from lpadp.mdp.transitions import moves_of, runs
+from lpadp.mdp.transitions import LEFT_OVER, runs
 from lpadp.mdp.user_calls import BatchFunction, errors_of
 from lpadp.runtime.arrays import FloatArray, IntArray
+from lpadp.runtime.compiled import kernel
 from lpadp.runtime.errors import LpadpError, TooLargeError
 from lpadp.runtime.memory import require_memory
 from lpadp.runtime.time_limits import BATCH_SECONDS, Budget, OutOfTime, Pace, within
@@ -34,6 +43,8 @@ _PERIODS = 4
 _FIRST_BATCH = 1024
 _BYTES_PER_OUTCOME = 60.0
 _REPEATS = 1024
+_NOISE = 1e-9
+"""Probabilities that differ by less than this are the same."""
 
 
 class PolicyRows(NamedTuple):
@@ -57,7 +68,7 @@ class PolicyRows(NamedTuple):
 
     def expected(self, values: FloatArray) -> FloatArray:
         """P values."""
-        return np.add.reduceat(self.chances * values[self.targets], self._starts()[:-1])
+        return np.add.reduceat(self.chances * values.take(self.targets), self._starts()[:-1])
 
     def arrivals(self, shares: FloatArray, width: int) -> FloatArray:
         """shares P, over `width` targets."""
@@ -87,6 +98,50 @@ class PolicyRows(NamedTuple):
         return PolicyRows(self.costs[order], self.lengths[order], self.chances[entries], targets)
 
 
+@kernel
+def _list_outcomes(
+    dynamics: Dynamics,
+    states: IntArray,
+    actions: IntArray,
+    t: int,
+    costs: FloatArray,
+    lengths: IntArray,
+    chances: FloatArray,
+    after: IntArray,
+) -> int:
+    """Under one action in each state, as far as there is room. Return how many there are."""
+    count = 0
+    for row in range(len(states)):
+        state, first = states[row], count
+        dynamics.open(state, t)
+        costs[row], left = dynamics.state_cost(state), 1.0
+        for part in range(-1, dynamics.parts()):
+            option = NONE if part < 0 else find_option(dynamics, state, part, actions[row])
+            costs[row] += 0.0 if part < 0 else dynamics.option_cost(option)
+            span = dynamics.background() if part < 0 else dynamics.outcomes(option)
+            for outcome in range(span[0], span[1]):
+                chance = dynamics.chance(state, outcome)
+                if chance > 0:
+                    if count < len(after):
+                        chances[count] = chance
+                        copy_state(state, after[count])
+                        dynamics.move(after[count], outcome)
+                    left -= chance
+                    count += 1
+        if left > LEFT_OVER:
+            if count < len(after):
+                chances[count] = left
+                copy_state(state, after[count])
+            count += 1
+        lengths[row] = count - first
+    return count
+
+
+def _require_room(outcomes: int, other_bytes: int) -> None:
+    needed = outcomes * _BYTES_PER_OUTCOME + other_bytes
+    require_memory(needed, "listing a policy's moves", "use simulation")
+
+
 def rows_of(
     model: Model,
     states: IntArray,
@@ -98,21 +153,27 @@ def rows_of(
     most_outcomes: int = MAX_ENTRIES,
 ) -> PolicyRows:
     """`number` numbers a batch of next states, with −1 for one that should not be reached."""
-    pieces, outcomes = [], 0
+    pieces, outcomes, width = [], 0, _OUTCOMES_PER_STATE
     for few in Pace(first=_FIRST_BATCH).over(len(taken.owners), budget):
-        sources, actions = states[taken.owners[few]], taken.actions[few]
-        moves = moves_of(model, sources, actions, t)
-        if (outcomes := outcomes + len(moves.owners)) > most_outcomes:
-            raise TooLargeError(f"a policy has too many outcomes in {model.name} to list")
-        require_memory(outcomes * _BYTES_PER_OUTCOME, "listing a policy's moves", "use simulation")
-        targets = number(moves.next_states).astype(np.int32)
+        sources, actions = states.take(taken.owners[few], axis=0), taken.actions[few]
+        costs, lengths = np.empty(len(sources)), np.empty(len(sources), np.int64)
+        while True:  # A second pass has room for all.
+            chances = np.empty(width * len(sources))
+            after = np.empty((len(chances), model.dimension), np.int64)
+            out = costs, lengths, chances, after
+            with model.dynamics_for(sources, actions, t) as dynamics:
+                count = _list_outcomes(dynamics, sources, actions, t, *out)
+            if outcomes + count > most_outcomes:
+                raise TooLargeError(f"a policy has too many outcomes in {model.name} to list")
+            _require_room(outcomes + count, 8 * count * model.dimension)
+            if count <= len(chances):
+                break
+            width = 2 * count // len(sources)
+        targets, outcomes = number(after[:count]).astype(np.int32), outcomes + count
         if targets[stray := targets.argmin()] < 0:
-            raise escape_error(model, sources[moves.owners[stray]], moves.next_states[stray])
-        costs = model.sign * moves.costs if cost is None else cost(sources, actions, t)
-        order = np.argsort(moves.owners, kind="stable")
-        pieces.append(
-            PolicyRows(costs, np.bincount(moves.owners), moves.chances[order], targets[order])
-        )
+            raise escape_error(model, sources[runs(lengths)[0][stray]], after[stray])
+        costs = model.sign * costs if cost is None else cost(sources, actions, t)
+        pieces.append(PolicyRows(costs, lengths, chances[:count], targets))
     by_action = PolicyRows.joined(pieces)
     if len(taken.owners) == len(states):
         return by_action
@@ -125,28 +186,45 @@ def rows_of(
     )
 
 
-class PacedPolicy:
+class Asker:
     """Asks a policy about a few states at a time, until the budget is spent."""
 
     def __init__(self, model: Model, policy: Any, budget: Budget) -> None:
-        self._function = BatchFunction(policy, model.horizon)
-        self._budget, self._pace = budget, Pace()
+        self._model, self._policy, self._budget, self._pace = model, policy, budget, Pace()
+        function = None if randomises(policy) else policy
+        if randomises(policy) and not hasattr(policy, "action_chances"):
+            function = getattr(policy, "action_probabilities", None)
+        self._function = BatchFunction(function, model.horizon) if callable(function) else None
 
-    def __call__(self, states: IntArray, t: int) -> Any:
+    def answer(self, states: IntArray, t: int) -> Any:
+        """Actions or probabilities. None for an array, or a policy that lists its own chances."""
+        if self._function is None:
+            return None
         if self._budget.is_unlimited:
-            return self._function(states, t=t)
+            return np.array(self._function(states, t=t))
         batches = self._pace.over(len(states), self._budget)
-        return np.concatenate([self._function(states[few], t=t) for few in batches])
+        return np.concatenate([np.array(self._function(states[few], t=t)) for few in batches])
 
+    def chances(self, states: IntArray, answer: Any, t: int) -> ActionChances:
+        """What an `answer` means."""
+        model, policy = self._model, self._policy
+        if not randomises(policy):
+            return as_chances(model, states, policy if answer is None else answer, t)
+        if answer is None:
+            return action_chances(model, policy, states, t)
+        return from_probabilities(model, states, answer, t)
 
-def draws_unseen(ask: PacedPolicy, states: IntArray, t: int) -> bool:
-    """Whether a policy answers one batch in two ways, in a moment's trial on these states."""
-    sample = states[np.linspace(0, len(states), _REPEATS, endpoint=False, dtype=np.int64)]
-    with contextlib.suppress(OutOfTime):
-        for few in Pace().over(_REPEATS, Budget(4 * BATCH_SECONDS)):
-            if not np.array_equal(ask(sample[few], t), ask(sample[few], t)):
-                return True
-    return False
+    def draws(self, states: IntArray, t: int) -> bool:
+        """Whether it answers one batch in two ways, in a moment's trial on these states."""
+        if self._function is None or is_stateless(self._policy):
+            return False
+        sample = states[np.linspace(0, len(states), _REPEATS, endpoint=False, dtype=np.int64)]
+        with contextlib.suppress(Exception):  # It may be written for the whole list of states.
+            for few in Pace().over(_REPEATS, Budget(4 * BATCH_SECONDS)):
+                first, second = self.answer(sample[few], t), self.answer(sample[few], t)
+                if not np.allclose(first, second, 0, _NOISE, equal_nan=True):
+                    return True
+        return False
 
 
 class _Discovered:
@@ -175,7 +253,7 @@ class Follower:
     ) -> None:
         self._model, self._policy, self._cost = model, policy, cost
         self._budget, self._most, self._pace = budget, most, Pace()
-        self._function = BatchFunction(policy, model.horizon)
+        self._asker = Asker(model, policy, Budget(None))
         self._room = most * _OUTCOMES_PER_STATE * 8 // max(model.dimension, 8)
         self._outcomes = 0
         self._answers: dict[int, list[tuple[IntArray, Any]]] = {}
@@ -183,12 +261,10 @@ class Follower:
 
     def ask(self, states: IntArray, t: int) -> ActionChances:
         with errors_of("the policy"):
-            if randomises(self._policy):
-                return action_chances(self._model, self._policy, states, t)
-            answer = np.array(self._function(states, t=t))
-        taken = as_chances(self._model, states, answer, t)
-        self._answers.setdefault(t, []).append((states, answer))
-        return taken
+            answer = self._asker.answer(states, t)
+            if answer is not None:
+                self._answers.setdefault(t, []).append((states, answer))
+            return self._asker.chances(states, answer, t)
 
     def _rows(self, states: IntArray, t: int, found: _Discovered) -> PolicyRows:
         model, budget, pieces = self._model, self._budget, []
@@ -197,8 +273,7 @@ class Follower:
             rows = rows_of(model, states[few], taken, t, found.number, budget, self._cost, room)
             pieces.append(rows)
             self._outcomes += len(rows.targets)
-            needed = self._outcomes * _BYTES_PER_OUTCOME + 4 * found.states.nbytes
-            require_memory(needed, "listing a policy's moves", "use simulation")
+            _require_room(self._outcomes, 4 * found.states.nbytes)
         return PolicyRows.joined(pieces)
 
     def chain(self) -> PolicyRows | None:
@@ -240,17 +315,18 @@ class Follower:
         """
         if is_stateless(self._policy) or not self._answers:
             return True
-        ask = PacedPolicy(self._model, self._policy, budget)
+        asker = Asker(self._model, self._policy, budget)
         with errors_of("the policy"):
             before = self._variables()
             for t, batches in reversed(self._answers.items()):
                 states, answer = map(np.concatenate, zip(*batches, strict=True))
-                if not np.array_equal(np.ravel(ask(states[::-1], t)), np.ravel(answer[::-1])):
+                again = asker.answer(states[::-1], t)
+                if not np.array_equal(again.ravel(), answer[::-1].ravel()):
                     return False
             # A few states say little about a generator that is made afresh for each call.
             t, batches = next(reversed(self._answers.items()))
             states = np.concatenate([states for states, _ in batches])
-            return not draws_unseen(ask, states, t) and self._variables() == before
+            return not asker.draws(states, t) and self._variables() == before
 
     def _variables(self) -> tuple[str, object]:
         """All that the policy could change: what it refers to, and the global generators."""

@@ -1,5 +1,8 @@
 """`evaluate_exact` and `evaluate` list a policy's chain and solve it in the same way."""
 
+import itertools
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +10,9 @@ from hypothesis import strategies as st
 
 import lpadp
 from lpadp.exact import markov
+from lpadp.exact.evaluate import listed_figure
 from lpadp.exact.policy_rows import PolicyRows
+from lpadp.runtime.time_limits import Budget
 
 CRITERIA = [{"discount": 0.9}, {"horizon": 6}, {"criterion": "total"}, {"criterion": "average"}]
 COUNT = 14
@@ -132,3 +137,64 @@ def test_one_draw_of_a_function_is_not_passed_off_as_its_exact_value():
 
     with pytest.raises(lpadp.InputError, match="two answers for one state"):
         lpadp.evaluate_exact(model, lambda states: exploring(states).astype(int))
+
+
+def three_states():
+    """Action 1 costs 1 and action 0 nothing. The next state is uniform."""
+    costs = np.tile([0.0, 1.0], (3, 1))
+    return lpadp.TabularMDP(np.full((3, 2, 3), 1 / 3), costs, discount=0.5, first_axis="state")
+
+
+def test_a_function_that_draws_into_one_array_is_seen_to_draw():
+    rng, kept = np.random.default_rng(0), np.zeros(1024, int)
+
+    def coin(states):
+        kept[:] = rng.integers(2, size=len(kept))
+        return kept[: len(states)]
+
+    with pytest.raises(lpadp.InputError, match="two answers for one state"):
+        lpadp.evaluate_exact(three_states(), coin)
+
+
+def test_a_function_with_one_answer_is_not_taken_to_draw():
+    cache, calls = {}, itertools.count()
+
+    def cached_and_counted(states):
+        next(calls)
+        return [cache.setdefault(state, int(state > 0)) for state in states[:, 0].tolist()]
+
+    def for_the_whole_list(states):
+        return np.array([0, 1, 1]) * (states[:, 0] >= 0)
+
+    def rounded_differently(states):
+        chances = np.array([0, 1, 1])[states[:, 0]] * (1 - 1e-14 * next(calls))
+        return np.column_stack([1 - chances, chances])
+
+    for policy in cached_and_counted, for_the_whole_list, rounded_differently:
+        assert lpadp.evaluate_exact(three_states(), policy).mean == pytest.approx(2 / 3)
+
+
+class Tiring:
+    """Its probabilities change from one call to the next."""
+
+    def __init__(self, seconds_per_state=0.0):
+        self.calls, self.asked, self.seconds_per_state = 0, 0, seconds_per_state
+
+    def __call__(self, states):
+        return np.zeros(len(states), int)
+
+    def action_probabilities(self, states):
+        self.calls, self.asked = self.calls + 1, self.asked + len(states)
+        time.sleep(self.seconds_per_state * len(states))
+        return np.tile([1 - 1 / self.calls, 1 / self.calls], (len(states), 1))
+
+
+def test_probabilities_with_a_hidden_memory_get_no_exact_figure():
+    assert listed_figure(three_states(), Tiring(), Budget(None)) is None
+
+
+def test_slow_probabilities_are_not_all_asked_for_past_the_time_limit():
+    model = lpadp.TabularMDP(np.full((300, 2, 300), 1 / 300), np.ones((300, 2)), discount=0.5)
+    with pytest.raises(lpadp.SolveError, match="time ran out"):
+        lpadp.evaluate_exact(model, policy := Tiring(0.02), time_limit=0.3)
+    assert policy.asked < 300
