@@ -37,7 +37,6 @@ _ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 BYTES_PER_STATE, BYTES_PER_ENTRY = 52, 8
 _CONVERGED, _DIVERGED = 1e-7, 1e8
 _LEAST_ANGLE = 0.7
-_WISHFUL_STEPS = 4
 _FAR_SIGHTED = 0.95
 """Past this discount, a small residual can still hide an error that misleads the policy."""
 
@@ -314,16 +313,10 @@ class ChainSolver:
         values += np.multiply(w.z, w.scale, out=w.z)
 
     def solve(
-        self,
-        residual: FloatArray,
-        reduction: float,
-        most_steps: int,
-        budget: Budget,
-        wish: float = 1.0,
+        self, residual: FloatArray, reduction: float, most_steps: int, budget: Budget
     ) -> FloatArray | None:
         """An x that shrinks the residual's norm by `reduction`, or as far as the steps allow.
 
-        A few steps go on to the reduction `wish`, where that is finer.
         The residual is overwritten. None means that it did not shrink.
         """
         if self._relative:
@@ -354,9 +347,8 @@ class ChainSolver:
             omega /= t_square
             _, next_rho, square = self._each(_advance, w, w.t, share * total, omega, False)
             tired = step >= most_steps and square < initial / 4
-            wishing = step < _WISHFUL_STEPS and square > initial * wish**2
             # Steps that gain a digit each cost less than the round that they may save.
-            enough = square <= goal and not (wishing or ample < square < before / 100)
+            enough = square <= goal and not ample < square < before / 100
             if enough or not (rho and omega) or tired or budget.spent:
                 break
             beta, rho = next_rho / rho * alpha / omega, next_rho

@@ -47,7 +47,7 @@ _NEAREST_ONE = 1 - 1e-12
 
 
 @record(Successors)
-class _Window(NamedTuple):
+class _WithinWindow(NamedTuple):
     """The chain until it leaves the states from `first` up to `end`."""
 
     chain: Record
@@ -83,7 +83,8 @@ class Windows:
         first = (problem.count - self._size) * (now.rounds % self.count) // (self.count - 1)
         end = first + self._size
         self._solver.load(
-            lambda: _Window(problem.chain(now.choices), first, end, scratch(1)), now.goal.discount
+            lambda: _WithinWindow(problem.chain(now.choices), first, end, scratch(1)),
+            now.goal.discount,
         )
         correction = self._solver.solve(
             now.residual[first:end], _WINDOW_REDUCTION, _WINDOW_STEPS, now.budget
@@ -117,7 +118,7 @@ class Sweeps:
     def run(
         self, now: BellmanIterate, target: float, share: float, most: int, slow: float = 0.0
     ) -> float:
-        """Backup until the spread is down to `target`, or shrinks by less than `slow` a sweep."""
+        """Sweep until the spread is down to `target`, or shrinks by less than `slow` a sweep."""
         table, goal = now.problem, now.goal
         assert isinstance(table, OptionTable)
         if not len(self._spare):
@@ -176,11 +177,7 @@ class PolicyEvaluation:
             eliminate(problem.chain(now.choices), discount, now.residual)
             return now.residual
         solver = self.loaded(now, discount)
-        enough = min(0.1 * now.allowed / now.spread, 0.1)
-        # What is left of the residual comes back in the values, 1 / (1 − discount) times as large.
-        wish = max(10 * (1 - discount), enough) if now.goal.discount < 1 else 1.0
-        reduction = self._reduction(now, enough)
-        return solver.solve(now.residual, reduction, self._most_steps, now.budget, wish)
+        return solver.solve(now.residual, self._reduction(now), self._most_steps, now.budget)
 
     def loaded(self, now: BellmanIterate, discount: float) -> ChainSolver:
         problem = now.problem
@@ -194,12 +191,12 @@ class PolicyEvaluation:
     def absorbs(self) -> bool:
         return self._solver is not None and self._solver.absorbs()
 
-    def _reduction(self, now: BellmanIterate, enough: float) -> float:
+    def _reduction(self, now: BellmanIterate) -> float:
         """A policy that is still changing is not worth evaluating well."""
         if self._exact:
             return 1e-6
         rough = 0.0 if self._misled else min(_ROUGH, _changing(now)) * 0.5 ** (now.idle // 8)
-        return max(rough, enough, 1e-6)
+        return max(rough, min(0.1 * now.allowed / now.spread, 0.1), 1e-6)
 
     def _recover(self, now: BellmanIterate) -> None:
         """Value iteration cannot fail, so take more of it each time that BiCGSTAB does."""
