@@ -11,6 +11,7 @@ import numpy as np
 
 from lpadp.exact.criteria import Algorithm, solve_tables
 from lpadp.exact.iteration import Limits
+from lpadp.exact.lattice import stages_of
 from lpadp.exact.numbering import Space
 from lpadp.exact.occupancy import AllPairs, OccupancyExport, OccupancySolution
 from lpadp.lp import LinearProgram
@@ -146,7 +147,7 @@ def solve_constrained(
     algorithm: Algorithm,
     limits: Limits,
 ) -> OccupancySolution:
-    pairs = AllPairs(model, spaces, budgets, limits.budget)
+    pairs = AllPairs(model, spaces, stages_of(model, spaces, limits.budget), budgets)
     if model.criterion.kind == "total":
         ends = pairs.ends()
         can_end_free = np.isin(pairs.owners[ends], pairs.owners[ends & ~pairs.spending.any(axis=0)])

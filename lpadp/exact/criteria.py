@@ -1,7 +1,6 @@
 """Solve a model whose states have been listed, by the method for its criterion."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +10,18 @@ import numpy as np
 from lpadp.exact import steps
 from lpadp.exact.horizon import induct, solve_horizon
 from lpadp.exact.iteration import FiniteAnswer, FiniteProblem, Limits, Step
+from lpadp.exact.lattice import Stages, stages_of
 from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
 from lpadp.exact.precision import quiet_overflow, require_finite
 from lpadp.exact.residual_proofs import solve_average, solve_discounted
 from lpadp.exact.solution import ExactSolution
 from lpadp.exact.table import OptionTable
-from lpadp.exact.tabulate import problem_of, tabulate
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Formulation, Occupancy, Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError
 from lpadp.runtime.files import PathLike
-from lpadp.runtime.time_limits import Budget
 
 Initial = Callable[[Space], FloatArray]
 """Gives values to start from, as costs."""
@@ -58,10 +56,9 @@ def _total(
     proper = ProperProblem(model, space, table, limits.budget)
     values = None
     if algorithm.dual is not None:
-        from lpadp.exact.linear_programs import shortest_path_program
+        from lpadp.exact.linear_programs import program_values
 
-        program = shortest_path_program(proper.table)
-        values = np.append(0.0, program.solve(algorithm.dual, limits.budget))
+        values = program_values(proper.table, model.criterion, algorithm.dual, limits.budget)
     elif algorithm.initial is not None:
         values = np.zeros(proper.table.count)
         values[proper.groups] = algorithm.initial(space)
@@ -72,28 +69,18 @@ def _total(
 def _without_horizon(
     model: Model, space: Space, problem: FiniteProblem, algorithm: Algorithm, limits: Limits
 ) -> FiniteAnswer:
-    @functools.cache
-    def table() -> OptionTable:
-        return (
-            problem if isinstance(problem, OptionTable) else tabulate(model, space, limits.budget)
-        )
-
     if model.criterion.kind == "total":
-        return _total(model, space, table(), algorithm, limits)
-    average = model.criterion.kind == "average"
+        return _total(model, space, problem.listed(), algorithm, limits)
     values = np.zeros(space.count) if algorithm.initial is None else algorithm.initial(space)
     if algorithm.dual is not None:
-        from lpadp.exact.linear_programs import average_program, discounted_program
+        from lpadp.exact.linear_programs import program_values
 
-        program = (
-            average_program(table()) if average else discounted_program(table(), model.discount)
-        )
-        values = program.solve(algorithm.dual, limits.budget)[: space.count]
-    if average:
-        answer = solve_average(problem, values, algorithm.step(), limits, table)
+        values = program_values(problem.listed(), model.criterion, algorithm.dual, limits.budget)
+    if model.criterion.kind == "average":
+        answer = solve_average(problem, values, algorithm.step(), limits)
         answer.values -= answer.values[space.number(model.start)]
     else:
-        answer = solve_discounted(problem, model.discount, values, algorithm.step(), limits, table)
+        answer = solve_discounted(problem, model.discount, values, algorithm.step(), limits)
     require_finite(answer.values)
     if answer.gains is not None:
         require_finite(answer.gains)
@@ -114,12 +101,14 @@ def solve_tables(
     return _without_horizon(model, spaces[0], tables[0], algorithm, limits)
 
 
-def _occupancy(model: Model, spaces: list[Space], actions: IntArray) -> Occupancy | None:
+def _occupancy(
+    model: Model, spaces: list[Space], stage: Stages, actions: IntArray
+) -> Occupancy | None:
     """The policy's, from a uniform start. An LP's own is only as good as its tolerances."""
     from lpadp.exact.occupancy import AllPairs
 
     with contextlib.suppress(SolveError):  # The solution stands without it.
-        pairs, count = AllPairs(model, spaces, [], Budget(None)), spaces[0].count
+        pairs, count = AllPairs(model, spaces, stage, []), spaces[0].count
         return pairs.listed(pairs.occupancy(pairs.following(actions), np.full(count, 1 / count)))
     return None
 
@@ -152,13 +141,12 @@ def solve_finite(
     model: Model, spaces: list[Space], algorithm: Algorithm, limits: Limits
 ) -> ExactSolution:
     space, kind, budget, name = spaces[0], model.criterion.kind, limits.budget, algorithm.name
-    floor = -np.inf
+    stage, floor = stages_of(model, spaces, budget, keeps_all=algorithm.dual is not None), -np.inf
     if kind == "finite":
-        answer = solve_horizon(model, spaces, algorithm.dual, limits)
+        answer = solve_horizon(model, spaces, stage, algorithm.dual, limits)
         name = "backward induction" if algorithm.dual is None else name
     else:
-        is_listed = kind == "total" or algorithm.stores_matrix
-        problem = (tabulate if is_listed else problem_of)(model, space, budget)
+        problem = stage(0).listed() if kind == "total" or algorithm.stores_matrix else stage(0)
         answer = _without_horizon(model, space, problem, algorithm, limits)
         if isinstance(problem, OptionTable) and problem.costs.min() >= 0:
             floor = 0.0
@@ -180,7 +168,7 @@ def solve_finite(
         value=TableValue(model, schedule, answer.values),
         policy=policy,
         formulation=_LazyExport(model, spaces, policy),
-        occupancy=_occupancy(model, spaces, answer.actions) if has_occupancy else None,
+        occupancy=_occupancy(model, spaces, stage, answer.actions) if has_occupancy else None,
         seconds=budget.elapsed,
         iterations=answer.rounds,
         history=budget.trace("Bellman residual", is_error=True),

@@ -11,56 +11,31 @@ STOP = -1
 
 
 @kernel
-def _prune(
-    starts: IntArray,
-    entering: IntArray,
-    owners: IntArray,
-    allowed: BoolArray,
-    left: IntArray,
-    queue: IntArray,
-) -> None:
-    """Forbid each option that may lead to a state with none `left`, and so on."""
-    end = 0
-    for state in range(len(left)):
-        if not left[state]:
-            queue[end] = state
-            end += 1
-    while end:
-        end -= 1
-        state = queue[end]
-        for option in entering[starts[state] : starts[state + 1]]:
-            if allowed[option]:
-                allowed[option] = False
-                left[owners[option]] -= 1
-                if not left[owners[option]]:
-                    queue[end] = owners[option]
-                    end += 1
-
-
-@kernel
 def _spread(
     starts: IntArray,
     entering: IntArray,
     owners: IntArray,
     allowed: BoolArray,
+    needed: IntArray,
     steps: IntArray,
     via: IntArray,
     queue: IntArray,
 ) -> None:
-    """Breadth first, backward from the states whose `steps` are 0, to those where it is −1."""
     first = end = 0
-    for state in range(len(steps)):
-        if not steps[state]:
-            queue[end] = state
+    for state in range(len(needed)):
+        if not needed[state]:
+            steps[state], queue[end] = 0, state
             end += 1
     while first < end:
         state = queue[first]
         first += 1
         for option in entering[starts[state] : starts[state + 1]]:
-            if allowed[option] and steps[owners[option]] < 0:
-                steps[owners[option]], via[owners[option]] = steps[state] + 1, option
-                queue[end] = owners[option]
-                end += 1
+            if allowed[option]:
+                allowed[option], owner = False, owners[option]
+                needed[owner] -= 1
+                if not needed[owner]:
+                    steps[owner], via[owner], queue[end] = steps[state] + 1, option, owner
+                    end += 1
 
 
 def state_moves(table: OptionTable, allowed: BoolArray | None = None) -> csr_array:
@@ -75,12 +50,23 @@ def state_moves(table: OptionTable, allowed: BoolArray | None = None) -> csr_arr
 
 class Graph:
     def __init__(self, table: OptionTable) -> None:
-        self._table, self._queue = table, np.empty(table.count, np.int64)
-        columns = table.matrix.tocsc()
+        self._table, columns = table, table.matrix.tocsc()
         self._back = columns.indptr.astype(np.int64), columns.indices.astype(np.int64), table.owners
 
-    def _counts(self, allowed: BoolArray) -> IntArray:
-        return np.bincount(self._table.owners[allowed], minlength=self._table.count)
+    def _search(self, allowed: BoolArray, needed: IntArray) -> tuple[IntArray, IntArray]:
+        """Breadth first and backward: a state is found once `needed` of its allowed options may
+        lead to states that are found. Every such option is struck from `allowed`.
+
+        Return each state's steps and the option that it was found by, or −1.
+        """
+        steps, via, queue = (np.full(len(needed), -1) for _ in range(3))
+        _spread(*self._back, allowed, needed, steps, via, queue)
+        return steps, via
+
+    def _prune(self, allowed: BoolArray, spared: BoolArray | bool = False) -> BoolArray:
+        """Forbid each option that may lead to a state with none left. Return the other states."""
+        counts = np.bincount(self._table.owners[allowed], minlength=self._table.count)
+        return self._search(allowed, counts + spared)[0] < 0
 
     def end_components(self, allowed: BoolArray) -> tuple[IntArray, BoolArray]:
         """The largest sets in which allowed options can stay for ever and reach every member.
@@ -89,23 +75,19 @@ class Graph:
         """
         table, allowed = self._table, allowed.copy()
         while True:
-            _prune(*self._back, allowed, left := self._counts(allowed), self._queue)
-            labels = csgraph.connected_components(state_moves(table, allowed), connection="strong")[
-                1
-            ]
+            alive = self._prune(allowed)
+            _, labels = csgraph.connected_components(state_moves(table, allowed), True, "strong")
             options = np.flatnonzero(allowed)
             rows = table.matrix[options]
             sources = np.repeat(options, np.diff(rows.indptr))
             leaving = sources[labels[table.owners[sources]] != labels[rows.indices]]
             if not len(leaving):
-                return np.where(left > 0, labels, -1).astype(np.int64), allowed
+                return np.where(alive, labels, -1).astype(np.int64), allowed
             allowed[leaving] = False
 
     def distances(self, targets: BoolArray, allowed: BoolArray) -> tuple[IntArray, IntArray]:
         """Each state's fewest steps to a target and the first option on that way, or −1."""
-        steps, via = np.where(targets, 0, -1), np.full(len(targets), -1)
-        _spread(*self._back, allowed, steps, via, self._queue)
-        return steps, via
+        return self._search(allowed.copy(), np.where(targets, 0, 1))
 
     def may_reach(self, targets: BoolArray, allowed: BoolArray) -> BoolArray:
         return self.distances(targets, allowed)[0] >= 0
@@ -115,7 +97,7 @@ class Graph:
         allowed = allowed.copy()
         while (lost := allowed & ~self.may_reach(targets, allowed)[self._table.owners]).any():
             allowed &= ~lost
-            _prune(*self._back, allowed, self._counts(allowed) + targets, self._queue)
+            self._prune(allowed, targets)
         return allowed
 
     def routes(self, targets: BoolArray, allowed: BoolArray) -> IntArray:

@@ -1,19 +1,15 @@
 """Finite horizons, by backward induction."""
 
 import contextlib
-import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
-from lpadp.exact.iteration import FiniteAnswer, FiniteProblem, Limits
+from lpadp.exact.iteration import FiniteAnswer, Limits
+from lpadp.exact.lattice import Stages
 from lpadp.exact.numbering import Space
 from lpadp.exact.precision import ROUNDING, overflow, require_finite
-from lpadp.exact.residual_proofs import typical_step
 from lpadp.exact.table import OptionTable
-from lpadp.exact.tabulate import problem_of, tabulate
 from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.memory import require_memory
@@ -23,7 +19,7 @@ from lpadp.runtime.time_limits import Budget, OutOfTime, until_stopped
 def induct(
     model: Model,
     spaces: list[Space],
-    stage: Callable[[int], FiniteProblem],
+    stage: Stages,
     budget: Budget,
     given: FloatArray | None = None,
 ) -> FiniteAnswer:
@@ -69,14 +65,12 @@ def induct(
     return FiniteAnswer(values, actions, ending.status, horizon - reached)
 
 
-def _first_errors(
-    model: Model, tables: Callable[[int], OptionTable], answer: FiniteAnswer
-) -> FloatArray:
+def _first_errors(model: Model, stage: Stages, answer: FiniteAnswer) -> FloatArray:
     """Each state's rounding at time 0, from an induction that always rounds down."""
     assert model.horizon
-    lowest = answer.values[len(answer.values) - tables(model.horizon - 1).width :]
+    lowest = answer.values[len(answer.values) - stage(model.horizon - 1).listed().width :]
     for t in reversed(range(model.horizon)):
-        table = tables(t)
+        table = stage(t).listed()
         costs = table.costs * (1 - 2 * ROUNDING * np.sign(table.costs))
         later, lowest = lowest - 2 * ROUNDING * np.abs(lowest), np.zeros(table.count)
         lowered = table.with_costs(costs)
@@ -85,11 +79,7 @@ def _first_errors(
 
 
 def _by_program(
-    model: Model,
-    spaces: list[Space],
-    table: Callable[[int], OptionTable],
-    dual: bool,
-    budget: Budget,
+    model: Model, spaces: list[Space], stage: Stages, dual: bool, budget: Budget
 ) -> FiniteAnswer:
     from lpadp.exact.linear_programs import horizon_program
     from lpadp.lp.highs import require_room
@@ -97,50 +87,39 @@ def _by_program(
     horizon, count = len(spaces) - 1, sum(space.count for space in spaces[:-1])
     require_room(2 * count, 2 * count)  # The least that it can be, known before any table.
     final = model.sign * model.terminal(spaces[-1].states())
-    program = horizon_program(list(map(table, range(horizon))), model.discount, final)
+    tables = [stage(t).listed() for t in range(horizon)]
+    program = horizon_program(tables, model.discount, final)
     values = np.concatenate([program.solve(dual, budget), final])
-    answer = induct(model, spaces, table, budget, values)
+    answer = induct(model, spaces, tables.__getitem__, budget, values)
     if answer.error is not None:
         answer.error += ROUNDING * horizon * np.abs(values).max()
     return answer
 
 
 def solve_horizon(
-    model: Model, spaces: list[Space], dual: bool | None, limits: Limits
+    model: Model, spaces: list[Space], stage: Stages, dual: bool | None, limits: Limits
 ) -> FiniteAnswer:
     """By induction or, if `dual` is not None, by the dual or the primal LP."""
-    budget, repeats = limits.budget, spaces[0] is spaces[-1]
-
-    @functools.lru_cache(1 if dual is None else None)
-    def built(t: int, is_listed: bool) -> FiniteProblem:
-        if repeats and not is_listed:
-            return problem_of(model, spaces[t], budget, t)
-        return tabulate(model, spaces[t], budget, t, spaces[t + 1])
-
-    def stage(t: int, is_listed: bool = False) -> FiniteProblem:
-        return built(0 if repeats and not model.varies_with_time else t, is_listed)
-
-    def table(t: int) -> OptionTable:
-        return cast(OptionTable, stage(t, True))
+    budget = limits.budget
 
     def is_rough(answer: FiniteAnswer) -> bool:
         """Whether the one error for all states is too large for some."""
         if answer.error is None:
             return False
         values, needed = np.abs(answer.values[: spaces[0].count]), 2 * answer.error / limits.tol
-        return needed > values.min() and needed > typical_step(stage(0), lambda: table(0))
+        return needed > values.min() and needed > stage(0).typical_step()
 
     if dual is None:
         answer = induct(model, spaces, stage, budget)
     else:
-        answer = _by_program(model, spaces, table, dual, budget)
+        answer = _by_program(model, spaces, stage, dual, budget)
     # A box is swept by differences of values, in which a huge one takes the others' digits. An LP
     # leaves the values of states that are never visited undecided.
     with until_stopped() as ending:
         if is_rough(answer) and (dual is not None or not isinstance(stage(0), OptionTable)):
-            again = induct(model, spaces, table, budget)
+            again = induct(model, spaces, lambda t: stage(t).listed(), budget)
             answer = again if again.status == "solved" else replace(answer, status=again.status)
         if is_rough(answer) and not budget.spent:
             with contextlib.suppress(OutOfTime):
-                answer.errors = _first_errors(model, table, answer)
+                answer.errors = _first_errors(model, stage, answer)
     return answer if ending.status == "solved" else replace(answer, status=ending.status)

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from lpadp.exact.precision import ROUNDING, overflow
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record
 from lpadp.runtime.time_limits import Budget, Status, until_stopped
+
+if TYPE_CHECKING:
+    from lpadp.exact.table import OptionTable
 
 Choices = NDArray[np.int32]
 """(n, parts): each state's options, counted from the first of each part."""
@@ -85,6 +88,14 @@ class FiniteProblem(ABC):
     @abstractmethod
     def actions(self, choices: Choices) -> IntArray:
         """The model's actions (n, k) that the choices stand for."""
+
+    @abstractmethod
+    def listed(self) -> "OptionTable":
+        """The same problem with its matrix stored."""
+
+    @abstractmethod
+    def typical_step(self) -> float:
+        """A typical step's cost."""
 
     def no_choices(self) -> Choices:
         return np.zeros((self.count, self.parts), np.int32)

@@ -4,23 +4,26 @@ Each part of a decision is minimised on its own. In an event model, neighbours a
 have the same options and moves, so a whole run of them is backed up with vector instructions.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors
-from lpadp.exact.numbering import Space, escape_error
+from lpadp.exact.numbering import Escape, Space, escape_error
+from lpadp.exact.precision import typical_cost
+from lpadp.exact.table import OptionTable
+from lpadp.exact.tabulate import tabulate
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, Dynamics, copy_state, write_option
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray, scratch
 from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.errors import TooLargeError
+from lpadp.runtime.time_limits import Budget, OutOfTime
 
 _LONGEST_RUN = 256
-
-
-class Escape(Exception):
-    """A transition leaves the box."""
 
 
 @record(Successors)
@@ -40,10 +43,9 @@ class _Walker(NamedTuple):
     number: IntArray
 
     def visit(self, number: int) -> None:
-        if number < self.number[0] or not self.number[0] > NONE:
-            self.box.decode(number, self.state)
-        elif number - self.number[0] <= self.box.upper[-1] + 1 - self.state[-1]:
-            self.box.skip(self.state, number - self.number[0])
+        ahead = number - self.number[0]
+        if self.number[0] > NONE and 0 <= ahead <= self.box.upper[-1] + 1 - self.state[-1]:
+            self.box.skip(self.state, ahead)
         else:
             self.box.decode(number, self.state)
         self.number[0] = number
@@ -158,8 +160,9 @@ def _label(walker: Record, first: int, end: int, actions: IntArray) -> None:
 
 
 class Lattice(FiniteProblem):
-    def __init__(self, model: Model, space: Space, t: int = 0) -> None:
+    def __init__(self, model: Model, space: Space, budget: Budget, t: int) -> None:
         self.model, self.space, self._t = model, space, t
+        self._table = functools.cache(lambda: tabulate(model, space, budget, t))
         self.count, self.parts, self.row_length = space.count, model.parts, 2 + model.parts
         self._margin, self._slope, self._grain = UNBOUNDED, 0.0, 2000
         if (events := model.as_events()) is not None and events.box.lower[-1] >= 0:
@@ -207,3 +210,36 @@ class Lattice(FiniteProblem):
 
         self.model.spread(work, self.count, self._grain)
         return actions
+
+    def listed(self) -> OptionTable:
+        return self._table()
+
+    def typical_step(self) -> float:
+        """Each state's least cost will do, unless most of those are 0."""
+        zeros, costs = np.zeros(self.count), np.empty(self.count)
+        self.backup(zeros, zeros, 0.0, costs, self.no_choices())
+        if 2 * np.count_nonzero(costs) < len(costs):
+            try:
+                costs = self.listed().costs
+            except OutOfTime:
+                return 0.0  # It loosens no tolerance.
+            except TooLargeError:
+                pass
+        return typical_cost(costs)
+
+
+Stages = Callable[[int], FiniteProblem]
+"""Gives the problem of each period."""
+
+
+def stages_of(model: Model, spaces: list[Space], budget: Budget, keeps_all: bool = False) -> Stages:
+    """Each in the cheapest form to sweep: a box needs no stored matrix."""
+    is_stationary = spaces[0] is spaces[-1] and not model.varies_with_time
+
+    @functools.lru_cache(None if keeps_all else 1)
+    def built(t: int) -> FiniteProblem:
+        if spaces[t].box is not None and model.as_table() is None and model.is_compiled:
+            return Lattice(model, spaces[t], budget, t)
+        return tabulate(model, spaces[t], budget, t, spaces[min(t + 1, len(spaces) - 1)])
+
+    return lambda t: built(0 if is_stationary else t)

@@ -6,7 +6,7 @@ Its dual is: minimise costs · x subject to x @ matrix = relevance and x ≥ 0, 
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -16,6 +16,7 @@ from lpadp.exact.precision import typical_cost
 from lpadp.exact.table import OptionTable
 from lpadp.lp import LinearProgram
 from lpadp.lp.highs import require_room
+from lpadp.mdp.criterion import Criterion
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError
 from lpadp.runtime.time_limits import Budget
@@ -24,8 +25,7 @@ _LARGEST = 1e5
 """The largest cost that HiGHS is given, in typical costs."""
 
 
-@dataclass(frozen=True)
-class BellmanProgram:
+class BellmanProgram(NamedTuple):
     matrix: csr_array
     costs: FloatArray
     relevance: FloatArray
@@ -74,19 +74,19 @@ def discounted_program(table: OptionTable, discount: float) -> BellmanProgram:
     return BellmanProgram(matrix, table.costs[options], np.ones(table.count))
 
 
-def shortest_path_program(table: OptionTable) -> BellmanProgram:
-    """For a table whose state 0, with option 0 alone, is the end. It gets no column."""
-    whole = discounted_program(table, 1.0)
-    matrix = csr_array(whole.matrix[1:, 1:])
-    return BellmanProgram(matrix, whole.costs[1:], whole.relevance[1:])
-
-
-def average_program(table: OptionTable) -> BellmanProgram:
-    """g + h(x) ≤ c + E h(x′). The last column is g, the least gain of any state."""
-    whole = discounted_program(table, 1.0)
-    gain = csr_array(np.ones((len(whole.costs), 1)))
-    matrix = csr_array(scipy.sparse.hstack([whole.matrix, gain], format="csr"))
-    return BellmanProgram(matrix, whole.costs, np.append(0 * whole.relevance, 1))
+def program_values(
+    table: OptionTable, criterion: Criterion, dual: bool, budget: Budget
+) -> FloatArray:
+    """By the LP of a criterion that has no horizon."""
+    matrix, costs, relevance = discounted_program(table, criterion.discount)
+    if criterion.kind == "total":  # State 0, with option 0 alone, is the end. It gets no column.
+        program = BellmanProgram(csr_array(matrix[1:, 1:]), costs[1:], relevance[1:])
+        return np.append(0.0, program.solve(dual, budget))
+    if criterion.kind == "average":  # g + h(x) ≤ c + E h(x′), for the least gain g of any state.
+        gain = csr_array(np.ones((len(costs), 1)))
+        matrix = csr_array(scipy.sparse.hstack([matrix, gain], format="csr"))
+        relevance = np.append(0 * relevance, 1)
+    return BellmanProgram(matrix, costs, relevance).solve(dual, budget)[: table.count]
 
 
 def horizon_program(

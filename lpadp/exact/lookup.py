@@ -1,6 +1,7 @@
 """Values and policies that are looked up in the arrays of an exact solve."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from lpadp.mdp.solution import Solution
 from lpadp.mdp.storing import Stored, box_data, matrix_data
 from lpadp.mdp.transitions import owners_of
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray, kernel_ready, scratch
-from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError, whole_number
 from lpadp.runtime.noise import generator, stream_keys, uniform
 from lpadp.runtime.time_limits import Budget
@@ -76,7 +77,7 @@ class _Finder(NamedTuple):
 
 
 @record(Values)
-class _Values(NamedTuple):
+class _TableValues(NamedTuple):
     finder: Record
     table: FloatArray
     last_time: int
@@ -100,7 +101,7 @@ class _Values(NamedTuple):
 
 
 @record(Rule)
-class _Actions(NamedTuple):
+class _TableActions(NamedTuple):
     finder: Record
     table: IntArray
     last_time: int
@@ -117,15 +118,14 @@ class _Actions(NamedTuple):
         return option
 
 
-@kernel
-def _values_of(values: Values, states: IntArray, t: int, out: FloatArray) -> None:
-    for row in range(len(states)):
-        out[row] = values.at(states[row], t)
+@dataclass(eq=False, repr=False)
+class _ByPlace:
+    """A `table` with a row for each place in the schedule."""
 
-
-class _Lookup:
-    def __init__(self, model: Model, schedule: Schedule, trusted: Box | None) -> None:
-        self.model, self.schedule, self.trusted = model, schedule, trusted
+    model: Model
+    schedule: Schedule
+    table: Any
+    trusted: Box | None = None
 
     def _stored(self) -> dict[str, Any]:
         return {"model": self.model, "states": self.schedule, "trusted": box_data(self.trusted)}
@@ -170,16 +170,11 @@ class _Lookup:
         return numbers + int(self.schedule.firsts[t])
 
 
-class TableValue(_Lookup, CompiledValue):
+class TableValue(_ByPlace, CompiledValue):
     """`table` follows the schedule, in the user's sense. Beyond `trusted` it goes on linearly."""
 
     saved_as = "value/table"
-
-    def __init__(
-        self, model: Model, schedule: Schedule, table: FloatArray, trusted: Box | None = None
-    ) -> None:
-        super().__init__(model, schedule, trusted)
-        self.table = table
+    table: FloatArray
 
     def __call__(self, states: ArrayLike, t: int = 0) -> FloatArray:
         batch, t = self.model.as_states(states), whole_number("t", t, 0)
@@ -187,13 +182,11 @@ class TableValue(_Lookup, CompiledValue):
             raise InputError(f"values are for t = 0 to {horizon}, not {t}")
         if self.trusted is None:
             return self.table[self._places(batch, t)]
-        values = np.empty(len(batch))
-        _values_of(self.compiled(), batch, t, values)
-        return values
+        return self.compiled_values(batch, t)
 
     def compiled(self) -> Record:
         moved = scratch(self.model.dimension, np.int64)
-        return _Values(self._finder(), self.table, self.model.horizon or 0, moved)
+        return _TableValues(self._finder(), self.table, self.model.horizon or 0, moved)
 
     def stored(self) -> dict[str, Any]:
         return {**self._stored(), "values": self.table}
@@ -208,17 +201,12 @@ class TableValue(_Lookup, CompiledValue):
         return f"<table of {len(self.table):,} values>"
 
 
-class TablePolicy(_Lookup, CompiledPolicy):
+class TablePolicy(_ByPlace, CompiledPolicy):
     """`table` (n, k) follows the schedule. Beyond `trusted` it acts as in a like state inside."""
 
     saved_as = "policy/table"
     name = "exact"
-
-    def __init__(
-        self, model: Model, schedule: Schedule, table: IntArray, trusted: Box | None = None
-    ) -> None:
-        super().__init__(model, schedule, trusted)
-        self.table = table
+    table: IntArray
 
     def __call__(self, states: ArrayLike, t: int = 0) -> IntArray:
         model = self.model
@@ -236,7 +224,7 @@ class TablePolicy(_Lookup, CompiledPolicy):
         return extended(solution, self, asked, budget) if self.trusted else solution
 
     def compiled(self) -> Record:
-        return _Actions(self._finder(), self.table, (self.model.horizon or 1) - 1)
+        return _TableActions(self._finder(), self.table, (self.model.horizon or 1) - 1)
 
     def stored(self) -> dict[str, Any]:
         return {**self._stored(), "actions": self.table}
@@ -277,7 +265,7 @@ class _Draws(NamedTuple):
         return find_option(dynamics, state, part, self.labels[entry])
 
 
-class RandomisedPolicy(_Lookup, CompiledPolicy):
+class RandomisedPolicy(_ByPlace, CompiledPolicy):
     """`table` has a row for each place in the schedule, and a column for each of `actions` (A, k).
 
     Calling it draws an action. A simulation supplies its own random numbers.
@@ -285,12 +273,13 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
 
     saved_as = "policy/randomised"
     remembers = False
+    table: "scipy.sparse.csr_array"
 
     def __init__(
         self, model: Model, schedule: Schedule, table: "scipy.sparse.csr_array", actions: IntArray
     ) -> None:
-        super().__init__(model, schedule, None)
-        self._table, self._actions, self._rng = table, actions, generator(0, "randomised policy")
+        super().__init__(model, schedule, table)
+        self._actions, self._rng = actions, generator(0, "randomised policy")
         self._draws = kernel_ready(table.indptr, np.int64), table.data, actions[table.indices]
         self.mixed_count = int(np.count_nonzero(np.diff(table.indptr) > 1))
         """In how many states, over all times, it draws between actions."""
@@ -305,13 +294,13 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
         return self._places(states, self.model.as_time(t) if self.model.horizon else 0)
 
     def action_chances(self, states: IntArray, t: int) -> ActionChances:
-        rows = self._table[self._checked_places(self.model.as_states(states), t)]
+        rows = self.table[self._checked_places(self.model.as_states(states), t)]
         rows.eliminate_zeros()
         owners = owners_of(rows.indptr.astype(np.int64))
         return ActionChances(owners, self._actions[rows.indices], rows.data)
 
     def action_probabilities(self, states: ArrayLike, t: int = 0) -> FloatArray:
-        return self._table[self._checked_places(self.model.as_states(states), t)].toarray()
+        return self.table[self._checked_places(self.model.as_states(states), t)].toarray()
 
     def compiled(self) -> Record:
         return _Draws(self.schedule.compiled(), *self._draws)
@@ -330,7 +319,7 @@ class RandomisedPolicy(_Lookup, CompiledPolicy):
         return {
             **self._stored(),
             "actions": self._actions,
-            "probabilities": matrix_data(self._table),
+            "probabilities": matrix_data(self.table),
             "draws": self._rng.bit_generator.state,
         }
 

@@ -90,7 +90,7 @@ def _is_planar(moves: csr_array) -> bool:
 
 def _floor(costs: FloatArray) -> float:
     is_sharp = is_mostly_free(costs) or len(costs) <= _SHARP_STATES
-    return _RANGE * typical_cost(costs) * (SHARPER if is_sharp else 1.0)
+    return _RANGE * (SHARPER if is_sharp else 1.0) * typical_cost(costs)
 
 
 class System:
@@ -208,17 +208,11 @@ class System:
         """A solution with small residuals, in which figures below `floor` count as that large.
 
         It works in units near the largest given figure, so that only the solution can overflow.
+        It refines with one approximate inverse and, if that stalls, with the next.
         """
         _, power = np.frexp(np.abs(given).max(initial=0))
-        start = np.zeros(len(given)) if guess is None else np.ldexp(guess, -power)
-        floor = float(np.ldexp(floor, -power))
-        x = self._refine(np.ldexp(given, -power), transposed, start, accuracy, floor)
-        return np.asarray(np.ldexp(x, power))
-
-    def _refine(
-        self, given: FloatArray, transposed: bool, x: FloatArray, accuracy: float, floor: float
-    ) -> FloatArray:
-        """Refine a solution with one approximate inverse and, if that stalls, with the next."""
+        x = np.zeros(len(given)) if guess is None else np.ldexp(guess, -power)
+        given, floor = np.ldexp(given, -power), float(np.ldexp(floor, -power))
         moves, is_singular = self.moves.T if transposed else self.moves, not self._leaving.any()
         accepted = max(accuracy, _ACCEPTED_IF_SINGULAR if is_singular else _ACCEPTED)
 
@@ -256,10 +250,10 @@ class System:
             # On a slow chain, a residual that is small beside the solution may still be most of b.
             left = np.abs(residual[errors > accuracy]).max(initial=0)
             if errors.max(initial=0) <= accepted and (is_singular or left <= _LEFT):
-                return x
+                break
         if errors.max(initial=0) > accepted:
             raise TooSlow
-        return x
+        return np.asarray(np.ldexp(x, power))
 
 
 def reaching(moves: csr_array, targets: BoolArray) -> BoolArray:

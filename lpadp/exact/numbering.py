@@ -10,10 +10,10 @@ import numpy as np
 from lpadp.mdp.box import Box
 from lpadp.mdp.model import Model
 from lpadp.mdp.records import NONE, copy_state
-from lpadp.mdp.state_index import StateIndex
+from lpadp.mdp.state_index import StateIndex, state_numbers
 from lpadp.mdp.storing import Stored, box_data
 from lpadp.runtime.arrays import FloatArray, IntArray, scratch
-from lpadp.runtime.compiled import Record, kernel, record
+from lpadp.runtime.compiled import Record, record
 from lpadp.runtime.errors import InputError, ModelError
 
 
@@ -48,12 +48,6 @@ class BoxNumbers(NamedTuple):
             state[axis] += 1
 
 
-@kernel
-def _find_all(numbers: Record, states: IntArray, found: IntArray) -> None:
-    for row in range(len(states)):
-        found[row] = numbers.find(states[row])
-
-
 class Space:
     """A finite set of states: a box, or those of an index."""
 
@@ -80,9 +74,7 @@ class Space:
         if self.box is not None and states.shape[1] == 1:  # A table's solve then loads no kernel.
             offsets = states[:, 0] - self.box.lower[0]
             return np.where((offsets >= 0) & (offsets < self.count), offsets, NONE)
-        found = np.empty(len(states), np.int64)
-        _find_all(self.numbers, states, found)
-        return found
+        return state_numbers(self.numbers, states)
 
     def number(self, state: IntArray) -> int:
         return int(self.find(state[None])[0])
@@ -90,6 +82,10 @@ class Space:
     def only(self, state: IntArray) -> FloatArray:
         """The distribution that is sure of this state."""
         return np.asarray(np.arange(self.count) == self.number(state), np.float64)
+
+
+class Escape(Exception):
+    """A transition leaves the box."""
 
 
 def escape_error(model: Model, state: IntArray, target: IntArray) -> ModelError:

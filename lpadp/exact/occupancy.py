@@ -4,7 +4,6 @@ A *pair* is a state, a time under a horizon, and an action. Its occupancy is the
 discounted number of times that it occurs or, under average cost, its share of the steps.
 """
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,9 @@ import scipy.sparse
 from scipy.sparse import csr_array
 
 from lpadp.exact import linear_programs, markov
+from lpadp.exact.lattice import Stages, stages_of
 from lpadp.exact.lookup import RandomisedPolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
-from lpadp.exact.table import OptionTable
-from lpadp.exact.tabulate import tabulate
 from lpadp.lp.description import Description, Names
 from lpadp.lp.export import ChangedSolution, Export, check_size, keys_of
 from lpadp.mdp.model import Model
@@ -49,16 +47,11 @@ class AllPairs:
     """Every pair, one period after another. Arrays over them include the unavailable ones."""
 
     def __init__(
-        self, model: Model, spaces: list[Space], budgets: list[CostBudget], budget: Budget
+        self, model: Model, spaces: list[Space], stage: Stages, budgets: list[CostBudget]
     ) -> None:
         self.model, self.spaces, self.start = model, spaces, spaces[0].number(model.start)
-        stages = list(itertools.pairwise(spaces)) or [(spaces[0], spaces[0])]
-        self.tables: list[OptionTable] = []
-        for t, (space, targets) in enumerate(stages):
-            same = t and spaces[0] is spaces[-1] and not model.varies_with_time
-            self.tables.append(
-                self.tables[0] if same else tabulate(model, space, budget, t=t, targets=targets)
-            )
+        periods = range(model.horizon or 1)
+        self.tables = [stage(t).listed() for t in periods]
         counts = [table.count for table in self.tables]
         self._cuts = np.cumsum([len(table.costs) for table in self.tables])[:-1]
         sizes = np.concatenate([np.diff(table.starts) for table in self.tables]).astype(np.int64)
@@ -67,7 +60,7 @@ class AllPairs:
         self.firsts = np.cumsum(sizes) - sizes
         """Each place's first pair."""
         self.times = np.repeat(np.arange(len(counts)), counts)
-        self.states = np.concatenate([space.states() for space, _ in stages])
+        self.states = np.concatenate([spaces[t].states() for t in periods])
         self.actions = np.concatenate(
             [table.option_actions(np.arange(len(table.costs))) for table in self.tables]
         )
@@ -188,7 +181,8 @@ class OccupancyExport(Export):
 
     def _pairs(self) -> AllPairs:
         check_size(2 * sum(space.count for space in self.spaces))
-        return AllPairs(self.model, self.spaces, self.budgets, Budget(None))
+        stage = stages_of(self.model, self.spaces, Budget(None))
+        return AllPairs(self.model, self.spaces, stage, self.budgets)
 
     def names(self) -> tuple[Names, None]:
         return self._columns(self._pairs()), None

@@ -1,7 +1,6 @@
 """Discounted and average cost: what a residual proves under each."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +16,12 @@ from lpadp.exact.iteration import (
     Stop,
     converge,
 )
-from lpadp.exact.precision import ROUNDING, SHARPER, is_mostly_free, typical_cost
+from lpadp.exact.precision import ROUNDING, SHARPER, is_mostly_free
 from lpadp.exact.steps import is_narrow
 from lpadp.exact.table import OptionTable
 from lpadp.runtime.arrays import FloatArray
 from lpadp.runtime.errors import TooLargeError
-from lpadp.runtime.time_limits import OutOfTime, until_stopped
+from lpadp.runtime.time_limits import until_stopped
 
 _AVERAGE_PATIENCE, _DISCOUNTED_PATIENCE = 25, 200
 _NEAR_ZERO = 0.01
@@ -33,24 +32,6 @@ _SHARPENED_ENTRIES, _SHARPENED_AVERAGE_ENTRIES = 1_000_000, 30_000
 """Sharpening is more than the tolerance asks, so it is kept to about a second."""
 _ENDS = 2
 """The free steps of this many states are taken for goals."""
-
-Lister = Callable[[], OptionTable]
-
-
-def typical_step(problem: FiniteProblem, table: Lister) -> float:
-    """A typical step's cost. Each state's least will do, unless most of those are 0."""
-    if isinstance(problem, OptionTable):
-        return typical_cost(problem.costs)
-    zeros, costs = np.zeros(problem.count), np.empty(problem.count)
-    problem.backup(zeros, zeros, 0.0, costs, problem.no_choices())
-    if 2 * np.count_nonzero(costs) < len(costs):
-        try:
-            costs = table().costs
-        except OutOfTime:
-            return 0.0  # It loosens no tolerance.
-        except TooLargeError:
-            pass
-    return typical_cost(costs)
 
 
 def _keep_sign(figures: FloatArray, error: float, problem: FiniteProblem) -> None:
@@ -81,12 +62,7 @@ def _hides_small_figures(answer: FiniteAnswer, problem: FiniteProblem, tol: floa
 
 
 def _finished(
-    answer: FiniteAnswer,
-    stop: Stop,
-    problem: FiniteProblem,
-    discount: float,
-    limits: Limits,
-    table: Lister,
+    answer: FiniteAnswer, stop: Stop, problem: FiniteProblem, discount: float, limits: Limits
 ) -> FiniteAnswer:
     """Hand over to the proofs for each state, if the residual proves too little."""
     is_blunt = stop == "solved" and _hides_small_figures(answer, problem, limits.tol)
@@ -94,7 +70,7 @@ def _finished(
         return answer
     with until_stopped() as ending:
         try:
-            listed = table()
+            listed = problem.listed()
         except TooLargeError:
             return answer
     if ending.status != "solved":
@@ -107,7 +83,7 @@ def _finished(
             return solve_multichain(listed, effort, replace(answer))
         return enclose_values(listed, discount, effort, replace(answer))
 
-    unit = typical_cost(listed.costs)
+    unit = listed.typical_step()
     if not is_blunt:
         return finish(Effort(limits, unit, answer.rounds))
     limits = replace(limits, rounds=min(limits.rounds, answer.rounds + _SHARPENING_ROUNDS))
@@ -153,19 +129,14 @@ class _Proportional:
 
 
 def solve_discounted(
-    problem: FiniteProblem,
-    discount: float,
-    values: FloatArray,
-    step: Step,
-    limits: Limits,
-    table: Lister,
+    problem: FiniteProblem, discount: float, values: FloatArray, step: Step, limits: Limits
 ) -> FiniteAnswer:
     """With the residual in [low, high], the optimal values and the greedy policy's own both lie
     in Tv + [low, high] · discount / (1 − discount) (MacQueen 1966).
 
     That range is the same for all states, so it must suit the one whose value is nearest to 0.
     """
-    horizon, unit = 1 / (1 - discount), functools.cache(lambda: typical_step(problem, table))
+    horizon, unit = 1 / (1 - discount), functools.cache(problem.typical_step)
 
     def allowed(sweep: Backup) -> float:
         shift = horizon * (sweep.low + sweep.high) / 2
@@ -190,15 +161,15 @@ def solve_discounted(
         values += now.residual
         answer.error = horizon * (discount * now.spread + now.noise) / 2
     _keep_sign(values, answer.error or 0.0, problem)
-    return _finished(answer, stop, problem, discount, limits, table)
+    return _finished(answer, stop, problem, discount, limits)
 
 
 def solve_average(
-    problem: FiniteProblem, values: FloatArray, step: Step, limits: Limits, table: Lister
+    problem: FiniteProblem, values: FloatArray, step: Step, limits: Limits
 ) -> FiniteAnswer:
     """Every state's optimal gain, and the greedy policy's, lies within the residual's range
-    (Odoni 1969). If that range will not close, the gains may differ, which takes `table`."""
-    unit = functools.cache(lambda: typical_step(problem, table))
+    (Odoni 1969). If that range will not close, the gains may differ."""
+    unit = functools.cache(problem.typical_step)
 
     def allowed(sweep: Backup) -> float:
         size = max(sweep.low, -sweep.high)
@@ -220,4 +191,4 @@ def solve_average(
     answer = now.answer(stop)
     answer.gains, answer.error = np.array([now.centre]), (now.spread + now.noise) / 2
     _keep_sign(answer.gains, answer.error, problem)
-    return _finished(answer, stop, problem, 1.0, limits, table)
+    return _finished(answer, stop, problem, 1.0, limits)

@@ -7,6 +7,7 @@ import numpy as np
 import scipy
 
 from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors
+from lpadp.exact.precision import typical_cost
 from lpadp.mdp.kinds.tabular import sparse_rows, stochastic
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed
@@ -190,6 +191,12 @@ class OptionTable(FiniteProblem):
     def owners(self) -> IntArray:
         """The state of each option."""
         return np.repeat(np.arange(self.count), np.diff(self.starts))
+
+    def listed(self) -> "OptionTable":
+        return self
+
+    def typical_step(self) -> float:
+        return typical_cost(self.costs)
 
     def options(self, choices: Choices) -> IntArray:
         return self.starts[:-1].astype(np.int64) + choices[:, 0]

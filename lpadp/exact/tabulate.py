@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from lpadp.exact.iteration import MAX_ENTRIES, FiniteProblem
-from lpadp.exact.lattice import Escape, Lattice
-from lpadp.exact.numbering import Space, escape_error
+from lpadp.exact.iteration import MAX_ENTRIES
+from lpadp.exact.numbering import Escape, Space, escape_error
 from lpadp.exact.table import OptionTable
 from lpadp.mdp.enumeration import StateSearch, forecast_count, layers, next_states, seems_unbounded
 from lpadp.mdp.kinds.tabular import SparseRows
@@ -283,10 +282,3 @@ def tabulate(
     return OptionTable(
         matrix, _offsets(option_ends), np.concatenate(costs), np.concatenate(labels), targets.count
     )
-
-
-def problem_of(model: Model, space: Space, budget: Budget, t: int = 0) -> FiniteProblem:
-    """The cheapest form to sweep: a box needs no stored matrix."""
-    if space.box is None or model.as_table() is not None or not model.is_compiled:
-        return tabulate(model, space, budget, t=t)
-    return Lattice(model, space, t)

@@ -9,6 +9,7 @@ import scipy.sparse
 import lpadp
 from lpadp.aggregation import Grid, Hard, Soft
 from lpadp.alp import Geometric, Uniform, Visits
+from lpadp.exact import lattice
 from lpadp.mdp.box import Box
 from lpadp.mdp.enumeration import forecast_count
 from lpadp.runtime import memory
@@ -166,7 +167,7 @@ def test_a_solve_that_stops_while_it_lists_a_matrix_keeps_its_answer(monkeypatch
 
     model = lpadp.truncated(network(), 3).with_criterion(discount=0.9)
     optimum = lpadp.solve_exact(model, 1e-10).value(model.start[None])[0]
-    monkeypatch.setattr("lpadp.exact.criteria.tabulate", stopped)
+    monkeypatch.setattr("lpadp.exact.lattice.tabulate", stopped)
     solution = lpadp.solve_exact(model, 1e-17)  # Only the proof for each state could get so far.
     assert solution.status == status and solution.bound == pytest.approx(optimum)
 
@@ -178,3 +179,12 @@ def test_no_time_for_any_policy_is_an_error_that_says_so(criterion, method):
     model = lpadp.MDP(lambda state: [0], lambda *_: outcomes, (0,), box=[1], **criterion)
     with pytest.raises(lpadp.SolveError, match="give more time"):
         lpadp.solve_exact(model, method=method, time_limit=1e-9)
+
+
+@pytest.mark.parametrize("criterion", [{"discount": 0.9}, {"horizon": 3}], ids=str)
+def test_an_lp_takes_its_occupancy_from_the_matrix_that_it_solved(monkeypatch, criterion):
+    listings, tabulate = [], lattice.tabulate
+    monkeypatch.setattr(lattice, "tabulate", lambda *given: listings.append(1) or tabulate(*given))
+    solution = lpadp.solve_exact(queue(**criterion), box=5, method="lp")
+    steps = criterion.get("horizon", 10)
+    assert (len(listings), solution.occupancy.weights.sum()) == (1, pytest.approx(steps))
