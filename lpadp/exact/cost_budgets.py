@@ -12,8 +12,8 @@ import numpy as np
 from lpadp.exact.criteria import Algorithm, solve_tables
 from lpadp.exact.iteration import Limits
 from lpadp.exact.lattice import stages_of
+from lpadp.exact.linear_programs import AllPairs, OccupancyExport, OccupancySolution
 from lpadp.exact.numbering import Space
-from lpadp.exact.occupancy import AllPairs, OccupancyExport, OccupancySolution
 from lpadp.lp import LinearProgram
 from lpadp.mdp.model import Model
 from lpadp.mdp.second_costs import CostBudget

@@ -9,13 +9,18 @@ import numpy as np
 
 from lpadp.exact import steps
 from lpadp.exact.horizon import induct, solve_horizon
-from lpadp.exact.iteration import FiniteAnswer, FiniteProblem, Limits, Step
+from lpadp.exact.iteration import (
+    FiniteAnswer,
+    FiniteProblem,
+    Limits,
+    Step,
+    quiet_overflow,
+    require_finite,
+)
 from lpadp.exact.lattice import Stages, stages_of
-from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Schedule, Space
-from lpadp.exact.precision import quiet_overflow, require_finite
 from lpadp.exact.residual_proofs import solve_average, solve_discounted
-from lpadp.exact.solution import ExactSolution
+from lpadp.exact.solution import ExactSolution, TablePolicy, TableValue
 from lpadp.exact.table import OptionTable
 from lpadp.mdp.model import Model
 from lpadp.mdp.solution import Formulation, Occupancy, Solution
@@ -105,7 +110,7 @@ def _occupancy(
     model: Model, spaces: list[Space], stage: Stages, actions: IntArray
 ) -> Occupancy | None:
     """The policy's, from a uniform start. An LP's own is only as good as its tolerances."""
-    from lpadp.exact.occupancy import AllPairs
+    from lpadp.exact.linear_programs import AllPairs
 
     with contextlib.suppress(SolveError):  # The solution stands without it.
         pairs, count = AllPairs(model, spaces, stage, []), spaces[0].count
@@ -122,7 +127,7 @@ class _LazyExport:
     policy: TablePolicy
 
     def _export(self) -> Formulation:
-        from lpadp.exact.occupancy import OccupancyExport
+        from lpadp.exact.linear_programs import OccupancyExport
 
         return OccupancyExport(self.model, self.spaces, self.policy, [])
 

@@ -23,8 +23,7 @@ from lpadp.exact.elimination import (
     with_digits,
 )
 from lpadp.exact.graph import Graph, flattened
-from lpadp.exact.iteration import FiniteAnswer, Limits
-from lpadp.exact.precision import ROUNDING, require_finite
+from lpadp.exact.iteration import ROUNDING, FiniteAnswer, Limits, require_finite
 from lpadp.exact.table import OptionTable
 from lpadp.runtime.arrays import BoolArray, FloatArray, IntArray
 from lpadp.runtime.time_limits import OutOfTime, until_stopped

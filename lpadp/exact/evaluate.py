@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpadp.exact.iteration import quiet_overflow, require_finite
 from lpadp.exact.numbering import Space
 from lpadp.exact.policy_rows import LAYER_STATES, NO_LIST, Asker, Follower, PolicyRows, rows_of
-from lpadp.exact.precision import quiet_overflow, require_finite
 from lpadp.exact.tabulate import require_listed, schedule_of
 from lpadp.mdp import enumeration
 from lpadp.mdp.box import UNBOUNDED, Box

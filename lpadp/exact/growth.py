@@ -14,10 +14,9 @@ from lpadp.exact import markov
 from lpadp.exact.criteria import ALGORITHMS, Algorithm, Initial, solve_finite
 from lpadp.exact.faces import GROWTH, Faces, distances, hull
 from lpadp.exact.iteration import Limits
-from lpadp.exact.lookup import TablePolicy, TableValue
 from lpadp.exact.numbering import Space
 from lpadp.exact.policy_rows import rows_of
-from lpadp.exact.solution import ExactSolution, name_states
+from lpadp.exact.solution import ExactSolution, TablePolicy, TableValue, name_states
 from lpadp.exact.tabulate import NONE_ASKED, Asked, require_listed, schedule_of
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.kinds.truncated import ClampedModel, Truncation, cut_faces, stopped_moves, truncated

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lpadp.exact.iteration import FiniteAnswer, Limits
+from lpadp.exact.iteration import ROUNDING, FiniteAnswer, Limits, overflow, require_finite
 from lpadp.exact.lattice import Stages
 from lpadp.exact.numbering import Space
-from lpadp.exact.precision import ROUNDING, overflow, require_finite
 from lpadp.exact.table import OptionTable
 from lpadp.mdp.model import Model
 from lpadp.runtime.arrays import FloatArray

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors
+from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors, typical_cost
 from lpadp.exact.numbering import Escape, Space, escape_error
-from lpadp.exact.precision import typical_cost
 from lpadp.exact.table import OptionTable
 from lpadp.exact.tabulate import tabulate
 from lpadp.mdp.box import UNBOUNDED

@@ -11,15 +11,15 @@ import scipy.sparse
 from scipy.sparse import csgraph, csr_array
 
 from lpadp.exact.elimination import MOST_WORK, DecimalFactors, cheap_order, decimals, with_digits
-from lpadp.exact.iteration import Successors
-from lpadp.exact.krylov import ChainSolver
-from lpadp.exact.precision import (
+from lpadp.exact.iteration import (
     SHARPER,
+    Successors,
     is_mostly_free,
     quiet_overflow,
     require_finite,
     typical_cost,
 )
+from lpadp.exact.krylov import ChainSolver
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.kinds.tabular import sparse_rows
 from lpadp.runtime.arrays import BoolArray, FloatArray, IndexArray, IntArray

@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from lpadp.exact.iteration import (
+    ROUNDING,
+    SHARPER,
     Backup,
     BellmanIterate,
     FiniteAnswer,
@@ -15,8 +17,8 @@ from lpadp.exact.iteration import (
     Step,
     Stop,
     converge,
+    is_mostly_free,
 )
-from lpadp.exact.precision import ROUNDING, SHARPER, is_mostly_free
 from lpadp.exact.steps import is_narrow
 from lpadp.exact.table import OptionTable
 from lpadp.runtime.arrays import FloatArray

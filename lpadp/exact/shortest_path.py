@@ -12,12 +12,19 @@ import numpy as np
 from lpadp.exact import markov
 from lpadp.exact.enclosure import Effort, enclose_values
 from lpadp.exact.graph import Graph, merged, unmerged
-from lpadp.exact.iteration import Backup, BellmanIterate, FiniteAnswer, Goal, Limits, Step, converge
-from lpadp.exact.lookup import TablePolicy
+from lpadp.exact.iteration import (
+    Backup,
+    BellmanIterate,
+    FiniteAnswer,
+    Goal,
+    Limits,
+    Step,
+    converge,
+    typical_cost,
+)
 from lpadp.exact.multichain import component_gains
 from lpadp.exact.numbering import Schedule, Space
-from lpadp.exact.precision import typical_cost
-from lpadp.exact.solution import name_states
+from lpadp.exact.solution import TablePolicy, name_states
 from lpadp.exact.steps import PolicyEvaluation
 from lpadp.exact.table import OptionTable
 from lpadp.exact.tabulate import tabulate

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors
-from lpadp.exact.precision import typical_cost
+from lpadp.exact.iteration import Backup, Choices, FiniteProblem, Successors, typical_cost
 from lpadp.mdp.kinds.tabular import sparse_rows, stochastic
 from lpadp.runtime.arrays import FloatArray, IndexArray, IntArray
 from lpadp.runtime.compiled import Record, inlined, kernel, record, signed

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reference import SMALL_QUEUES, optimal_values, small_network_arrays, staged_values
 
 import lpadp
-from lpadp.exact.precision import typical_cost
+from lpadp.exact.iteration import typical_cost
 from lpadp.models import QueueingNetwork
 
 METHODS = ["auto", "vi", "pi", "mpi", "lp", "dual-lp"]
