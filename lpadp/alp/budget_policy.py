@@ -11,7 +11,7 @@ from lpadp.alp.generation import RowGeneration
 from lpadp.alp.solution import AlpSolution
 from lpadp.exact.cost_budgets import FIRST_PENALTY, OverBudget, budget_units, cheapest_mixture
 from lpadp.exact.evaluate import exact_cost
-from lpadp.exact.occupancy import OccupancySolution
+from lpadp.exact.linear_programs import OccupancySolution
 from lpadp.exact.solve import solve_exact
 from lpadp.mdp.enumeration import all_states
 from lpadp.mdp.model import Model

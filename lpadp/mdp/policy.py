@@ -229,17 +229,17 @@ def action_chances(model: Model, policy: Any, states: IntArray, t: int) -> Actio
     if not hasattr(policy, "action_probabilities"):
         raise InputError(f"{policy!r} draws its actions, and does not state their probabilities")
     matrix = BatchFunction(policy.action_probabilities, model.horizon)(states, t=t)
-    return _from_matrix(model, states, matrix, t)
+    return from_probabilities(model, states, matrix, t)
 
 
 def as_chances(model: Model, states: IntArray, answer: Any, t: int) -> ActionChances:
     """From an action for each checked state, or from a matrix (n, A) of probabilities."""
     if np.ndim(answer) == 2 and np.shape(answer)[1] > 1 and not model.action_shape:
-        return _from_matrix(model, states, answer, t)
+        return from_probabilities(model, states, answer, t)
     return surely(as_actions(model, states, answer, t))
 
 
-def _from_matrix(model: Model, states: IntArray, given: Any, t: int) -> ActionChances:
+def from_probabilities(model: Model, states: IntArray, given: Any, t: int) -> ActionChances:
     matrix = as_floats(given, "a policy's probabilities")
     owners, actions = all_actions(model, states, t)
     columns = actions[:, 0]

@@ -30,7 +30,7 @@ MODULES = (
     "lpadp.basis.value",
     "lpadp.simulation.policies",
     "lpadp.exact.numbering",
-    "lpadp.exact.lookup",
+    "lpadp.exact.solution",
     "lpadp.simulation.scenarios",
     "lpadp.improvement.cautious",
     "lpadp.improvement.simple_rules",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpadp.exact.lookup import RandomisedPolicy, TablePolicy
+from lpadp.exact.solution import RandomisedPolicy, TablePolicy
 from lpadp.mdp.box import UNBOUNDED, Box
 from lpadp.mdp.enumeration import StateSearch, reachable_states, sampled_layers
 from lpadp.mdp.hooks import offers

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from lpadp.exact.lookup import TablePolicy
+from lpadp.exact.solution import TablePolicy
 from lpadp.formats.archive import Arrays, read_arrays
 from lpadp.mdp.box import UNBOUNDED
 from lpadp.mdp.criterion import Criterion

@@ -115,7 +115,7 @@ def _start_option(model: Model, method: str, start: Any) -> dict[str, Any]:
 def _moved(start: Solution, model: Model) -> Solution:
     """On a model with other states, as for a new capacity, the values are carried on."""
     from lpadp.basis.value import LinearValue
-    from lpadp.exact.lookup import TablePolicy, TableValue
+    from lpadp.exact.solution import TablePolicy, TableValue
     from lpadp.saving.fingerprint import order_difference
     from lpadp.simulation.policies import greedy
 
