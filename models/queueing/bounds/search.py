@@ -82,7 +82,7 @@ class _OutOfReach(Exception):
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _RegionStage:
     """The outcome on one region. `effort` is in seconds, or with no time limit in work."""
 
     shape: RegionShape
@@ -102,7 +102,7 @@ class _Stage:
         return self.limit + bisect.bisect(larger, effort, key=self.effort_for)
 
 
-def _has_settled(stages: list[_Stage]) -> bool:
+def _has_settled(stages: list[_RegionStage]) -> bool:
     """Whether the gains from larger regions have died down, or are about to."""
     last = stages[-1]
     if last.limit >= last.shape.full_limit:
@@ -175,7 +175,7 @@ class BoundSearch:
             return "iteration_limit"
         return "time_limit" if self._is_timed else "iteration_limit"
 
-    def _grow(self, stages: list[_Stage], share: float, size: float) -> bool:
+    def _grow(self, stages: list[_RegionStage], share: float, size: float) -> bool:
         """Add stages up to one that takes a share of what is left. True once they have settled."""
         while not _has_settled(stages):
             last = stages[-1]
@@ -193,7 +193,7 @@ class BoundSearch:
             stages.append(self._solve(last.shape, min(limit, reach)))
         return True
 
-    def _reshape(self, stages: list[_Stage]) -> list[_Stage]:
+    def _reshape(self, stages: list[_RegionStage]) -> list[_RegionStage]:
         """Double a queue's bulk for as long as that raises the bound for the same number of states.
 
         Queues that a good policy keeps short then leave more room to the others.
@@ -202,7 +202,7 @@ class BoundSearch:
         # Sizes come in steps, so allow for what size alone does to a bound.
         slope = (pilot.bound - smaller.bound) / math.log(pilot.size / smaller.size)
 
-        def merit(stage: _Stage) -> float:
+        def merit(stage: _RegionStage) -> float:
             return stage.bound - slope * math.log(stage.size)
 
         best, deadline = pilot, (1 - 2 * _PILOT_SHARE) * self._left
@@ -219,7 +219,7 @@ class BoundSearch:
                 best = candidate
         return stages if best is pilot else [best]
 
-    def _solve(self, shape: RegionShape, limit: int) -> _Stage:
+    def _solve(self, shape: RegionShape, limit: int) -> _RegionStage:
         """Iterate on one region until its optimum is bracketed closely."""
         flows, began = self._flows, self._left
         self._spend(0)
@@ -241,7 +241,7 @@ class BoundSearch:
             if greatest - least <= _TOLERANCE * greatest + 1e-9:
                 break
             iteration.extrapolate(greatest - least)
-        return _Stage(shape, limit, size, bound, began - self._left)
+        return _RegionStage(shape, limit, size, bound, began - self._left)
 
     def _spend(self, work: float) -> None:
         self._work += work
