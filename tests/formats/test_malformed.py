@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lpadp
-from lpadp.models.revenue.hub_format import read_arrays
+from lpadp.models.revenue.files import read_arrays
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 PLACES = st.integers(0, 10**6)
