@@ -262,6 +262,10 @@ class _Table(NamedTuple):
     def rise(self, values: Values, state: IntArray, t: int, here: float, outcome: int) -> float:
         return values.at(self.next_states[outcome], t) - here
 
+    def anchor(self, values: Values, state: IntArray, t: int) -> float:
+        """Each option's probabilities sum to 1, so `here` cancels."""
+        return 0.0
+
 
 @kernel
 def _first_fault(

@@ -105,6 +105,10 @@ class _Clamped(NamedTuple):
         self.move(self.target, outcome)
         return values.at(self.target, t) - values.at(state, t)
 
+    def anchor(self, values: Values, state: IntArray, t: int) -> float:
+        """`rise` does not use `here`."""
+        return 0.0
+
     def draw(
         self: Record, rule: Rule, state: IntArray, t: int, memory: IntArray, uniform: float
     ) -> Record:
