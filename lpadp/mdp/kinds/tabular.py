@@ -228,7 +228,7 @@ def _read_layout(
 
 
 @record(Dynamics)
-class _Table(NamedTuple):
+class _TableDynamics(NamedTuple):
     """Option s·A + a is row s·A + a of the sparse transition matrix."""
 
     action_count: int
@@ -431,9 +431,9 @@ class TabularMDP(Model):
         return {name: number for number, name in enumerate(names)}
 
     @cached_property
-    def _table(self) -> _Table:
+    def _table(self) -> _TableDynamics:
         matrix = self.transition_matrix
-        return _Table(
+        return _TableDynamics(
             self.action_count,
             self.costs.ravel(),
             kernel_ready(matrix.indptr, np.int64),
