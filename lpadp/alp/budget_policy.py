@@ -126,7 +126,8 @@ class _PriceSearch:
                 asked.append(mixture.prices)
                 blend[self._problem.price_columns] = mixture.prices * self._problem.units
                 share = Budget(2 * _TRIAL_SHARE * self._budget.limit)
-                again = self._lp.with_rows(self._problem.fixing(mixture.prices), share)
+                fixing = [self._problem.price_rows(sign, mixture.prices) for sign in (1, -1)]
+                again = self._lp.with_rows(fixing, share)
                 with contextlib.suppress(SolveError):
                     blend = again.run()
                 if again.status == "interrupted":

@@ -10,11 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
 
 from lpadp.alp.master import typical_size
 from lpadp.alp.rows import BellmanRows, Rows, Sample, period_slices
-from lpadp.alp.side_constraints import SideRows, WeightConstraint
 from lpadp.basis import Basis
 from lpadp.mdp.criterion import Criterion
 from lpadp.mdp.lookahead import look_ahead
@@ -65,12 +63,8 @@ class PricedRows(BellmanRows):
         self.price_columns = self.reserve(len(budgets))
         assert pairs.actions is not None
         pieces = period_slices(pairs.times, len(pairs))
-        self.spending = np.concatenate(
-            [
-                _spending(self.costs, pairs.states[rows], pairs.actions[rows], t)
-                for t, rows in pieces
-            ]
-        )
+        blocks = [_spending(self.costs, pairs.states[at], pairs.actions[at], t) for t, at in pieces]
+        self.spending = np.concatenate(blocks)
         sizes = np.abs(self.spending)
         least = sizes.min(axis=0, where=sizes > 0, initial=np.inf)
         # Most actions may spend far more than the whole budget.
@@ -92,10 +86,10 @@ class PricedRows(BellmanRows):
         priced = super().bound(variables, violations, least_cost)
         return None if priced is None else priced - float(self.prices(variables) @ self.limits)
 
-    def fixing(self, prices: FloatArray) -> Rows:
-        """Side rows that hold the prices at these."""
-        own, levels = np.eye(len(prices), self.count, self.price_columns[0]), prices * self.units
-        return self.side_rows(np.vstack([own, -own]), np.concatenate([levels, -levels]))
+    def price_rows(self, sign: float, prices: FloatArray | float = 0.0) -> Rows:
+        """Side rows that hold each price to at most these if `sign` is 1, and at least if −1."""
+        own = np.eye(len(self.units), self.count, self.price_columns[0])
+        return self.side_rows(sign * own, sign * prices * self.units + 0.0)
 
     def objective_from(self, means: FloatArray) -> FloatArray:
         objective = super().objective_from(means)
@@ -110,15 +104,6 @@ class PricedRows(BellmanRows):
 
 def _spending(costs: list[SecondCost], states: IntArray, actions: IntArray, t: int) -> FloatArray:
     return np.column_stack([cost(states, actions, t) for cost in costs])
-
-
-class PriceSign(WeightConstraint):
-    """No price is negative."""
-
-    def rows(self, problem: BellmanRows, sample: Sample) -> SideRows:
-        assert isinstance(problem, PricedRows)
-        count = len(problem.price_columns)
-        return csr_array(-np.eye(count, problem.count, problem.price_columns[0])), np.zeros(count)
 
 
 class PricedPolicy:

@@ -87,11 +87,11 @@ class RowGeneration:
             raise SolveError(f"the solve stopped ({reason}) before it had any weights")
         return self.variables
 
-    def with_rows(self, rows: Rows, budget: Budget) -> "RowGeneration":
+    def with_rows(self, rows: Sequence[Rows], budget: Budget) -> "RowGeneration":
         """Another loop, which begins with this one's rows and is held to these too."""
         own = self.master
-        master = Master(own.problem, own.objective, own.pilot, Rows.joined([own.rows, rows]))
-        return RowGeneration(master, self.finder, budget, [*self._side, rows])
+        master = Master(own.problem, own.objective, own.pilot, Rows.joined([own.rows, *rows]))
+        return RowGeneration(master, self.finder, budget, [*self._side, *rows])
 
     def _iterate(self) -> Status:
         master, budget = self.master, self._budget

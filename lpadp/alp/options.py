@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Sequence
 
 from lpadp.alp.constraint_states import Relevance, StatesLike, StateSource
-from lpadp.alp.cost_budgets import PriceSign
 from lpadp.alp.oracles.elimination import elimination_for
 from lpadp.alp.oracles.oracle import Oracle
 from lpadp.alp.side_constraints import WeightConstraint
@@ -58,7 +57,14 @@ class AlpOptions:
         self.violation_budget = given = violation_budget
         if given is not None and not (isinstance(given, numbers.Real) and 0 <= given < math.inf):
             raise InputError(f"violation_budget must be a number, at least 0, not {given!r}")
-        self.weight_constraints, self.cost_budgets = _by_kind(constraints)
+        listed = as_list(constraints)
+        if not all(isinstance(each, Constraint) for each in listed):
+            raise InputError(
+                "constraints must be such as lpadp.alp.Convex(), lpadp.alp.PyomoConstraints(...) "
+                f"or lpadp.CostBudget(...), not {constraints!r}"
+            )
+        self.cost_budgets = [each for each in listed if isinstance(each, CostBudget)]
+        self.weight_constraints = [each for each in listed if isinstance(each, WeightConstraint)]
         if oracle is not None and not isinstance(oracle, Oracle):
             raise InputError(f"oracle must be an lpadp.alp.Oracle, not {oracle!r}")
         self.oracle = oracle
@@ -81,7 +87,7 @@ class AlpOptions:
             "decisions=": self.decisions is not None,
             "columns=": self.columns is not None,
             "violation_budget=": self.violation_budget is not None,
-            "constraints=": bool(self.weight_constraints),
+            "constraints=": bool(self.weight_constraints or self.cost_budgets),
             "a CostBudget": bool(self.cost_budgets),
             "horizon": self.criterion.horizon is not None,
         }
@@ -103,11 +109,8 @@ class AlpOptions:
                 "relevance has no place in an average-cost LP; give a discount= as well"
             )
         # In the long run it does not matter where the process starts.
-        if (
-            self.cost_budgets
-            and self.model.criterion.kind != "average"
-            and not isinstance(given, str)
-        ):
+        counts_from_start = self.cost_budgets and self.model.criterion.kind != "average"
+        if counts_from_start and not isinstance(given, str):
             raise InputError("a budget counts from the start state, so it takes no other relevance")
         return given
 
@@ -122,18 +125,6 @@ class AlpOptions:
         if samples is None and isinstance(states, Sampler) and not (is_all or model.has_dynamics):
             samples = _SAMPLES_BY_MIP if model.lists_outcomes else _SAMPLES_BY_SIMULATOR
         return StateSource(model, states, samples, relevance)
-
-
-def _by_kind(constraints: object) -> tuple[list[WeightConstraint], list[CostBudget]]:
-    given = as_list(constraints)
-    budgets = [each for each in given if isinstance(each, CostBudget)]
-    on_weights = [each for each in given if isinstance(each, WeightConstraint)]
-    if len(budgets) + len(on_weights) < len(given):
-        raise InputError(
-            "constraints must be such as lpadp.alp.Convex(), lpadp.alp.PyomoConstraints(...) "
-            f"or lpadp.CostBudget(...), not {constraints!r}"
-        )
-    return [*on_weights, PriceSign()] if budgets else on_weights, budgets
 
 
 def _calls_for_oracle(model: Model, states: StatesLike | None, samples: int | None) -> bool:

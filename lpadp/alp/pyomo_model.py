@@ -147,11 +147,10 @@ class PyomoMDP(Model):
     def _batch(self, t: int) -> "BatchStep":
         from lpadp.lp.from_pyomo import BatchStep
 
-        t, batches = t if self.varies_with_time else 0, self._batches
-        if t not in batches:
+        if (t := t if self.varies_with_time else 0) not in self._batches:
             self._plain.at(self, t)  # It refuses what a MIP cannot state.
-            batches[t] = BatchStep(*stated(self._step, t))
-        return batches[t]
+            self._batches[t] = BatchStep(*stated(self._step, t))
+        return self._batches[t]
 
     def consequences(self, states: IntArray, actions: IntArray, t: int = 0) -> Consequences:
         """Whether each state allows its action, and the cost and outcomes if so."""

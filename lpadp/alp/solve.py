@@ -184,6 +184,8 @@ class _AlpSolver:
             else BellmanRows(model, basis, criterion, slacks)
         )
         side = side_rows(problem, listed.sample, options.weight_constraints)
+        if isinstance(problem, PricedRows):
+            side["pricesign"] = problem.price_rows(-1)
 
         means = None
         if oracle is not None and options.oracle_sets_relevance:

@@ -102,7 +102,7 @@ class Export(ABC):
 
     def to_pyomo(self) -> Any:
         """The LP as a Pyomo `ConcreteModel`."""
-        return as_pyomo(self.describe())
+        return _as_pyomo(self.describe())
 
     def write(self, path: PathLike) -> None:
         """Write the LP to a file whose name ends in .lp or .mps."""
@@ -206,12 +206,12 @@ def _failure(status: str) -> SolveError:
     return SolveError(f"the changed LP is {status}")
 
 
-def as_pyomo(description: Description) -> Any:
+def _as_pyomo(own: Description) -> Any:
     """Each group of columns is a `Var`, each group of rows a `Constraint`, and then `objective`."""
     import pyomo.environ as pyo
     from pyomo.core.expr import LinearExpression, MonomialTermExpression
 
-    block, own = pyo.ConcreteModel(), description
+    block = pyo.ConcreteModel()
     _add_groups(block, own.columns, pyo.Var)
     variables = _components(block, own.columns)
     for variable, *ends in zip(variables, own.lower.tolist(), own.upper.tolist(), strict=True):
