@@ -233,6 +233,7 @@ def test_terminal_values_set_on_an_instance_count_in_the_last_decision():
     ("options", "message"),
     [
         ({"decisions": 2, "oracle": lpadp.alp.PyomoOracle(print)}, "decisions= works on listed"),
+        ({"columns": 2, "constraints": lpadp.CostBudget(np.add, 1)}, "takes no columns"),
         ({"columns": 2, "violation_budget": 0}, "columns= takes no violation_budget"),
         (
             {"constraints": lpadp.CostBudget(np.add, 1), "violation_budget": 1},

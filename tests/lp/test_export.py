@@ -13,7 +13,7 @@ from budget_cases import KINDS, Case, least
 from reference import small_network
 
 import lpadp
-from lpadp.alp import Convex, PyomoConstraints
+from lpadp.alp import Convex, Decreasing, PyomoConstraints
 from lpadp.basis import Polynomial
 from lpadp.lp import export
 from lpadp.lp.description import Description
@@ -139,6 +139,12 @@ def test_rows_are_in_the_users_own_weights_with_every_joint_action():
 def test_an_oracles_lp_has_the_generated_rows(tmp_path):
     solution = lpadp.solve_alp(airline())
     assert_exports_reach(solution, solution.objective, tmp_path)
+
+
+def test_an_oracles_lp_has_its_side_rows_too(tmp_path):
+    free, flat = (lpadp.solve_alp(airline(), constraints=each) for each in (None, Decreasing()))
+    assert flat.objective > free.objective
+    assert_exports_reach(flat, flat.objective, tmp_path)
 
 
 @pytest.mark.parametrize("discount", [None, 0.9])

@@ -1,17 +1,45 @@
-"""Column generation: choose the basis functions by their prices in the LP."""
+"""Column generation: choose the basis functions by their prices in the LP.
+
+Prices come from a restricted master: a penalised LP on the chosen columns and a few working rows.
+"""
 
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from lpadp.alp.columns.pools import Key, Pool
-from lpadp.alp.columns.restricted_master import RestrictedMaster
+from lpadp.alp.columns.pricing import Columns, PenalisedOptimum, Penalty, damped_step
 from lpadp.alp.generation import RowGeneration
 from lpadp.alp.master import Master, Unbounded
-from lpadp.alp.scan import ListedStates, Scan
-from lpadp.runtime.arrays import IntArray
+from lpadp.alp.rows import Sample
+from lpadp.alp.scan import ListedStates, Scan, ScanRequest, Violations
+from lpadp.mdp.state_index import sorted_distinct
+from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError, TooLargeError
 from lpadp.runtime.time_limits import Budget, until_stopped
+
+_LEAST_ROWS, _ROWS_PER_COLUMN = 1_000, 30
+"""How many of the working rows are kept when new ones come in."""
+_FRESH_ROWS = 150
+_RELEVANT_STATES = 6_000
+_SHORTLISTED = 2_500
+"""Most scans cover only this many states with little slack, and as many at random."""
+_FIRST_TEMPERATURE, _LEAST_TEMPERATURE = 0.06, 1e-3
+"""As shares of the mean slack."""
+_COOLING = 3.0
+_TIGHT_ROWS = 300
+"""A row with no slack gets the sum of the duals divided by this, so about this many rows count."""
+_MOST_SCANS = 4
+_TOLERATED = 3.0
+"""Scans go on while a new row is violated by this many temperatures more than any working row."""
+_ADDED_AT_ONCE = 2
+_TUNINGS = 2
+_FIRST_RADIUS, _LARGEST_RADIUS = 0.3, 1.0
+"""Of the trust region in which the rates are tuned."""
+_TRIALS = 3
 
 MAX_CHOSEN = 500
 _OVERSHOOT = 1.55
@@ -22,6 +50,154 @@ _WORTHWHILE = 5e-3
 _FIRST_ROWS_PER_COLUMN = 4
 _PILOT_COLUMNS = 100
 """The pilot is drawn as if for a basis at least this wide."""
+
+
+class RestrictedMaster:
+    """`chosen` starts with the constant. Under average cost the gain takes its place here.
+
+    The working rows always include those labelled by `pilot`. No array or list is changed in place,
+    so a shallow copy can be returned to.
+    """
+
+    def __init__(self, pool: Pool, listed: ListedStates, pilot: IntArray) -> None:
+        self._pool, self._pilot, self._rng = pool, pilot, listed.rng
+        self._all = self._shortlist = listed
+        self._relevant, self._relevance = listed.weighed, listed.relevance
+        if len(self._relevant) > _RELEVANT_STATES:
+            drawn = self._rng.choice(len(self._relevant), _RELEVANT_STATES, p=self._relevance)
+            kept, counts = np.unique(drawn, return_counts=True)
+            self._relevant, self._relevance = self._relevant[kept], counts / _RELEVANT_STATES
+        self.chosen: list[Key] = [pool.constant]
+        self._labels = pilot
+        self._radius = _FIRST_RADIUS
+        self._temperature_share = _FIRST_TEMPERATURE
+        columns, costs = self._columns(self.chosen)
+        typical = self._typical_cost = float(np.abs(costs).mean()) or 1.0
+        masses = np.full(len(costs), 1 / len(costs) / ((1 - pool.criterion.discount) or 1.0))
+        self._optimum = PenalisedOptimum(Penalty(costs, masses, typical), columns, costs)
+        self._refresh(complete=True)
+
+    def tightest(self, count: int) -> IntArray:
+        """The labels of the working rows with the least slack."""
+        slacks = self._optimum.penalty.costs - self._optimum.activities
+        return self._labels[np.argsort(slacks, kind="stable")[:count]]
+
+    def _columns(self, keys: Sequence[Key]) -> tuple[Columns, FloatArray]:
+        """These functions' columns on the working rows, and the rows' costs. Keys may repeat."""
+        places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+        problem = self._pool.problem(list(places))
+        pairs = Sample.labelled(self._labels, problem.model.dimension)
+        rows = problem.dense(pairs.states, np.asarray(pairs.actions))[1]
+        objective = problem.objective(self._relevant, self._relevance)
+        if problem.has_gain:
+            places[self._pool.constant] = problem.weight_count
+        return Columns(rows, objective)[[places[key] for key in keys]], rows[:, -1].copy()
+
+    def _optimum_on(self, columns: Columns) -> PenalisedOptimum:
+        return PenalisedOptimum(self._optimum.penalty, columns, self._optimum.activities)
+
+    def grow(self, count: int) -> None:
+        """Add the best-priced candidates, up to `count` columns in all."""
+        if not (candidates := self._pool.candidates(self.chosen)):
+            return
+        offered = self._columns(candidates)[0]
+        while (room := count - len(self.chosen)) > 0:
+            if not (best := self._optimum.best_additions(offered, min(room, _ADDED_AT_ONCE))):
+                return
+            self.chosen = [*self.chosen, *(candidates[k] for k in best)]
+            self._optimum = self._optimum_on(self._optimum.columns.beside(offered[best]))
+
+    def prune(self, count: int) -> None:
+        """Drop the least useful columns, down to `count`."""
+        while len(self.chosen) > count:
+            kept = list(range(len(self.chosen)))
+            del kept[1 + int(np.argmin(self._optimum.losses()[1:]))]
+            self.chosen = [self.chosen[k] for k in kept]
+            self._optimum = self._optimum_on(self._optimum.columns[kept])
+
+    def reoptimise(self, budget: Budget) -> None:
+        """After a change of columns, renew the working rows and tune the rates."""
+        self._refresh(complete=False)
+        for _ in range(_TUNINGS):
+            budget.check()
+            self._tune()
+        self._refresh(complete=True)
+        budget.check()
+
+    def _tune(self) -> None:
+        """One Levenberg–Marquardt step in the functions' rates, by their derivatives' prices."""
+        if not (rates := self._pool.rates(self.chosen)):
+            return
+        optimum = self._optimum
+        prices, parts = optimum.price(self._columns([rate.derivative for rate in rates])[0])
+        scales = np.array([optimum.variables[rate.position] * rate.unit for rate in rates])
+        step_within = damped_step(prices * scales, parts * scales)
+        for _ in range(_TRIALS):
+            steps = step_within(self._radius * len(self.chosen) ** 0.5)
+            moved = self._pool.moved(self.chosen, rates, steps)
+            trial = self._optimum_on(self._columns(moved)[0])
+            if trial.value > optimum.value and len(set(moved)) == len(moved):
+                self.chosen, self._optimum = moved, trial
+                self._radius = min(1.5 * self._radius, _LARGEST_RADIUS)
+                return
+            self._radius = max(self._radius / 2.5, _FIRST_RADIUS / 100)
+
+    def cool(self, tolerance: float) -> bool:
+        """Lower the temperature, if the penalty moves the objective by more than `tolerance`.
+
+        Return whether it was lowered, and is still high enough to go on.
+        """
+        if not self._optimum.penalty.temperature * self._optimum.duals.sum() > tolerance > 0:
+            return False
+        self._temperature_share /= _COOLING
+        return self._temperature_share > _LEAST_TEMPERATURE
+
+    def _refresh(self, complete: bool) -> None:
+        """Bring in the rows that the smoothed solution violates. `complete` scans all states."""
+        problem = self._pool.problem(self.chosen)
+        for scan in range(_MOST_SCANS):
+            variables, optimum = self._optimum.variables, self._optimum
+            if problem.has_gain:
+                variables = np.concatenate([[0.0], variables[1:], variables[:1]])
+            listed = self._all if complete and not scan else self._shortlist
+            found = Scan(problem, listed).violations(variables, ScanRequest())
+            temperature = optimum.penalty.temperature
+            if listed is self._all:
+                temperature = self._renew_shortlist(found.amounts)
+            known = (optimum.activities - optimum.penalty.costs).max()
+            settled = found.amounts.max() <= known + _TOLERATED * temperature
+            self._take_rows(listed.sample, found, temperature)
+            if settled:
+                return
+
+    def _renew_shortlist(self, violations: FloatArray) -> float:
+        """Draw up a new shortlist, and return a temperature that suits these violations."""
+        if len(violations) > 3 * _SHORTLISTED:
+            tight = np.argpartition(violations, -_SHORTLISTED)[-_SHORTLISTED:]
+            others = self._rng.choice(len(violations), _SHORTLISTED)
+            few = self._all.sample[np.union1d(tight, others)]
+            self._shortlist = replace(self._all, sample=few, shards=None)
+        mean_slack = float(np.quantile(violations, 0.99) - violations.mean())
+        return max(self._temperature_share * mean_slack, 1e-6 * self._typical_cost)
+
+    def _take_rows(self, sample: Sample, found: Violations, temperature: float) -> None:
+        """Keep the tightest working rows, and add some of the most violated.
+
+        Those tend to be neighbours, so noise is added to spread the choice over several places.
+        """
+        violations, optimum = found.amounts, self._optimum
+        spread = max(temperature, (violations.max() - np.quantile(violations, 0.99)) / 5)
+        scores = violations + spread * self._rng.gumbel(size=len(violations))
+        worst = np.argsort(-scores)[:_FRESH_ROWS]
+        fresh = replace(sample[worst], actions=found.actions[worst]).labels()
+        kept = self.tightest(max(_LEAST_ROWS, _ROWS_PER_COLUMN * len(self.chosen)))
+        self._labels = sorted_distinct(np.vstack([self._pilot, kept, fresh]))[0]
+        columns, costs = self._columns(self.chosen)
+        total = min(max(optimum.duals.sum(), 1.0), 1e9)
+        penalty = Penalty(costs, np.full(len(costs), total / _TIGHT_ROWS), temperature)
+        self._optimum = PenalisedOptimum(
+            penalty, columns, np.minimum(columns.entries @ optimum.variables, costs)
+        )
 
 
 class ColumnGeneration:
