@@ -78,7 +78,7 @@ def _costs_without_free_cycles(model: TabularMDP, targets: list[int]) -> FloatAr
     return costs.reshape(count, width)
 
 
-class _Walk:
+class _GraphWalk:
     """Lists the transitions of a graph, node by node."""
 
     def __init__(self, graph: "networkx.Graph[Any]", weight: str | None, probability: str) -> None:
@@ -156,7 +156,7 @@ def from_graph(
         raise InputError(f"graph must be a networkx graph, not {type(graph).__name__}")
     for name in {weight, probability} - {None, "weight", "probability"}:
         _check_attribute(graph, str(name))
-    walk = _Walk(graph, weight, probability)
+    walk = _GraphWalk(graph, weight, probability)
     targets = walk.spread(target, "the target")
     labels = {_STOP: 0, _STUCK: 1}
     rows: list[tuple[int, int, int, float, float]] = []
