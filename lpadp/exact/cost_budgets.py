@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpadp.exact.criteria import Algorithm, solve_tables
-from lpadp.exact.iteration import Limits
+from lpadp.exact.criteria import Algorithm, solve_without_horizon
+from lpadp.exact.horizon import induct
+from lpadp.exact.iteration import Limits, quiet_overflow
 from lpadp.exact.lattice import stages_of
 from lpadp.exact.linear_programs import AllPairs, OccupancyExport, OccupancySolution
 from lpadp.exact.numbering import Space
@@ -109,6 +110,7 @@ class _Decomposition:
             if len(self.policies) >= limits.rounds:
                 return "iteration_limit"
 
+    @quiet_overflow
     def _price(self, prices: FloatArray) -> tuple[Status, FloatArray]:
         """Add the best policy at these prices, and return its cost and spending."""
         pairs, model = self._pairs, self._pairs.model
@@ -118,7 +120,10 @@ class _Decomposition:
         tables = [table.with_costs(table.costs + charge) for table, charge in charges]
         algorithm = replace(self._algorithm, initial=lambda space: self._values.copy())
         limits = replace(self._limits, rounds=np.inf)
-        answer = solve_tables(model, pairs.spaces, tables, algorithm, limits)
+        if model.horizon:
+            answer = induct(model, pairs.spaces, tables.__getitem__, limits.budget)
+        else:
+            answer = solve_without_horizon(model, pairs.spaces[0], tables[0], algorithm, limits)
         least, values = answer.at(pairs.start), answer.values[: len(self._values)]
         if not np.isfinite(least):
             raise SolveError("no policy has a finite total of both the cost and the second cost")

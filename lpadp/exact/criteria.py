@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lpadp.exact import steps
-from lpadp.exact.horizon import induct, solve_horizon
+from lpadp.exact.horizon import solve_horizon
 from lpadp.exact.iteration import (
     FiniteAnswer,
     FiniteProblem,
@@ -71,7 +71,7 @@ def _total(
     return proper.lifted(solve_shortest_path(proper.table, values, algorithm.step(), limits))
 
 
-def _without_horizon(
+def solve_without_horizon(
     model: Model, space: Space, problem: FiniteProblem, algorithm: Algorithm, limits: Limits
 ) -> FiniteAnswer:
     if model.criterion.kind == "total":
@@ -90,20 +90,6 @@ def _without_horizon(
     if answer.gains is not None:
         require_finite(answer.gains)
     return answer
-
-
-@quiet_overflow
-def solve_tables(
-    model: Model,
-    spaces: list[Space],
-    tables: list[OptionTable],
-    algorithm: Algorithm,
-    limits: Limits,
-) -> FiniteAnswer:
-    """Solve given tables, one for each period, under the model's criterion."""
-    if model.horizon:
-        return induct(model, spaces, tables.__getitem__, limits.budget)
-    return _without_horizon(model, spaces[0], tables[0], algorithm, limits)
 
 
 def _occupancy(
@@ -152,7 +138,7 @@ def solve_finite(
         name = "backward induction" if algorithm.dual is None else name
     else:
         problem = stage(0).listed() if kind == "total" or algorithm.stores_matrix else stage(0)
-        answer = _without_horizon(model, space, problem, algorithm, limits)
+        answer = solve_without_horizon(model, space, problem, algorithm, limits)
         if isinstance(problem, OptionTable) and problem.costs.min() >= 0:
             floor = 0.0
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -50,8 +50,8 @@ class PolicyValue:
     """The figure of the model's criterion: the start state's value, or its gain."""
     gains: FloatArray | None
     """Under average cost, the cost per step from each state."""
-    _visits: Callable[[], FloatArray] = field(repr=False)
-    _stationary: Callable[[], FloatArray] | None = field(repr=False)
+    _visits: Callable[[], FloatArray]
+    _stationary: Callable[[], FloatArray] | None
     status: Literal["solved", "truncated"] = "solved"
     """With "truncated", the figures are those of a box that cuts the model short."""
 

@@ -80,14 +80,14 @@ def _first_errors(model: Model, stage: Stages, answer: FiniteAnswer) -> FloatArr
 def _by_program(
     model: Model, spaces: list[Space], stage: Stages, dual: bool, budget: Budget
 ) -> FiniteAnswer:
-    from lpadp.exact.linear_programs import horizon_program
+    from lpadp.exact.linear_programs import bellman_program
     from lpadp.lp.highs import require_room
 
     horizon, count = len(spaces) - 1, sum(space.count for space in spaces[:-1])
     require_room(2 * count, 2 * count)  # The least that it can be, known before any table.
     final = model.sign * model.terminal(spaces[-1].states())
     tables = [stage(t).listed() for t in range(horizon)]
-    program = horizon_program(tables, model.discount, final)
+    program = bellman_program(tables, model.discount, final)
     values = np.concatenate([program.solve(dual, budget), final])
     answer = induct(model, spaces, tables.__getitem__, budget, values)
     if answer.error is not None:

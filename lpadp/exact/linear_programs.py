@@ -69,12 +69,6 @@ class BellmanProgram(NamedTuple):
         return np.zeros(len(self.relevance))
 
 
-def _require_room(tables: Sequence[OptionTable]) -> None:
-    rows = sum(np.count_nonzero(table.costs < np.inf) for table in tables)
-    nonzeros = sum(table.matrix.nnz for table in tables)
-    require_room(int(rows) + sum(table.count for table in tables), int(rows) + nonzeros)
-
-
 def _parts(table: OptionTable) -> tuple[IntArray, csr_array, csr_array]:
     """The available options, with matrices that pick each one's state and next states."""
     options = np.flatnonzero(table.costs < np.inf)
@@ -83,19 +77,33 @@ def _parts(table: OptionTable) -> tuple[IntArray, csr_array, csr_array]:
     return options, own, table.matrix[options]
 
 
-def discounted_program(table: OptionTable, discount: float) -> BellmanProgram:
-    """Every state starts with weight 1."""
-    _require_room([table])
-    options, own, ahead = _parts(table)
-    matrix = csr_array(own - discount * ahead)
-    return BellmanProgram(matrix, table.costs[options], np.ones(table.count))
+def bellman_program(
+    stages: Sequence[OptionTable], discount: float, final: FloatArray | None = None
+) -> BellmanProgram:
+    """Of one table or, with the `final` values at a horizon, of one for each time.
+
+    Rows and columns run through the times. Every state at time 0 starts with weight 1.
+    """
+    rows = sum(int(np.count_nonzero(table.costs < np.inf)) for table in stages)
+    states = sum(table.count for table in stages)
+    require_room(rows + states, rows + sum(table.matrix.nnz for table in stages))
+    options, own, ahead = zip(*map(_parts, stages), strict=True)
+    costs = [table.costs[each] for table, each in zip(stages, options, strict=True)]
+    now, later = own[0], ahead[0]
+    if final is not None:
+        costs[-1] += discount * (ahead[-1] @ final)
+        now = scipy.sparse.block_diag(own, "csr")
+        later = scipy.sparse.block_diag([csr_array((0, stages[0].count)), *ahead], "csr")
+        later = later[:, :states]
+    relevance = (np.arange(states) < stages[0].count).astype(float)
+    return BellmanProgram(csr_array(now - discount * later), np.concatenate(costs), relevance)
 
 
 def program_values(
     table: OptionTable, criterion: Criterion, dual: bool, budget: Budget
 ) -> FloatArray:
     """By the LP of a criterion that has no horizon."""
-    matrix, costs, relevance = discounted_program(table, criterion.discount)
+    matrix, costs, relevance = bellman_program([table], criterion.discount)
     if criterion.kind == "total":  # State 0, with option 0 alone, is the end. It gets no column.
         program = BellmanProgram(csr_array(matrix[1:, 1:]), costs[1:], relevance[1:])
         return np.append(0.0, program.solve(dual, budget))
@@ -104,22 +112,6 @@ def program_values(
         matrix = csr_array(scipy.sparse.hstack([matrix, gain], format="csr"))
         relevance = np.append(0 * relevance, 1)
     return BellmanProgram(matrix, costs, relevance).solve(dual, budget)[: table.count]
-
-
-def horizon_program(
-    stages: Sequence[OptionTable], discount: float, final: FloatArray
-) -> BellmanProgram:
-    """Rows and columns run through the times. Every state at time 0 starts with weight 1."""
-    _require_room(stages)
-    options, own, ahead = zip(*map(_parts, stages), strict=True)
-    costs = [table.costs[rows] for table, rows in zip(stages, options, strict=True)]
-    costs[-1] = costs[-1] + discount * (ahead[-1] @ final)
-    now = csr_array(scipy.sparse.block_diag(own, format="csr"))
-    nothing = csr_array((0, stages[0].count))
-    later = csr_array(scipy.sparse.block_diag([nothing, *ahead], format="csr"))[:, : now.shape[1]]
-    relevance = (np.arange(now.shape[1]) < stages[0].count).astype(float)
-    matrix = csr_array(now - discount * later)
-    return BellmanProgram(matrix, np.concatenate(costs), relevance)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -160,8 +152,8 @@ class AllPairs:
         self.available = costs < np.inf
         self.costs = np.where(self.available, costs, 0.0)
         """With the terminal value in those of the last period."""
-        if model.horizon:
-            self.final = model.sign * model.terminal(spaces[-1].states())
+        self.final = model.sign * model.terminal(spaces[-1].states()) if model.horizon else None
+        if self.final is not None:
             self.by_period(self.costs)[-1] += model.discount * (self.tables[-1].matrix @ self.final)
         self.limits = np.array([each.limit for each in budgets], np.float64)
         self.spending = np.zeros((len(budgets), len(costs)))
@@ -251,7 +243,7 @@ class AllPairs:
 
     def _values(self, probabilities: FloatArray) -> FloatArray:
         """The policy's, as costs, in each place of the schedule."""
-        if not self.model.horizon:
+        if self.final is None:
             costs = np.add.reduceat(probabilities * self.costs, self.firsts)
             return self._process(probabilities).values(costs, self.start)[0]
         values, by_period = [self.final], self.by_period(probabilities)
@@ -288,12 +280,9 @@ class OccupancyExport(Export):
     def describe(self) -> Description:
         model, pairs = self.model, self._pairs()
         check_size(len(pairs.costs) + sum(table.matrix.nnz for table in pairs.tables))
-        if model.horizon:
-            balance = horizon_program(pairs.tables, model.discount, pairs.final).matrix
-        else:
-            balance = discounted_program(pairs.tables[0], model.discount).matrix
+        balance = bellman_program(pairs.tables, model.discount, pairs.final).matrix
         costs, spending = pairs.costs[pairs.available], pairs.spending[:, pairs.available]
-        sources = (np.arange(len(pairs.firsts)) == pairs.start).astype(np.float64)
+        sources = np.eye(1, len(pairs.firsts), pairs.start)[0]
         rows: Names = {"balance": keys_of(model, pairs.times, pairs.states)}
         if model.criterion.kind == "total":  # To stay for free is to leave.
             ends = pairs.ends()[pairs.available]
