@@ -10,14 +10,13 @@ import numpy as np
 from lpadp.formats.decisions import policy_table
 from lpadp.mdp.model import Model, require_model
 from lpadp.mdp.solution import Bound, Solution
-from lpadp.mdp.user_calls import failure_text
 from lpadp.report import results, summary
 from lpadp.report.html import figure, table, write_page
 from lpadp.report.network import drawing_of
 from lpadp.report.slices import Regions, ValueSlice, by_spread, parts_by_variety
 from lpadp.report.summary import distinct_names
 from lpadp.report.window import Window, is_fixed
-from lpadp.runtime.errors import InputError, LpadpError, TooLargeError, require_extra
+from lpadp.runtime.errors import InputError, LpadpError, TooLargeError, failure_text, require_extra
 from lpadp.runtime.files import PathLike, check_writable
 from lpadp.runtime.time_limits import Budget, ProgressCallback, stoppable
 from lpadp.saving.fingerprint import is_same_problem
