@@ -177,6 +177,10 @@ class Shelf(NamedTuple):
         self.move(self.next_state, outcome)
         return values.at(self.next_state, t) - here
 
+    def anchor(self, values: Values, state: IntArray, t: int) -> float:
+        """Each order's probabilities sum to 1, so `here` cancels."""
+        return 0.0
+
     def drift(
         self, values: Values, state: IntArray, t: int, here: float, span: tuple[int, int]
     ) -> float:
