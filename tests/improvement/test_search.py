@@ -18,7 +18,7 @@ from lpadp.improvement.search.duels import Duels, SearchStage
 from lpadp.improvement.search.fitting import RANGES, Recipe, scattered
 from lpadp.improvement.search.race import SearchRace
 from lpadp.improvement.search.schedule import Proposal, Search
-from lpadp.runtime.time_limits import Budget
+from lpadp.runtime.time_limits import Budget, CompileClock
 from lpadp.simulation.choosing import Candidate
 from lpadp.simulation.contests import Contest
 
@@ -107,6 +107,17 @@ def test_the_search_ends_at_the_optimum_after_three_full_stages_with_no_gain():
     assert gains[-1][1] == pytest.approx(best)
     last_gain = min(stage for stage, cost in gains if cost < best + 1e-9)
     assert gains[-1][0] == last_gain + 3
+
+
+@pytest.mark.parametrize(("compiling", "candidates"), [(0, 1), (1000, 3)])
+def test_with_no_limit_slow_work_ends_the_search_but_slow_compiling_does_not(
+    monkeypatch, compiling, candidates
+):
+    model = queue()
+    search = search_from(model, slow_service(model))
+    monkeypatch.setattr(Budget, "elapsed", 1000.0)
+    monkeypatch.setattr(CompileClock, "seconds", CompileClock.seconds + compiling)
+    assert len(list(itertools.islice(search.steps(), 3))) == candidates
 
 
 def test_stages_grow_to_full_scale_and_their_duels_to_a_limit():

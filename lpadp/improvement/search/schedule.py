@@ -1,6 +1,6 @@
 """Improve a policy by fitting many value functions, and keeping what simulation confirms.
 
-Only the first stage's scale depends on the clock. The seed fixes all else about the candidates.
+The clock decides only the first stage's scale, and when to stop. The seed fixes all else.
 """
 
 from collections.abc import Iterator
@@ -58,8 +58,8 @@ class Search:
                 self.challenge(proposal.candidate)
             yield proposal
             work += _work(proposal.candidate, self.stage)
-            has_done_enough = work >= _DEFAULT_WORK or budget.elapsed > SLOW_MODEL_SECONDS
-            if budget.is_unlimited and has_done_enough:
+            is_slow = budget.elapsed - budget.compile_seconds > SLOW_MODEL_SECONDS
+            if budget.is_unlimited and (work >= _DEFAULT_WORK or is_slow):
                 return
 
     def challenge(self, candidate: Candidate) -> None:
