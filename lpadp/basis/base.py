@@ -160,6 +160,10 @@ class Terms(Basis):
     name: str = ""
     dimension: int | None = None
 
+    def __post_init__(self) -> None:
+        # The caller may go on to change its list.
+        object.__setattr__(self, "chosen", tuple(self.chosen))
+
     def terms(self, dimension: int) -> list[Term]:
         if self.dimension not in (None, dimension):
             raise InputError(f"{self} is for states of {self.dimension} coordinates")

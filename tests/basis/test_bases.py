@@ -134,3 +134,12 @@ def test_a_subclass_gives_one_lp_compiled_or_in_python_and_its_terms_are_saved(t
     loaded = lpadp.load_solution(tmp_path / "plan.npz")
     assert loaded.value.basis.names(3) == ["1", "x0*x1", "x1*x2"]
     np.testing.assert_array_equal(loaded.value(states), compiled.value(states))
+
+
+def test_terms_stay_as_they_were_given():
+    growing, bases = [], []
+    for power in range(3):
+        growing.append((Atom.power(0, power),))
+        bases.append(Terms(growing))
+    assert [basis([[2]]).tolist() for basis in bases] == [[[1]], [[1, 2]], [[1, 2, 4]]]
+    assert Terms(term for term in growing) == bases[-1]
