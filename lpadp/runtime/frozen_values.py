@@ -1,7 +1,9 @@
 """Numba freezes the outside values that a function reads. Compile it again when they change."""
 
 import contextlib
+import dis
 import functools
+import inspect
 import types
 import weakref
 import zlib
@@ -27,14 +29,23 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def outside_values(function: types.FunctionType) -> list[Any]:
-    """Its defaults, and the values of the outer variables and globals that it may read."""
+def _globals_read(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _globals_read(inner)
+
+
+def outside_values(function: types.FunctionType, exactly: bool = False) -> list[Any]:
+    """Its defaults, and the values of the outer variables and globals that it may read.
+
+    `exactly` is slower, and leaves out a global that only has the name of an attribute.
+    """
     values = list(function.__defaults__ or ())
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # Not yet assigned.
             values.append(cell.cell_contents)
     names = list(_names(function.__code__))
-    values += map(function.__globals__.get, names)
+    values += map(function.__globals__.get, _globals_read(function.__code__) if exactly else names)
     opened = set()
     for value in values:  # It grows, for a name such as `package.settings.RATE`.
         if isinstance(value, types.ModuleType) and value not in opened:

@@ -25,7 +25,9 @@ from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.environment import Environment
 from numba.core.runtime import rtsys
 from numba.core.serialize import NumbaPickler
+from numba.extending import is_jitted
 
+from lpadp.runtime.errors import ModelError, is_users_module
 from lpadp.runtime.frozen_values import outside_values
 
 _LIBRARIES = {"numba", "numpy", "llvmlite", *sys.stdlib_module_names}
@@ -58,24 +60,39 @@ def _file_digest(path: str) -> str:
     return _UNKNOWN
 
 
+def _function_source(function: Any, settings: str = "") -> _Source:
+    code = function.__code__
+    if function.__module__.startswith("lpadp."):  # It reads no global that ever changes.
+        return _Source(settings + _code_text(code), outside_values(function))
+    text = settings + _code_text(code) + _file_digest(code.co_filename)
+    return _Source(text, outside_values(function, exactly=True))
+
+
 def _source_now(value: Any) -> _Source:
+    if isinstance(value, KernelCache):
+        return _function_source(value.function)
     if isinstance(value, np.ndarray):
         return _Source(f"{value.dtype} {value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}")
     if isinstance(value, tuple):
         return _Source(f"tuple of {len(value)}", (type(value), *value))
-    package = str(getattr(value, "__module__", "")).partition(".")[0]
-    if inspect.ismodule(value) or (package in _LIBRARIES and hasattr(value, "__name__")):
-        return _Source(f"{package}.{value.__name__}")
-    if inspect.isfunction(value):
-        # Outside code may use more of its file than its names show, as through `overload`.
-        file = "" if package == "lpadp" else _file_digest(value.__code__.co_filename)
-        return _Source(_code_text(value.__code__) + file, outside_values(value))
-    if hasattr(value, "__wrapped__"):
-        if getattr(value, "overloads", None) and id(value) not in _first_seen:
-            return _Source(_UNKNOWN)  # Its constants may have changed since it was compiled.
-        options = getattr(value, "targetoptions", {}).items()
+    module = str(getattr(value, "__module__", ""))
+    is_librarys = module.partition(".")[0] in _LIBRARIES and not is_users_module(module)
+    if inspect.ismodule(value) or (is_librarys and hasattr(value, "__name__")):
+        return _Source(f"{module}.{value.__name__}")
+    if inspect.isfunction(value):  # Compiled code can call one only through an `overload`.
+        return _function_source(value) if module.startswith("lpadp.") else _Source(_UNKNOWN)
+    if is_jitted(value):
+        if id(value) in _first_seen:
+            is_unknown = _first_seen[id(value)][1].text == _UNKNOWN
+        else:  # Code that Numba has already, here or on disk, may hold constants that have changed.
+            is_unknown = bool(value.signatures or value.stats.cache_path)
+        if is_unknown:
+            return _Source(_UNKNOWN)
+        options = value.targetoptions.items()
         settings = [(name, sorted(x) if isinstance(x, set) else x) for name, x in options]
-        return _Source(str(settings), [value.__wrapped__])
+        return _function_source(value.py_func, str(settings))
+    if inspect.isfunction(defined := getattr(value, "__wrapped__", None)):  # An intrinsic.
+        return _function_source(defined)
     if isinstance(value, type):
         facts = ("__name__", "_fields", "_field_defaults", "__members__", "class_type")
         methods = vars(value).get("__compiled_methods__", {})
@@ -92,7 +109,7 @@ def _source_at_first(value: Any) -> _Source:
 
 
 def _digest(roots: Iterable[Any], source_of: Callable[[Any], _Source]) -> str:
-    """Of the roots and all that they refer to. It is empty if one of those is unknown."""
+    """Of the roots and all that they refer to. It starts with "?" if one of those is unknown."""
     texts, waiting, places = list[str](), list(roots), dict[int, int]()
     while waiting:
         value = waiting.pop()
@@ -104,7 +121,8 @@ def _digest(roots: Iterable[Any], source_of: Callable[[Any], _Source]) -> str:
         texts.append(source.text)
         waiting += source.refers_to
     whole = "\n".join(texts)
-    return "" if _UNKNOWN in whole else hashlib.sha256(whole.encode()).hexdigest()[:24]
+    digest = hashlib.sha256(whole.encode()).hexdigest()[:24]
+    return f"?{digest}" if _UNKNOWN in whole else digest
 
 
 def _record_classes(kinds: Iterable[Any]) -> list[type]:
@@ -165,13 +183,13 @@ class KernelCache(NullCache):  # type: ignore[misc]
     """The files of one kernel, one for each signature. Numba calls it under its compiler lock."""
 
     def __init__(self, function: Any) -> None:
-        self._function, self._name = function, function.__qualname__
+        self.function, self._name = function, function.__qualname__
 
     @functools.cached_property
     def _storage(self) -> Any:
         """Numba's choice of a folder, and its way to turn compiled code into plain data."""
         with contextlib.suppress(RuntimeError):  # It found no folder that it may write to.
-            return CompileResultCacheImpl(self._function)
+            return CompileResultCacheImpl(self.function)
         return None
 
     def _key(self, signature: Any, context: Any, source_of: Callable[[Any], _Source]) -> str:
@@ -179,28 +197,35 @@ class KernelCache(NullCache):  # type: ignore[misc]
         versions = numba.__version__, np.__version__, sys.version
         target = context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
         setting = str((compiler, versions, target, self._name, list(map(str, signature))))
-        return _digest([setting, self._function, *_record_classes(signature)], source_of)
+        return _digest([setting, self, *_record_classes(signature)], source_of)
 
     def _path(self, key: str) -> Path:
-        module = Path(self._function.__code__.co_filename).stem
-        name = f"{module}.{self._function.__name__.strip('<>')}.{key}.nbc"
+        module = Path(self.function.__code__.co_filename).stem
+        name = f"{module}.{self.function.__name__.strip('<>')}.{key}.nbc"
         return Path(self._storage.locator.get_cache_path(), name)
+
+    def _can_keep(self, key: str) -> bool:
+        return not key.startswith("?") and self._storage is not None
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         key = self._key(signature, context, _source_at_first)
         # Machine code is linked by name, so two versions of a kernel must not share one.
-        self._function.__qualname__ = f"_{key}.{self._name}"
-        if not (key and self._storage and (content := read_checked(self._path(key)))):
-            return None
-        # Numba would first import all that it needs to compile, which takes longer than a small
-        # solve. Finished code needs only the runtime.
-        rtsys.initialize(context)
-        return self._storage.rebuild(context, _loads(content, _record_classes(signature)))
+        self.function.__qualname__ = f"_{key.lstrip('?')}.{self._name}"
+        if self._can_keep(key) and (content := read_checked(self._path(key))):
+            # Numba would first import all that it needs to compile, which takes longer than a
+            # small solve. Finished code needs only the runtime.
+            rtsys.initialize(context)
+            return self._storage.rebuild(context, _loads(content, _record_classes(signature)))
+        if key != self._key(signature, context, _source_now):
+            raise ModelError(
+                "a global that compiled code reads has changed since that code was first used, so "
+                "its parts would disagree; make the number a field of the record"
+            )
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         key = self._key(signature, compiled.target_context, _source_at_first)
-        is_current = key == self._key(signature, compiled.target_context, _source_now)
-        if not (key and is_current and self._storage) or compiled.library.has_dynamic_globals:
+        if not self._can_keep(key) or compiled.library.has_dynamic_globals:
             return
         content = _dumps(self._storage.reduce(compiled), _record_classes(signature))
         with contextlib.suppress(OSError):

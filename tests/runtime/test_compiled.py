@@ -61,6 +61,52 @@ def test_a_constant_that_changed_after_it_was_compiled_does_not_spoil_the_cache(
     assert run(5, first="import rates; rates.PRICE = 7") == (7, 0)
 
 
+def test_a_global_that_changes_between_two_kernels_is_refused(run):
+    program = """
+import family, rates, lpadp
+from lpadp.runtime import kernel
+family.report()
+rates.PRICE = 9
+try:
+    kernel(lambda: rates.price())()
+except lpadp.ModelError:
+    print(-1)
+"""
+    assert run(1, program) == (1, 0, -1)
+
+
+def test_a_global_that_only_shares_a_name_with_a_field_may_change(run):
+    program = """
+import family, numpy
+family.stock = 1
+family.report()
+family.stock = 2
+print(family.total(family.Shop(numpy.zeros(2, numpy.float32))))
+"""
+    assert run(1, program) == (1, 0, 1)
+
+
+HELPERS = {
+    "cached by Numba": "@numba.njit(cache=True)\ndef price():\n    return PRICE",
+    "overloaded": "def price(): ...\nnumba.extending.overload(price)(lambda: lambda: PRICE)",
+}
+
+
+@pytest.mark.parametrize("helper", HELPERS.values(), ids=HELPERS)
+def test_code_whose_constants_cannot_be_seen_is_not_cached(run, tmp_path, helper):
+    (tmp_path / "helper.py").write_text(f"import numba\nfrom rates import PRICE\n{helper}\n")
+    (tmp_path / "family.py").write_text(FAMILY.replace("numpy, rates", "numpy, helper as rates"))
+    assert run(3) == (3, 0)
+    assert not list(tmp_path.rglob("family*.nbc"))
+
+
+def test_a_file_named_like_a_standard_module_is_watched_too(run, tmp_path):
+    (tmp_path / "family.py").write_text(FAMILY.replace("numpy, rates", "numpy, sched as rates"))
+    for price in 1, 2:
+        (tmp_path / "sched.py").write_text(RATES.format(price))
+        assert run() == (price, 0)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and cache folders")
 def test_a_cache_that_cannot_be_written_is_done_without(run, tmp_path):
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
