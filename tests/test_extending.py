@@ -172,3 +172,20 @@ def test_a_solver_names_a_forgotten_start():
 
     with pytest.raises(lpadp.ModelError, match="Bare must set `start`"):
         lpadp.solve(Bare())
+
+
+def test_a_list_in_a_method_is_blamed_on_its_line():
+    @record()
+    class Wasteful(NamedTuple):
+        place: int
+
+        def answer(self):
+            return [1.0, 2.0][self.place]
+
+    @kernel
+    def ask(wasteful):
+        return wasteful.answer()
+
+    line = Wasteful.answer.__code__.co_firstlineno + 1
+    with pytest.raises(lpadp.ModelError, match=f"cannot make a list.*extending.py, line {line}"):
+        ask(Wasteful(0))
