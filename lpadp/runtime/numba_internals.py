@@ -6,7 +6,9 @@ with plain `njit`: results are the same, and compiling or running takes longer.
 
 import contextlib
 import functools
+import os
 import pkgutil
+import re
 import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -15,13 +17,14 @@ from typing import Any, TypeVar
 import numba
 from numba.extending import infer_getattr, lower_builtin, overload_method
 
-from lpadp.runtime.errors import is_users_file
+from lpadp.runtime.errors import ModelError, is_users_file
 from lpadp.runtime.forking import at_fork
 from lpadp.runtime.interrupts import aside
 
 Result = TypeVar("Result")
 
 MISSING: list[str] = []
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _find(name: str, *members: str) -> Any:
@@ -80,6 +83,24 @@ def _njit(function: Callable[..., Any], **options: Any) -> Any:
     return _despite_disabled_jit(wrap) if numba.config.DISABLE_JIT else wrap()
 
 
+@contextlib.contextmanager
+def _blaming_users() -> Iterator[None]:
+    """Numba buries a fault in a user's record under those of the kernels that call it."""
+    try:
+        yield
+    except numba.NumbaError as error:
+        text = str(error)
+        if "NRT required" in text or "Only accept returning of array" in text:
+            reason = "compiled code cannot make a list or an array; use a field from `scratch`"
+        else:
+            lines = (line for line in text.splitlines() if not line.startswith(("Failed in", "- ")))
+            reason = next(lines, text)
+        for file, line in re.findall(r" at (.+\.py) \((\d+)\)", text):
+            if is_users_file(file) and not file.startswith(_OURS):
+                raise ModelError(f"{reason} ({file}, line {line})") from error
+        raise
+
+
 def cached_dispatcher(function: Callable[..., Any]) -> Any:
     """`njit` with our own cache. Numba's is no way on, since it would serve stale code."""
     dispatcher = _njit(function, nogil=True, **_OPTIONS)
@@ -89,7 +110,7 @@ def cached_dispatcher(function: Callable[..., Any]) -> Any:
         dispatcher._cache = KernelCache(function)
     if _can_wrap_compiling:
         # Within the compiler, or its loader, Ctrl-C can be swallowed or leave it broken.
-        compile_for = dispatcher._compile_for_args
+        compile_for = _blaming_users()(dispatcher._compile_for_args)
         dispatcher._compile_for_args = lambda *given: aside(
             lambda: _despite_disabled_jit(lambda: compile_for(*given))
         )
