@@ -90,6 +90,8 @@ def _blaming_users() -> Iterator[None]:
         yield
     except numba.NumbaError as error:
         text = str(error)
+        if found := re.search(r"Unknown attribute '(?:open|at|enter)' of type (\w+)\(", text):
+            raise ModelError(f"{found[1]} needs @record, with its protocol, above it") from error
         if "NRT required" in text or "Only accept returning of array" in text:
             reason = "compiled code cannot make a list or an array; use a field from `scratch`"
         else:

@@ -3,9 +3,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from typing import NamedTuple
+
 import pytest
 
-from lpadp.runtime import kernel_cache, numba_internals
+from lpadp.runtime import ModelError, kernel_cache, numba_internals
 from lpadp.runtime.compiled import inlined, kernel
 
 # `max` and `round` come from Numba's own library, which is compiled through `jit` as well.
@@ -181,3 +183,11 @@ def test_an_error_in_an_inlined_function_reaches_the_caller():
     assert quartered(12) == 3
     with pytest.raises(ValueError, match="odd"):
         quartered(6)
+
+
+def test_a_record_without_its_decorator_is_named():
+    class Forgotten(NamedTuple):
+        size: int
+
+    with pytest.raises(ModelError, match="Forgotten needs @record"):
+        kernel(lambda dynamics: dynamics.open())(Forgotten(1))
