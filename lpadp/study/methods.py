@@ -68,7 +68,15 @@ class MethodEntry:
     def __call__(self, model: Model, **options: Any) -> Solution:
         from lpadp.mdp.solution import Solution
 
-        found = self.loaded()(model, **options)
+        function = self.loaded()
+        try:
+            found = function(model, **options)
+        except TypeError as error:
+            # A signature alone cannot tell, since many methods pass their options on.
+            for name in options.keys() - inspect.signature(function).parameters.keys():
+                if f"unexpected keyword argument {name!r}" in str(error):
+                    raise InputError(f"this method has no option {name!r}") from None
+            raise
         if self.added_as is None:
             return found
         if not isinstance(found, Solution) or found.model is not model:

@@ -170,6 +170,21 @@ def test_a_faulty_method_gets_a_clear_error(mine, name, function, options, messa
         lpadp.solve(mine["model"](), name)
 
 
+@pytest.mark.parametrize("method", ["threshold", "own", "exact", "alp", "aggregation"])
+def test_an_unknown_option_is_named(mine, method):
+    lpadp.register_method("threshold", mine["threshold"])
+    model = mine["model"]()
+    model.methods = lambda: {"own": mine["threshold"]}
+    with pytest.raises(lpadp.InputError, match="no option 'levle'"):
+        lpadp.solve(model, method, levle=4)
+
+
+def test_a_methods_own_type_error_is_not_blamed_on_an_option(mine):
+    lpadp.register_method("new", lambda model, price, **_: mine["threshold"](price=price))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'price'"):
+        lpadp.solve(mine["model"](), "new", price=4)
+
+
 def test_a_heuristic_with_a_methods_name_or_capitals_keeps_its_own_figure():
     rules = '{"Late": lambda x: 1 * (x[:, 0] >= 5), "exact": lambda x: 1 + 0 * x[:, 0]}'
     shop = f"class Shop(lpadp.MDP):\n    def heuristics(self): return {rules}\n"
