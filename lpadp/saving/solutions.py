@@ -35,6 +35,11 @@ from lpadp.saving.pieces import PieceReader, PieceWriter, blaming_the_file, is_p
 VERSION = 1
 HEADER, CHECKSUM = "lpadp_solution", "checksum"
 _MOST_COMPRESSED_BYTES = 8 << 20
+_USUAL_FIGURES = (
+    *("algorithm", "error_bound", "gains", "parameters"),
+    *("post_decision_value", "reduced_gain", "spending", "violation"),
+)
+"""On a loaded solution, each is None if its method does not give it."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -153,6 +158,7 @@ def _solution(stored: Stored) -> SavedSolution:
     }
     # Release 0.2.0 wrote in `repeat` a call that gave the policy again.
     own = {name: _figure(stored, name) for name in stored.fields if name not in (*types, "repeat")}
+    own = dict.fromkeys(_USUAL_FIGURES) | own
     return SavedSolution(model=stored.solved, own_figures=own, **common)
 
 

@@ -411,6 +411,8 @@ def test_the_librarys_methods_keep_their_own_figures(network, fitted, tmp_path):
     loaded = round_trip(fitted, tmp_path)
     assert (loaded.criterion, loaded.violation) == (fitted.criterion, fitted.violation)
     assert not hasattr(loaded, "states") and not hasattr(loaded, "relevance")
+    for each in (loaded, round_trip(loaded, tmp_path)):
+        assert each.error_bound is each.algorithm is each.post_decision_value is None
     learned = lpadp.solve(examples.AssetSelling(), **QUICK)
     loaded = round_trip(learned, tmp_path, examples.AssetSelling())
     after = learned.model.post_decision(learned.model.start[None], np.zeros((1, 1), int), 0)
