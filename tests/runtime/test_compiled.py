@@ -190,3 +190,18 @@ def test_a_record_without_its_decorator_is_named():
 
     with pytest.raises(ModelError, match="Forgotten needs @record"):
         kernel(lambda dynamics: dynamics.open())(Forgotten(1))
+
+
+def test_observing_runs_is_cached_even_after_plain_simulation(run):
+    program = """
+import numpy, lpadp
+from lpadp.simulation import replications
+model = lpadp.TabularMDP(numpy.ones((1, 2, 1)), [[1.0, 2.0]], discount=0.5)
+policy = lpadp.solve_exact(model).policy
+runs = replications.Replications(model, policy, numpy.random.default_rng(0), 2)
+runs.advance(1)
+runs.trace(numpy.array([1]))
+print(replications._trace.stats.cache_hits.total())
+"""
+    run(program=program)
+    assert run(program=program) == (1,)
