@@ -27,6 +27,7 @@ from lpadp.mdp.solution import Formulation, Occupancy, Solution
 from lpadp.runtime.arrays import FloatArray, IntArray
 from lpadp.runtime.errors import SolveError
 from lpadp.runtime.files import PathLike
+from lpadp.runtime.time_limits import until_stopped
 
 Initial = Callable[[Space], FloatArray]
 """Gives values to start from, as costs."""
@@ -146,7 +147,10 @@ def solve_finite(
     figure, least = answer.at(start), answer.least_at(start)
     errors = 0.0 if answer.errors is None else answer.errors
     differ = gains is not None and (gains - errors).max() > (gains + errors).min()
-    has_occupancy = algorithm.dual is not None and not differ
+    occupancy = None
+    with until_stopped() as ending:
+        if algorithm.dual is not None and not differ:
+            occupancy = _occupancy(model, spaces, stage, answer.actions)
     if sign < 0:
         np.subtract(0.0, answer.values, out=answer.values)
     schedule = Schedule(spaces)
@@ -155,11 +159,11 @@ def solve_finite(
         model=model,
         method="exact",
         algorithm=name,
-        status=answer.status,
+        status=answer.status if ending.status == "solved" else ending.status,
         value=TableValue(model, schedule, answer.values),
         policy=policy,
         formulation=_LazyExport(model, spaces, policy),
-        occupancy=_occupancy(model, spaces, stage, answer.actions) if has_occupancy else None,
+        occupancy=occupancy,
         seconds=budget.elapsed,
         iterations=answer.rounds,
         history=budget.trace("Bellman residual", is_error=True),

@@ -188,3 +188,14 @@ def test_an_lp_takes_its_occupancy_from_the_matrix_that_it_solved(monkeypatch, c
     solution = lpadp.solve_exact(queue(**criterion), box=5, method="lp")
     steps = criterion.get("horizon", 10)
     assert (len(listings), solution.occupancy.weights.sum()) == (1, pytest.approx(steps))
+
+
+def test_ctrl_c_while_an_lp_finds_its_occupancy_keeps_the_solution(monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("lpadp.exact.linear_programs.AllPairs.occupancy", interrupted)
+    model = lpadp.TabularMDP(np.ones((1, 2, 1)), [[2.0, 1.0]], discount=0.5)
+    solution = lpadp.solve_exact(model, method="lp")
+    assert (solution.status, solution.occupancy) == ("interrupted", None)
+    assert solution.policy([0]) == [1] and solution.values == pytest.approx([2.0])
