@@ -189,3 +189,63 @@ def test_a_list_in_a_method_is_blamed_on_its_line():
     line = Wasteful.answer.__code__.co_firstlineno + 1
     with pytest.raises(lpadp.ModelError, match=f"cannot make a list.*extending.py, line {line}"):
         ask(Wasteful(0))
+
+
+def test_a_misspelt_optional_method_is_refused():
+    with pytest.raises(TypeError, match=r"Counting\.observed; did you mean 'observe'"):
+
+        @record(Rule)
+        class Counting(NamedTuple):
+            def choose(self, dynamics, state, t, memory, part):
+                return 0
+
+            def observed(self, dynamics, state, memory, outcome):
+                return True
+
+
+def test_a_helper_may_be_named_much_like_an_optional_method():
+    @record(Rule)
+    class Helped(NamedTuple):
+        number: int
+
+        def choose(self, dynamics, state, t, memory, part):
+            return 0
+
+        def is_right(self):
+            return self.number == 1
+
+    @kernel
+    def ask(helped):
+        return helped.is_right(), helped.is_light()
+
+    assert ask(Helped(1)) == (True, False)
+
+
+def test_a_greedy_policy_simulates_rightly_on_a_truncated_copy():
+    copy = lpadp.truncated(Shop(), [2, 2])
+    policy = lpadp.greedy(copy, linear_value(Polynomial(1), np.array([100.0, 5.0, 10.0]), 2))
+    assert policy([[0, 2], [1, 1]]).tolist() == [[0, 1], [1, 1]]
+    estimate = lpadp.evaluate(copy, policy, exact=False)
+    assert estimate.mean == pytest.approx(lpadp.evaluate_exact(copy, policy).mean, rel=0.03)
+
+
+def test_a_truncated_copy_can_do_no_more_than_its_model():
+    assert not lpadp.truncated(Shop(lists_outcomes=False), [2, 2]).lists_outcomes
+    walk = lpadp.Simulator(lambda state: [0], lambda *_: ((0.5,), 1.0), (0.0,), discount=0.5)
+    with pytest.raises(lpadp.InputError, match="can only be simulated"):
+        lpadp.truncated(walk, [2])
+
+
+def test_a_family_may_offer_a_table_without_counting_its_states():
+    table = lpadp.TabularMDP(np.full((2, 2, 2), 0.5), [[1.0, 0.0], [0.0, 1.0]], discount=0.5)
+
+    class Tabled(lpadp.Model):
+        start, box, criterion = table.start, table.box, table.criterion
+
+        def dynamics(self):
+            return table.dynamics()
+
+        def as_table(self):
+            return table
+
+    assert lpadp.greedy(Tabled(), lambda states: states[:, 0])([0, 1]).tolist() == [1, 0]

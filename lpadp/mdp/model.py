@@ -229,7 +229,7 @@ class Model(Hooks, ABC):
     @property
     def is_numbered(self) -> bool:
         """Whether it is a table, whose states are numbers with no order or distance."""
-        return self.as_table() is not None
+        return self.state_count is not None and self.as_table() is not None
 
     def with_criterion(
         self,

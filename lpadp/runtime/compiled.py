@@ -8,7 +8,9 @@ a kernel that takes functions cannot.
 Compiled code allocates nothing: the caller passes in outputs and scratch.
 """
 
+import difflib
 import inspect
+import linecache
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -76,6 +78,24 @@ def inlined(function: Function) -> Function:
     return cast(Function, inlined_dispatcher(function))
 
 
+def _refuse_misspelling(cls: type, protocol: type, method: Any) -> None:
+    """A method that its file never calls, and that is much like a default, was meant for it."""
+    name, code = method.__name__, method.__code__
+    defaults = [
+        usual
+        for usual, default in vars(protocol).items()
+        if inspect.isfunction(default) and default.__code__.co_argcount == code.co_argcount
+        if usual not in vars(cls)
+    ]
+    if near := difflib.get_close_matches(name, defaults, n=1, cutoff=0.75):
+        linecache.checkcache(code.co_filename)
+        if (source := "".join(linecache.getlines(code.co_filename))) and f".{name}(" not in source:
+            raise TypeError(
+                f"nothing calls {cls.__name__}.{name}; did you mean {near[0]!r}? "
+                "If it is a helper, give it a name less like that"
+            )
+
+
 _record_shapes: set[tuple[str, ...]] = set()
 
 
@@ -91,6 +111,8 @@ def record(protocol: type = object) -> Callable[[Class], Class]:
             if inspect.isfunction(method) and not name.startswith("_"):
                 if getattr(method, "__isabstractmethod__", False):
                     raise TypeError(f"{cls.__name__} lacks {protocol.__name__}.{name}")
+                if name not in vars(protocol):
+                    _refuse_misspelling(cls, protocol, method)
                 methods[name] = inlined(method)
                 add_method(_RecordType, name)
         cls.__compiled_methods__ = methods  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ from lpadp.runtime.errors import InputError
 _KEPT_BY_A_COPY = (
     *("name", "criterion", "sense", "start", "parts", "action_shape", "action_type"),
     *("varies_with_time", "parallel", "takes_any_vector", "clock_rate", "part_noun"),
-    *("terminal", "refresh", "seconds_per_state", "part_coordinates"),
+    *("lists_outcomes", "terminal", "refresh", "seconds_per_state", "part_coordinates"),
     *("state_name", "action_name", "level_names", "option_texts"),
 )
 
@@ -103,11 +103,7 @@ class _Clamped(NamedTuple):
     def rise(self, values: Values, state: IntArray, t: int, here: float, outcome: int) -> float:
         copy_state(state, self.target)
         self.move(self.target, outcome)
-        return values.at(self.target, t) - values.at(state, t)
-
-    def anchor(self, values: Values, state: IntArray, t: int) -> float:
-        """`rise` does not use `here`."""
-        return 0.0
+        return values.at(self.target, t) - here
 
     def draw(
         self: Record, rule: Rule, state: IntArray, t: int, memory: IntArray, uniform: float
@@ -127,6 +123,8 @@ class ClampedModel(Model):
     outer_box: Box
 
     def __init__(self, model: Model, limits: Box) -> None:
+        if not model.has_dynamics:
+            model.dynamics()  # It says what the model lacks.
         self.model, self.outer_box = model, limits
         self.box = None if model.box is None else limits
         self.stopped = np.zeros((2, model.dimension), np.int64)
