@@ -334,6 +334,7 @@ class TabularMDP(Model):
 
     state_count: int
     action_count: int
+    """How many actions it has, which are the numbers 0, 1, 2, …"""
     box: Box
     costs: FloatArray
     """(S, A), to be minimised: rewards have their sign changed."""
