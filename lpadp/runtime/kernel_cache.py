@@ -81,6 +81,8 @@ def _source_now(value: Any) -> _Source:
         return _Source(f"{module}.{value.__name__}")
     if inspect.isfunction(value):  # Compiled code can call one only through an `overload`.
         return _function_source(value) if module.startswith("lpadp.") else _Source(_UNKNOWN)
+    if isinstance(cache := getattr(value, "_cache", None), KernelCache):
+        return _Source("kernel", [cache])
     if is_jitted(value):
         if id(value) in _first_seen:
             is_unknown = _first_seen[id(value)][1].text == _UNKNOWN

@@ -13,7 +13,7 @@ from lpadp.mdp.records import NONE, Dynamics, Rule, copy_state, write_option
 from lpadp.mdp.second_costs import SecondCost
 from lpadp.mdp.user_calls import BatchFunction
 from lpadp.runtime.arrays import FloatArray, IntArray, private_copy
-from lpadp.runtime.compiled import Record, inlined, kernel
+from lpadp.runtime.compiled import Record, kernel
 from lpadp.runtime.errors import InputError
 from lpadp.runtime.noise import stream_keys, uniform
 from lpadp.runtime.time_limits import Budget, check_deadlines
@@ -37,8 +37,8 @@ class _Runs(NamedTuple):
     """Carried from call to call, so that where calls end has no effect on the sums."""
 
 
-@inlined
-def _run_until(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount: float) -> None:
+@kernel
+def _simulate(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount: float) -> None:
     """Advance each run to time `until`, or until its rule needs more memory.
 
     Each step waits for the one before, so where it can the loop takes turns between runs.
@@ -64,12 +64,6 @@ def _run_until(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount
             t, weight = t + 1, weight * discount
         for run in range(first, end):
             runs.times[run], runs.weights[run] = t, weight
-
-
-@kernel
-def _simulate(dynamics: Dynamics, rule: Rule, runs: _Runs, until: int, discount: float) -> None:
-    """For Python alone: a kernel that called this one after its first use could not be cached."""
-    _run_until(dynamics, rule, runs, until, discount)
 
 
 class Observations(NamedTuple):
@@ -104,7 +98,7 @@ def _trace(
     """Advance a rule with no memory, and observe each run at each time."""
     for column in range(len(times)):
         t = times[column]
-        _run_until(dynamics, rule, runs, t, discount)
+        _simulate(dynamics, rule, runs, t, discount)
         for run in range(len(runs.keys)):
             state, memory = runs.states[run], runs.memory[run]
             copy_state(state, out.states[run, column])

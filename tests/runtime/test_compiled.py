@@ -52,6 +52,17 @@ def test_an_outside_kernel_is_cached_and_sees_edits_in_another_file(run):
     assert [run(1), run(2), run(2), run(1)] == [(1, 0), (2, 0), (2, 1), (1, 1)]
 
 
+def test_a_kernel_that_calls_a_used_kernel_is_cached(run, tmp_path):
+    twice = "@kernel\ndef twice(shop):\n    return 2 * total(shop)\n"
+    (tmp_path / "family.py").write_text(FAMILY + twice)
+    program = """
+from family import *
+report()
+print(twice(Shop(numpy.zeros(2))), twice.stats.cache_hits.total())
+"""
+    assert [run(3, program), run(3, program)] == [(3, 0, 6, 0), (3, 1, 6, 1)]
+
+
 def test_a_file_that_cannot_be_imported_again_is_cached_too(run):
     assert [run(4, AS_MODEL_FILE), run(4, AS_MODEL_FILE)] == [(4, 0), (4, 1)]
 
